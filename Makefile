@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint bench agents lock
+
+demo: .venv/runtime
+	@$(BIN)/broker install >/dev/null || true
+	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
+
+test: lint agents
+	$(BIN)/pytest -n 2 $(ARGS)
+
+lint: .venv/development
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports --no-logo
+
+bench: .venv/development agents
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Tests that need a missing program skip and say how to get it. With CI=true they fail.
+agents: .venv/development
+	$(BIN)/broker install || true
+
+lock: .venv/development
+	$(BIN)/uv pip compile -q --universal --python-version 3.11 --all-extras --no-header --no-annotate pyproject.toml -o requirements.lock
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/runtime: pyproject.toml requirements.lock | $(BIN)/pip
+	$(BIN)/pip install -q -c requirements.lock -e .
+	@touch $@
+
+.venv/development: pyproject.toml requirements.lock | $(BIN)/pip
+	$(BIN)/pip install -q -c requirements.lock -e '.[dev]'
+	@touch $@ .venv/runtime

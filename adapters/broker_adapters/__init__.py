@@ -1,0 +1,1 @@
+"""The adapters that ship with the broker. Like any other, they import only `broker.executor`."""

@@ -1,0 +1,1 @@
+"""CLI agents, run in the sandbox at pinned versions."""

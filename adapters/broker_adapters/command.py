@@ -1,0 +1,36 @@
+"""Any program as an agent: the input on stdin, the output on stdout, and its model calls through the meter."""
+
+from pydantic import Field
+
+from broker.executor import Adapter, Done, Failed, Guarantees, Result, Run
+
+
+class Command(Adapter):
+    command: list[str] = Field(min_length=1)
+    env: dict[str, str] = Field(default_factory=dict)
+    idempotent: bool = False
+    """It may be started again after a crash."""
+
+    @property
+    def guarantees(self) -> Guarantees:
+        return Guarantees(metered=True, workspace=True, resumable=self.idempotent, sandboxed=True)
+
+    async def run(self, run: Run) -> Result:
+        url, token = run.access.url, run.access.token
+        env = {
+            "OPENAI_BASE_URL": f"{url}/llm/v1",
+            "OPENAI_API_KEY": token,
+            "ANTHROPIC_BASE_URL": f"{url}/llm",
+            "ANTHROPIC_API_KEY": token,
+            "BROKER_MODEL": self.model or "",
+            "BROKER_MCP_URL": f"{url}/mcp",
+            "BROKER_TOKEN": token,
+        }
+        async with run.process(self.command, env=self.env | env) as process:
+            process.send(run.task.input.encode())
+            process.close_input()
+            output = (await process.output()).decode(errors="replace")
+            code = await process.wait()
+        if code:
+            return Failed(f"The command exited with {code}. {process.errors}".strip(), detail={"exit_code": code})
+        return Done(output.removesuffix("\n"))

@@ -1,0 +1,77 @@
+"""Setting up and running a server."""
+
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
+from broker.cli.output import print_json, print_table, say
+
+app = typer.Typer()
+
+PROVIDER_HELP = "openai, anthropic, gemini, ollama, or the URL of a local OpenAI-compatible server."
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, typer.Argument(metavar="DIR")] = Path(),
+    provider: Annotated[str | None, typer.Option(help=f"{PROVIDER_HELP} Default: the one whose key is set.")] = None,
+    model: Annotated[str | None, typer.Option(help="The provider's name for the model.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a starter config and policy."""
+    from broker.starter import choose_preset, write_starter
+
+    preset = choose_preset(provider)
+    preset = replace(preset, model=model or preset.model)
+    written = write_starter(folder, preset)
+    if as_json:
+        print_json({"provider": preset.name, "model": preset.model, "files": [str(path) for path in written]})
+        return
+    steps = [f"cd {folder}"] if folder != Path() else []
+    if preset.key_variable and not os.getenv(preset.key_variable):
+        steps.append(f"export {preset.key_variable}=...")
+    steps += ["export BROKER_KEY=$(broker keys create app)", "broker serve &", 'broker run "Say hello"']
+    say(f"Wrote {', '.join(map(str, written))} for {preset.model} at {preset.name}. Next:\n")
+    say("\n".join(f"  {step}" for step in steps))
+
+
+@app.command()
+def serve(
+    config: ConfigFile = DEFAULT_CONFIG,
+    host: str = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
+    log_level: Literal["debug", "info", "warning", "error"] = "info",
+) -> None:
+    """Serve the API and work on tasks."""
+    from broker import server
+
+    server.serve(config, host, port, log_level)
+
+
+@app.command()
+def install(
+    adapters: Annotated[list[str] | None, typer.Argument(help="Default: all that are there.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Install the pinned CLI agents that adapters drive."""
+    from importlib.metadata import entry_points
+
+    from broker.routing.executors import adapter_class
+
+    names = adapters or sorted(entry_points(group="broker.adapters").names)
+    rows = [{"adapter": name, "result": adapter_class(name).install()} for name in names]
+    print_table(rows, ("adapter", "result"), as_json=as_json)
+
+
+@app.command()
+def demo(
+    provider: Annotated[str | None, typer.Option(help=f"Use a real model: {PROVIDER_HELP}")] = None,
+) -> None:
+    """Watch a broker do a few tasks. It needs no key."""
+    from broker.cli.tour import show_demo
+
+    show_demo(provider)

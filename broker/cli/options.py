@@ -1,0 +1,9 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+DEFAULT_CONFIG = Path("config/broker.yaml")
+
+ConfigFile = Annotated[Path, typer.Option("--config", envvar="BROKER_CONFIG", help="The config file.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]

@@ -1,0 +1,44 @@
+"""Results go to stdout and remarks to stderr. Text from users and agents is never markup or terminal control."""
+
+import json
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+# A table that goes to a pipe is not squeezed into 80 columns.
+PIPE_WIDTH = 240
+
+
+def plain(value: object) -> str:
+    return "" if value is None else _CONTROL.sub("\N{REPLACEMENT CHARACTER}", str(value))
+
+
+def say(text: str, style: str = "") -> None:
+    Console(stderr=True).print(Text(plain(text), style), soft_wrap=True)
+
+
+def print_text(text: str) -> None:
+    print(plain(text) if sys.stdout.isatty() else text)
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, indent=2))
+
+
+def print_table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as_json: bool = False) -> None:
+    if as_json:
+        print_json(rows)
+        return
+    table = Table(box=None, header_style="bold", pad_edge=False)
+    for column in columns:
+        is_figure = column.endswith(("_usd", "_tokens"))
+        table.add_column(column, justify="right" if is_figure else "left", no_wrap=column == "id", overflow="fold")
+    for row in rows:
+        table.add_row(*(Text(plain(row.get(column))) for column in columns))
+    Console(width=None if sys.stdout.isatty() else PIPE_WIDTH).print(table)

@@ -1,0 +1,63 @@
+"""The shape of `broker.yaml`."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Self
+
+from pydantic import Field, PositiveInt, PrivateAttr, ValidationInfo, model_validator
+
+from broker.config.base import Name, Section
+from broker.config.budgets import BudgetConfig
+from broker.config.limits import Limits, MaxLimits, SandboxConfig
+from broker.config.models import ModelConfig, ProviderConfig
+from broker.config.routes import ExecutorConfig, RouteConfig
+from broker.errors import suggest
+from broker.executor import ConfigPath
+
+
+class Config(Section):
+    data_dir: ConfigPath = Path("../data")
+    policies: ConfigPath = Path("../policies")
+
+    providers: dict[Name, ProviderConfig] = Field(default_factory=dict)
+    models: dict[Name, ModelConfig] = Field(default_factory=dict)
+
+    executors: dict[Name, ExecutorConfig] = Field(default_factory=dict)
+    routes: list[RouteConfig] = Field(default_factory=list)
+    """Without any, every executor is a candidate, in the order written."""
+
+    budgets: dict[Name, BudgetConfig] = Field(default_factory=dict)
+
+    limits: Limits = Limits()
+    max_limits: MaxLimits = MaxLimits()
+    max_running_tasks: PositiveInt = 4096
+    max_wait_s: float = Field(default=7 * 86_400, gt=0, le=10**9)
+    """How long a task may wait for an approval, an answer or money."""
+    approval_grace_s: float = Field(default=10, ge=0)
+    """How long a CLI agent is kept alive for an approval, before it is stopped and its task waits."""
+    sandbox: SandboxConfig = SandboxConfig()
+
+    _folder: Path = PrivateAttr()
+
+    @property
+    def folder(self) -> Path:
+        """Where the file is. Its paths are relative to this."""
+        return self._folder
+
+    @model_validator(mode="after")
+    def _check_references(self, info: ValidationInfo) -> Self:
+        self._folder = (info.context or {}).get("folder", Path.cwd())
+        for name, model in self.models.items():
+            require(f"models.{name}.provider", model.provider, self.providers)
+        for index, route in enumerate(self.routes):
+            for executor in route.executors:
+                require(f"routes.{index}.executors", executor, self.executors)
+        for limit, default in self.limits:
+            if default > getattr(self.max_limits, limit):
+                raise ValueError(f"limits.{limit} is above max_limits.{limit}. Lower the first or raise the second.")
+        return self
+
+
+def require(place: str, name: str, known: Collection[str]) -> None:
+    if name not in known:
+        raise ValueError(f"{place}: {name!r} is not defined. {suggest(name, known)}")

@@ -1,0 +1,64 @@
+"""Reads `broker.yaml`, with `${NAME}` and `${file:PATH}` filled in."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+from ruamel.yaml import YAML
+from ruamel.yaml.error import MarkedYAMLError, YAMLError
+
+from broker.config import Config
+from broker.errors import SetupError, describe
+from broker.redaction import protect
+
+_REFERENCE = re.compile(r"\$\{(file:)?([^}]+)\}")
+_SECRET_PLACE = re.compile(r"key|token|secret|password|headers|\benv\b", re.IGNORECASE)
+
+
+def load_config(path: Path) -> Config:
+    if not path.is_file():
+        raise SetupError(f"There is no config file at {path}. Run `broker init`, or name one with --config.")
+    folder = path.resolve().parent
+    try:
+        return Config.model_validate(_filled(read_yaml(path) or {}, folder, ""), context={"folder": folder})
+    except ValidationError as error:
+        raise SetupError(f"{path}: {describe(error)}") from None
+
+
+def read_yaml(path: Path) -> Any:
+    """Refuses a repeated key, which would otherwise drop a setting without a word."""
+    try:
+        return YAML(typ="safe", pure=True).load(path.read_bytes())
+    except MarkedYAMLError as error:
+        # The library's own text quotes the line and its values, which may hold a key.
+        problem = str(error.problem).partition(" with value")[0]
+        raise SetupError(f"{path}, line {error.problem_mark.line + 1}: {problem}.") from None
+    except (YAMLError, OSError) as error:
+        raise SetupError(f"{path} cannot be read as YAML ({error}). Save it as UTF-8.") from None
+
+
+def _filled(value: Any, folder: Path, place: str) -> Any:
+    if isinstance(value, dict):
+        # A heading with nothing under it, as when every entry is commented out, is the same as no heading.
+        entries = ((key, item) for key, item in value.items() if place or item is not None)
+        return {key: _filled(item, folder, f"{place}.{key}".lstrip(".")) for key, item in entries}
+    if isinstance(value, list):
+        return [_filled(item, folder, place) for item in value]
+    if isinstance(value, str):
+        return _REFERENCE.sub(lambda reference: _look_up(reference, folder, place), value)
+    return value
+
+
+def _look_up(reference: re.Match[str], folder: Path, place: str) -> str:
+    is_file, name = reference.groups()
+    try:
+        text = (folder / name).read_text("utf-8-sig").strip() if is_file else os.environ[name]
+    except KeyError:
+        raise SetupError(f"{place} needs the environment variable {name}, which is not set.") from None
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"{place} needs the file {name}, which cannot be read: {error}") from None
+    if _SECRET_PLACE.search(f"{place} {name}"):
+        protect(text)
+    return text

@@ -1,0 +1,1 @@
+"""The made-up company that `broker demo` runs."""

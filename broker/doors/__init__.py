@@ -1,0 +1,1 @@
+"""Each door translates a protocol onto the services, and decides nothing."""

@@ -1,0 +1,18 @@
+"""`/healthz` and `/readyz`, which need no key."""
+
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import Route
+
+from broker.services import Services
+
+
+def routes(services: Services) -> list[Route]:
+    async def alive(request: Request) -> Response:
+        return JSONResponse({"status": "ok"})
+
+    async def ready(request: Request) -> Response:
+        await services.store.read(lambda db: db.all("SELECT seq FROM chain_head"))
+        return JSONResponse({"status": "ready"})
+
+    return [Route("/healthz", alive), Route("/readyz", ready)]

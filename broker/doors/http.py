@@ -1,0 +1,55 @@
+"""What every HTTP door needs: credentials, bounded bodies, and errors."""
+
+from collections.abc import Mapping
+from http import HTTPStatus
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+
+from broker.errors import BrokerError
+from broker.executor import Json
+from broker.jsontext import dumps, parse_object
+from broker.redaction import redact
+
+MAX_BODY_BYTES = 32 * 2**20
+
+
+def credential(headers: Mapping[str, str]) -> str:
+    scheme, _, token = headers.get("authorization", "").partition(" ")
+    return token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+
+
+async def read_body(request: Request, most_bytes: int = MAX_BODY_BYTES) -> bytes:
+    declared = request.headers.get("content-length", "")
+    chunks, size = [], 0
+    try:
+        if not (declared.isdecimal() and int(declared) > most_bytes):
+            async for chunk in request.stream():
+                chunks.append(chunk)
+                if (size := size + len(chunk)) > most_bytes:
+                    break
+            else:
+                return b"".join(chunks)
+    except ClientDisconnect:
+        raise BrokerError(400, "body_cut_off", "The connection closed before the body had arrived.") from None
+    raise BrokerError(413, "body_too_large", f"The body is over {most_bytes // 2**20} MB. Send less at a time.")
+
+
+async def read_json(request: Request) -> Json:
+    return parse_object(await read_body(request))
+
+
+def error_response(error: BrokerError, body: str, media_type: str = "application/json") -> Response:
+    headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
+    if error.retry_after_s is not None:
+        headers["Retry-After"] = str(error.retry_after_s)
+    if error.status in (402, 403):
+        headers["x-should-retry"] = "false"
+    return Response(redact(body), error.status, headers, media_type)
+
+
+def problem(error: BrokerError) -> Response:
+    """RFC 9457."""
+    title = HTTPStatus(error.status).phrase
+    body = {"title": title, "status": error.status, "code": error.code, "detail": error.detail, **error.extra}
+    return error_response(error, dumps(body), "application/problem+json")

@@ -1,0 +1,76 @@
+"""One REST route: its shapes, for checking and for OpenAPI, and its handler."""
+
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from broker.doors.http import credential, problem, read_json
+from broker.errors import BrokerError, describe
+from broker.identity import Caller
+from broker.services import Services
+from broker.shapes import Incoming
+
+
+@dataclass(slots=True)
+class Call:
+    services: Services
+    caller: Caller
+    request: Request
+    query: Any
+    body: Any
+
+    def __getitem__(self, path_parameter: str) -> str:
+        return str(self.request.path_params[path_parameter])
+
+
+Handler = Callable[[Call], Awaitable[BaseModel | Response]]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    handler: Handler
+    method: str
+    path: str
+    reply: type[BaseModel] | None
+    query: type[BaseModel]
+    body: type[BaseModel] | None
+    status: int
+
+    def route(self, services: Services) -> Route:
+        async def respond(request: Request) -> Response:
+            try:
+                result = await self.handler(await self._read(services, request))
+            except BrokerError as error:
+                return problem(error)
+            if isinstance(result, Response):
+                return result
+            return Response(result.model_dump_json(by_alias=True), self.status, media_type="application/json")
+
+        return Route(self.path, respond, methods=[self.method])
+
+    async def _read(self, services: Services, request: Request) -> Call:
+        caller = await services.authority.authenticate(credential(request.headers))
+        try:
+            query = self.query.model_validate(dict(request.query_params))
+            body = self.body.model_validate(await read_json(request)) if self.body else None
+        except ValidationError as error:
+            raise BrokerError(422, "invalid_request", describe(error)) from None
+        return Call(services, caller, request, query, body)
+
+
+def endpoint(
+    route: str,
+    reply: type[BaseModel] | None = None,
+    *,
+    query: type[BaseModel] = Incoming,
+    body: type[BaseModel] | None = None,
+    status: int = 200,
+) -> Callable[[Handler], Endpoint]:
+    """The handler's docstring is the route's description."""
+    method, path = route.split()
+    return lambda handler: Endpoint(handler, method, path, reply, query, body, status)

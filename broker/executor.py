@@ -1,0 +1,279 @@
+"""All that an adapter sees. Limits, money, policy, records and traces are the broker's side of `Run`."""
+
+from abc import abstractmethod
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
+from dataclasses import dataclass, field
+from decimal import Decimal
+from pathlib import Path
+from typing import Annotated, Any, Literal, Protocol
+
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
+
+Json = dict[str, Any]
+Api = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
+Effect = Literal["reads", "changes", "irreversible"]
+WaitingFor = Literal["approval", "input", "budget", "tasks"]
+StopReason = Literal[
+    "done",
+    "check_failed",
+    "max_cost",
+    "max_steps",
+    "timeout",
+    "stuck",
+    "denied",
+    "expired",
+    "interrupted",
+    "cancelled",
+    "error",
+]
+
+# Where a confined process finds things.
+WORKSPACE = "/workspace"
+HOME = "/home/agent"
+
+
+def _beside_config(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path())
+    return (folder / path.expanduser()).resolve()
+
+
+ConfigPath = Annotated[Path, AfterValidator(_beside_config)]
+"""A path in the config file, relative to that file."""
+
+
+@dataclass(frozen=True, slots=True)
+class Done:
+    output: str
+    detail: Json = field(default_factory=dict)
+    """Shown with the result, such as an exit code."""
+    reported_cost_usd: Decimal | None = None
+    """What an agent on its own account says that it spent. It can raise the charge, never lower it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Failed:
+    error: str
+    stop_reason: StopReason = "error"
+    detail: Json = field(default_factory=dict)
+    reported_cost_usd: Decimal | None = None
+    never_started: bool = False
+    """The work certainly did not reach the agent, so nothing is charged and nothing was changed."""
+
+
+@dataclass(frozen=True, slots=True)
+class Parked:
+    """The task becomes rows only. `run` is called again, with `resumed` set, when the wait may be over."""
+
+    waiting_for: WaitingFor
+    detail: Json = field(default_factory=dict)
+
+
+Result = Done | Failed | Parked
+
+
+class Stop(Exception):
+    """Raised by `Run` when the task has to end or wait. Let it pass: catching it does not change the result."""
+
+    def __init__(self, result: Failed | Parked) -> None:
+        super().__init__(result)
+        self.result = result
+
+
+class ModelError(Exception):
+    """The provider refused the call, could not be reached, or lost the reply."""
+
+    def __init__(self, status: int, code: str, message: str) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+
+
+class ProcessError(Exception):
+    """A confined process could not start, or broke one of the sandbox's limits."""
+
+
+@dataclass(frozen=True, slots=True)
+class Guarantees:
+    metered: bool = False
+    """Every model call passes the meter. Otherwise the executor needs a `cost_usd`."""
+    gated: bool = False
+    """Every tool call passes the gate. Otherwise callers need a `delegate` rule."""
+    workspace: bool = False
+    """It works on the task's files."""
+    resumable: bool = False
+    """`run` can be called again after a crash without repeating an effect."""
+    sandboxed: bool = False
+    """It starts confined processes, so it is unavailable without a sandbox."""
+
+
+@dataclass(frozen=True, slots=True)
+class TaskInfo:
+    id: str
+    input: str
+    kind: str
+    instructions: str
+    labels: Mapping[str, str]
+    attempt: int
+    resumed: bool
+    """This attempt has run before: it waited, or the broker restarted."""
+
+
+@dataclass(frozen=True, slots=True)
+class ModelInfo:
+    name: str
+    """The name in the broker's config."""
+    provider_name: str
+    """The name that the provider knows it by."""
+    apis: Sequence[Api]
+    context_tokens: int
+    max_output_tokens: int
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    id: str
+    """Unique to this call and stable across a resume, so that tool call ids can be made from it."""
+    body: Json
+    """The provider's reply. A stream is put together into the plain form."""
+
+
+@dataclass(frozen=True, slots=True)
+class ToolSpec:
+    name: str
+    description: str
+    parameters: Json
+    effect: Effect
+
+
+@dataclass(frozen=True, slots=True)
+class ToolResult:
+    text: str
+    is_error: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Event:
+    seq: int
+    at_ms: int
+    type: str
+    data: Json
+
+
+@dataclass(frozen=True, slots=True)
+class Access:
+    """How a confined process reaches the meter and the gate. The token dies when the task stops running."""
+
+    url: str
+    token: str
+
+
+class Process(Protocol):
+    """A process in the sandbox. Reading raises `ProcessError` past the sandbox's limits."""
+
+    @property
+    def errors(self) -> str:
+        """The end of what it has written to stderr."""
+
+    def send(self, data: bytes) -> None: ...
+
+    def close_input(self) -> None: ...
+
+    async def line(self) -> bytes:
+        """The next line of stdout, or nothing at its end."""
+
+    async def output(self) -> bytes:
+        """The rest of stdout."""
+
+    async def wait(self) -> int: ...
+
+
+class Run(Protocol):
+    """One stretch of work on one task. Any coroutine may raise `Stop`. Cancelling the task cancels `Adapter.run`."""
+
+    @property
+    def task(self) -> TaskInfo: ...
+
+    @property
+    def workspace(self) -> Path:
+        """The task's files on this machine. Agents control its content: touch it only through tools and processes."""
+
+    @property
+    def access(self) -> Access: ...
+
+    @property
+    def trace_headers(self) -> Mapping[str, str]:
+        """`traceparent`, to hand to a remote agent."""
+
+    def model_info(self, name: str | None = None) -> ModelInfo:
+        """The named model, or the executor's."""
+
+    async def model(self, request: Json, purpose: str = "main", *, api: Api | None = None) -> Reply:
+        """Makes a metered call, in `api` or the model's first format. Raises `ModelError`."""
+
+    async def last_call(self, purpose: str = "main") -> tuple[Json, Reply | None] | None:
+        """This attempt's latest model request, and its reply if one arrived."""
+
+    async def tools(self) -> Sequence[ToolSpec]:
+        """The tools that policy could allow."""
+
+    async def call(self, call_id: str, tool: str, args: Json) -> ToolResult:
+        """Runs a tool through the gate. A refusal is a result. An id seen before gets its recorded result."""
+
+    async def authorize(self, call_id: str, tool: str, args: Json) -> str | None:
+        """Asks the gate about a tool that the agent runs itself. Returns the reason if it must not run."""
+
+    async def report(self, call_id: str, result: ToolResult) -> None:
+        """Records what came of an authorized call."""
+
+    async def emit(self, type: str, data: Json) -> None:
+        """Adds an event to the journal, such as `agent.text`. The broker's own types are refused."""
+
+    async def events(self, *types: str) -> Sequence[Event]:
+        """This attempt's past events of these types."""
+
+    async def checkpoint(self, state: Json) -> None:
+        """Durably saves what a resume will need."""
+
+    async def last_checkpoint(self) -> Json | None: ...
+
+    async def inbox(self) -> Sequence[str]:
+        """What people have said to the task since the last look. It counts as read with the next record."""
+
+    def process(
+        self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, mounts: Sequence[Path] = ()
+    ) -> AbstractAsyncContextManager[Process]:
+        """Starts a confined process in the workspace. Leaving the block ends it and all that it started."""
+
+
+class Adapter(BaseModel):
+    """One kind of executor. Its fields are its settings under `executors:` in the config."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    model: str | None = None
+    cost_usd: Decimal | None = Field(default=None, ge=0, le=10**9)
+    """The charge for each attempt, held before it starts."""
+    mounts: Sequence[ConfigPath] = ()
+    """Folders that the task's processes may read."""
+
+    @property
+    @abstractmethod
+    def guarantees(self) -> Guarantees: ...
+
+    @abstractmethod
+    async def run(self, run: Run) -> Result: ...
+
+    @property
+    def apis(self) -> Sequence[Api] | None:
+        """The wire formats that it can speak to its model, if it needs one."""
+        return None
+
+    def problem(self) -> str | None:
+        """Why it cannot take work on this machine, and the fix. Asked once, when the config is loaded."""
+        return None
+
+    @classmethod
+    def install(cls) -> str:
+        """Fetches the programs that it drives, for `broker install`, and says what it did. Raises `ProcessError`."""
+        return "needs nothing installed"

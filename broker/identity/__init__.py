@@ -1,0 +1,22 @@
+"""Who is calling."""
+
+import hashlib
+import secrets
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Caller:
+    principal: str
+    groups: tuple[str, ...] = ()
+    """Roles that came with the credential, beside those that the policy gives."""
+
+
+def new_credential(prefix: str) -> str:
+    """Redaction knows this shape."""
+    return f"{prefix}_{secrets.token_hex(24)}"
+
+
+def digest(credential: str) -> str:
+    """Credentials are random, so a fast hash is enough."""
+    return hashlib.sha256(credential.encode()).hexdigest()

@@ -1,0 +1,1 @@
+"""What happened in each task: its state, its events and its approvals."""

@@ -1,0 +1,73 @@
+"""Stores each model request as what it added to an earlier one, so that a conversation grows linearly."""
+
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import takewhile
+
+from orjson import Fragment
+
+from broker.executor import Event, Json
+from broker.jsontext import encode
+
+# A CLI agent interleaves its main conversation with those of side calls and subagents.
+REMEMBERED_REQUESTS = 4
+
+
+@dataclass(slots=True)
+class Encoded:
+    """Requests are compared as bytes, so that an adapter may go on changing its own objects."""
+
+    call_id: str
+    turns_key: str | None
+    turns: list[bytes]
+    fields: dict[str, bytes]
+
+    @classmethod
+    def of(cls, call_id: str, request: Json, turns_key: str) -> "Encoded":
+        key = turns_key if isinstance(request.get(turns_key), list) else None
+        fields = {name: encode(value) for name, value in request.items() if name != key}
+        return cls(call_id, key, [encode(turn) for turn in request[key]] if key else [], fields)
+
+    def shared_turns(self, other: "Encoded") -> int:
+        return len(list(takewhile(bool, map(bytes.__eq__, self.turns, other.turns))))
+
+
+class Conversations:
+    def __init__(self) -> None:
+        self._recent: deque[Encoded] = deque(maxlen=REMEMBERED_REQUESTS)
+
+    def delta(self, request: Encoded) -> Json:
+        bases = ((request.shared_turns(earlier), earlier) for earlier in self._recent)
+        kept, base = max(bases, key=lambda pair: pair[0], default=(0, None))
+        known = base.fields if base else {}
+        return {
+            "base": base and base.call_id,
+            "set": {name: Fragment(value) for name, value in request.fields.items() if known.get(name) != value},
+            "unset": [name for name in known if name not in request.fields],
+            "turns_key": request.turns_key,
+            "kept": kept,
+            "added": [Fragment(turn) for turn in request.turns[kept:]],
+        }
+
+    def remember(self, request: Encoded) -> None:
+        """Call it once the delta is durable. A request replaces those that it continues."""
+        for earlier in list(self._recent):
+            if request.shared_turns(earlier) == len(earlier.turns):
+                self._recent.remove(earlier)
+        self._recent.appendleft(request)
+
+
+def rebuild(requested: Sequence[Event], call_id: str) -> Json:
+    """The whole request of one call, from the task's `model.requested` events."""
+    deltas = {event.data["call_id"]: event.data["request"] for event in requested}
+    lineage = [deltas[call_id]]
+    while base := lineage[-1]["base"]:
+        lineage.append(deltas[base])
+    fields: Json = {}
+    turns: list[Json] = []
+    for delta in reversed(lineage):
+        fields = {name: value for name, value in fields.items() if name not in delta["unset"]} | delta["set"]
+        turns[delta["kept"] :] = delta["added"]
+    key = lineage[0]["turns_key"]
+    return fields | {key: turns} if key else fields

@@ -1,0 +1,80 @@
+"""A task's events: append-only, numbered from 1, holding the literal payloads."""
+
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import Any, NamedTuple
+
+import orjson
+
+from broker import clock
+from broker.executor import Event, Json
+from broker.jsontext import dumps
+from broker.redaction import redact
+from broker.store import Db, Row, marks
+
+APPENDED = "events"
+
+
+class EventType(StrEnum):
+    TASK_SUBMITTED = "task.submitted"
+    TASK_WAITING = "task.waiting"
+    TASK_MESSAGE = "task.message"
+    TASK_ENDED = "task.ended"
+    ATTEMPT_STARTED = "attempt.started"
+    ATTEMPT_RESUMED = "attempt.resumed"
+    ATTEMPT_CHECKPOINT = "attempt.checkpoint"
+    MODEL_REQUESTED = "model.requested"
+    MODEL_REPLIED = "model.replied"
+    MODEL_FAILED = "model.failed"
+    TOOL_REQUESTED = "tool.requested"
+    TOOL_FINISHED = "tool.finished"
+    APPROVAL_REQUESTED = "approval.requested"
+    APPROVAL_DECIDED = "approval.decided"
+
+
+# An adapter may not write in these families, so that it cannot forge the broker's records.
+RESERVED = tuple({kind.partition(".")[0] + "." for kind in EventType})
+
+
+class NewEvent(NamedTuple):
+    type: str
+    text: str
+
+
+def new(type: str, data: Json) -> NewEvent:
+    return NewEvent(str(type), redact(dumps(data)))
+
+
+def insert(db: Db, task_id: str, last_seq: int, batch: Sequence[NewEvent]) -> None:
+    """Writes events under numbers that the caller has taken from the task's row."""
+    now = clock.now_ms()
+    db.many(
+        "INSERT INTO events (task_id, seq, at_ms, type, data) VALUES (?, ?, ?, ?, ?)",
+        [(task_id, seq, now, *event) for seq, event in enumerate(batch, last_seq - len(batch) + 1)],
+    )
+    db.announce(APPENDED, task_id)
+
+
+def page(db: Db, task_id: str, after: int, limit: int) -> list[Row]:
+    sql = "SELECT seq, at_ms, type, data FROM events WHERE task_id = ? AND seq > ? ORDER BY seq LIMIT ?"
+    return db.all(sql, task_id, after, limit)
+
+
+def of_types(db: Db, task_id: str, after: int, types: Sequence[str]) -> list[Event]:
+    sql = f"SELECT * FROM events WHERE task_id = ? AND seq > ? AND type IN ({marks(types)}) ORDER BY seq"
+    return [_event(row) for row in db.all(sql, task_id, after, *map(str, types))]
+
+
+def latest(db: Db, task_id: str, after: int, type: str) -> Event | None:
+    sql = "SELECT * FROM events WHERE task_id = ? AND seq > ? AND type = ? ORDER BY seq DESC LIMIT 1"
+    row = db.one(sql, task_id, after, str(type))
+    return _event(row) if row else None
+
+
+def data_at(db: Db, task_id: str, seq: int) -> Any:
+    [row] = db.all("SELECT data FROM events WHERE task_id = ? AND seq = ?", task_id, seq)
+    return orjson.loads(row["data"])
+
+
+def _event(row: Row) -> Event:
+    return Event(row["seq"], row["at_ms"], row["type"], orjson.loads(row["data"]))

@@ -1,0 +1,195 @@
+"""A task's state, and the units that change it.
+
+Whoever claims a task raises its epoch. Every write by an owner names that epoch, so a deposed owner can do nothing.
+"""
+
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import orjson
+
+from broker import clock
+from broker.errors import BrokerError
+from broker.executor import Json, Parked, StopReason
+from broker.identity import teams
+from broker.journal import events
+from broker.journal.events import EventType, NewEvent
+from broker.jsontext import dumps
+from broker.redaction import redact
+from broker.shapes.tasks import Outcome
+from broker.store import Db, Row
+
+# Topics of notices, each about one task.
+QUEUED = "queued"
+PAUSED = "paused"
+"""It has ended or is waiting."""
+CANCELLING = "cancelling"
+WOKEN = "woken"
+"""Something arrived for it while it was running."""
+
+TITLE_CHARS = 120
+
+
+class Deposed(BrokerError):
+    def __init__(self) -> None:
+        super().__init__(409, "task_not_running", "The task has been cancelled, or has gone on elsewhere.")
+
+
+@dataclass(slots=True)
+class Terms:
+    """What admission settled. It holds no payload."""
+
+    groups: list[str]
+    labels: dict[str, str]
+    max_cost: int
+    max_steps: int
+    timeout_s: float
+    executors: list[str]
+    """The candidates, in order."""
+    trace: dict[str, str]
+    trace_id: str
+
+
+@dataclass(slots=True)
+class Progress:
+    """The owner's counters. They are saved with each of its writes."""
+
+    attempt: int = 1
+    attempt_seq: int = 0
+    """The event that started this attempt, or 0 before it has."""
+    steps: int = 0
+    active_ms: int = 0
+    inbox_seq: int = 0
+    data: list[str] = field(default_factory=list)
+    """The data classes that the task has touched."""
+    needs_approval: bool = False
+    charged: bool = False
+    """This attempt's flat cost is paid."""
+    touched_workspace: bool = False
+    changed_outside: bool = False
+
+
+@dataclass(slots=True)
+class Task:
+    id: str
+    principal: str
+    team: str
+    kind: str
+    executor: str
+    terms: Terms
+    progress: Progress
+    epoch: int = 0
+    _counted_to: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def from_row(cls, row: Row) -> "Task":
+        terms, progress = Terms(**orjson.loads(row["terms"])), Progress(**orjson.loads(row["progress"]))
+        return cls(
+            row["id"], row["principal"], row["team"], row["kind"], row["executor"], terms, progress, row["epoch"]
+        )
+
+    def count_time(self) -> int:
+        """Adds the time since the last count to the working time, and returns that."""
+        elapsed_ms = int((time.monotonic() - self._counted_to) * 1000)
+        self._counted_to += elapsed_ms / 1000
+        self.progress.active_ms += elapsed_ms
+        return self.progress.active_ms
+
+
+def create(db: Db, task: Task, request: Json, idempotency_key: str | None, request_hash: str | None) -> None:
+    title = redact(request["input"][: 2 * TITLE_CHARS])[:TITLE_CHARS].replace("\0", " ")
+    db.run(
+        "INSERT INTO tasks (id, created_ms, principal, team, kind, title, executor, terms, progress, idempotency_key, "
+        "request_hash, status, last_seq) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued', 1)",
+        *(task.id, clock.now_ms(), task.principal, task.team, task.kind, title, task.executor),
+        *(dumps(task.terms), dumps(task.progress), idempotency_key, request_hash),
+    )
+    events.insert(db, task.id, 1, [events.new(EventType.TASK_SUBMITTED, request)])
+    teams.note(db, task.team)
+    db.announce(QUEUED, task.id)
+
+
+def find(db: Db, task_id: str) -> Row | None:
+    return db.one("SELECT * FROM tasks WHERE id = ?", task_id)
+
+
+def submitted(db: Db, task_id: str) -> Any:
+    return events.data_at(db, task_id, 1)
+
+
+def claim(db: Db, row: Row) -> Task:
+    """Makes the caller the owner of a task whose row it has read in this unit."""
+    db.run(
+        "UPDATE tasks SET status = 'running', epoch = epoch + 1, woken = 0, waiting_for = NULL, waiting_seq = NULL, "
+        "expires_ms = NULL WHERE id = ?",
+        row["id"],
+    )
+    task = Task.from_row(row)
+    task.epoch += 1
+    return task
+
+
+def record(db: Db, task: Task, *batch: NewEvent, is_intent: bool = False) -> int:
+    """Appends events as the owner, and returns the last number. An intent is also refused once a cancel is in."""
+    task.count_time()
+    row = db.one(
+        "UPDATE tasks SET last_seq = last_seq + ?, progress = ? WHERE id = ? AND epoch = ? AND cancelling <= ? "
+        "RETURNING last_seq",
+        *(len(batch), dumps(task.progress), task.id, task.epoch, 0 if is_intent else 1),
+    )
+    if row is None:
+        raise Deposed
+    last_seq: int = row["last_seq"]
+    events.insert(db, task.id, last_seq, batch)
+    return last_seq
+
+
+def annotate(db: Db, task_id: str, event: NewEvent) -> int:
+    """Appends an event from outside, such as a person's message."""
+    [row] = db.all("UPDATE tasks SET last_seq = last_seq + 1 WHERE id = ? RETURNING last_seq", task_id)
+    last_seq: int = row["last_seq"]
+    events.insert(db, task_id, last_seq, [event])
+    return last_seq
+
+
+def park(db: Db, task: Task, parked: Parked, expires_ms: int) -> None:
+    seq = record(db, task, events.new(EventType.TASK_WAITING, {"waiting_for": parked.waiting_for, **parked.detail}))
+    [row] = db.all(
+        "UPDATE tasks SET status = 'waiting', epoch = epoch + 1, waiting_for = ?, waiting_seq = ?, expires_ms = ? "
+        "WHERE id = ? RETURNING woken + cancelling AS overtaken",
+        *(parked.waiting_for, seq, expires_ms, task.id),
+    )
+    if row["overtaken"]:
+        wake(db, task.id)
+    else:
+        db.announce(PAUSED, task.id)
+
+
+def wake(db: Db, task_id: str) -> None:
+    """Has a task look again at what it waits for. A needless wake is harmless."""
+    requeued = db.run(
+        "UPDATE tasks SET status = 'queued', waiting_for = NULL, waiting_seq = NULL, expires_ms = NULL "
+        "WHERE id = ? AND status = 'waiting'",
+        task_id,
+    )
+    if not requeued:
+        db.run("UPDATE tasks SET woken = 1 WHERE id = ?", task_id)
+    db.announce(QUEUED if requeued else WOKEN, task_id)
+
+
+def ask_to_cancel(db: Db, task_id: str) -> None:
+    db.run("UPDATE tasks SET cancelling = 1 WHERE id = ?", task_id)
+    db.announce(CANCELLING, task_id)
+
+
+def end(db: Db, task: Task, stop_reason: StopReason, outcome: Outcome | None, result: Json) -> None:
+    status = {"done": "succeeded", "cancelled": "cancelled"}.get(stop_reason, "failed")
+    ending = {"status": status, "stop_reason": stop_reason, "outcome": outcome, **result}
+    seq = record(db, task, events.new(EventType.TASK_ENDED, ending))
+    db.run(
+        "UPDATE tasks SET status = ?, stop_reason = ?, outcome = ?, ended_ms = ?, result_seq = ?, epoch = epoch + 1 "
+        "WHERE id = ?",
+        *(status, stop_reason, outcome, clock.now_ms(), seq, task.id),
+    )
+    db.announce(PAUSED, task.id)

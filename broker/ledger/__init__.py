@@ -1,0 +1,1 @@
+"""What was spent and decided: holds, budgets, ledger rows, the audit trail and reports."""

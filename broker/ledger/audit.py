@@ -1,0 +1,33 @@
+"""The record of policy decisions and admin actions."""
+
+from typing import Any
+
+from broker import clock
+from broker.jsontext import dumps
+from broker.ledger import chain
+from broker.policy import Decision
+from broker.redaction import redact
+from broker.store import Db
+from broker.telemetry import metrics
+
+AUDIT = chain.Table(
+    "audit",
+    ("at_ms", "type", "principal", "team", "task_id", "action", "object", "effect", "rule", "policy", "detail"),
+    erasable=("facts",),
+)
+
+
+def record_decisions(db: Db, task_id: str, *decisions: Decision) -> None:
+    now = clock.now_ms()
+    for decision in decisions:
+        actor = decision.actor
+        rule = str(decision.rule or "")
+        judged = (decision.action, decision.object, decision.effect, rule, decision.policy)
+        values = (now, "decision", actor.principal, actor.team, task_id, *judged, dumps(actor))
+        chain.append(db, AUDIT, values, (redact(dumps(decision.facts)),))
+        metrics.decisions.labels(decision.action, decision.effect).inc()
+
+
+def record_admin(db: Db, principal: str, action: str, object: str, detail: dict[str, Any]) -> None:
+    values = (clock.now_ms(), "admin", principal, "", "", action, object, "", "", "", redact(dumps(detail)))
+    chain.append(db, AUDIT, values, ("{}",))

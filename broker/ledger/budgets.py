@@ -1,0 +1,63 @@
+"""Which accounts pay for a piece of work. An account is a task's limit, or one window of a budget."""
+
+from collections.abc import Iterable, Mapping
+from datetime import UTC, date, datetime, time, timedelta
+from functools import lru_cache
+from typing import NamedTuple
+from zoneinfo import ZoneInfo
+
+from broker import clock
+from broker.config.budgets import BudgetConfig, Period
+from broker.money import to_nano
+
+FOREVER_MS = clock.to_ms(datetime(9999, 1, 1, tzinfo=UTC))
+MINUTE_MS = 60_000
+
+
+class Account(NamedTuple):
+    key: str
+    limit: int
+    budget: str | None = None
+    window_ms: int = 0
+    member: str = ""
+
+
+def task_account(task_id: str, limit: int) -> Account:
+    return Account(task_id, limit)
+
+
+class Budgets:
+    def __init__(self, configs: Mapping[str, BudgetConfig]) -> None:
+        self.configs = configs
+        self._by_subject: dict[str, list[str]] = {}
+        for name, budget in configs.items():
+            self._by_subject.setdefault(budget.subject, []).append(name)
+
+    def covering(self, principal: str, subjects: Iterable[str], labels: Mapping[str, str], at_ms: int) -> list[Account]:
+        everything = ("*", *subjects, *(f"label:{key}={value}" for key, value in labels.items()))
+        names = (name for subject in everything for name in self._by_subject.get(subject, ()))
+        return [self.account(name, principal, at_ms) for name in names]
+
+    def account(self, name: str, principal: str, at_ms: int) -> Account:
+        budget = self.configs[name]
+        member = principal if budget.each else ""
+        start_ms, _ = window(budget.per, budget.timezone, at_ms)
+        return Account(f"{name}/{start_ms}/{member}", to_nano(budget.limit_usd), name, start_ms, member)
+
+
+def window(per: Period, zone: ZoneInfo, at_ms: int) -> tuple[int, int]:
+    """The start and end of the calendar period round a moment. Weeks start on Monday."""
+    return (0, FOREVER_MS) if per == "total" else _window(per, zone, at_ms // MINUTE_MS)
+
+
+@lru_cache(256)
+def _window(per: Period, zone: ZoneInfo, minute: int) -> tuple[int, int]:
+    def midnight(day: date) -> int:
+        return clock.to_ms(datetime.combine(day, time(), zone))
+
+    today = clock.to_datetime(minute * MINUTE_MS).astimezone(zone).date()
+    if per == "month":
+        first = today.replace(day=1)
+        return midnight(first), midnight((first + timedelta(days=32)).replace(day=1))
+    first = today - timedelta(days=today.weekday()) if per == "week" else today
+    return midnight(first), midnight(first + timedelta(days=7 if per == "week" else 1))

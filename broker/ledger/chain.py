@@ -1,0 +1,44 @@
+"""One hash chain through ledger rows, policy decisions and admin actions. Rows are sealed as their batch commits."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import orjson
+
+from broker.store import Db, marks
+
+
+@dataclass(frozen=True)
+class Table:
+    name: str
+    hashed: Sequence[str]
+    erasable: Sequence[str] = ()
+
+    @cached_property
+    def insert(self) -> str:
+        columns = ("seq", "hash", *self.hashed, *self.erasable)
+        return f"INSERT INTO {self.name} ({', '.join(columns)}) VALUES ({marks(columns)})"
+
+
+def link(previous_hash: str, table: Table, seq: int, values: Sequence[Any]) -> str:
+    return hashlib.sha256(orjson.dumps((previous_hash, table.name, seq, *values))).hexdigest()
+
+
+def append(db: Db, table: Table, values: Sequence[Any], erasable: Sequence[Any] = ()) -> None:
+    db.at_commit(_seal, (table, values, erasable))
+
+
+def _seal(db: Db, entries: list[tuple[Table, Sequence[Any], Sequence[Any]]]) -> None:
+    [head] = db.all("SELECT seq, hash FROM chain_head")
+    seq, digest = head["seq"], head["hash"]
+    rows: dict[str, list[Sequence[Any]]] = {}
+    for table, values, erasable in entries:
+        seq += 1
+        digest = link(digest, table, seq, values)
+        rows.setdefault(table.insert, []).append((seq, digest, *values, *erasable))
+    for insert, batch in rows.items():
+        db.many(insert, batch)
+    db.run("UPDATE chain_head SET seq = ?, hash = ?", seq, digest)

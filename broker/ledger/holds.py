@@ -1,0 +1,150 @@
+"""Money is held before it can be spent, and each hold is resolved once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import orjson
+
+from broker.errors import BrokerError
+from broker.jsontext import dumps
+from broker.ledger import rows
+from broker.ledger.budgets import Account
+from broker.ledger.rows import LedgerRow
+from broker.money import to_usd
+from broker.store import Db, Row, marks
+
+MILLION = 10**6
+FREED = "holds"
+
+
+@dataclass(slots=True)
+class Hold:
+    id: str
+    accounts: Sequence[Account]
+    fallback: LedgerRow
+    """Is charged at the held amount if the holder is never heard from."""
+    expires_ms: int
+    fixed: int
+    """The part of the worst case that no output cap changes."""
+    output_rate: int = 0
+    """Nano-dollars for a million tokens of cap."""
+    cap: int = 0
+    least_cap: int = 0
+
+    def amount(self, cap: int) -> int:
+        return self.fixed - (-cap * self.output_rate // MILLION)
+
+    def cap_within(self, money: int) -> int:
+        """The largest cap that the money covers, or -1."""
+        if self.amount(self.cap) <= max(money, 0):
+            return self.cap
+        return (money - self.fixed) * MILLION // self.output_rate if money >= self.fixed else -1
+
+
+class Room(NamedTuple):
+    account: Account
+    unspent: int
+    held: int
+
+    @property
+    def free(self) -> int:
+        return self.unspent - self.held
+
+
+class Crowded(Exception):
+    """The hold would fit, but for other holds."""
+
+    def __init__(self, account: Account) -> None:
+        self.account = account
+
+
+class OutOfMoney(BrokerError):
+    def __init__(self, room: Room, needed: int) -> None:
+        self.needed = needed
+        budget = room.account.budget
+        lack = f"${to_usd(max(room.free, 0))} left, and this may cost ${to_usd(needed)}"
+        if budget:
+            detail = f"Budget {budget!r} has {lack}. Top it up, raise its limit_usd, or wait for its next window."
+            super().__init__(402, "budget_exhausted", detail, budget=budget)
+        elif room.unspent >= needed:
+            super().__init__(402, "budget_exhausted", f"Other calls hold the task's limit: it has {lack}.")
+        else:
+            detail = f"The task's limit of ${to_usd(room.account.limit)} has {lack}. Raise limits.max_cost_usd."
+            super().__init__(402, "max_cost", detail)
+
+
+def rooms(db: Db, accounts: Sequence[Account]) -> list[Room]:
+    keys = [account.key for account in accounts]
+    found = db.all(
+        f"SELECT account, topped_up - spent AS net, held FROM balances WHERE account IN ({marks(keys)})", *keys
+    )
+    balances = {row["account"]: (row["net"], row["held"]) for row in found}
+    return [Room(a, a.limit + net, held) for a in accounts for net, held in [balances.get(a.key, (0, 0))]]
+
+
+def shortfall(db: Db, accounts: Sequence[Account], needed: int) -> OutOfMoney | None:
+    """The refusal that this much would meet even once all holds were released."""
+    short = [room for room in rooms(db, accounts) if room.unspent < needed] if accounts and needed else []
+    return OutOfMoney(short[0], needed) if short else None
+
+
+def place(db: Db, hold: Hold, *, patient: bool) -> int:
+    """Holds the worst case in every account, and returns the output cap that it covers.
+
+    The cap is lowered when money is short. When only other holds are in the way, a patient caller gets `Crowded`.
+    """
+    cap = hold.cap
+    for room in (available := rooms(db, hold.accounts)):
+        cap = min(cap, hold.cap_within(room.unspent if patient else room.free))
+        if cap < hold.least_cap:
+            raise OutOfMoney(room, hold.amount(hold.least_cap))
+    amount = hold.amount(cap)
+    for room in available:
+        if amount > max(room.free, 0):
+            raise Crowded(room.account)
+    db.many(
+        "INSERT INTO balances (account, budget, window_ms, member, held) VALUES (?, ?, ?, ?, ?) "
+        "ON CONFLICT (account) DO UPDATE SET held = balances.held + excluded.held",
+        [(a.key, a.budget, a.window_ms, a.member, amount) for a in hold.accounts],
+    )
+    db.run(
+        "INSERT INTO holds (id, task_id, amount, expires_ms, accounts, fallback) VALUES (?, ?, ?, ?, ?, ?)",
+        hold.id,
+        hold.fallback.task_id,
+        amount,
+        hold.expires_ms,
+        dumps([account.key for account in hold.accounts]),
+        dumps(hold.fallback._asdict()),
+    )
+    return cap
+
+
+def settle(db: Db, hold_id: str, row: LedgerRow | None) -> None:
+    """Charges the row, which may exceed the hold. Without a row the money is released. A second call does nothing."""
+    if hold := db.one("SELECT id, amount, accounts FROM holds WHERE id = ?", hold_id):
+        _close(db, hold, row)
+
+
+def abandon(db: Db, *, task_id: str = "", expired_by_ms: int = 0) -> None:
+    """Charges holds whose holder is gone at their full amount, since the call may have reached the provider."""
+    condition, value = ("task_id = ?", task_id) if task_id else ("expires_ms <= ?", expired_by_ms)
+    for hold in db.all(f"SELECT id, amount, accounts, fallback FROM holds WHERE {condition} ORDER BY id", value):
+        _close(db, hold, LedgerRow(**orjson.loads(hold["fallback"]))._replace(cost=hold["amount"]))
+
+
+def _close(db: Db, hold: Row, row: LedgerRow | None) -> None:
+    keys = orjson.loads(hold["accounts"])
+    db.run("DELETE FROM holds WHERE id = ?", hold["id"])
+    db.run(
+        f"UPDATE balances SET held = held - ?, spent = spent + ? WHERE account IN ({marks(keys)})",
+        hold["amount"],
+        row.cost if row else 0,
+        *keys,
+    )
+    if row:
+        if row.cost > hold["amount"]:
+            overrun = {"overrun_usd": to_usd(row.cost - hold["amount"])}
+            row = row._replace(detail=dumps(orjson.loads(row.detail) | overrun))
+        rows.append(db, row)
+    db.announce(FREED)

@@ -1,0 +1,127 @@
+"""OpenAI Chat Completions, which many other servers speak too."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import orjson
+
+from broker.errors import BrokerError
+from broker.executor import Api, Json
+from broker.meter.models import Model
+from broker.meter.prices import Tier, Usage
+from broker.meter.wire import Demand, Outgoing, content_parts, count, objects, positive, tier_of
+
+CAP_FIELDS = ("max_completion_tokens", "max_tokens")
+# OpenAI's newer models refuse `max_tokens`, while other servers may ignore its successor and so run uncapped.
+_WANTS_NEW_CAP_FIELD = re.compile(r"https://[^/]*\.(openai|azure)\.com(/|$)")
+_WHOLE_VALUES = ("role", "id", "type", "finish_reason")
+
+
+class OpenAiChat:
+    api: Api = "openai-chat"
+    vendor = "openai"
+    turns_key = "messages"
+
+    def demand(self, request: Json) -> Demand:
+        caps = [cap for name in CAP_FIELDS if (cap := positive(request, name))]
+        media = [part for part in content_parts(request.get("messages")) if part.get("type") != "text"]
+        tools = [str(tool.get("type")) for tool in objects(request.get("tools"))]
+        return Demand(
+            cap=min(caps, default=None),
+            choices=positive(request, "n") or 1,
+            has_unseen_input=bool(media),
+            provider_tools=[tool for tool in tools if tool not in ("function", "custom")]
+            + (["web_search"] if request.get("web_search_options") is not None else []),
+            stored_ids=[str(f["file_id"]) for f in objects([part.get("file") for part in media]) if f.get("file_id")],
+            tier=tier_of(request, "service_tier"),
+        )
+
+    def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing:
+        body = {name: value for name, value in request.items() if name not in CAP_FIELDS}
+        usual_field = CAP_FIELDS[0] if _WANTS_NEW_CAP_FIELD.match(model.provider.base_url) else CAP_FIELDS[1]
+        body["model"] = model.info.provider_name
+        body[model.provider.output_cap_field or usual_field] = cap
+        if request.get("stream"):
+            body["stream_options"] = _stream_options(request) | {"include_usage": True}
+        auth = {"Authorization": f"Bearer {model.key}"} if model.key else {}
+        return Outgoing(model.url("/chat/completions"), auth, body)
+
+    def usage(self, reply: Json) -> Usage | None:
+        usage = reply.get("usage")
+        prompt = count(usage, "prompt_tokens")
+        if not prompt:
+            return None
+        read = count(usage, "prompt_tokens_details", "cached_tokens")
+        written = count(usage, "prompt_tokens_details", "cache_write_tokens")
+        return Usage(
+            input=max(prompt - read - written, 0),
+            cache_read=read,
+            cache_write=written,
+            # Some servers leave reasoning out of `completion_tokens`, and show it only in the total.
+            output=max(count(usage, "completion_tokens"), count(usage, "total_tokens") - prompt),
+            reasoning=count(usage, "completion_tokens_details", "reasoning_tokens"),
+        )
+
+    def tier(self, reply: Json) -> Tier:
+        return tier_of(reply, "service_tier")
+
+    def assembler(self, request: Json) -> "ChatAssembler":
+        return ChatAssembler(wants_usage=bool(_stream_options(request).get("include_usage")))
+
+    def error(self, error: BrokerError) -> Json:
+        return {"error": {"message": error.detail, "type": error.code, "param": None, "code": error.code}}
+
+
+def _stream_options(request: Json) -> Json:
+    options = request.get("stream_options")
+    return options if isinstance(options, dict) else {}
+
+
+class ChatAssembler:
+    def __init__(self, wants_usage: bool) -> None:
+        self.finished = False
+        self._wants_usage = wants_usage
+        self._chunks: list[Json] = []
+
+    def feed(self, data: bytes) -> bool:
+        if data == b"[DONE]":
+            self.finished = True
+            return True
+        chunk = orjson.loads(data)
+        self._chunks.append(chunk)
+        # A caller that did not ask for the usage chunk may stumble on its empty `choices`.
+        return self._wants_usage or bool(chunk.get("choices")) or not chunk.get("usage")
+
+    def reply(self) -> Json:
+        reply: Json = {}
+        choices: dict[int, Json] = {}
+        for chunk in self._chunks:
+            reply.update((name, value) for name, value in chunk.items() if value is not None)
+            for part in objects(chunk.get("choices")):
+                choice = choices.setdefault(part.get("index", 0), {"index": part.get("index", 0), "message": {}})
+                _merge(choice["message"], part.get("delta") or {})
+                choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
+        for choice in choices.values():
+            for call in choice["message"].get("tool_calls", ()):
+                call.pop("index", None)
+        return reply | {"object": "chat.completion", "choices": list(choices.values())}
+
+
+def _merge(whole: Json, delta: Json) -> None:
+    for name, value in delta.items():
+        known: Any = whole.get(name)
+        if isinstance(value, dict):
+            whole[name] = known = known or {}
+            _merge(known, value)
+        elif name == "tool_calls":
+            for call in objects(value):
+                calls = whole.setdefault(name, [])
+                same = next((c for c in calls if "index" in call and c.get("index") == call["index"]), None)
+                if same is None:
+                    calls.append(same := {})
+                _merge(same, call)
+        elif isinstance(value, str | list) and known and name not in _WHOLE_VALUES:
+            whole[name] += value
+        elif value is not None and not known:
+            whole[name] = value

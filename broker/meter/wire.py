@@ -1,0 +1,94 @@
+"""What the meter has to know of a wire format. Everything else in a request passes through."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from broker.errors import BrokerError
+from broker.executor import Api, Json
+from broker.meter.models import Model
+from broker.meter.prices import Tier, Usage
+
+
+@dataclass(slots=True)
+class Demand:
+    """What a request could cost, as far as the request itself says."""
+
+    cap: int | None
+    thinking_budget: int = 0
+    choices: int = 1
+    has_unseen_input: bool = False
+    """Images, files and links, whose tokens the size of the request does not bound."""
+    provider_tools: list[str] = field(default_factory=list)
+    stored_ids: list[str] = field(default_factory=list)
+    """Things kept at the provider, under an account that every caller shares."""
+    tier: Tier = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Outgoing:
+    url: str
+    headers: dict[str, str]
+    body: Json
+
+
+class Assembler(Protocol):
+    """Puts a stream together into the reply that a plain call would have got."""
+
+    finished: bool
+    """The stream's last event has come, so its usage is final."""
+
+    def feed(self, data: bytes) -> bool:
+        """Takes the data of one event, and says whether the caller should get the event."""
+
+    def reply(self) -> Json: ...
+
+
+class Wire(Protocol):
+    api: Api
+    vendor: str
+    """`gen_ai.provider.name`."""
+    turns_key: str
+    """The list that grows as a conversation goes on."""
+
+    def demand(self, request: Json) -> Demand: ...
+
+    def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing: ...
+
+    def usage(self, reply: Json) -> Usage | None: ...
+
+    def tier(self, reply: Json) -> Tier: ...
+
+    def assembler(self, request: Json) -> Assembler: ...
+
+    def error(self, error: BrokerError) -> Json: ...
+
+
+def positive(request: Json, key: str) -> int | None:
+    value = request.get(key)
+    if value is None or (type(value) is int and 0 < value < 2**31):
+        return value
+    raise BrokerError(400, "invalid_request", f"`{key}` must be a positive whole number.")
+
+
+def count(usage: Any, *path: str) -> int:
+    """A token count from a provider, or 0 where it gave none."""
+    for key in path:
+        usage = usage.get(key) if isinstance(usage, dict) else None
+    return int(usage) if isinstance(usage, int | float) and 0 < usage < 2**40 else 0
+
+
+def objects(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def content_parts(turns: Any) -> Iterator[Json]:
+    """Every part of every turn's `content`, and the parts inside those."""
+    for turn in objects(turns):
+        if isinstance(content := turn.get("content"), list):
+            yield from objects(content)
+            yield from content_parts(content)
+
+
+def tier_of(source: Any, *keys: str) -> Tier:
+    return {key: source[key] for key in keys if isinstance(source, dict) and isinstance(source.get(key), str)}

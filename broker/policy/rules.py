@@ -1,0 +1,26 @@
+from dataclasses import dataclass
+from typing import Literal
+
+from broker.policy.conditions import Condition, Facts
+
+Effect = Literal["allow", "deny", "ask"]
+ACTIONS = ("submit", "run", "delegate", "call", "connect", "approve", "read", "impersonate", "admin")
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Rule:
+    subject: str
+    action: str
+    object: str
+    effect: Effect
+    condition: Condition | None
+    place: str
+    """File and line."""
+
+    def is_met(self, facts: Facts) -> bool:
+        """A broken condition never opens anything."""
+        return self.condition is None or self.condition.holds(facts, on_error=self.effect != "allow")
+
+    def __str__(self) -> str:
+        condition = f", {self.condition.text}" if self.condition else ""
+        return f"{self.place}: p, {self.subject}, {self.action}, {self.object}, {self.effect}{condition}"

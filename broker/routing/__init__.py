@@ -1,0 +1,1 @@
+"""Which executors may take a task, and in what order."""

@@ -1,0 +1,1 @@
+"""Workspaces, and processes confined to them."""

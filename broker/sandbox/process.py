@@ -1,0 +1,188 @@
+"""Starts a confined process, holds it to the sandbox's limits, and leaves nothing of it behind."""
+
+import asyncio
+import os
+import signal
+import socket
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from pathlib import Path
+
+import orjson
+
+from broker.config import Config
+from broker.config.limits import SandboxConfig
+from broker.executor import ProcessError
+from broker.sandbox import bubblewrap
+
+Door = Callable[[], asyncio.Protocol]
+"""Serves one connection that a confined process has made."""
+
+ERRORS_KEPT_BYTES = 4000
+WATCH_INTERVAL_S = 0.25
+MEBIBYTE = 2**20
+
+
+class Confined:
+    def __init__(self, process: asyncio.subprocess.Process, limits: SandboxConfig) -> None:
+        assert process.stdin and process.stdout and process.stderr
+        self._process, self._limits = process, limits
+        self._stdin, self._stdout = process.stdin, process.stdout
+        self._errors = b""
+        self._breach: str | None = None
+        self._error_reader = asyncio.create_task(self._keep_errors(process.stderr))
+
+    @property
+    def errors(self) -> str:
+        return self._errors.decode(errors="replace").strip()
+
+    def send(self, data: bytes) -> None:
+        if not self._stdin.is_closing():
+            self._stdin.write(data)
+
+    def close_input(self) -> None:
+        self._stdin.close()
+
+    async def line(self) -> bytes:
+        try:
+            line = await self._stdout.readline()
+        except ValueError:
+            line = b""
+            self._break_off(f"wrote a line of over {self._limits.max_output_mb} MB (sandbox.max_output_mb)")
+        self._check()
+        return line
+
+    async def output(self) -> bytes:
+        most = self._limits.max_output_mb
+        try:
+            output = await self._stdout.readexactly(most * MEBIBYTE + 1)
+            self._break_off(f"wrote over {most} MB (sandbox.max_output_mb)")
+        except asyncio.IncompleteReadError as whole:
+            output = whole.partial
+        self._check()
+        return output
+
+    async def wait(self) -> int:
+        code = await self._process.wait()
+        await asyncio.wait([self._error_reader])
+        self._check()
+        return code
+
+    async def watch(self, init_pid: int) -> None:
+        """Sums up the whole tree, which the kernel's per-process limits do not, and which they skip for root."""
+        limits = self._limits
+        while not self._breach:
+            await asyncio.sleep(WATCH_INTERVAL_S)
+            processes, resident = _census(init_pid, limits.max_processes)
+            if processes >= limits.max_processes:
+                self._break_off(f"started {limits.max_processes} processes (sandbox.max_processes)")
+            elif resident > limits.max_memory_mb * MEBIBYTE:
+                self._break_off(f"used over {limits.max_memory_mb} MB of memory (sandbox.max_memory_mb)")
+
+    async def end(self) -> None:
+        self._kill()
+        self._stdin.close()
+        await self._stdout.read()
+        await self._process.wait()
+        await asyncio.wait([self._error_reader])
+
+    def _kill(self) -> None:
+        with suppress(ProcessLookupError):
+            self._process.kill()
+
+    def _break_off(self, breach: str) -> None:
+        self._breach = self._breach or breach
+        self._kill()
+
+    def _check(self) -> None:
+        if self._breach:
+            raise ProcessError(f"The process was stopped: it {self._breach}.")
+
+    async def _keep_errors(self, stream: asyncio.StreamReader) -> None:
+        while chunk := await stream.read(MEBIBYTE):
+            self._errors = (self._errors + chunk)[-ERRORS_KEPT_BYTES:]
+
+
+def _census(init_pid: int, most: int) -> tuple[int, int]:
+    """The number of processes in a sandbox, and the memory that is theirs alone."""
+    table = f"/proc/{init_pid}/root/proc"
+    pids, pages = [], 0
+    with suppress(OSError):
+        pids = [name for name in os.listdir(table) if name.isdigit()]
+    for pid in pids[:most]:
+        with suppress(OSError, ValueError), open(f"{table}/{pid}/statm") as figures:
+            _, resident, shared, *_ = map(int, figures.read().split())
+            pages += resident - shared
+    return len(pids), pages * os.sysconf("SC_PAGESIZE")
+
+
+@asynccontextmanager
+async def confine(
+    config: Config,
+    argv: Sequence[str],
+    workspace: Path,
+    *,
+    home: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    mounts: Sequence[Path] = (),
+    doors: Mapping[int, Door] | None = None,
+) -> AsyncIterator[Confined]:
+    """`doors` are the loopback ports that the process can reach. Without a `home`, it gets an empty one."""
+    if problem := bubblewrap.problem():
+        raise ProcessError(problem)
+    doors = doors or {}
+    loop = asyncio.get_running_loop()
+    async with AsyncExitStack() as stack:
+        channel, their_channel = map(stack.enter_context, socket.socketpair())
+        info, their_info = map(stack.enter_context, socket.socketpair())
+        command = [
+            *bubblewrap.arguments(config, workspace, home, mounts),
+            *("--info-fd", str(their_info.fileno())),
+            *bubblewrap.launch(config, their_channel.fileno(), list(doors), argv),
+        ]
+        with their_channel, their_info:
+            started = await asyncio.create_subprocess_exec(
+                *command,
+                env={**bubblewrap.ENVIRONMENT, **(env or {})},
+                stdin=asyncio.subprocess.PIPE,
+                stdout=asyncio.subprocess.PIPE,
+                stderr=asyncio.subprocess.PIPE,
+                pass_fds=(their_channel.fileno(), their_info.fileno()),
+                limit=config.sandbox.max_output_mb * MEBIBYTE,
+            )
+        process = Confined(started, config.sandbox)
+        stack.push_async_callback(process.end)
+
+        await _readable(channel.fileno())
+        greeting, descriptors, _, _ = socket.recv_fds(channel, 1, len(doors), socket.MSG_CMSG_CLOEXEC)
+        if not greeting:
+            await process.wait()
+            raise ProcessError(f"The sandbox did not start: {process.errors}")
+        for descriptor, door in zip(descriptors, doors.values(), strict=True):
+            server = await loop.create_server(door, sock=socket.socket(fileno=descriptor))
+            stack.callback(server.close)
+
+        init_pid = orjson.loads(info.recv(4096))["child-pid"]
+        with suppress(ProcessLookupError):
+            stack.push_async_callback(_end_namespace, os.pidfd_open(init_pid))
+        stack.callback(asyncio.create_task(process.watch(init_pid)).cancel)
+        yield process
+
+
+async def _end_namespace(init_pidfd: int) -> None:
+    """The first process of a namespace exits only after all the others."""
+    try:
+        with suppress(ProcessLookupError):
+            signal.pidfd_send_signal(init_pidfd, signal.SIGKILL)
+        await _readable(init_pidfd)
+    finally:
+        os.close(init_pidfd)
+
+
+async def _readable(descriptor: int) -> None:
+    loop, ready = asyncio.get_running_loop(), asyncio.Event()
+    loop.add_reader(descriptor, ready.set)
+    try:
+        await ready.wait()
+    finally:
+        loop.remove_reader(descriptor)

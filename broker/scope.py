@@ -1,0 +1,85 @@
+"""Whom a model call or a tool call is for: whose authority it uses, who pays, and where it is recorded."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from opentelemetry.context import Context
+
+from broker import clock
+from broker.errors import BrokerError
+from broker.executor import Json
+from broker.identity import Caller
+from broker.journal.conversation import Conversations
+from broker.journal.tasks import Task
+from broker.jsontext import dumps
+from broker.ledger.budgets import Account, task_account
+from broker.ledger.rows import Basis, LedgerRow, RowType
+from broker.live import Live
+from broker.money import NANO
+from broker.policy import Actor, Decision
+from broker.policy.roles import TEAM
+
+
+@dataclass(slots=True)
+class Scope:
+    live: Live
+    actor: Actor
+    labels: dict[str, str] = field(default_factory=dict)
+    trace: Context = field(default_factory=Context)
+    task: Task | None = None
+    """None for a call that an app makes with its own key."""
+    executor_facts: Json = field(default_factory=dict)
+    conversations: Conversations = field(default_factory=Conversations)
+
+    @classmethod
+    def of_caller(cls, live: Live, caller: Caller, team: str | None = None) -> "Scope":
+        """For work that costs money, which belongs to exactly one of the caller's teams, if it has any."""
+        teams = live.policy.standing(Actor(caller.principal, caller.groups)).teams
+        if team is None and len(teams) > 1:
+            detail = f"{caller.principal} is in several teams ({', '.join(teams)}). Name one as `team`."
+            raise BrokerError(422, "team_required", detail)
+        team = team.removeprefix(TEAM) if team is not None else teams[0] if teams else None
+        if team is not None and team not in teams:
+            raise BrokerError(403, "not_in_team", f"{caller.principal} is not in team {team!r}.")
+        return cls(live, Actor(caller.principal, caller.groups, team or ""))
+
+    @classmethod
+    def of_task(cls, live: Live, task: Task) -> "Scope":
+        return cls(live, Actor(task.principal, tuple(task.terms.groups), task.team), task.terms.labels, task=task)
+
+    @property
+    def task_id(self) -> str:
+        return self.task.id if self.task else ""
+
+    def decide(self, action: str, object: str, **facts: Any) -> Decision:
+        policy, actor = self.live.policy, self.actor
+        caller = {"name": actor.principal, "team": actor.team, "roles": sorted(policy.standing(actor).binds)}
+        known = {"task": self._task_facts(), "caller": caller, "executor": self.executor_facts}
+        return policy.decide(actor, action, object, known | facts)
+
+    def _task_facts(self) -> Json:
+        facts: Json = {"kind": "", "team": self.actor.team, "labels": self.labels, "data": []}
+        if task := self.task:
+            terms = task.terms
+            facts.update(kind=task.kind, data=list(task.progress.data))
+            facts.update(max_cost_usd=terms.max_cost / NANO, max_steps=terms.max_steps, timeout_s=terms.timeout_s)
+        return facts
+
+    def budgets(self, at_ms: int) -> list[Account]:
+        subjects = self.live.policy.standing(self.actor).grants
+        return self.live.budgets.covering(self.actor.principal, subjects, self.labels, at_ms)
+
+    def accounts(self, at_ms: int) -> list[Account]:
+        """The task's own limit comes first, since running out of it is final."""
+        own = [task_account(self.task.id, self.task.terms.max_cost)] if self.task else []
+        return own + self.budgets(at_ms)
+
+    def row(self, type: RowType, basis: Basis, **columns: Any) -> LedgerRow:
+        if task := self.task:
+            columns.update(task_id=task.id, attempt=task.progress.attempt, kind=task.kind, executor=task.executor)
+            columns.update(trace_id=task.terms.trace_id)
+        labels = dumps(dict(sorted(self.labels.items())))
+        return LedgerRow(clock.now_ms(), type, basis, self.actor.principal, self.actor.team, labels, **columns)
+
+    def wait_until_ms(self) -> int:
+        return clock.now_ms() + int(self.live.config.max_wait_s * 1000)

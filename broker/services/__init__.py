@@ -1,0 +1,28 @@
+"""What a caller may see and do. Every door uses these, so that none of them decides anything."""
+
+from dataclasses import dataclass
+
+from broker.live import Live
+from broker.meter import Meter
+from broker.routing.router import Router
+from broker.services.approvals import Approvals
+from broker.services.authority import Authority
+from broker.services.books import Books
+from broker.services.tasks import Tasks
+from broker.store import Store
+from broker.tasks.admission import Admission
+from broker.tasks.run import Plant
+
+
+@dataclass
+class Services:
+    store: Store
+    live: Live
+    meter: Meter
+    router: Router
+    plant: Plant
+    admission: Admission
+    authority: Authority
+    tasks: Tasks
+    approvals: Approvals
+    books: Books

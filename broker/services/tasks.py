@@ -1,0 +1,188 @@
+"""Reading and steering tasks. Another's task is not found, unless policy lets the caller read it."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from itertools import dropwhile, islice
+from typing import BinaryIO
+
+import orjson
+
+from broker import clock
+from broker.errors import BrokerError
+from broker.identity import Caller
+from broker.journal import events, tasks
+from broker.journal.events import EventType
+from broker.ledger import audit
+from broker.live import Live
+from broker.money import to_usd
+from broker.sandbox.workspace import PathError, Workspace
+from broker.services.authority import Authority
+from broker.shapes import NumberedPageQuery, Page, PageQuery
+from broker.shapes.tasks import ENDED, AppliedLimits, EventView, FileView, TaskQuery, TaskView
+from broker.store import Db, Row, Store, Where
+from broker.tasks import endings
+from broker.tasks.stops import CANCELLED
+
+# A notice can be lost, so a waiter also looks for itself now and then.
+RECHECK_S = 5.0
+CANCEL_WAIT_S = 10.0
+STREAM_PAGE = 200
+
+_VIEW = """
+SELECT tasks.*, balances.spent, events.data AS latest FROM tasks
+LEFT JOIN balances ON balances.account = tasks.id
+LEFT JOIN events ON events.task_id = tasks.id AND events.seq = COALESCE(tasks.result_seq, tasks.waiting_seq)
+"""
+
+
+class Tasks:
+    def __init__(self, store: Store, live: Live, authority: Authority) -> None:
+        self._store, self._live, self._authority = store, live, authority
+
+    async def get(self, caller: Caller, task_id: str, wait_s: float = 0) -> TaskView:
+        """Waits, if asked, until the task has ended or is itself waiting."""
+        deadline = time.monotonic() + wait_s
+        with self._store.watch(tasks.PAUSED, task_id) as paused:
+            while True:
+                row = await self.readable(caller, task_id)
+                if row["status"] not in ("queued", "running") or time.monotonic() >= deadline:
+                    return view(row)
+                await paused.next(min(deadline - time.monotonic(), RECHECK_S))
+
+    async def page(self, caller: Caller, query: TaskQuery) -> Page[TaskView]:
+        where = await self._authority.visible(caller, "tasks")
+        where.add("id < ?", query.cursor).add("status = ?", query.status).add("team = ?", query.team)
+        rows = await self._store.report(_newest, where, query.limit + 1)
+        items = [view(row) for row in rows[: query.limit]]
+        return Page(items=items, next=items[-1].id if len(rows) > query.limit else None)
+
+    async def events(self, caller: Caller, task_id: str, query: NumberedPageQuery) -> Page[EventView]:
+        after = min(query.cursor, (await self.readable(caller, task_id))["last_seq"])
+        rows = await self._store.read(events.page, task_id, after, query.limit + 1)
+        items = [_event_view(row) for row in rows[: query.limit]]
+        return Page(items=items, next=str(items[-1].seq) if len(rows) > query.limit else None)
+
+    async def follow(self, caller: Caller, task_id: str, after: int = 0) -> AsyncIterator[EventView]:
+        """Every event after a number, as it happens, until the task has ended."""
+        with self._store.watch(events.APPENDED, task_id) as appended:
+            while True:
+                task = await self.readable(caller, task_id)
+                while after < task["last_seq"]:
+                    rows = await self._store.read(events.page, task_id, after, STREAM_PAGE)
+                    after = rows[-1]["seq"] if rows else task["last_seq"]
+                    for row in rows:
+                        yield _event_view(row)
+                if task["status"] in ENDED:
+                    return
+                await appended.next(RECHECK_S)
+
+    async def cancel(self, caller: Caller, task_id: str) -> TaskView:
+        """A task that has already ended stays as it is."""
+        await self.steerable(caller, task_id)
+        await self._store.write(self._cancel, caller, task_id)
+        return await self.get(caller, task_id, CANCEL_WAIT_S)
+
+    async def tell(self, caller: Caller, task_id: str, text: str) -> TaskView:
+        await self.steerable(caller, task_id)
+        await self._store.write(_deliver, caller, task_id, text)
+        return await self.get(caller, task_id)
+
+    async def files(self, caller: Caller, task_id: str, query: PageQuery) -> Page[FileView]:
+        workspace = await self._workspace(caller, task_id)
+
+        def paths() -> list[str]:
+            found = workspace.files() if workspace.root.exists() else iter(())
+            if query.cursor:
+                found = islice(dropwhile(lambda path: path != query.cursor, found), 1, None)
+            return list(islice(found, query.limit + 1))
+
+        found = await asyncio.to_thread(paths)
+        items = [FileView(path=path) for path in found[: query.limit]]
+        return Page(items=items, next=items[-1].path if len(found) > query.limit else None)
+
+    async def file(self, caller: Caller, task_id: str, path: str) -> BinaryIO:
+        try:
+            return (await self._workspace(caller, task_id)).open(path)
+        except PathError as error:
+            raise BrokerError(404, "file_not_found", str(error)) from None
+
+    async def readable(self, caller: Caller, task_id: str) -> Row:
+        row = await self._store.read(_one, task_id) if task_id.isidentifier() else None
+        if row and (
+            row["principal"] == caller.principal
+            or self._authority.decide(caller, "read", f"tasks/{row['team']}").allowed
+            or self._authority.decide(caller, "admin", "tasks").allowed
+        ):
+            return row
+        raise BrokerError(404, "task_not_found", f"There is no task {task_id[:100]!r} that you may read.")
+
+    async def steerable(self, caller: Caller, task_id: str) -> Row:
+        row = await self.readable(caller, task_id)
+        if row["principal"] != caller.principal:
+            await self._authority.require(caller, "admin", "tasks")
+        return row
+
+    async def _workspace(self, caller: Caller, task_id: str) -> Workspace:
+        return Workspace(self._live.config.data_dir, (await self.readable(caller, task_id))["id"])
+
+    def _cancel(self, db: Db, caller: Caller, task_id: str) -> None:
+        row = tasks.find(db, task_id)
+        if row is None or row["status"] in ENDED:
+            return
+        audit.record_admin(db, caller.principal, "tasks.cancel", task_id, {})
+        if row["status"] == "running":
+            tasks.ask_to_cancel(db, task_id)
+        else:
+            endings.end_idle(db, self._live, row, CANCELLED)
+
+
+def _deliver(db: Db, caller: Caller, task_id: str, text: str) -> None:
+    row = tasks.find(db, task_id)
+    if row is None or row["status"] in ENDED:
+        raise BrokerError(409, "task_ended", "The task has ended. Submit a new one.")
+    tasks.annotate(db, task_id, events.new(EventType.TASK_MESSAGE, {"text": text, "by": caller.principal}))
+    tasks.wake(db, task_id)
+
+
+def _one(db: Db, task_id: str) -> Row | None:
+    return db.one(f"{_VIEW} WHERE tasks.id = ?", task_id)
+
+
+def _newest(db: Db, where: Where, limit: int) -> list[Row]:
+    return db.all(f"{_VIEW} WHERE {where} ORDER BY tasks.id DESC LIMIT ?", *where.params, limit)
+
+
+def view(row: Row) -> TaskView:
+    terms, progress, latest = (orjson.loads(row[column] or "{}") for column in ("terms", "progress", "latest"))
+    result = latest if row["result_seq"] else {}
+    return TaskView(
+        id=row["id"],
+        status=row["status"],
+        waiting_for=row["waiting_for"],
+        waiting=latest if row["waiting_for"] else None,
+        outcome=row["outcome"],
+        stop_reason=row["stop_reason"],
+        output=result.get("output"),
+        error=result.get("error"),
+        detail=result.get("detail", {}),
+        cost_usd=to_usd(row["spent"] or 0),
+        steps=progress["steps"],
+        executor=row["executor"],
+        attempt=progress["attempt"],
+        kind=row["kind"],
+        title=row["title"],
+        principal=row["principal"],
+        team=row["team"] or None,
+        labels=terms["labels"],
+        limits=AppliedLimits(
+            max_cost_usd=to_usd(terms["max_cost"]), max_steps=terms["max_steps"], timeout_s=terms["timeout_s"]
+        ),
+        trace_id=terms["trace_id"],
+        created_at=clock.to_iso(row["created_ms"]),
+        ended_at=row["ended_ms"] and clock.to_iso(row["ended_ms"]),
+    )
+
+
+def _event_view(row: Row) -> EventView:
+    return EventView(seq=row["seq"], at=clock.to_iso(row["at_ms"]), type=row["type"], data=orjson.loads(row["data"]))

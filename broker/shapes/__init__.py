@@ -1,0 +1,45 @@
+"""What crosses the API, as pydantic models. It imports nothing of the server, so that a client can use it."""
+
+from typing import Annotated, Generic, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, StringConstraints
+
+Item = TypeVar("Item")
+Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
+ShortText = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f]*$", max_length=256)]
+UsdText = Annotated[str, Field(description="US dollars, as an exact decimal", examples=["0.0125"])]
+
+
+class Incoming(BaseModel):
+    """An unknown field is an error, so that a misspelt limit is never dropped."""
+
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+
+
+class Outgoing(BaseModel):
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+
+class PageQuery(Incoming):
+    cursor: ShortText | None = None
+    limit: int = Field(default=100, ge=1, le=1000)
+
+
+class NumberedPageQuery(Incoming):
+    cursor: int = Field(default=0, ge=0, le=2**62)
+    limit: int = Field(default=100, ge=1, le=1000)
+
+
+class Page(Outgoing, Generic[Item]):
+    items: list[Item]
+    next: str | None = None
+    """The `cursor` for the next page, or null on the last."""
+
+
+class Problem(Outgoing):
+    """RFC 9457."""
+
+    title: str
+    status: int
+    code: str
+    detail: str

@@ -1,0 +1,97 @@
+from typing import Any, Literal
+
+from pydantic import Field
+
+from broker.executor import StopReason, WaitingFor
+from broker.money import Usd
+from broker.shapes import Incoming, Name, Outgoing, PageQuery, ShortText, UsdText
+
+Status = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
+Outcome = Literal["verified", "unverified", "rejected"]
+ENDED = ("succeeded", "failed", "cancelled")
+
+MAX_INPUT_CHARS = 4_000_000
+MAX_FILES = 2000
+MAX_LABELS = 16
+MAX_WAIT_S = 3600
+
+
+class TaskLimits(Incoming):
+    """What is left out comes from the config's `limits`."""
+
+    max_cost_usd: Usd | None = None
+    max_steps: int | None = Field(default=None, gt=0)
+    """The most model calls."""
+    timeout_s: float | None = Field(default=None, gt=0)
+    """Time spent waiting is left out."""
+
+
+class TaskRequest(Incoming):
+    input: str = Field(min_length=1, max_length=MAX_INPUT_CHARS)
+    kind: Name = "general"
+    executor: Name | None = None
+    """Default: the route for the kind."""
+    team: ShortText | None = None
+    """Needed only by a caller in several teams."""
+    files: dict[str, str] = Field(default_factory=dict, max_length=MAX_FILES)
+    """Text files for the workspace, by path."""
+    labels: dict[Name, ShortText] = Field(default_factory=dict, max_length=MAX_LABELS)
+    limits: TaskLimits = TaskLimits()
+
+
+class WaitQuery(Incoming):
+    wait: float = Field(default=0, ge=0, le=MAX_WAIT_S)
+    """Seconds to wait for the task to end, or to start waiting itself."""
+
+
+class TaskQuery(PageQuery):
+    status: Status | None = None
+    team: ShortText | None = None
+
+
+class Message(Incoming):
+    text: str = Field(min_length=1, max_length=MAX_INPUT_CHARS)
+
+
+class AppliedLimits(Outgoing):
+    max_cost_usd: UsdText
+    max_steps: int
+    timeout_s: float
+
+
+class TaskView(Outgoing):
+    id: str
+    status: Status
+    waiting_for: WaitingFor | None
+    waiting: dict[str, Any] | None
+    """What it waits for, such as the approval's id."""
+    outcome: Outcome | None
+    stop_reason: StopReason | None
+    output: str | None = None
+    error: str | None = None
+    detail: dict[str, Any] = Field(default_factory=dict)
+    """What the executor adds to its result."""
+    cost_usd: UsdText
+    steps: int
+    executor: str
+    attempt: int
+    kind: str
+    title: str
+    principal: str
+    team: str | None
+    labels: dict[str, str]
+    limits: AppliedLimits
+    trace_id: str
+    created_at: str
+    ended_at: str | None
+
+
+class EventView(Outgoing):
+    seq: int
+    at: str
+    type: str
+    data: dict[str, Any]
+
+
+class FileView(Outgoing):
+    path: str

@@ -1,0 +1,143 @@
+"""Units of work: plain functions of a `Db`, written in groups and acknowledged after the commit."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from typing import Any, Concatenate, ParamSpec
+
+from broker.config import Config
+from broker.store.db import Db, Driver, Notice, Row, StoreUnavailable, T, Unit, Where, marks
+from broker.store.migrations import migrate
+from broker.store.sqlite import SqliteDriver
+
+__all__ = ["Db", "Row", "Signal", "Store", "StoreUnavailable", "Where", "marks", "open_store", "write_once"]
+
+P = ParamSpec("P")
+log = logging.getLogger(__name__)
+
+# Bounds how long one batch keeps the event loop.
+MAX_BATCH = 256
+
+
+class Signal(asyncio.Event):
+    async def next(self, timeout_s: float) -> None:
+        """Waits for a notice since the last call, but no longer than the timeout."""
+        if not self.is_set():
+            with suppress(TimeoutError):
+                async with asyncio.timeout(timeout_s):
+                    await self.wait()
+        self.clear()
+
+
+class Store:
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._queue: list[tuple[Unit, asyncio.Future[Any]]] = []
+        self._committer: asyncio.Task[None] | None = None
+        self._signals: dict[Notice, set[Signal]] = {}
+        self._subscribers: dict[str, list[Callable[[str], None]]] = {}
+
+    def write(self, unit: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+        """Queues a unit. Units run in the order queued, even if nobody waits or the waiter is cancelled."""
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._queue.append((lambda db: unit(db, *args, **kwargs), future))
+        if self._committer is None:
+            self._committer = asyncio.create_task(self._commit_queue())
+        return future
+
+    def write_behind(self, unit: Callable[Concatenate[Db, P], Any], *args: P.args, **kwargs: P.kwargs) -> None:
+        """Queues a unit that nothing waits for."""
+        self.write(unit, *args, **kwargs).add_done_callback(_log_failure)
+
+    async def read(self, unit: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """For short, indexed reads."""
+        return await self._driver.read(lambda db: unit(db, *args, **kwargs))
+
+    async def report(self, unit: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+        """For long reads, which get a connection and a snapshot of their own."""
+        return await self._driver.report(lambda db: unit(db, *args, **kwargs))
+
+    @contextmanager
+    def watch(self, topic: str, key: str = "") -> Iterator[Signal]:
+        """Start watching before reading, so that no change falls between the two."""
+        signal = Signal()
+        signals = self._signals.setdefault((topic, key), set())
+        signals.add(signal)
+        try:
+            yield signal
+        finally:
+            signals.remove(signal)
+            if not signals:
+                del self._signals[topic, key]
+
+    def subscribe(self, topic: str, listener: Callable[[str], None]) -> None:
+        self._subscribers.setdefault(topic, []).append(listener)
+
+    def deliver(self, notice: Notice) -> None:
+        for signal in self._signals.get(notice, ()):
+            signal.set()
+        for listener in self._subscribers.get(notice[0], ()):
+            listener(notice[1])
+
+    async def close(self) -> None:
+        if self._committer:
+            await self._committer
+        await self._driver.close()
+
+    async def _commit_queue(self) -> None:
+        try:
+            while self._queue:
+                group, self._queue = self._queue[:MAX_BATCH], self._queue[MAX_BATCH:]
+                await self._commit(group)
+        finally:
+            self._committer = None
+
+    async def _commit(self, group: list[tuple[Unit, asyncio.Future[Any]]]) -> None:
+        try:
+            batch = await self._driver.commit([unit for unit, _ in group])
+            outcomes, notices = batch.outcomes, batch.notices
+        except Exception as failure:
+            log.error("a commit failed", exc_info=failure)
+            outcomes, notices = [(None, failure)] * len(group), []
+        for (_, future), (value, error) in zip(group, outcomes, strict=True):
+            if future.cancelled():
+                continue
+            if error is None:
+                future.set_result(value)
+            else:
+                future.set_exception(error)
+        for notice in dict.fromkeys(notices):
+            self.deliver(notice)
+
+
+def _log_failure(future: asyncio.Future[Any]) -> None:
+    if error := future.exception():
+        log.warning("a record was not written", extra={"error": repr(error)})
+
+
+async def open_store(config: Config) -> Store:
+    config.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
+    store = Store(SqliteDriver(config.data_dir / "broker.db"))
+    try:
+        await store.write(migrate)
+    except Exception:
+        await store.close()
+        raise
+    return store
+
+
+def write_once(config: Config, unit: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Runs one unit from code that has no store, such as a command. A server may be running meanwhile."""
+
+    async def write() -> T:
+        store = await open_store(config)
+        try:
+            return await store.write(unit, *args, **kwargs)
+        finally:
+            await store.close()
+
+    # On a thread of its own, since the caller's may already have an event loop.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(lambda: asyncio.run(write())).result()

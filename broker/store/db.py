@@ -1,0 +1,125 @@
+"""What a unit of work sees: one connection, and SQL that SQLite and PostgreSQL both run."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol, TypeVar
+
+from broker.errors import BrokerError
+
+T = TypeVar("T")
+Row = Mapping[str, Any]
+Unit = Callable[["Db"], Any]
+Flush = Callable[["Db", list[Any]], None]
+Notice = tuple[str, str]
+
+
+class StoreUnavailable(BrokerError):
+    def __init__(self, cause: Exception) -> None:
+        detail = f"The store is not available ({cause}). Check its disk or server, then try again."
+        super().__init__(503, "store_unavailable", detail, retry_after_s=1)
+
+
+@dataclass(slots=True)
+class Batch:
+    outcomes: list[tuple[Any, Exception | None]]
+    notices: list[Notice]
+
+
+class Db(ABC):
+    """Parameters are written `?`. Columns are read by name."""
+
+    outage: type[Exception]
+    """The driver's error for a database that cannot do its work. It fails the whole batch."""
+
+    def __init__(self) -> None:
+        self._deferred: list[tuple[Flush, Any]] = []
+        self._notices: list[Notice] = []
+
+    @abstractmethod
+    def run(self, sql: str, *params: Any) -> int:
+        """Returns the number of rows changed."""
+
+    @abstractmethod
+    def all(self, sql: str, *params: Any) -> list[Row]: ...
+
+    @abstractmethod
+    def many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
+
+    def one(self, sql: str, *params: Any) -> Row | None:
+        rows = self.all(sql, *params)
+        return rows[0] if rows else None
+
+    def at_commit(self, flush: Flush, item: Any) -> None:
+        """Has `flush` called once, in this transaction, with the items of every unit that succeeded."""
+        self._deferred.append((flush, item))
+
+    def announce(self, topic: str, key: str = "") -> None:
+        """Tells listeners once this unit has committed. A notice is a hint to look, and may be lost."""
+        self._notices.append((topic, key))
+
+    def apply(self, units: Iterable[Unit]) -> Batch:
+        """Runs units inside the driver's open transaction. One that raises is undone alone."""
+        self._deferred, self._notices = [], []
+        outcomes = [self._apply_one(unit) for unit in units]
+        while self._deferred:
+            items: dict[Flush, list[Any]] = {}
+            for flush, item in self._deferred:
+                items.setdefault(flush, []).append(item)
+            self._deferred = []
+            for flush, batch in items.items():
+                flush(self, batch)
+        return Batch(outcomes, self._notices)
+
+    def _apply_one(self, unit: Unit) -> tuple[Any, Exception | None]:
+        deferred, notices = len(self._deferred), len(self._notices)
+        outcome: tuple[Any, Exception | None]
+        self.run("SAVEPOINT unit")
+        try:
+            outcome = unit(self), None
+        except self.outage:
+            raise
+        except Exception as error:
+            self.run("ROLLBACK TO SAVEPOINT unit")
+            del self._deferred[deferred:], self._notices[notices:]
+            outcome = None, error
+        self.run("RELEASE SAVEPOINT unit")
+        return outcome
+
+
+class Driver(Protocol):
+    """Each method raises `StoreUnavailable` when the database cannot do its work."""
+
+    async def commit(self, units: Sequence[Unit]) -> Batch:
+        """Applies the units in one transaction that no other writer overlaps, and makes it durable."""
+
+    async def read(self, unit: Callable[[Db], T]) -> T:
+        """Runs a short, indexed read."""
+
+    async def report(self, unit: Callable[[Db], T]) -> T:
+        """Runs a long read on one snapshot, away from the event loop and from tasks."""
+
+    async def close(self) -> None: ...
+
+
+def marks(values: Sequence[Any]) -> str:
+    """The placeholders for `IN (…)` or `VALUES (…)`."""
+    return ",".join("?" * len(values)) or "NULL"
+
+
+class Where:
+    """Gathers the conditions of a query and their parameters. It formats as the clause."""
+
+    def __init__(self) -> None:
+        self._conditions: list[str] = []
+        self.params: list[Any] = []
+
+    def add(self, condition: str, *params: Any) -> "Where":
+        """Leaves the condition out if a parameter is None."""
+        if None not in params:
+            self._conditions.append(f"({condition})")
+            self.params += params
+        return self
+
+    def __str__(self) -> str:
+        return " AND ".join(self._conditions) or "1 = 1"

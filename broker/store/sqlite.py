@@ -1,0 +1,111 @@
+"""The SQLite driver.
+
+Statements run on the event loop, and only the wait for the disk runs on a thread: a thread that ran the statements
+would queue for the interpreter lock after each one.
+"""
+
+import asyncio
+import sqlite3
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from broker.store.db import Batch, Db, Row, StoreUnavailable, T, Unit
+
+BUSY_WAIT_S = 10
+BUSY_POLL_S = 0.005
+WAL_BYTES = 32 * 2**20
+
+
+class SqliteDb(Db):
+    outage = sqlite3.OperationalError
+
+    def __init__(self, path: Path, *pragmas: str) -> None:
+        super().__init__()
+        self.connection = sqlite3.connect(
+            path, timeout=BUSY_WAIT_S, isolation_level=None, check_same_thread=False, cached_statements=512
+        )
+        self.connection.row_factory = sqlite3.Row
+        for pragma in pragmas:
+            self.connection.execute(f"PRAGMA {pragma}").fetchall()
+
+    def run(self, sql: str, *params: Any) -> int:
+        return self.connection.execute(sql, params).rowcount
+
+    def all(self, sql: str, *params: Any) -> list[Row]:
+        return self.connection.execute(sql, params).fetchall()
+
+    def many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        self.connection.executemany(sql, rows)
+
+    def close(self) -> None:
+        self.connection.close()
+
+
+class SqliteDriver:
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._writer = SqliteDb(
+            path,
+            "journal_mode = WAL",
+            "synchronous = FULL",
+            "temp_store = MEMORY",
+            "cache_size = -16000",
+            "wal_autocheckpoint = 4000",
+            f"journal_size_limit = {WAL_BYTES}",
+            "busy_timeout = 0",
+        )
+        self._reader = SqliteDb(path, "query_only = ON")
+        self._commits = ThreadPoolExecutor(1, "commit")
+        self._reports = ThreadPoolExecutor(2, "report")
+
+    async def commit(self, units: Sequence[Unit]) -> Batch:
+        try:
+            await self._begin()
+            try:
+                batch = self._writer.apply(units)
+                await asyncio.get_running_loop().run_in_executor(self._commits, self._writer.connection.commit)
+            except Exception:
+                self._writer.connection.rollback()
+                raise
+        except sqlite3.OperationalError as error:
+            raise StoreUnavailable(error) from error
+        return batch
+
+    async def _begin(self) -> None:
+        # Another process, such as `broker keys`, may be writing. SQLite's own wait would stall the event loop.
+        for _ in range(int(BUSY_WAIT_S / BUSY_POLL_S)):
+            try:
+                self._writer.run("BEGIN IMMEDIATE")
+                return
+            except sqlite3.OperationalError as error:
+                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY:
+                    raise
+            await asyncio.sleep(BUSY_POLL_S)
+        self._writer.run("BEGIN IMMEDIATE")
+
+    async def read(self, unit: Callable[[Db], T]) -> T:
+        return _reading(self._reader, unit)
+
+    async def report(self, unit: Callable[[Db], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._reports, self._report, unit)
+
+    def _report(self, unit: Callable[[Db], T]) -> T:
+        with closing(SqliteDb(self._path, "query_only = ON")) as db:
+            db.run("BEGIN")
+            return _reading(db, unit)
+
+    async def close(self) -> None:
+        self._commits.shutdown()
+        self._reports.shutdown(wait=False, cancel_futures=True)
+        self._reader.close()
+        self._writer.close()
+
+
+def _reading(db: Db, unit: Callable[[Db], T]) -> T:
+    try:
+        return unit(db)
+    except sqlite3.OperationalError as error:
+        raise StoreUnavailable(error) from error

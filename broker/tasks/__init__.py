@@ -1,0 +1,1 @@
+"""A task from admission to its outcome."""

@@ -1,0 +1,39 @@
+"""The charge for an executor that spends on its own account: held before it starts, and paid even if it is lost."""
+
+from collections.abc import Awaitable, Callable
+from decimal import Decimal
+
+from broker.executor import Failed, Parked, Result
+from broker.ids import new_id
+from broker.journal import tasks
+from broker.journal.tasks import Task
+from broker.ledger import holds
+from broker.ledger.holds import Hold
+from broker.ledger.queue import PATIENCE_S, HoldQueue
+from broker.money import to_nano
+from broker.scope import Scope
+from broker.store import Store
+
+# A report beyond this is nonsense, and would overflow the books.
+MOST_REPORTED_USD = Decimal(10**6)
+
+
+async def charged(
+    store: Store, queue: HoldQueue, scope: Scope, task: Task, cost: int, work: Callable[[], Awaitable[Result]]
+) -> Result:
+    flat = scope.row("executor", "flat", cost=cost)
+    expires_ms = flat.at_ms + int((task.terms.timeout_s + 2 * PATIENCE_S) * 1000)
+    hold = Hold(new_id("run"), scope.accounts(flat.at_ms), flat, expires_ms, fixed=cost)
+    await queue.place(hold, lambda db, _: tasks.record(db, task, is_intent=True))
+    result = None
+    try:
+        result = await work()
+        return result
+    finally:
+        row = None if isinstance(result, Failed) and result.never_started else flat
+        if isinstance(result, Parked):
+            task.progress.charged = True
+        elif result and (usd := result.reported_cost_usd) and usd.is_finite():
+            reported = to_nano(max(min(usd, MOST_REPORTED_USD), Decimal(0)))
+            row = flat._replace(basis="reported", cost=reported) if reported > cost else row
+        await store.write(holds.settle, hold.id, row)

@@ -1,0 +1,258 @@
+"""The broker's side of `Run`: what an adapter can do during one stretch of work on a task."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from broker.errors import BrokerError
+from broker.executor import (
+    Access,
+    Api,
+    Event,
+    Failed,
+    Json,
+    ModelError,
+    ModelInfo,
+    Parked,
+    Process,
+    Reply,
+    Stop,
+    TaskInfo,
+    ToolResult,
+    ToolSpec,
+)
+from broker.identity import digest, new_credential
+from broker.journal import conversation, events, tasks
+from broker.journal.events import EventType
+from broker.journal.tasks import Task
+from broker.meter import Answer, Meter
+from broker.meter.upstream import Sink
+from broker.routing.executors import Executor
+from broker.sandbox.process import Door, confine
+from broker.sandbox.workspace import Workspace
+from broker.scope import Scope
+from broker.store import Store, StoreUnavailable
+from broker.tasks.brake import Brake
+from broker.tasks.stops import stop_for
+from broker.telemetry import traces
+from broker.tools.gate import ApprovalNeeded, Gate
+from broker.tools.tool import Bench
+
+AGENT_PORT = 8080
+# An agent that has been refused gets this long to save its session and exit.
+EXIT_GRACE_S = 5
+# A call that its agent has left behind gets this long to finish, so that it is metered and not estimated.
+CALL_GRACE_S = 2
+
+
+@dataclass
+class Plant:
+    """What all runs share."""
+
+    store: Store
+    meter: Meter
+    gate: Gate
+    agent_door: Callable[[], Door]
+    """Serves the meter and the gate inside a sandbox."""
+    by_token: dict[str, "TaskRun"] = field(default_factory=dict)
+
+    def run_for(self, token: str) -> "TaskRun | None":
+        return self.by_token.get(digest(token))
+
+
+class TaskRun:
+    def __init__(
+        self, plant: Plant, scope: Scope, record: Task, executor: Executor, task: TaskInfo, brake: Brake
+    ) -> None:
+        self.task = task
+        self.scope = scope
+        self.executor = executor
+        self.outage: StoreUnavailable | None = None
+        """Set if the store failed. The stretch is then given up like a crash, whatever the adapter made of it."""
+        self._plant, self._store, self._record, self._brake = plant, plant.store, record, brake
+        self._files = Workspace(scope.live.config.data_dir, record.id)
+        self._bench = Bench(scope, self._files, self._confine)
+        self._access: Access | None = None
+        self._results: dict[str, ToolResult | None] | None = None if task.resumed else {}
+        self._calls: set[asyncio.Task[Answer]] = set()
+        self._exit = AsyncExitStack()
+        self._woken = self._exit.enter_context(plant.store.watch(tasks.WOKEN, record.id))
+        self._woken.set()
+
+    @property
+    def workspace(self) -> Path:
+        return self._files.root
+
+    @property
+    def access(self) -> Access:
+        if self._access is None:
+            self._access = Access(f"http://127.0.0.1:{AGENT_PORT}", new_credential("hbt"))
+            self._plant.by_token[digest(self._access.token)] = self
+        return self._access
+
+    @property
+    def trace_headers(self) -> Mapping[str, str]:
+        return traces.to_headers(self.scope.trace)
+
+    def model_info(self, name: str | None = None) -> ModelInfo:
+        return self._plant.meter.find(name or self.executor.adapter.model).info
+
+    async def model(self, request: Json, purpose: str = "main", *, api: Api | None = None) -> Reply:
+        try:
+            with self._stopping():
+                model = self._plant.meter.find(request.get("model") or self.executor.adapter.model)
+                api = api or model.info.apis[0]
+                answer = await self._plant.meter.call(self.scope, model, api, request, purpose=purpose)
+        except BrokerError as error:
+            raise ModelError(error.status, error.code, error.detail) from error
+        return Reply(answer.call_id, answer.body)
+
+    async def serve_model(self, api: Api, request: Json, headers: Mapping[str, str], sink: Sink | None) -> Answer:
+        """A call that the agent makes over HTTP with its task token. A model that is not ours means the executor's."""
+        model = self._plant.meter.find(request.get("model"), self.executor.adapter.model)
+        call = asyncio.create_task(self._plant.meter.call(self.scope, model, api, request, headers=headers, sink=sink))
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+        try:
+            return await call
+        except BrokerError as error:
+            self._note(error)
+            raise
+
+    async def last_call(self, purpose: str = "main") -> tuple[Json, Reply | None] | None:
+        requested = await self.events(EventType.MODEL_REQUESTED) if self.task.resumed else ()
+        last = next((event for event in reversed(requested) if event.data["purpose"] == purpose), None)
+        if last is None:
+            return None
+        call_id = last.data["call_id"]
+        replied = await self._store.report(events.of_types, self.task.id, last.seq, [EventType.MODEL_REPLIED])
+        replies = (Reply(call_id, event.data["reply"]) for event in replied if event.data["call_id"] == call_id)
+        return conversation.rebuild(requested, call_id), next(replies, None)
+
+    async def tools(self) -> Sequence[ToolSpec]:
+        return await self._plant.gate.catalogue.offered(self.scope)
+
+    async def call(self, call_id: str, tool: str, args: Json) -> ToolResult:
+        results = await self._recorded_results()
+        if result := results.get(call_id):
+            return result
+        with self._stopping():
+            result = await self._plant.gate.call(self._bench, call_id, tool, args, interrupted=call_id in results)
+        results[call_id] = result
+        return result
+
+    async def authorize(self, call_id: str, tool: str, args: Json) -> str | None:
+        deadline = time.monotonic() + self.scope.live.config.approval_grace_s
+        with self._stopping(), self._store.watch(tasks.WOKEN, self.task.id) as woken:
+            while True:
+                try:
+                    return await self._plant.gate.authorize(self._bench, call_id, tool, args)
+                except ApprovalNeeded:
+                    if time.monotonic() >= deadline:
+                        raise
+                await woken.next(deadline - time.monotonic())
+
+    async def report(self, call_id: str, result: ToolResult) -> None:
+        with self._stopping():
+            await self._plant.gate.report(self._bench, call_id, result)
+
+    async def emit(self, type: str, data: Json) -> None:
+        if type.startswith(events.RESERVED) or not type.replace(".", "_").isidentifier():
+            raise ValueError(f"An adapter cannot emit {type!r}. Use a type of its own, such as agent.progress.")
+        await self._append(type, data)
+
+    async def events(self, *types: str) -> Sequence[Event]:
+        return await self._store.report(events.of_types, self.task.id, self._record.progress.attempt_seq, types)
+
+    async def checkpoint(self, state: Json) -> None:
+        await self._append(EventType.ATTEMPT_CHECKPOINT, state)
+
+    async def last_checkpoint(self) -> Json | None:
+        after = self._record.progress.attempt_seq
+        event = await self._store.read(events.latest, self.task.id, after, EventType.ATTEMPT_CHECKPOINT)
+        return event.data if event else None
+
+    async def inbox(self) -> Sequence[str]:
+        if not self._woken.is_set():
+            return ()
+        self._woken.clear()
+        progress = self._record.progress
+        messages = await self._store.read(events.of_types, self.task.id, progress.inbox_seq, [EventType.TASK_MESSAGE])
+        if messages:
+            progress.inbox_seq = messages[-1].seq
+        return [message.data["text"] for message in messages]
+
+    @asynccontextmanager
+    async def process(
+        self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, mounts: Sequence[Path] = ()
+    ) -> AsyncIterator[Process]:
+        self._record.progress.touched_workspace = True
+        with self._stopping():
+            await self._store.write(tasks.record, self._record, is_intent=True)
+        self._files.home.mkdir(parents=True, exist_ok=True)
+        tracing = {name.upper(): value for name, value in self.trace_headers.items()}
+        async with confine(
+            self.scope.live.config,
+            argv,
+            self.workspace,
+            home=self._files.home,
+            env={**tracing, **(env or {})},
+            mounts=[*self.executor.adapter.mounts, *mounts],
+            doors={AGENT_PORT: self._plant.agent_door()},
+        ) as process:
+            yield process
+
+    async def close(self) -> None:
+        """Kills the task token, and sees that every call made with it is settled."""
+        if self._access:
+            del self._plant.by_token[digest(self._access.token)]
+        if self._calls and not isinstance(self._brake.result, Failed):
+            await asyncio.wait(self._calls, timeout=CALL_GRACE_S)
+        for call in self._calls:
+            call.cancel()
+        if self._calls:
+            await asyncio.wait(self._calls)
+        await self._exit.aclose()
+
+    def _confine(self, argv: Sequence[str]) -> AbstractAsyncContextManager[Process]:
+        return confine(self.scope.live.config, argv, self.workspace, mounts=self.executor.adapter.mounts)
+
+    async def _append(self, type: str, data: Json) -> None:
+        with self._stopping():
+            await self._store.write(tasks.record, self._record, events.new(type, data))
+
+    async def _recorded_results(self) -> dict[str, ToolResult | None]:
+        """None stands for a call that has an intent and no result."""
+        if self._results is None:
+            self._results = {
+                event.data["call_id"]: ToolResult(**event.data["result"]) if "result" in event.data else None
+                for event in await self.events(EventType.TOOL_REQUESTED, EventType.TOOL_FINISHED)
+            }
+        return self._results
+
+    @contextmanager
+    def _stopping(self) -> Iterator[None]:
+        """Turns a refusal that ends or parks the task into `Stop`."""
+        if self._brake.result:
+            raise Stop(self._brake.result)
+        try:
+            yield
+        except ApprovalNeeded as needed:
+            parked = Parked("approval", {"approval_id": needed.approval_id})
+            self._brake.pull(parked, EXIT_GRACE_S)
+            raise Stop(parked) from None
+        except BrokerError as error:
+            if result := self._note(error):
+                raise Stop(result) from None
+            raise
+
+    def _note(self, error: BrokerError) -> Failed | Parked | None:
+        result = stop_for(error)
+        if isinstance(error, StoreUnavailable):
+            self.outage, result = error, Failed(error.detail, "interrupted")
+        if result:
+            self._brake.pull(result, EXIT_GRACE_S)
+        return result

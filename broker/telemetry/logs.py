@@ -1,0 +1,31 @@
+"""One JSON object a line, on stderr. Pass fields with `extra=`."""
+
+import logging
+
+import orjson
+
+from broker import clock
+from broker.redaction import redact
+
+_BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "color_message"}
+
+
+class JsonFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": clock.to_iso(int(record.created * 1000)),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+            **{key: value for key, value in vars(record).items() if key not in _BUILT_IN},
+        }
+        if record.exc_info:
+            line["exception"] = self.formatException(record.exc_info)
+        return redact(orjson.dumps(line, default=str).decode())
+
+
+def start_logging(level: str) -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonFormatter())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.getLogger("broker").setLevel(level.upper())

@@ -1,0 +1,7 @@
+"""For tests, ours and yours: a scripted model provider that speaks real HTTP, and a real broker to point at it."""
+
+from broker.testing.local import LocalBroker
+from broker.testing.provider import ScriptedProvider
+from broker.testing.script import Asked, Script, Served, Turn, calls, fails, says
+
+__all__ = ["Asked", "LocalBroker", "Script", "ScriptedProvider", "Served", "Turn", "calls", "fails", "says"]

@@ -1,0 +1,1 @@
+"""The catalogue of tools, and the gate that every call passes."""

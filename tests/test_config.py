@@ -1,0 +1,57 @@
+import pytest
+
+from broker.app import Setup
+from broker.errors import SetupError
+from broker.starter import PRESETS, write_starter
+
+
+@pytest.fixture
+def config(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "made-up-openai-key")
+    write_starter(tmp_path, PRESETS["openai"])
+    return tmp_path / "config" / "broker.yaml"
+
+
+@pytest.mark.parametrize("preset", PRESETS.values(), ids=PRESETS)
+def test_each_starter_loads_with_a_price(tmp_path, monkeypatch, preset):
+    monkeypatch.setenv(preset.key_variable or "UNUSED", "made-up-key")
+    write_starter(tmp_path, preset)
+    model = Setup.load(tmp_path / "config" / "broker.yaml").models["fast"]
+    assert (model.provider_name, model.info.provider_name) == (preset.name, preset.model)
+    assert (model.least_cost > 0) == bool(preset.key_variable)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "named"),
+    [
+        ("limit_usd", "limit", "budgets.company.limit: unknown key"),
+        ("\nbudgets:", "\nbudget:", "budget: unknown key"),
+        ("\nlimits:", "\nbudgets: {}\nlimits:", 'duplicate key "budgets"'),
+        ("gpt-5-mini", "gpt-5-mini-mytune", "models.fast.price"),
+        ("OPENAI_API_KEY", "NOT_SET_ANYWHERE", "environment variable NOT_SET_ANYWHERE"),
+        ("provider: openai", "provider: opeani", "Did you mean 'openai'"),
+        ("adapter: loop", "adapter: lopo", "Did you mean 'loop'"),
+        ("adapter: loop,", "adapter: loop, modle: x,", "executors.loop.modle: unknown key"),
+        ("adapter: loop, model: fast", "adapter: mcp, command: [x]", "executors.loop.cost_usd"),
+        ("adapter: loop", "adapter: claude-code", "api is anthropic"),
+        ("timezone: UTC", "timezone: Mars/Base", "budgets.company.timezone"),
+    ],
+)
+def test_a_fault_is_named(config, old, new, named):
+    config.write_text(config.read_text().replace(old, new))
+    with pytest.raises(SetupError) as error:
+        Setup.load(config)
+    assert named in str(error.value)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_reads_the_same(config, encoding):
+    clean = Setup.load(config).config
+    config.write_text(config.read_text(), encoding, newline="\r\n")
+    assert Setup.load(config).config == clean
+
+
+def test_a_key_can_come_from_a_file(config):
+    (config.parent / "key").write_text("made-up-file-key\n")
+    config.write_text(config.read_text().replace("OPENAI_API_KEY", "file:key"))
+    assert Setup.load(config).models["fast"].key == "made-up-file-key"

@@ -1,0 +1,138 @@
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from decimal import Decimal
+
+import anthropic
+import openai
+import pytest
+
+from broker.testing import calls, fails, says
+from broker.testing.provider import API_KEY
+from tests.support import PRICE, assert_nothing_held, billed, events_of, eventually, ledger, submit, total
+
+HELLO = [{"role": "user", "content": "Hello"}]
+USAGE = {"input_tokens": 3, "cache_read_tokens": 900, "cache_write_tokens": 70, "output_tokens": 11}
+both_formats = pytest.mark.parametrize("api", ["openai-chat", "anthropic"])
+
+
+def ask(broker, api, stream):
+    """Through the official SDK, with an ordinary key."""
+    options = {"api_key": broker.key("app"), "max_retries": 0}
+    if api == "anthropic":
+        messages = anthropic.Anthropic(base_url=f"{broker.url}/llm", **options).messages
+        if not stream:
+            return messages.create(model="fast", messages=HELLO, max_tokens=500).content[0].text
+        with messages.stream(model="fast", messages=HELLO, max_tokens=500) as reply:
+            return reply.get_final_text()
+    chat = openai.OpenAI(base_url=f"{broker.url}/llm/v1", **options).chat.completions
+    reply = chat.create(model="fast", messages=HELLO, stream=stream)
+    return "".join(c.choices[0].delta.content or "" for c in reply) if stream else reply.choices[0].message.content
+
+
+@both_formats
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_ledger_equals_the_bill(start, provider, api, stream):
+    provider.script = [says("Hello to you.", **USAGE)]
+    broker = start(api=api)
+    assert ask(broker, api, stream) == "Hello to you."
+    [row] = ledger(broker)
+    assert (row["basis"], row["input_tokens"], row["output_tokens"]) == ("metered", 973, 11)
+    assert Decimal(row["cost_usd"]) == billed(provider) == Decimal("0.0002355")
+    [asked] = provider.asked
+    assert asked.model == "scripted-1"
+    assert API_KEY in str(asked.headers)
+    assert broker.key("app") not in str(asked.headers)
+    assert_nothing_held(broker)
+
+
+@both_formats
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_cut_reply_is_estimated_and_never_free(start, provider, api, stream):
+    provider.script = [says("Hello to you.", drop_after=3)]
+    broker = start(api=api)
+    with pytest.raises((openai.APIError, anthropic.APIError), match="lost"):
+        ask(broker, api, stream)
+    [row] = ledger(broker)
+    assert row["basis"] == "estimated"
+    assert Decimal(row["cost_usd"]) >= billed(provider)
+    assert_nothing_held(broker)
+
+
+@both_formats
+def test_a_refused_call_costs_nothing(start, provider, api):
+    provider.script = [fails(400, f"bad key {API_KEY}")]
+    broker = start(api=api)
+    task = submit(broker)
+    assert (task["status"], task["stop_reason"], task["cost_usd"]) == ("failed", "error", "0.00")
+    assert "answered 400" in task["error"]
+    assert API_KEY not in str(events_of(broker, task))
+    assert_nothing_held(broker)
+
+
+def test_a_dead_provider_is_named_and_costs_nothing(start):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"http://127.0.0.1:{closed.getsockname()[1]}"
+        broker = start(providers={"scripted": {"api": "openai-chat", "base_url": url}})
+        task = submit(broker)
+    assert "'scripted' cannot be reached" in task["error"]
+    assert total(ledger(broker)) == 0
+    assert_nothing_held(broker)
+
+
+@both_formats
+def test_a_runaway_stops_at_or_under_its_limit(start, provider, api):
+    provider.script = lambda asked: calls("search_files", {"text": str(asked.step)}, output_tokens=2000)
+    broker = start(api=api)
+    task = submit(broker, limits={"max_cost_usd": "0.05"})
+    assert task["stop_reason"] == "max_cost"
+    assert Decimal("0.04") < Decimal(task["cost_usd"]) == billed(provider) <= Decimal("0.05")
+
+
+def test_steps_and_time_are_limited(broker, provider):
+    provider.script = lambda asked: calls("search_files", {"text": str(asked.step)})
+    assert submit(broker, limits={"max_steps": 3})["stop_reason"] == "max_steps"
+    assert len(provider.served) == 3
+    provider.script = [says("never", wait_for=threading.Event())]
+    assert submit(broker, limits={"timeout_s": 0.2})["stop_reason"] == "timeout"
+    assert_nothing_held(broker)
+
+
+def test_parallel_calls_cannot_overspend_a_budget(start, provider):
+    provider.script = [says("ok", output_tokens=60_000, delay_s=0.1)]
+    broker = start(
+        models={"fast": {"provider": "scripted", "price": PRICE, "max_output_tokens": 60_000}},
+        budgets={"support": {"for": "team:support", "limit_usd": 1}},
+    )
+    client = broker.client("app")
+    with ThreadPoolExecutor(20) as pool:
+        body = {"model": "fast", "messages": HELLO}
+        statuses = list(pool.map(lambda _: client.post("/llm/v1/chat/completions", json=body).status_code, range(20)))
+    assert set(statuses) == {200, 402}
+    assert Decimal("0.99") < total(ledger(broker)) == billed(provider) <= 1
+    assert client.post("/v1/tasks", json={"input": "x"}).json()["code"] == "budget_exhausted"
+    assert_nothing_held(broker)
+
+
+def test_a_task_waits_for_a_shared_budget_and_goes_on_when_it_is_raised(start, provider):
+    provider.script = [calls("search_files", {}, output_tokens=1500), says("ok")]
+    broker = start(budgets={"all": {"for": "*", "limit_usd": 0.011}})
+    task = submit(broker)
+    assert (task["status"], task["waiting_for"], task["waiting"]["budget"]) == ("waiting", "budget", "all")
+    broker.stop()
+    broker.config_path.write_text(broker.config_path.read_text().replace("0.011", "1"))
+    broker.start()
+    eventually(lambda: events_of(broker, task, "task.ended"))
+    assert [served.asked.step for served in provider.served] == [0, 1]
+
+
+def test_a_model_needs_an_allow_and_provider_side_tools_are_refused(start, provider):
+    broker = start("p, other, call, model/fast, deny")
+    body = {"model": "fast", "messages": HELLO}
+    assert broker.client("other").post("/llm/v1/chat/completions", json=body).status_code == 403
+    assert (
+        broker.client("app").post("/llm/v1/chat/completions", json=body | {"web_search_options": {}}).status_code == 403
+    )
+    assert broker.client("app").post("/llm/v1/chat/completions", json=body | {"model": "slow"}).status_code == 404
+    assert provider.asked == []
