@@ -40,10 +40,12 @@ def _system() -> list[str]:
 @cache
 def problem() -> str | None:
     """Why nothing can be confined on this machine."""
+    if not shutil.which("bwrap"):
+        return f"There is no sandbox. {HOW_TO_GET}"
     try:
         probe = subprocess.run([*_system(), "true"], env=ENVIRONMENT, capture_output=True, text=True, timeout=20)
-    except (OSError, subprocess.TimeoutExpired):
-        return f"There is no sandbox. {HOW_TO_GET}"
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return f"The sandbox does not start ({type(error).__name__}). {HOW_TO_GET}"
     return f"The sandbox does not start ({probe.stderr.strip()}). {HOW_TO_GET}" if probe.returncode else None
 
 

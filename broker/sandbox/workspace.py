@@ -48,10 +48,7 @@ class Workspace:
         return self._data_dir / "homes" / self.root.name
 
     def fill(self, files: Mapping[str, str]) -> None:
-        try:
-            self.root.mkdir()
-        except FileNotFoundError:
-            self.root.mkdir(parents=True, exist_ok=True)
+        self.root.mkdir(parents=True, exist_ok=True)
         for path, text in files.items():
             with self.open(path, write=True) as file:
                 file.write(text.encode())

@@ -1,0 +1,1 @@
+"""`make bench`. Each module in `suites` has a `measure()` that yields figures."""

@@ -1,0 +1,1 @@
+"""Each module has a `measure()` that yields figures."""
