@@ -8,6 +8,7 @@ from pathlib import Path
 import casbin
 
 from broker.errors import BrokerError
+from broker.policy import hosts
 from broker.policy.conditions import Facts
 from broker.policy.patterns import covers, matches
 from broker.policy.roles import Actor, Roles, Standing
@@ -37,6 +38,8 @@ class Decision:
     @property
     def reason(self) -> str:
         wish = f"{self.actor.principal} to {self.action} {self.object}"
+        if self.rule is None and is_private_host(self.facts):
+            return f"No policy rule allows {wish}. It is a private address, which an allow rule has to name."
         if self.rule is None:
             return f"No policy rule allows {wish}. An admin can add an allow rule for it."
         return f"Policy does not allow {wish} ({self.rule})."
@@ -65,6 +68,8 @@ class Policy:
 
     def decide(self, actor: Actor, action: str, object: str, facts: Facts) -> Decision:
         met = tuple(rule for rule in self._relevant(actor, action, object) if rule.is_met(facts))
+        if is_private_host(facts):
+            met = tuple(rule for rule in met if rule.effect != "allow" or hosts.names(rule.object, object))
         effect, rule = self._verdict(actor, action, object, met)
         return Decision(actor, action, object, facts, effect, rule, self.version)
 
@@ -105,6 +110,10 @@ class Policy:
             if not unheld:
                 return "ask", asking
         return "allow", rule
+
+
+def is_private_host(facts: Facts) -> bool:
+    return "host" in facts and bool(facts["host"].get("private"))
 
 
 def can_ask(action: str, object: str) -> bool:
