@@ -2,8 +2,10 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from functools import partial
+from typing import Annotated
+from urllib.parse import unquote
 
+from pydantic import Field, TypeAdapter, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
@@ -11,25 +13,51 @@ from starlette.types import Receive, Send
 from starlette.types import Scope as AsgiScope
 
 from broker.doors.http import credential, error_response, read_json
-from broker.errors import BrokerError
-from broker.executor import Api
-from broker.jsontext import dumps
+from broker.errors import BrokerError, describe, suggest
+from broker.executor import Api, Json
+from broker.jsontext import dumps, encode
 from broker.meter import WIRES, Answer
+from broker.meter.models import Model
 from broker.meter.upstream import ProviderRefusal, Sink
 from broker.meter.wire import Wire
 from broker.scope import Scope
 from broker.services import Services
-from broker.tasks.run import CALL_GRACE_S
+from broker.shapes import Name, ShortText
+from broker.tasks.run import CALL_GRACE_S, TaskRun
 from broker.telemetry import traces
 
-PATHS: dict[str, Api] = {"/llm/v1/chat/completions": "openai-chat", "/llm/v1/messages": "anthropic"}
+GEMINI = "/llm/v1beta/models"
+CALLS: dict[str, Api] = {
+    "/llm/v1/chat/completions": "openai-chat",
+    "/llm/v1/responses": "openai-responses",
+    "/llm/v1/messages": "anthropic",
+    GEMINI + "/{model:path}:generateContent": "gemini",
+    GEMINI + "/{model:path}:streamGenerateContent": "gemini",
+}
+COUNTS: dict[str, Api] = {
+    "/llm/v1/responses/input_tokens": "openai-responses",
+    "/llm/v1/messages/count_tokens": "anthropic",
+    GEMINI + "/{model:path}:countTokens": "gemini",
+}
+LISTS: dict[str, Api] = {
+    "/llm/v1/models": "openai-chat",
+    "/llm/v1/models/{model:path}": "openai-chat",
+    GEMINI: "gemini",
+    GEMINI + "/{model:path}": "gemini",
+}
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
 
 ModelCall = Callable[[Sink | None], Awaitable[Answer]]
+_LABELS = TypeAdapter(Annotated[dict[Name, ShortText], Field(max_length=16)])
 
 
 def routes(services: Services, *, accept_keys: bool) -> list[Route]:
-    return [Route(path, MeterDoor(services, WIRES[api], accept_keys), methods=["POST"]) for path, api in PATHS.items()]
+    kinds = ((CallDoor, "POST", CALLS), (CountDoor, "POST", COUNTS), (ListDoor, "GET", LISTS))
+    return [
+        Route(path, door(services, WIRES[api], accept_keys), methods=[method])
+        for door, method, paths in kinds
+        for path, api in paths.items()
+    ]
 
 
 class MeterDoor:
@@ -38,32 +66,128 @@ class MeterDoor:
 
     async def __call__(self, asgi: AsgiScope, receive: Receive, send: Send) -> None:
         try:
-            call, streamed = await self._prepare(Request(asgi, receive))
-            if streamed:
-                await self._stream(call, receive, send)
+            reply = await self._answer(Request(asgi, receive, send), send)
+            if reply is None:
                 return
-            response = Response((await call(None)).unsent, media_type="application/json")
+            response = Response(reply, media_type="application/json")
         except ProviderRefusal as refusal:
             response = error_response(refusal, refusal.body)
         except BrokerError as error:
             response = error_response(error, dumps(self._wire.error(error)))
         await response(asgi, receive, send)
 
-    async def _prepare(self, request: Request) -> tuple[ModelCall, bool]:
-        services, api, headers = self._services, self._wire.api, request.headers
-        token = credential(headers)
+    async def _answer(self, request: Request, send: Send) -> bytes | None:
+        """Returns None if it has streamed the answer itself."""
+        raise NotImplementedError
+
+    async def _open(self, request: Request) -> tuple[Scope, TaskRun | None, Json]:
+        """Who is calling, and with what. No body is read for a stranger."""
+        services, headers = self._services, request.headers
+        token = credential(headers) or headers.get("x-goog-api-key", "")
         if services.plant.run_for(token):
-            body = await read_json(request)
+            body = await self._body(request)
             # The task may have stopped while the body was on its way.
             if run := services.plant.run_for(token):
-                return partial(run.serve_model, api, body, headers), bool(body.get("stream"))
+                return run.scope, run, body
         caller = await services.authority.authenticate(token if self._accept_keys else "")
         scope = Scope.of_caller(services.live, caller, headers.get("broker-team"))
         scope.trace = traces.from_headers(headers)
-        body = await read_json(request)
-        model = services.meter.find(body.get("model"))
-        call: ModelCall = lambda sink: services.meter.call(scope, model, api, body, headers=headers, sink=sink)  # noqa: E731
-        return call, bool(body.get("stream"))
+        if labels := headers.get("broker-labels"):
+            scope.labels = _labels(labels)
+        return scope, None, await self._body(request)
+
+    async def _body(self, request: Request) -> Json:
+        body = await read_json(request) if request.method == "POST" else {}
+        if self._wire.api == "gemini":
+            streamed = request.scope["path"].endswith(":streamGenerateContent")
+            if streamed and request.query_params.get("alt") != "sse":
+                raise BrokerError(400, "invalid_request", "Streams are served as events. Add `?alt=sse`.")
+            body.update(model=request.path_params.get("model"), stream=streamed)
+        return body
+
+
+def _labels(header: str) -> dict[str, str]:
+    pairs = [pair.partition("=") for pair in header.split(",") if pair.strip()]
+    if not all(equals for _, equals, _ in pairs):
+        raise BrokerError(400, "invalid_request", "Write Broker-Labels as `key=value, other=value`.")
+    try:
+        return _LABELS.validate_python({key.strip(): unquote(value.strip()) for key, _, value in pairs})
+    except ValidationError as error:
+        raise BrokerError(400, "invalid_request", describe(error, "Broker-Labels")) from None
+
+
+class CountDoor(MeterDoor):
+    async def _answer(self, request: Request, send: Send) -> bytes:
+        scope, run, body = await self._open(request)
+        model = self._services.meter.find(body.get("model"), run.executor.adapter.model if run else None)
+        return await self._services.meter.count_tokens(scope, model, self._wire.api, body, request.headers)
+
+
+class ListDoor(MeterDoor):
+    async def _answer(self, request: Request, send: Send) -> bytes:
+        scope, _, _ = await self._open(request)
+        is_gemini = self._wire.api == "gemini"
+        entries = {
+            model.info.name: _gemini_entry(model) if is_gemini else _entry(model)
+            for model in self._services.meter.offered(scope)
+            if set(model.info.apis) & _listed_formats(is_gemini, request)
+        }
+        if (name := request.path_params.get("model")) is not None:
+            if name not in entries:
+                raise BrokerError(404, "model_not_found", f"There is no model {name[:100]!r}. {suggest(name, entries)}")
+            return encode(entries[name])
+        if is_gemini:
+            return encode({"models": list(entries.values())})
+        ends = {"first_id": next(iter(entries), None), "last_id": next(reversed(entries), None)}
+        return encode({"object": "list", "data": list(entries.values()), "has_more": False, **ends})
+
+
+def _listed_formats(is_gemini: bool, request: Request) -> set[Api]:
+    if is_gemini:
+        return {"gemini"}
+    return {"anthropic"} if "anthropic-version" in request.headers else {"openai-chat", "openai-responses"}
+
+
+def _entry(model: Model) -> Json:
+    """OpenAI and Anthropic list models at the same path, so it has the fields of both."""
+    info = model.info
+    return {
+        "id": info.name,
+        "object": "model",
+        "created": 0,
+        "owned_by": model.provider_name,
+        "type": "model",
+        "display_name": info.name,
+        "created_at": "1970-01-01T00:00:00Z",
+        "max_input_tokens": info.context_tokens,
+        "max_tokens": info.max_output_tokens,
+    }
+
+
+def _gemini_entry(model: Model) -> Json:
+    return {
+        "name": f"models/{model.info.name}",
+        "displayName": model.info.name,
+        "inputTokenLimit": model.info.context_tokens,
+        "outputTokenLimit": model.info.max_output_tokens,
+        "supportedGenerationMethods": ["generateContent", "countTokens"],
+    }
+
+
+class CallDoor(MeterDoor):
+    async def _answer(self, request: Request, send: Send) -> bytes | None:
+        scope, run, body = await self._open(request)
+        meter, api, headers = self._services.meter, self._wire.api, request.headers
+
+        def call(sink: Sink | None) -> Awaitable[Answer]:
+            if run:
+                return run.serve_model(api, body, headers, sink)
+            return meter.call(scope, meter.find(body.get("model")), api, body, headers=headers, sink=sink)
+
+        if not body.get("stream"):
+            return (await call(None)).unsent
+        await self._stream(call, request.receive, send)
+        return None
 
     async def _stream(self, call: ModelCall, receive: Receive, send: Send) -> None:
         started = False
@@ -90,9 +214,17 @@ class MeterDoor:
         if error is None:
             await sink(calling.result().unsent, more=False)
         elif started and isinstance(error, BrokerError):
-            await sink(f"event: error\ndata: {dumps(self._wire.error(error))}\n\n".encode(), more=False)
+            await sink(self._error_event(error).encode(), more=False)
         else:
             raise error
+
+    def _error_event(self, error: BrokerError) -> str:
+        body = self._wire.error(error)
+        if self._wire.api == "gemini":
+            return f"data: {dumps(body)}\n\n"
+        if self._wire.api == "openai-responses":
+            body |= {"type": "error", "code": error.code, "message": error.detail}
+        return f"event: error\ndata: {dumps(body)}\n\n"
 
 
 async def _cancel_on_hang_up(receive: Receive, calling: asyncio.Future[Answer]) -> None:

@@ -10,19 +10,22 @@ from broker.errors import BrokerError, suggest
 from broker.executor import Api, Json
 from broker.ledger import audit
 from broker.ledger.queue import HoldQueue
+from broker.meter import retries
 from broker.meter.anthropic import Anthropic
 from broker.meter.call import Call, Settlement
+from broker.meter.clearance import clear
+from broker.meter.gemini import Gemini
 from broker.meter.models import Model
 from broker.meter.openai_chat import OpenAiChat
+from broker.meter.openai_responses import OpenAiResponses
 from broker.meter.upstream import Exchange, Sink, Upstream
-from broker.meter.wire import Demand, Wire
+from broker.meter.wire import OnText, Wire
 from broker.money import to_usd
-from broker.policy import Decision
 from broker.scope import Scope
 from broker.store import Store
 from broker.telemetry import metrics, traces
 
-WIRES: dict[Api, Wire] = {wire.api: wire for wire in (OpenAiChat(), Anthropic())}
+WIRES: dict[Api, Wire] = {wire.api: wire for wire in (OpenAiChat(), OpenAiResponses(), Anthropic(), Gemini())}
 
 
 @dataclass(slots=True)
@@ -63,22 +66,70 @@ class Meter:
         purpose: str = "main",
         headers: Mapping[str, str] | None = None,
         sink: Sink | None = None,
+        on_text: OnText | None = None,
     ) -> Answer:
-        """Raises `BrokerError`. However it ends, cancelling included, the hold is settled or released."""
-        if api not in model.info.apis:
-            detail = f"Model {model.info.name!r} speaks {' and '.join(model.info.apis)}, not {api}."
-            raise BrokerError(400, "wrong_format", detail)
-        wire = WIRES[api]
+        """Raises `BrokerError`. However it ends, cancelling included, the hold is settled or released.
+
+        A streamed call gives `sink` the provider's events, and `on_text` each piece of the assistant's text.
+        """
+        wire = _wire(model, api)
+        try:
+            return await self._call(scope, model, wire, request, purpose, headers or {}, sink, on_text)
+        except BrokerError as first:
+            if not retries.may_pass(first):
+                raise
+            for name in model.config.fallbacks:
+                if api not in (fallback := self.models[name]).info.apis:
+                    continue
+                steps = scope.task.progress.steps if scope.task else 0
+                if scope.task:
+                    # The call that it stands in for has used the step.
+                    scope.task.progress.steps -= 1
+                try:
+                    return await self._call(scope, fallback, wire, request, purpose, headers or {}, sink, on_text)
+                except BrokerError as error:
+                    if not retries.may_pass(error) and error.status not in (402, 403):
+                        raise
+                    if scope.task:
+                        scope.task.progress.steps = max(scope.task.progress.steps, steps)
+            raise
+
+    async def count_tokens(
+        self, scope: Scope, model: Model, api: Api, request: Json, headers: Mapping[str, str]
+    ) -> bytes:
+        """Providers do this for nothing, but the text still leaves, so policy judges it like a call."""
+        wire, exchange = _wire(model, api), Exchange(None)
+        clearance = await clear(self._store, scope, model, wire.demand(request), self.models)
+        await self._store.write(audit.record_decisions, scope.task_id, *clearance.decisions)
+        outgoing = wire.counting(request, model, headers)
+        await retries.send(self._upstream, model.provider_name, model.provider, outgoing, exchange, None)
+        return exchange.unsent
+
+    def offered(self, scope: Scope) -> list[Model]:
+        models = self.models.values()
+        return [m for m in models if scope.decide("call", f"model/{m.info.name}", model=m.facts).allowed]
+
+    async def _call(
+        self,
+        scope: Scope,
+        model: Model,
+        wire: Wire,
+        request: Json,
+        purpose: str,
+        headers: Mapping[str, str],
+        sink: Sink | None,
+        on_text: OnText | None,
+    ) -> Answer:
         with traces.model_span(model.info.provider_name, wire.vendor, scope.trace) as span:
             demand = wire.demand(request)
-            decision = await self._authorize(scope, model, demand)
-            call = Call(scope, wire, model, request, demand, purpose, traces.trace_id(span))
-            cap = await self._hold(call, decision)
-            exchange = Exchange(wire.assembler(request) if request.get("stream") else None)
+            clearance = await clear(self._store, scope, model, demand, self.models)
+            call = Call(scope, wire, model, request, demand, clearance, purpose, traces.trace_id(span))
+            cap = await self._hold(call)
+            exchange = Exchange(wire.assembler(request, on_text) if request.get("stream") else None)
             started, failure = time.monotonic(), None
             try:
-                outgoing = wire.outgoing(request, model, cap, headers or {})
-                await self._upstream.send(model.provider_name, model.provider.timeout_s, outgoing, exchange, sink)
+                outgoing = wire.outgoing(request, model, cap, headers)
+                await retries.send(self._upstream, model.provider_name, model.provider, outgoing, exchange, sink)
             except BaseException as error:
                 failure = error.detail if isinstance(error, BrokerError) else "The call was broken off."
                 raise
@@ -91,20 +142,7 @@ class Meter:
             traces.capture(span, "gen_ai.output.messages", settlement.reply)
             return Answer(call.id, settlement.reply, exchange.unsent)
 
-    async def _authorize(self, scope: Scope, model: Model, demand: Demand) -> Decision:
-        decision = scope.decide("call", f"model/{model.info.name}", model=model.facts)
-        if not decision.allowed:
-            await self._store.write(audit.record_decisions, scope.task_id, decision)
-            raise decision.refusal()
-        if demand.provider_tools:
-            detail = f"The provider would run {demand.provider_tools[0]!r} itself, past the gate. Remove that tool."
-            raise BrokerError(403, "provider_tool_refused", detail)
-        if demand.stored_ids:
-            detail = f"{demand.stored_ids[0]!r} is stored at the provider and is not yours. Send the content itself."
-            raise BrokerError(403, "stored_id_refused", detail)
-        return decision
-
-    async def _hold(self, call: Call, decision: Decision) -> int:
+    async def _hold(self, call: Call) -> int:
         task = call.scope.task
         if task:
             if task.progress.steps >= task.terms.max_steps:
@@ -112,7 +150,7 @@ class Meter:
                 raise BrokerError(402, "max_steps", detail)
             task.progress.steps += 1
         try:
-            cap = await self._queue.place(call.hold, lambda db, cap: call.record_intent(db, cap, decision))
+            cap = await self._queue.place(call.hold, call.record_intent)
         except BrokerError:
             if task:
                 task.progress.steps -= 1
@@ -120,6 +158,13 @@ class Meter:
         if call.encoded:
             call.scope.conversations.remember(call.encoded)
         return cap
+
+
+def _wire(model: Model, api: Api) -> Wire:
+    if api not in model.info.apis:
+        detail = f"Model {model.info.name!r} speaks {' and '.join(model.info.apis)}, not {api}."
+        raise BrokerError(400, "wrong_format", detail)
+    return WIRES[api]
 
 
 def _observe(span: Span, model: Model, settlement: Settlement | None, seconds: float) -> None:
@@ -134,7 +179,7 @@ def _observe(span: Span, model: Model, settlement: Settlement | None, seconds: f
     if span.is_recording():
         span.set_attributes(
             {
-                "gen_ai.response.model": str(settlement.reply.get("model", "")),
+                "gen_ai.response.model": str(settlement.reply.get("model") or settlement.reply.get("modelVersion", "")),
                 "gen_ai.response.id": row.request_id,
                 "gen_ai.usage.input_tokens": row.input_tokens,
                 "gen_ai.usage.output_tokens": row.output_tokens,

@@ -10,20 +10,21 @@ from broker.journal import events, tasks
 from broker.journal.conversation import Encoded
 from broker.journal.events import EventType, NewEvent
 from broker.jsontext import dumps, encode
-from broker.ledger import audit, holds
+from broker.ledger import audit, holds, stored_ids
 from broker.ledger.holds import Hold
 from broker.ledger.queue import PATIENCE_S
 from broker.ledger.rows import LedgerRow
+from broker.meter.clearance import Clearance
 from broker.meter.models import ADDED_INPUT_TOKENS, LEAST_USEFUL_CAP, Model
 from broker.meter.prices import Usage
 from broker.meter.upstream import Exchange
 from broker.meter.wire import Demand, Wire
 from broker.money import to_usd
-from broker.policy import Decision
 from broker.scope import Scope
 from broker.store import Db
 
 EXPIRY_MARGIN_S = 60
+LONG_CACHE_MARKS = (b'"ttl"', b'"prompt_cache_retention"')
 
 
 @dataclass(slots=True)
@@ -34,22 +35,50 @@ class Settlement:
 
 class Call:
     def __init__(
-        self, scope: Scope, wire: Wire, model: Model, request: Json, demand: Demand, purpose: str, trace_id: str
+        self,
+        scope: Scope,
+        wire: Wire,
+        model: Model,
+        request: Json,
+        demand: Demand,
+        clearance: Clearance,
+        purpose: str,
+        trace_id: str,
     ) -> None:
         self.id = new_id("call")
         self.scope, self.wire, self.model, self.demand, self.purpose = scope, wire, model, demand, purpose
+        self._request, self._clearance = request, clearance
         self.encoded = Encoded.of(self.id, request, wire.turns_key) if scope.task else None
         self._delta = self.encoded and scope.conversations.delta(self.encoded)
+        data = encode(request)
+        self._writes_long = any(mark in data for mark in LONG_CACHE_MARKS)
+        self._writes = demand.caches_unasked or b'"cache_control"' in data
+        images = demand.images * (model.config.max_image_tokens or wire.image_tokens)
+        size = len(data) - demand.image_bytes + images + clearance.stored_tokens + ADDED_INPUT_TOKENS
         context = model.info.context_tokens
-        size = context if demand.has_unseen_input else len(encode(request)) + ADDED_INPUT_TOKENS
-        self._input_bound = min(size, context)
+        self._input_bound = context if demand.has_unseen_input or demand.provider_tools else min(size, context)
         self.hold = self._worst_case(trace_id)
+
+    def _dearest(self, model: Model) -> tuple[int, int]:
+        """The cost of the whole input, and the rate of output, at the worst that this request can bring about."""
+        input_rate = output_rate = 0
+        # A provider may serve a cheaper tier's request at its standard rate.
+        for tier in ({}, self.demand.tier) if self.demand.tier else ({},):
+            rates = model.price.rates(self._input_bound, tier)
+            writes = rates.cache_write * self._writes, rates.cache_write_1h * self._writes_long
+            audio = rates.input_audio * (self.demand.has_unseen_input or bool(self.demand.stored_ids))
+            input_rate = max(input_rate, rates.input, rates.cache_read, *writes, audio)
+            output_rate = max(output_rate, rates.output, rates.output_audio, rates.output_image)
+        return -(-self._input_bound * input_rate // holds.MILLION), output_rate
 
     def _worst_case(self, trace_id: str) -> Hold:
         model, demand = self.model, self.demand
-        # A provider may serve a cheaper tier's request at its standard rate.
-        possible = [model.price.rates(self._input_bound, tier) for tier in ({}, demand.tier)]
-        dearest_input = max(max(r.input, r.cache_read, r.cache_write, r.cache_write_1h) for r in possible)
+        input_cost, output_rate = self._dearest(model)
+        fixed = input_cost * demand.passes
+        fixed += sum(model.tool_price(tool) or 0 for tool in demand.provider_tools) * model.tool_uses
+        for helper in self._clearance.helpers.values():
+            its_input, its_rate = self._dearest(helper)
+            fixed += its_input - (-its_rate * helper.info.max_output_tokens * model.tool_uses // holds.MILLION)
         cap = min(demand.cap or model.info.max_output_tokens, model.info.max_output_tokens)
         row = self.scope.row(
             "model", "estimated", model=model.info.name, provider=model.provider_name, trace_id=trace_id
@@ -59,14 +88,14 @@ class Call:
             self.scope.accounts(row.at_ms),
             fallback=row,
             expires_ms=row.at_ms + int((model.provider.timeout_s + PATIENCE_S + EXPIRY_MARGIN_S) * 1000),
-            fixed=-(-self._input_bound * dearest_input // holds.MILLION),
-            output_rate=max(rates.output for rates in possible) * demand.choices,
+            fixed=fixed,
+            output_rate=output_rate * demand.choices * demand.passes,
             cap=cap,
             least_cap=min(cap, demand.thinking_budget + LEAST_USEFUL_CAP),
         )
 
-    def record_intent(self, db: Db, cap: int, decision: Decision) -> None:
-        audit.record_decisions(db, self.scope.task_id, decision)
+    def record_intent(self, db: Db, cap: int) -> None:
+        audit.record_decisions(db, self.scope.task_id, *self._clearance.decisions)
         if task := self.scope.task:
             requested = {
                 "call_id": self.id,
@@ -85,19 +114,44 @@ class Call:
         reported = self.wire.usage(reply)
         is_metered = reported is not None and exchange.complete and not reply.get("error")
         usage = reported if reported and is_metered else self._estimate(exchange, reply, reported, cap)
-        rates = self.model.price.rates(usage.all_input, self.wire.tier(reply) or self.demand.tier)
+        tier = self.wire.tier(reply) or self.demand.tier
+        rates = self.model.price.rates(usage.all_input, tier)
+        detail: Json = {"call_id": self.id, "purpose": self.purpose, "usd_per_million": rates.in_usd, **tier}
+        cost = rates.cost(usage) + self._side_costs(usage, is_metered, detail)
+        passes = [usage, *(side for _, side in usage.side_passes)]
         row = self.hold.fallback._replace(
             basis="metered" if is_metered else "estimated",
-            cost=rates.cost(usage),
-            input_tokens=usage.all_input,
-            cache_read_tokens=usage.cache_read,
-            cache_write_tokens=usage.cache_write + usage.cache_write_1h,
-            output_tokens=usage.output,
-            reasoning_tokens=usage.reasoning,
-            request_id=exchange.request_id or str(reply.get("id", ""))[:200],
-            detail=dumps({"call_id": self.id, "purpose": self.purpose, "usd_per_million": rates.in_usd}),
+            cost=cost,
+            input_tokens=sum(p.all_input for p in passes),
+            cache_read_tokens=sum(p.cache_read for p in passes),
+            cache_write_tokens=sum(p.cache_write + p.cache_write_1h for p in passes),
+            output_tokens=sum(p.all_output for p in passes),
+            reasoning_tokens=sum(p.reasoning for p in passes),
+            request_id=(exchange.request_id or _printable(reply.get("id") or reply.get("responseId")))[:200],
+            detail=dumps(detail),
         )
         return Settlement(row, reply)
+
+    def _side_costs(self, usage: Usage, is_metered: bool, detail: Json) -> int:
+        """Of the provider's own tools and further passes, each of which is noted in `detail`."""
+        cost = 0
+        for name, side in usage.side_passes:
+            model = self._clearance.helpers.get(name, self.model)
+            rates = model.price.rates(side.all_input, {} if name else self.demand.tier)
+            cost += rates.cost(side)
+            noted = {"model": model.info.name, "cost_usd": to_usd(rates.cost(side)), "usd_per_million": rates.in_usd}
+            detail.setdefault("side_passes", []).append(noted)
+        uses = dict(usage.tool_uses)
+        for tool in self.demand.provider_tools:
+            if not is_metered:
+                uses[tool] = max(uses.get(tool, 0), self.model.tool_uses)
+            elif tool not in self.wire.counted_tools:
+                uses.setdefault(tool, 1)
+        for tool, number in uses.items():
+            price = self.model.tool_price(tool) or 0
+            cost += price * number
+            detail.setdefault("provider_tools", {})[tool] = {"uses": number, "usd_each": to_usd(price)}
+        return cost
 
     def _estimate(self, exchange: Exchange, reply: Json, reported: Usage | None, cap: int) -> Usage:
         usage = reported or Usage(input=self._input_bound)
@@ -118,7 +172,14 @@ class Call:
 
     def settle(self, db: Db, settlement: Settlement | None, error: str | None) -> None:
         holds.settle(db, self.id, settlement.row if settlement else None)
+        if settlement and (kept := self.wire.stored_ids(self._request, settlement.reply)):
+            row = settlement.row
+            stored_ids.record(db, row.provider, row.principal, kept, row.input_tokens + row.output_tokens)
         if self.scope.task:
             # The money stands even if the journal cannot take the event.
             with suppress(BrokerError):
                 tasks.record(db, self.scope.task, self.outcome_event(settlement, error))
+
+
+def _printable(value: object) -> str:
+    return value if isinstance(value, str) and value.isprintable() else ""

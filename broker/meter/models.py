@@ -3,10 +3,11 @@
 from dataclasses import dataclass
 
 from broker.config import Config
-from broker.config.models import ProviderConfig
-from broker.errors import SetupError
+from broker.config.models import ModelConfig, ProviderConfig
+from broker.errors import SetupError, suggest
 from broker.executor import Json, ModelInfo
 from broker.meter.prices import FixedPrice, ListPrice, Price, Usage, find_listing
+from broker.money import to_nano
 
 DEFAULT_CONTEXT_TOKENS = 1_000_000
 # A token is at least a byte. This covers what providers add themselves, such as a preamble about tools.
@@ -20,6 +21,16 @@ class Model:
     provider_name: str
     provider: ProviderConfig
     price: Price
+    config: ModelConfig
+
+    @property
+    def tool_uses(self) -> int:
+        return self.config.max_tool_uses
+
+    def tool_price(self, tool: str) -> int | None:
+        """For one use of a tool that the provider runs."""
+        given = self.config.tool_prices.get(tool)
+        return self.price.tool(tool) if given is None else to_nano(given)
 
     @property
     def facts(self) -> Json:
@@ -57,5 +68,17 @@ def load_models(config: Config) -> dict[str, Model]:
         info = ModelInfo(
             name, provider_name, provider.api, context_tokens or DEFAULT_CONTEXT_TOKENS, entry.max_output_tokens
         )
-        models[name] = Model(info, entry.provider, provider, price)
+        models[name] = Model(info, entry.provider, provider, price, entry)
+    for model in models.values():
+        _check_fallbacks(model, models)
     return models
+
+
+def _check_fallbacks(model: Model, models: dict[str, Model]) -> None:
+    place = f"models.{model.info.name}.fallbacks"
+    for name in model.config.fallbacks:
+        if name not in models:
+            raise SetupError(f"{place}: {name!r} is not defined. {suggest(name, models)}")
+        if not set(model.info.apis) & set(models[name].info.apis):
+            formats = " or ".join(model.info.apis)
+            raise SetupError(f"{place}: {name!r} does not speak {formats}, and requests are not translated. Remove it.")

@@ -1,7 +1,7 @@
 """OpenAI Chat Completions, which many other servers speak too."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import orjson
@@ -10,8 +10,16 @@ from broker.errors import BrokerError
 from broker.executor import Api, Json
 from broker.meter.models import Model
 from broker.meter.prices import Tier, Usage
-from broker.meter.wire import Demand, Outgoing, content_parts, count, objects, positive, tier_of
+from broker.meter.wire import Demand, OnText, Outgoing, content_parts, count, objects, positive, tier_of, tool_name
 
+IMAGE_TOKENS = 50_000
+# Fields with which a server does more work, or other work, than one model answering.
+PROVIDER_FEATURES = {
+    "web_search_options": "web_search",
+    "search_parameters": "web_search",
+    "plugins": "plugins",
+    "models": "models",
+}
 CAP_FIELDS = ("max_completion_tokens", "max_tokens")
 # OpenAI's newer models refuse `max_tokens`, while other servers may ignore its successor and so run uncapped.
 _WANTS_NEW_CAP_FIELD = re.compile(r"https://[^/]*\.(openai|azure)\.com(/|$)")
@@ -22,20 +30,27 @@ class OpenAiChat:
     api: Api = "openai-chat"
     vendor = "openai"
     turns_key = "messages"
+    image_tokens = IMAGE_TOKENS
+    counted_tools: Collection[str] = ()
 
     def demand(self, request: Json) -> Demand:
         caps = [cap for name in CAP_FIELDS if (cap := positive(request, name))]
-        media = [part for part in content_parts(request.get("messages")) if part.get("type") != "text"]
-        tools = [str(tool.get("type")) for tool in objects(request.get("tools"))]
-        return Demand(
-            cap=min(caps, default=None),
-            choices=positive(request, "n") or 1,
-            has_unseen_input=bool(media),
-            provider_tools=[tool for tool in tools if tool not in ("function", "custom")]
-            + (["web_search"] if request.get("web_search_options") is not None else []),
-            stored_ids=[str(f["file_id"]) for f in objects([part.get("file") for part in media]) if f.get("file_id")],
-            tier=tier_of(request, "service_tier"),
-        )
+        demand = Demand(min(caps, default=None), tier=tier_of(request, "service_tier"))
+        demand.choices = max(positive(request, "n") or 1, positive(request, "best_of") or 1)
+        kinds = (tool.get("type") for tool in objects(request.get("tools")))
+        demand.provider_tools = [tool_name(kind) for kind in kinds if kind not in ("function", "custom")]
+        demand.provider_tools += [tool for name, tool in PROVIDER_FEATURES.items() if request.get(name) is not None]
+        for part in content_parts(request.get("messages")):
+            if part.get("type") == "image_url":
+                image = part.get("image_url")
+                demand.add_image(image.get("url") if isinstance(image, dict) else image)
+            elif part.get("type") not in ("text", "refusal"):
+                demand.has_unseen_input = True
+                demand.refer_to(*(file.get("file_id") for file in objects([part.get("file")])))
+        for message in objects(request.get("messages")):
+            if isinstance(audio := message.get("audio"), dict):
+                demand.refer_to(audio.get("id"))
+        return demand
 
     def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing:
         body = {name: value for name, value in request.items() if name not in CAP_FIELDS}
@@ -44,8 +59,10 @@ class OpenAiChat:
         body[model.provider.output_cap_field or usual_field] = cap
         if request.get("stream"):
             body["stream_options"] = _stream_options(request) | {"include_usage": True}
-        auth = {"Authorization": f"Bearer {model.key}"} if model.key else {}
-        return Outgoing(model.url("/chat/completions"), auth, body)
+        return Outgoing(model.url("/chat/completions"), bearer(model), body)
+
+    def counting(self, request: Json, model: Model, headers: Mapping[str, str]) -> Outgoing:
+        raise BrokerError(404, "no_such_route", "The chat format has no call that counts tokens.")
 
     def usage(self, reply: Json) -> Usage | None:
         usage = reply.get("usage")
@@ -54,23 +71,42 @@ class OpenAiChat:
             return None
         read = count(usage, "prompt_tokens_details", "cached_tokens")
         written = count(usage, "prompt_tokens_details", "cache_write_tokens")
+        heard = min(count(usage, "prompt_tokens_details", "audio_tokens"), max(prompt - read - written, 0))
+        spoken = count(usage, "completion_tokens_details", "audio_tokens")
+        drawn = count(usage, "completion_tokens_details", "image_tokens")
+        # Some servers leave reasoning out of `completion_tokens`, and show it only in the total.
+        output = max(count(usage, "completion_tokens"), count(usage, "total_tokens") - prompt)
         return Usage(
-            input=max(prompt - read - written, 0),
+            input=max(prompt - read - written - heard, 0),
+            input_audio=heard,
             cache_read=read,
             cache_write=written,
-            # Some servers leave reasoning out of `completion_tokens`, and show it only in the total.
-            output=max(count(usage, "completion_tokens"), count(usage, "total_tokens") - prompt),
+            output=max(output - spoken - drawn, 0),
+            output_audio=spoken,
+            output_image=drawn,
             reasoning=count(usage, "completion_tokens_details", "reasoning_tokens"),
         )
 
     def tier(self, reply: Json) -> Tier:
         return tier_of(reply, "service_tier")
 
-    def assembler(self, request: Json) -> "ChatAssembler":
-        return ChatAssembler(wants_usage=bool(_stream_options(request).get("include_usage")))
+    def stored_ids(self, request: Json, reply: Json) -> list[str]:
+        messages = objects([choice.get("message") for choice in objects(reply.get("choices"))])
+        return [str(audio["id"]) for audio in objects([m.get("audio") for m in messages]) if audio.get("id")]
+
+    def assembler(self, request: Json, on_text: OnText | None) -> "ChatAssembler":
+        return ChatAssembler(bool(_stream_options(request).get("include_usage")), on_text)
 
     def error(self, error: BrokerError) -> Json:
-        return {"error": {"message": error.detail, "type": error.code, "param": None, "code": error.code}}
+        return error_body(error)
+
+
+def error_body(error: BrokerError) -> Json:
+    return {"error": {"message": error.detail, "type": error.code, "param": None, "code": error.code}}
+
+
+def bearer(model: Model) -> dict[str, str]:
+    return {"Authorization": f"Bearer {model.key}"} if model.key else {}
 
 
 def _stream_options(request: Json) -> Json:
@@ -79,7 +115,8 @@ def _stream_options(request: Json) -> Json:
 
 
 class ChatAssembler:
-    def __init__(self, wants_usage: bool) -> None:
+    def __init__(self, wants_usage: bool, on_text: OnText | None) -> None:
+        self._on_text = on_text
         self.finished = False
         self._wants_usage = wants_usage
         self._chunks: list[Json] = []
@@ -90,6 +127,11 @@ class ChatAssembler:
             return True
         chunk = orjson.loads(data)
         self._chunks.append(chunk)
+        if self._on_text:
+            for choice in objects(chunk.get("choices")):
+                text = (choice.get("delta") or {}).get("content")
+                if text and isinstance(text, str) and not choice.get("index"):
+                    self._on_text(text)
         # A caller that did not ask for the usage chunk may stumble on its empty `choices`.
         return self._wants_usage or bool(chunk.get("choices")) or not chunk.get("usage")
 

@@ -1,12 +1,16 @@
 """One HTTP exchange with a provider, and how far it got."""
 
+import math
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
+from email.utils import parsedate_to_datetime
 
 import aiohttp
 import orjson
 
+from broker import clock
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.jsontext import encode
@@ -19,16 +23,34 @@ CONNECT_TIMEOUT_S = 10
 MAX_REPLY_BYTES = 64 * 2**20
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
+_RETRY_DELAY = re.compile(r'"retryDelay":\s*"([\d.]+)s"')
 
 
 class ProviderRefusal(BrokerError):
     """The provider answered with an error. Its own body goes on to the caller."""
 
-    def __init__(self, provider: str, status: int, body: bytes, retry_after: str) -> None:
+    def __init__(self, provider: str, status: int, body: bytes, headers: Mapping[str, str]) -> None:
         self.body = redact(body.decode(errors="replace"))
-        detail = f"Provider {provider!r} answered {status}: {self.body[:1000]}"
-        delay_s = int(retry_after) if retry_after.isdecimal() else None
+        self.wait_s = _asked_wait_s(headers, self.body)
+        self.is_final = headers.get("x-should-retry") == "false" or '"insufficient_quota"' in self.body
+        detail = f"Provider {provider!r} answered {status}: {self.body[:2000]}"
+        delay_s = None if self.wait_s is None else math.ceil(self.wait_s)
         super().__init__(status if status >= 400 else 502, "provider_error", detail, retry_after_s=delay_s)
+
+
+def _asked_wait_s(headers: Mapping[str, str], body: str) -> float | None:
+    after, in_body = headers.get("retry-after", ""), _RETRY_DELAY.search(body)
+    readings: list[Callable[[], float]] = [
+        lambda: float(headers.get("retry-after-ms", "")) / 1000,
+        lambda: float(after),
+        lambda: parsedate_to_datetime(after).timestamp() - clock.now_ms() / 1000,
+        lambda: float(in_body[1] if in_body else ""),
+    ]
+    for read in readings:
+        with suppress(ValueError):
+            if math.isfinite(seconds := read()):
+                return max(seconds, 0)
+    return None
 
 
 @dataclass(slots=True)
@@ -72,8 +94,7 @@ class Upstream:
                 exchange.request_id = response.headers.get("x-request-id") or response.headers.get("request-id", "")
                 if response.status >= 300:
                     exchange.may_be_billed = False
-                    retry_after = response.headers.get("retry-after", "")
-                    raise ProviderRefusal(provider, response.status, await _whole(response), retry_after)
+                    raise ProviderRefusal(provider, response.status, await _whole(response), response.headers)
                 if exchange.assembler:
                     await _relay(response, exchange, exchange.assembler, sink)
                 else:

@@ -20,7 +20,8 @@ from broker.testing.script import Asked, Script, Served, Turn, says
 
 API_KEY = "made-up-provider-key"
 ALWAYS_DONE = (says("Done."),)
-BASE_PATHS = {"openai-chat": "/v1", "anthropic": ""}
+BASE_PATHS = {"openai-chat": "/v1", "openai-responses": "/v1", "anthropic": "", "gemini": ""}
+COUNTING_PATHS = ("/v1/messages/count_tokens", "/v1/responses/input_tokens", "/v1beta/models/{model}:countTokens")
 
 
 class ScriptedProvider:
@@ -30,6 +31,7 @@ class ScriptedProvider:
         self.script = script
         self.asked: list[Asked] = []
         self.served: list[Served] = []
+        self.counted: list[Json] = []
         self._keep_records = keep_records
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=4096)
         self.url = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
@@ -37,6 +39,7 @@ class ScriptedProvider:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         app = web.Application(client_max_size=2**27)
         app.add_routes([web.post(path, partial(self._answer, dialect)) for path, dialect in DIALECTS.items()])
+        app.add_routes([web.post(path, self._count) for path in COUNTING_PATHS])
         self._runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
 
     def __enter__(self) -> Self:
@@ -57,6 +60,12 @@ class ScriptedProvider:
     def config(self, api: str) -> Json:
         """An entry for `providers:`."""
         return {"api": api, "base_url": self.url + BASE_PATHS[api], "api_key": API_KEY}
+
+    async def _count(self, request: web.Request) -> web.Response:
+        body = await request.read()
+        self.counted.append(orjson.loads(body))
+        field = "totalTokens" if request.path.startswith("/v1beta") else "input_tokens"
+        return web.json_response({field: len(body) // 4})
 
     async def _answer(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
         headers = {name.lower(): value for name, value in request.headers.items()}

@@ -20,6 +20,8 @@ class Turn:
     """Above the request's cap, the reply is cut off and the cap is billed."""
     status: int = 200
     headers: Mapping[str, str] = field(default_factory=dict)
+    reply_fields: Json = field(default_factory=dict)
+    """Replace those of the reply, such as its `usage`."""
     delay_s: float = 0
     wait_for: threading.Event | None = None
     """The reply is kept back until this is set."""

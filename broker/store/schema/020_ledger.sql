@@ -68,3 +68,11 @@ CREATE TABLE holds (
     accounts TEXT NOT NULL,
     fallback TEXT NOT NULL          -- JSON: the row to write if the holder is never heard from
 );
+
+CREATE TABLE stored_ids (
+    provider TEXT NOT NULL,
+    id TEXT NOT NULL,
+    principal TEXT NOT NULL,
+    tokens BIGINT NOT NULL,         -- the input and output of the call that made it
+    PRIMARY KEY (provider, id)
+);
