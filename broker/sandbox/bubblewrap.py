@@ -18,6 +18,7 @@ ENVIRONMENT = {
     "HOME": HOME,
     "LANG": "C.UTF-8",
     "USER": "agent",
+    "PYTHONDONTWRITEBYTECODE": "1",
 }
 HOW_TO_GET = "It needs Linux with bubblewrap (`apt install bubblewrap`) and unprivileged user namespaces."
 
@@ -49,7 +50,7 @@ def problem() -> str | None:
     return f"The sandbox does not start ({probe.stderr.strip()}). {HOW_TO_GET}" if probe.returncode else None
 
 
-def arguments(config: Config, workspace: Path, home: Path | None, mounts: Sequence[Path]) -> list[str]:
+def arguments(config: Config, workspace: Path, home: Path | None, mounts: Sequence[Path], overlays: Sequence[str]) -> list[str]:
     scratch = ["--size", str(config.sandbox.max_file_mb * 2**20), "--tmpfs"]
     visible = [Path(sys.base_prefix).resolve(), *config.sandbox.mounts, *mounts]
     result = [*_system(), *scratch, "/tmp", *scratch, "/dev/shm"]
@@ -62,8 +63,25 @@ def arguments(config: Config, workspace: Path, home: Path | None, mounts: Sequen
     ]
     for path in sorted({*visible, *private}):
         result += [*scratch, str(path)] if path in private else ["--ro-bind", str(path), str(path)]
-    result += ["--bind", str(workspace), WORKSPACE, "--chdir", WORKSPACE]
+    result += ["--bind", str(workspace), WORKSPACE, *overlays, "--chdir", WORKSPACE]
     return [*result, "--ro-bind", str(HERE / "launcher.py"), "/run/launcher.py", "--remount-ro", "/"]
+
+
+def read_only(workspace: Path, paths: Sequence[str]) -> list[str]:
+    """The folders above each path become mounts too, or one could be renamed and made anew."""
+    above = sorted({str(folder) for path in paths for folder in Path(path).parents} - {"."})
+    binds = [*(("--bind", folder) for folder in above), *(("--ro-bind", path) for path in paths)]
+    return [part for how, path in binds for part in (how, str(workspace / path), f"{WORKSPACE}/{path}")]
+
+
+def masked(workspace: Path, paths: Sequence[str]) -> list[str]:
+    """Each path shows as empty, and stays so. One that does not exist becomes a folder."""
+    result = []
+    for path in paths:
+        inside = f"{WORKSPACE}/{path}"
+        is_file = (workspace / path).exists() and not (workspace / path).is_dir()
+        result += ["--ro-bind", str(HERE / "etc" / "empty"), inside] if is_file else ["--tmpfs", inside, "--remount-ro", inside]
+    return result
 
 
 def launch(config: Config, channel_fd: int, ports: Sequence[int], argv: Sequence[str]) -> list[str]:

@@ -5,15 +5,16 @@ import os
 import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
 from pathlib import Path
 
 import orjson
 
 from broker.config import Config
 from broker.config.limits import SandboxConfig
-from broker.executor import ProcessError
+from broker.executor import HOME, ProcessError
 from broker.sandbox import bubblewrap
+from broker.sandbox.workspace import PathError, Tree
 
 Door = Callable[[], asyncio.Protocol]
 """Serves one connection that a confined process has made."""
@@ -126,17 +127,33 @@ async def confine(
     env: Mapping[str, str] | None = None,
     mounts: Sequence[Path] = (),
     doors: Mapping[int, Door] | None = None,
+    read_only: Sequence[str] = (),
+    masked: Sequence[str] = (),
+    files: Mapping[str, str] | None = None,
 ) -> AsyncIterator[Confined]:
-    """`doors` are the loopback ports that the process can reach. Without a `home`, it gets an empty one."""
+    """`doors` are the loopback ports that the process can reach. Without a `home`, it gets an empty one.
+
+    `read_only` and `masked` are paths in the workspace. `files` are read-only texts, by their path in the sandbox.
+    """
     if problem := bubblewrap.problem():
         raise ProcessError(problem)
-    doors = doors or {}
+    doors, files = doors or {}, files or {}
+    _refuse_links(workspace, [*read_only, *masked])
+    if home:
+        _refuse_links(home, [path.removeprefix(f"{HOME}/") for path in files if path.startswith(HOME)])
     loop = asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
         channel, their_channel = map(stack.enter_context, socket.socketpair())
         info, their_info = map(stack.enter_context, socket.socketpair())
+        overlays = [*bubblewrap.read_only(workspace, read_only), *bubblewrap.masked(workspace, masked)]
+        passed = [their_channel.fileno(), their_info.fileno()]
+        for path, text in files.items():
+            passed.append(os.memfd_create("file"))
+            stack.callback(os.close, passed[-1])
+            os.pwrite(passed[-1], text.encode(), 0)
+            overlays += ["--ro-bind-data", str(passed[-1]), path]
         command = [
-            *bubblewrap.arguments(config, workspace, home, mounts),
+            *bubblewrap.arguments(config, workspace, home, mounts, overlays),
             *("--info-fd", str(their_info.fileno())),
             *bubblewrap.launch(config, their_channel.fileno(), list(doors), argv),
         ]
@@ -147,7 +164,7 @@ async def confine(
                 stdin=asyncio.subprocess.PIPE,
                 stdout=asyncio.subprocess.PIPE,
                 stderr=asyncio.subprocess.PIPE,
-                pass_fds=(their_channel.fileno(), their_info.fileno()),
+                pass_fds=passed,
                 limit=config.sandbox.max_output_mb * MEBIBYTE,
             )
         process = Confined(started, config.sandbox)
@@ -167,6 +184,25 @@ async def confine(
             stack.push_async_callback(_end_namespace, os.pidfd_open(init_pid))
         stack.callback(asyncio.create_task(process.watch(init_pid)).cancel)
         yield process
+
+
+def _refuse_links(folder: Path, paths: Sequence[str]) -> None:
+    """bubblewrap follows links when it mounts, and does so outside the sandbox."""
+    try:
+        for path in paths:
+            Tree(folder).resolve(path)
+    except PathError:
+        raise ProcessError(f"{path} cannot be protected, since it is a symbolic link. Remove the link.") from None
+
+
+async def run_script(confined: AbstractAsyncContextManager[Confined], what: str) -> str:
+    """Returns what a process with no input prints. Raises `ProcessError` if it fails."""
+    async with confined as process:
+        process.close_input()
+        output = (await process.output()).decode(errors="replace").strip()
+        if code := await process.wait():
+            raise ProcessError(f"{what} failed with exit code {code}: {process.errors or output[-ERRORS_KEPT_BYTES:]}")
+    return output
 
 
 async def _end_namespace(init_pidfd: int) -> None:

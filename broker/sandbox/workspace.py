@@ -5,12 +5,14 @@ import os
 import posixpath
 import shutil
 import stat
-from collections.abc import Iterator, Mapping
-from contextlib import suppress
+import subprocess
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from broker.executor import WORKSPACE
+from broker.executor import WORKSPACE, Json
+from broker.sandbox.patterns import Patterns
 
 MAX_PATH_CHARS = 1024
 MAX_PATH_DEPTH = 64
@@ -32,40 +34,58 @@ def relative_path(path: str) -> str:
         raise PathError(f"A path may have {MAX_PATH_CHARS} characters and {MAX_PATH_DEPTH} parts at most.")
     if parts[0] in ("", ".."):
         raise PathError(f"{path!r} is outside the workspace. Use a path inside it, such as src/app.py.")
-    if "\0" in clean or any(len(part.encode()) > MAX_NAME_BYTES for part in parts):
+    if "\0" in clean or any(len(os.fsencode(part)) > MAX_NAME_BYTES for part in parts):
         raise PathError(f"{path!r} is not a valid file name.")
     return clean
 
 
-class Workspace:
-    def __init__(self, data_dir: Path, task_id: str) -> None:
-        self.root = data_dir / "workspaces" / task_id
-        self._data_dir = data_dir
+def remove_tree(path: Path) -> None:
+    if path.is_symlink() or not path.is_dir():
+        path.unlink(missing_ok=True)
+        return
+    try:
+        shutil.rmtree(path)
+    except (PermissionError, RecursionError):
+        # An agent can leave folders that are locked, or nested deeper than Python goes.
+        subprocess.run(["chmod", "-R", "u+rwX", path], capture_output=True)
+        subprocess.run(["rm", "-rf", path], check=True)
 
-    @property
-    def home(self) -> Path:
-        """Where a CLI agent keeps its session."""
-        return self._data_dir / "homes" / self.root.name
+
+class Tree:
+    """A folder whose content is not trusted."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root
 
     def fill(self, files: Mapping[str, str]) -> None:
+        """Writes the submitter's files, which `read_only` and `hidden` do not bind."""
         self.root.mkdir(parents=True, exist_ok=True)
         for path, text in files.items():
-            with self.open(path, write=True) as file:
+            with Tree.open(self, path, write=True) as file:
                 file.write(text.encode())
-
-    def remove(self) -> None:
-        for folder in (self.root, self.home):
-            with suppress(FileNotFoundError):
-                shutil.rmtree(folder)
 
     def open(self, path: str, *, write: bool = False) -> BinaryIO:
         """Opens a regular file, following no symlink on the way. Raises `PathError`."""
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC if write else os.O_RDONLY
-        descriptor = self._descend(path, flags, make_folders=write)
+        with self._parent(path, make=write) as (folder, name):
+            # Without O_NONBLOCK, a named pipe would stall the broker.
+            descriptor = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644, dir_fd=folder)
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             raise PathError(f"{path} is not a regular file.")
         return open(descriptor, "wb") if write else open(descriptor, "rb")
+
+    def read_link(self, path: str) -> str:
+        with self._parent(path) as (folder, name):
+            return os.readlink(name, dir_fd=folder)
+
+    def make_link(self, path: str, target: str) -> None:
+        with self._parent(path, make=True) as (folder, name):
+            os.symlink(target, name, dir_fd=folder)
+
+    def make_folder(self, path: str) -> None:
+        with self._parent(path, make=True) as (folder, name), suppress(FileExistsError):
+            os.mkdir(name, dir_fd=folder)
 
     def resolve(self, path: str) -> str:
         """Like `relative_path`, and also refuses a symlink, through which a rule about a path could be dodged."""
@@ -76,45 +96,93 @@ class Workspace:
                 raise PathError(f"{clean} is, or is under, a symbolic link. Name the real file.")
         return clean
 
-    def files(self, folder: str = ".") -> Iterator[str]:
-        """Regular files under a folder, in order, leaving out git's own and names that are not valid text."""
+    def walk(self, enter: Callable[[str], bool], folder: str = ".") -> Iterator[tuple[str, os.stat_result]]:
+        """Every entry in order, a folder's own before those of the folders in it."""
         pending = [relative_path(folder)]
         while pending:
-            current = pending.pop()
-            descriptor = self._descend(current, _FOLDER, make_folders=False)
-            try:
-                with os.scandir(descriptor) as listing:
-                    entries = sorted(
-                        (e.name, e.is_file(follow_symlinks=False), e.is_dir(follow_symlinks=False)) for e in listing
-                    )
-            finally:
-                os.close(descriptor)
-            folders = []
-            for name, is_file, is_folder in entries:
-                with suppress(PathError, UnicodeError):
-                    path = relative_path(f"{current}/{name}")
-                    if is_file:
-                        yield path
-                    elif is_folder and name != ".git":
-                        folders.append(path)
-            pending += reversed(folders)
+            current, entries = pending.pop(), []
+            with self._parent(current) as (parent, name):
+                descriptor = os.open(name, _FOLDER, dir_fd=parent)
+                try:
+                    for entry in sorted(os.listdir(descriptor)):
+                        with suppress(FileNotFoundError):
+                            path = entry if current == "." else f"{current}/{entry}"
+                            entries.append((path, os.lstat(entry, dir_fd=descriptor)))
+                finally:
+                    os.close(descriptor)
+            yield from entries
+            pending += (path for path, facts in reversed(entries) if stat.S_ISDIR(facts.st_mode) and enter(path))
 
-    def _descend(self, path: str, flags: int, *, make_folders: bool) -> int:
+    @contextmanager
+    def _parent(self, path: str, *, make: bool = False) -> Iterator[tuple[int, str]]:
         *folders, name = relative_path(path).split("/")
         current = -1
         try:
             current = os.open(self.root, _FOLDER)
             for folder in folders:
-                if make_folders:
+                if make:
                     with suppress(FileExistsError):
                         os.mkdir(folder, dir_fd=current)
                 parent, current = current, os.open(folder, _FOLDER, dir_fd=current)
                 os.close(parent)
-            # Without O_NONBLOCK, a named pipe would stall the broker.
-            return os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644, dir_fd=current)
+            yield current, name
         except OSError as error:
             cause = "it is a symbolic link" if error.errno == errno.ELOOP else os.strerror(error.errno or 0).lower()
-            raise PathError(f"{path} cannot be opened: {cause}.") from None
+            raise PathError(f"{printable(path)} cannot be opened: {cause}.") from None
         finally:
             if current >= 0:
                 os.close(current)
+
+
+class Workspace(Tree):
+    def __init__(self, data_dir: Path, task_id: str, request: Json | None = None) -> None:
+        """`request` is the task as submitted. Without it, the workspace can be removed and little else."""
+        super().__init__(data_dir / "workspaces" / task_id)
+        self.data_dir, self.task_id = data_dir, task_id
+        self.given_files: Mapping[str, str] = (request or {}).get("files", {})
+        self.source: Json = (request or {}).get("workspace") or {}
+        self.read_only = Patterns(self.source.get("read_only", ()))
+        self.hidden = Patterns(self.source.get("hidden", ()))
+
+    @property
+    def home(self) -> Path:
+        """Where a CLI agent keeps its session."""
+        return self.data_dir / "homes" / self.root.name
+
+    @property
+    def baseline(self) -> Path:
+        """How it started, out of every agent's reach. For a task of `files` alone, it is made on first use."""
+        return self.data_dir / "baselines" / self.task_id
+
+    def remove(self) -> None:
+        is_copy = self.root.name != self.task_id
+        for folder in (self.root, self.home) if is_copy else (self.root, self.home, self.baseline):
+            remove_tree(folder)
+
+    def open(self, path: str, *, write: bool = False) -> BinaryIO:
+        if self.source:
+            self.check(relative_path(path), write=write)
+        return super().open(path, write=write)
+
+    def check(self, path: str, *, write: bool) -> None:
+        if path in self.hidden:
+            raise PathError(f"{path} is hidden from this task.")
+        if write and path in self.read_only:
+            raise PathError(f"{path} is read-only in this task. Leave it as it is.")
+
+    def files(self, folder: str = ".") -> Iterator[str]:
+        """Regular files under a folder, in order, leaving out git's own and names that are not valid text."""
+
+        def usable(path: str) -> bool:
+            fits = len(path) <= MAX_PATH_CHARS and path.count("/") < MAX_PATH_DEPTH
+            return fits and printable(path) == path and not is_git(path) and path not in self.hidden
+
+        return (path for path, facts in self.walk(usable, folder) if stat.S_ISREG(facts.st_mode) and usable(path))
+
+
+def is_git(path: str) -> bool:
+    return path.rpartition("/")[2].lower() == ".git"
+
+
+def printable(path: str) -> str:
+    return os.fsencode(path).decode(errors="replace")

@@ -1,0 +1,30 @@
+"""`environments:` and `git_credentials:`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from broker.config.base import Secret, Section
+from broker.executor import ConfigPath
+
+
+class EnvironmentConfig(Section):
+    mounts: list[ConfigPath] = Field(default_factory=list)
+    env: dict[str, str] = Field(default_factory=dict)
+    setup: str | None = None
+    """A bash command, run once in the new workspace. What it leaves there is part of how the workspace started."""
+    network: Literal["always", "setup", "never"] = "always"
+    """When processes may reach the hosts that `connect` rules allow."""
+
+
+class GitCredential(Section):
+    url: str = Field(pattern="^https?://[^/]+")
+    """It is used for repositories at or under this URL."""
+    subjects: list[str] = Field(alias="for", min_length=1)
+    """The principals and roles whose tasks may use it, or `*`."""
+    username: str = "x-access-token"
+    token: Secret
+
+    def covers(self, url: str) -> bool:
+        base = self.url.rstrip("/")
+        return url in (base, f"{base}.git") or url.startswith(f"{base}/")

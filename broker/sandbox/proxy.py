@@ -1,0 +1,108 @@
+"""A sandbox's way to other hosts: an HTTP proxy that connects only where it is permitted to."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import suppress
+from urllib.parse import urlsplit
+
+from broker.errors import BrokerError
+
+Permit = Callable[[str, int], Awaitable[Sequence[str]]]
+"""The addresses at which a host and port may be reached. Raises `BrokerError`."""
+
+PORT = 3128
+ENVIRONMENT = {
+    spelling: value
+    for name, value in (
+        ("http_proxy", f"http://127.0.0.1:{PORT}"),
+        ("https_proxy", f"http://127.0.0.1:{PORT}"),
+        ("no_proxy", "127.0.0.1,localhost"),
+    )
+    for spelling in (name, name.upper())
+}
+MAX_CONNECTIONS = 256
+CONNECT_TIMEOUT_S = 30
+CHUNK_BYTES = 2**16
+_REPLACED_HEADERS = (b"host:", b"connection:", b"proxy-")
+
+
+class Proxy:
+    def __init__(self, permit: Permit) -> None:
+        self.last_refusal: str | None = None
+        self._permit = permit
+        self._connections: set[asyncio.Task[None]] = set()
+
+    def door(self) -> asyncio.Protocol:
+        return asyncio.StreamReaderProtocol(asyncio.StreamReader(), self._accept)
+
+    def close(self) -> None:
+        for connection in self._connections:
+            connection.cancel()
+
+    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        if len(self._connections) >= MAX_CONNECTIONS:
+            writer.close()
+            return
+        connection = asyncio.create_task(self._serve(reader, writer))
+        self._connections.add(connection)
+        connection.add_done_callback(self._connections.discard)
+        connection.add_done_callback(lambda _: writer.close())
+
+    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        try:
+            async with asyncio.timeout(CONNECT_TIMEOUT_S):
+                host, port, head = _read_request(await reader.readuntil(b"\r\n\r\n"))
+                their_reader, their_writer = await _connect(await self._permit(host, port), port)
+        except BrokerError as error:
+            self.last_refusal = error.detail
+            writer.write(_refusal(error.status, error.detail))
+        except (ValueError, EOFError, asyncio.LimitOverrunError):
+            writer.write(_refusal(400, "This is an HTTP proxy."))
+        except OSError:
+            writer.write(_refusal(502, "The host cannot be reached."))
+        else:
+            if head:
+                their_writer.write(head)
+            else:
+                writer.write(b"HTTP/1.1 200 Connected\r\n\r\n")
+            sending = asyncio.create_task(_pump(reader, their_writer))
+            try:
+                await _pump(their_reader, writer)
+            finally:
+                sending.cancel()
+                their_writer.close()
+
+
+def _read_request(head: bytes) -> tuple[str, int, bytes]:
+    """The host, the port, and what to send there first: nothing for a tunnel."""
+    line, *headers = head.rstrip().split(b"\r\n")
+    method, target, version = line.decode("ascii").split()
+    url = urlsplit(f"//{target}" if method == "CONNECT" else target)
+    if not url.hostname or url.scheme not in ("", "http"):
+        raise ValueError(target)
+    if method == "CONNECT":
+        return url.hostname, url.port or 443, b""
+    path = (url.path or "/") + (f"?{url.query}" if url.query else "")
+    start = f"{method} {path} {version}\r\nHost: {url.netloc.rpartition('@')[2]}\r\nConnection: close".encode()
+    kept = [header for header in headers if not header.lower().startswith(_REPLACED_HEADERS)]
+    return url.hostname, url.port or 80, b"\r\n".join([start, *kept, b"", b""])
+
+
+async def _connect(addresses: Sequence[str], port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
+    for address in addresses[:-1]:
+        with suppress(OSError):
+            return await asyncio.open_connection(address, port)
+    return await asyncio.open_connection(addresses[-1], port)
+
+
+async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    with suppress(OSError, RuntimeError):
+        while chunk := await reader.read(CHUNK_BYTES):
+            writer.write(chunk)
+            await writer.drain()
+        writer.write_eof()
+
+
+def _refusal(status: int, text: str) -> bytes:
+    body = f"{text}\n".encode()
+    return f"HTTP/1.1 {status} Refused\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body

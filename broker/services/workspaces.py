@@ -1,0 +1,31 @@
+"""A workspace's changes, for a caller who may read its task."""
+
+import asyncio
+from collections.abc import Callable
+from typing import BinaryIO, TypeVar
+
+from broker.errors import BrokerError
+from broker.sandbox import baseline
+from broker.sandbox import patch as patches
+from broker.sandbox.workspace import PathError, Workspace, printable
+from broker.shapes import NumberedPageQuery, Page
+from broker.shapes.workspaces import ChangeView, PatchQuery
+
+T = TypeVar("T")
+
+
+async def changes(workspace: Workspace, query: NumberedPageQuery) -> Page[ChangeView]:
+    found, end = await _compared(lambda: baseline.changes(workspace)), query.cursor + query.limit
+    items = [ChangeView(path=printable(change.path), change=change.kind) for change in found[query.cursor : end]]
+    return Page(items=items, next=str(end) if len(found) > end else None)
+
+
+async def patch(workspace: Workspace, query: PatchQuery) -> BinaryIO:
+    return await _compared(lambda: patches.patch(workspace, with_ignored=query.ignored))
+
+
+async def _compared(compare: Callable[[], T]) -> T:
+    try:
+        return await asyncio.to_thread(compare)
+    except PathError as error:
+        raise BrokerError(409, "workspace_unreadable", str(error)) from None
