@@ -15,8 +15,7 @@ from starlette.responses import Response
 
 from broker.config import Config
 from broker.config.load import load_config
-from broker.doors import health, llm, rest
-from broker.doors.agent import agent_door
+from broker.doors import agent, health, llm, rest
 from broker.doors.http import problem
 from broker.errors import BrokerError, SetupError
 from broker.ledger.queue import HoldQueue
@@ -72,7 +71,7 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
         meter = Meter(store, queue, setup.models)
         stack.push_async_callback(meter.close)
         router = Router(meter, setup.executors)
-        plant = Plant(store, meter, Gate(store, Catalogue()), cache(lambda: agent_door(services)))
+        plant = Plant(store, meter, Gate(store, Catalogue()), cache(lambda: agent.agent_door(services)))
         authority = Authority(store, live)
         services: Services = Services(
             store=store,
@@ -99,6 +98,7 @@ def web_app(services: Services) -> Starlette:
     routes = [
         *llm.routes(services, accept_keys=True),
         *rest.routes(services),
+        *agent.routes(services),
         *health.routes(services),
     ]
     return Starlette(routes=routes, exception_handlers=dict.fromkeys((HTTPException, BrokerError, 500), _as_problem))

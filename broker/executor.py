@@ -1,7 +1,7 @@
 """All that an adapter sees. Limits, money, policy, records and traces are the broker's side of `Run`."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from decimal import Decimal
@@ -166,6 +166,12 @@ class Access:
 
     url: str
     token: str
+    public_url: str | None = None
+    """For an agent on another machine, if the config has one: `/llm` and `/agent/mcp` are under it."""
+
+
+Hook = Callable[[Json], Coroutine[Any, Any, Json]]
+"""Answers what a confined process posts to `/hook` with the task token."""
 
 
 class Process(Protocol):
@@ -241,9 +247,19 @@ class Run(Protocol):
         """What people have said to the task since the last look. It counts as read with the next record."""
 
     def process(
-        self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, mounts: Sequence[Path] = ()
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        mounts: Sequence[Path] = (),
+        files: Mapping[str, str] | None = None,
+        masked: Sequence[str] = (),
+        hook: Hook | None = None,
     ) -> AbstractAsyncContextManager[Process]:
-        """Starts a confined process in the workspace. Leaving the block ends it and all that it started."""
+        """Starts a confined process in the workspace. Leaving the block ends it and all that it started.
+
+        `files` are texts that it finds read-only, by absolute path. `masked` paths in the workspace show as empty.
+        """
 
 
 class Adapter(BaseModel):
@@ -272,6 +288,10 @@ class Adapter(BaseModel):
     def problem(self) -> str | None:
         """Why it cannot take work on this machine, and the fix. Asked once, when the config is loaded."""
         return None
+
+    def rehearsal(self, tool: str, args: Json) -> tuple[str, Json]:
+        """The call that its model would make for one of the broker's tools, for the conformance suite."""
+        return tool, args
 
     @classmethod
     def install(cls) -> str:

@@ -11,6 +11,7 @@ from broker.config.budgets import BudgetConfig
 from broker.config.limits import Limits, MaxLimits, SandboxConfig
 from broker.config.models import ModelConfig, ProviderConfig
 from broker.config.routes import ExecutorConfig, RouteConfig
+from broker.config.workspaces import EnvironmentConfig, GitCredential
 from broker.errors import suggest
 from broker.executor import ConfigPath
 
@@ -18,6 +19,8 @@ from broker.executor import ConfigPath
 class Config(Section):
     data_dir: ConfigPath = Path("../data")
     policies: ConfigPath = Path("../policies")
+    public_url: str | None = Field(default=None, pattern="^https?://.*[^/]$")
+    """Where other machines reach this broker, with no closing slash."""
 
     providers: dict[Name, ProviderConfig] = Field(default_factory=dict)
     models: dict[Name, ModelConfig] = Field(default_factory=dict)
@@ -36,6 +39,8 @@ class Config(Section):
     approval_grace_s: float = Field(default=10, ge=0)
     """How long a CLI agent is kept alive for an approval, before it is stopped and its task waits."""
     sandbox: SandboxConfig = SandboxConfig()
+    environments: dict[Name, EnvironmentConfig] = Field(default_factory=dict)
+    git_credentials: list[GitCredential] = Field(default_factory=list)
 
     _folder: Path = PrivateAttr()
 

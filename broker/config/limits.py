@@ -27,5 +27,8 @@ class SandboxConfig(Section):
     max_memory_mb: PositiveInt = 4096
     max_processes: PositiveInt = 512
     max_file_mb: PositiveInt = 2048
+    max_workspace_mb: PositiveInt = 2048
+    max_workspace_files: PositiveInt = 200_000
+    """The most that a repository or an archive may unpack to."""
     max_output_mb: PositiveInt = 16
     """The longest line that an agent may write, and the most that a command may print."""

@@ -96,6 +96,10 @@ class Task:
         self.progress.active_ms += elapsed_ms
         return self.progress.active_ms
 
+    def skip_time(self, seconds: float) -> None:
+        """Leaves a wait that has just ended out of the working time."""
+        self.progress.active_ms = max(self.count_time() - int(seconds * 1000), 0)
+
 
 def create(db: Db, task: Task, request: Json, idempotency_key: str | None, request_hash: str | None) -> None:
     title = redact(request["input"][: 2 * TITLE_CHARS])[:TITLE_CHARS].replace("\0", " ")

@@ -16,7 +16,16 @@ from broker.config.limits import SandboxConfig
 from broker.sandbox.workspace import MAX_PATH_CHARS, PathError, Tree
 
 MAX_HEADER_BYTES = 2**20
-_DAMAGE = (tarfile.TarError, zipfile.BadZipFile, zlib.error, lzma.LZMAError, EOFError, OSError, ValueError, RuntimeError)
+_DAMAGE = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    OSError,
+    ValueError,
+    RuntimeError,
+)
 
 
 class Entry(NamedTuple):

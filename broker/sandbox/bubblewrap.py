@@ -50,7 +50,9 @@ def problem() -> str | None:
     return f"The sandbox does not start ({probe.stderr.strip()}). {HOW_TO_GET}" if probe.returncode else None
 
 
-def arguments(config: Config, workspace: Path, home: Path | None, mounts: Sequence[Path], overlays: Sequence[str]) -> list[str]:
+def arguments(
+    config: Config, workspace: Path, home: Path | None, mounts: Sequence[Path], overlays: Sequence[str]
+) -> list[str]:
     scratch = ["--size", str(config.sandbox.max_file_mb * 2**20), "--tmpfs"]
     visible = [Path(sys.base_prefix).resolve(), *config.sandbox.mounts, *mounts]
     result = [*_system(), *scratch, "/tmp", *scratch, "/dev/shm"]
@@ -80,7 +82,11 @@ def masked(workspace: Path, paths: Sequence[str]) -> list[str]:
     for path in paths:
         inside = f"{WORKSPACE}/{path}"
         is_file = (workspace / path).exists() and not (workspace / path).is_dir()
-        result += ["--ro-bind", str(HERE / "etc" / "empty"), inside] if is_file else ["--tmpfs", inside, "--remount-ro", inside]
+        result += (
+            ["--ro-bind", str(HERE / "etc" / "empty"), inside]
+            if is_file
+            else ["--tmpfs", inside, "--remount-ro", inside]
+        )
     return result
 
 

@@ -37,7 +37,16 @@ async def clone(
     for number, (key, value) in enumerate(settings.items()):
         env |= {f"GIT_CONFIG_KEY_{number}": key, f"GIT_CONFIG_VALUE_{number}": value}
     limits, way_out = config.sandbox, proxy.Proxy(permit)
-    argv = ["bash", "-c", SCRIPT, "clone", url, ref, str(limits.max_workspace_mb * 2**20), str(limits.max_workspace_files)]
+    argv = [
+        "bash",
+        "-c",
+        SCRIPT,
+        "clone",
+        url,
+        ref,
+        str(limits.max_workspace_mb * 2**20),
+        str(limits.max_workspace_files),
+    ]
     try:
         return await run_script(confine(config, argv, folder, env=env, doors={proxy.PORT: way_out.door}), "The clone")
     except ProcessError as error:

@@ -41,7 +41,7 @@ def patch(workspace: Workspace, *, with_ignored: bool = False) -> BinaryIO:
 def _ignored(scratch: str, start: Tree, made: Sequence[Change]) -> set[str]:
     """New files that the `.gitignore` files named at the start, such as build output."""
     added, rules = [change.path for change in made if change.kind == "added"], Tree(Path(scratch))
-    for path in {str(folder / ".gitignore") for path in added for folder in Path(path).parents}:
+    for path in {str(folder / ".gitignore") for new in added for folder in Path(new).parents}:
         with suppress(PathError), start.open(path) as source, rules.open(path, write=True) as file:
             shutil.copyfileobj(source, file)
     names = b"".join(os.fsencode(f"./{path}\0") for path in added)

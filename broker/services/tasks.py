@@ -89,7 +89,7 @@ class Tasks:
         return await self.get(caller, task_id)
 
     async def files(self, caller: Caller, task_id: str, query: PageQuery) -> Page[FileView]:
-        workspace = await self._workspace(caller, task_id)
+        workspace = await self.workspace(caller, task_id)
 
         def paths() -> list[str]:
             found = workspace.files() if workspace.root.exists() else iter(())
@@ -103,7 +103,7 @@ class Tasks:
 
     async def file(self, caller: Caller, task_id: str, path: str) -> BinaryIO:
         try:
-            return (await self._workspace(caller, task_id)).open(path)
+            return (await self.workspace(caller, task_id)).open(path)
         except PathError as error:
             raise BrokerError(404, "file_not_found", str(error)) from None
 
@@ -123,8 +123,9 @@ class Tasks:
             await self._authority.require(caller, "admin", "tasks")
         return row
 
-    async def _workspace(self, caller: Caller, task_id: str) -> Workspace:
-        return Workspace(self._live.config.data_dir, (await self.readable(caller, task_id))["id"])
+    async def workspace(self, caller: Caller, task_id: str) -> Workspace:
+        await self.readable(caller, task_id)
+        return Workspace(self._live.config.data_dir, task_id, await self._store.report(tasks.submitted, task_id))
 
     def _cancel(self, db: Db, caller: Caller, task_id: str) -> None:
         row = tasks.find(db, task_id)

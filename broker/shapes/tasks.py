@@ -5,6 +5,7 @@ from pydantic import Field
 from broker.executor import StopReason, WaitingFor
 from broker.money import Usd
 from broker.shapes import Incoming, Name, Outgoing, PageQuery, ShortText, UsdText
+from broker.shapes.workspaces import WorkspaceRequest
 
 Status = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
 Outcome = Literal["verified", "unverified", "rejected"]
@@ -35,6 +36,7 @@ class TaskRequest(Incoming):
     """Needed only by a caller in several teams."""
     files: dict[str, str] = Field(default_factory=dict, max_length=MAX_FILES)
     """Text files for the workspace, by path."""
+    workspace: WorkspaceRequest | None = None
     labels: dict[Name, ShortText] = Field(default_factory=dict, max_length=MAX_LABELS)
     limits: TaskLimits = TaskLimits()
 

@@ -2,7 +2,6 @@
 
 import hashlib
 from collections.abc import Mapping
-from pathlib import PurePosixPath
 
 import orjson
 from opentelemetry.trace import SpanKind
@@ -21,10 +20,10 @@ from broker.live import Live
 from broker.money import to_nano
 from broker.policy import Decision
 from broker.routing.router import Candidate, Router
-from broker.sandbox.workspace import PathError, relative_path
 from broker.scope import Scope
 from broker.shapes.tasks import TaskRequest
 from broker.store import Db, Store
+from broker.tasks import workspaces
 from broker.telemetry import traces
 
 
@@ -47,7 +46,6 @@ class Admission:
         key = _Idempotency(caller.principal, idempotency_key, payload)
         if idempotency_key and (earlier := await self._store.read(key.earlier_task)):
             return earlier
-        _check_files(request.files)
         parent = traces.from_headers(trace_headers or {})
         with traces.span(f"submit {request.kind}", parent, SpanKind.SERVER, {}) as span:
             scope = Scope.of_caller(self._live, caller, request.team)
@@ -60,7 +58,9 @@ class Admission:
                 await self._store.write(audit.record_decisions, "", submitting)
                 raise submitting.refusal()
             task.progress.needs_approval = submitting.effect == "ask"
-            candidates = self._router.candidates(scope, request.kind, request.executor, bool(request.files))
+            if needs_workspace := bool(request.files or request.workspace):
+                await workspaces.check_request(self._store, scope, request)
+            candidates = self._router.candidates(scope, request.kind, request.executor, needs_workspace)
             result = await self._store.write(self._accept, scope, task, payload, key, submitting, candidates)
             if isinstance(result, BrokerError):
                 raise result
@@ -132,13 +132,3 @@ def _limits(config: Config, request: TaskRequest) -> Limits:
             detail = f"limits.{name} may be {ceiling} at most. Lower it, or have an admin raise max_limits.{name}."
             raise BrokerError(422, "limit_too_high", detail)
     return config.limits.model_copy(update=asked) if asked else config.limits
-
-
-def _check_files(files: Mapping[str, str]) -> None:
-    try:
-        paths = {relative_path(path) for path in files}
-    except PathError as error:
-        raise BrokerError(422, "invalid_path", f"files: {error}") from None
-    folders = {str(folder) for path in paths if "/" in path for folder in PurePosixPath(path).parents}
-    if len(paths) < len(files) or paths & {".", *folders}:
-        raise BrokerError(422, "invalid_path", "files: two paths name the same file, or one names a folder.")

@@ -1,5 +1,6 @@
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 
 from broker.executor import Failed, Parked, Result
 
@@ -10,6 +11,8 @@ class Brake:
     def __init__(self) -> None:
         self.result: Failed | Parked | None = None
         self._timeout: asyncio.Timeout | None = None
+        self._waiters = 0
+        self._paused: tuple[float, float | None] = (0, None)
 
     def pull(self, result: Failed | Parked, grace_s: float = 0) -> None:
         """The adapter is cancelled after the grace period. An ending overrides a wait, and nothing an ending."""
@@ -18,6 +21,25 @@ class Brake:
         if self._timeout and not self._timeout.expired():
             deadline = asyncio.get_running_loop().time() + grace_s
             self._timeout.reschedule(min(deadline, self._timeout.when() or deadline))
+
+    @contextmanager
+    def paused(self, on_resume: Callable[[float], None]) -> Iterator[None]:
+        """Stops the clock while anything waits. `on_resume` is told for how many seconds it stood."""
+        now, timeout = asyncio.get_running_loop().time, self._timeout
+        if not self._waiters and timeout and not (self.result or timeout.expired()):
+            self._paused = (now(), timeout.when())
+            timeout.reschedule(None)
+        self._waiters += 1
+        try:
+            yield
+        finally:
+            self._waiters -= 1
+            since, deadline = self._paused
+            if not self._waiters and deadline:
+                self._paused = (0, None)
+                on_resume(now() - since)
+                if self._timeout and not self.result:
+                    self._timeout.reschedule(deadline + now() - since)
 
     async def run(self, work: Callable[[], Awaitable[Result]], seconds: float, on_timeout: Failed) -> Result:
         if self.result or seconds <= 0:

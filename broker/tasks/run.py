@@ -1,11 +1,13 @@
 """The broker's side of `Run`: what an adapter can do during one stretch of work on a task."""
 
 import asyncio
+import math
 import time
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, TypeVar
 
 from broker.errors import BrokerError
 from broker.executor import (
@@ -13,6 +15,7 @@ from broker.executor import (
     Api,
     Event,
     Failed,
+    Hook,
     Json,
     ModelError,
     ModelInfo,
@@ -25,27 +28,34 @@ from broker.executor import (
     ToolSpec,
 )
 from broker.identity import digest, new_credential
+from broker.ids import new_id
 from broker.journal import conversation, events, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Task
 from broker.meter import Answer, Meter
 from broker.meter.upstream import Sink
 from broker.routing.executors import Executor
-from broker.sandbox.process import Door, confine
+from broker.sandbox.process import Door
 from broker.sandbox.workspace import Workspace
 from broker.scope import Scope
 from broker.store import Store, StoreUnavailable
+from broker.tasks import workspaces
 from broker.tasks.brake import Brake
 from broker.tasks.stops import stop_for
 from broker.telemetry import traces
 from broker.tools.gate import ApprovalNeeded, Gate
 from broker.tools.tool import Bench
 
+T = TypeVar("T")
+
 AGENT_PORT = 8080
 # An agent that has been refused gets this long to save its session and exit.
 EXIT_GRACE_S = 5
 # A call that its agent has left behind gets this long to finish, so that it is metered and not estimated.
 CALL_GRACE_S = 2
+# A notice of an approval can be lost.
+RECHECK_S = 60
+WORKSPACE_TOOLS = ("shell", "read_file", "write_file", "edit_file", "search_files")
 
 
 @dataclass
@@ -65,7 +75,14 @@ class Plant:
 
 class TaskRun:
     def __init__(
-        self, plant: Plant, scope: Scope, record: Task, executor: Executor, task: TaskInfo, brake: Brake
+        self,
+        plant: Plant,
+        scope: Scope,
+        record: Task,
+        executor: Executor,
+        task: TaskInfo,
+        brake: Brake,
+        files: Workspace,
     ) -> None:
         self.task = task
         self.scope = scope
@@ -73,11 +90,12 @@ class TaskRun:
         self.outage: StoreUnavailable | None = None
         """Set if the store failed. The stretch is then given up like a crash, whatever the adapter made of it."""
         self._plant, self._store, self._record, self._brake = plant, plant.store, record, brake
-        self._files = Workspace(scope.live.config.data_dir, record.id)
+        self._files = files
         self._bench = Bench(scope, self._files, self._confine)
         self._access: Access | None = None
         self._results: dict[str, ToolResult | None] | None = None if task.resumed else {}
-        self._calls: set[asyncio.Task[Answer]] = set()
+        self._calls: set[asyncio.Task[Any]] = set()
+        self._hook: Hook | None = None
         self._exit = AsyncExitStack()
         self._woken = self._exit.enter_context(plant.store.watch(tasks.WOKEN, record.id))
         self._woken.set()
@@ -89,7 +107,9 @@ class TaskRun:
     @property
     def access(self) -> Access:
         if self._access is None:
-            self._access = Access(f"http://127.0.0.1:{AGENT_PORT}", new_credential("hbt"))
+            self._access = Access(
+                f"http://127.0.0.1:{AGENT_PORT}", new_credential("hbt"), self.scope.live.config.public_url
+            )
             self._plant.by_token[digest(self._access.token)] = self
         return self._access
 
@@ -145,15 +165,22 @@ class TaskRun:
         return result
 
     async def authorize(self, call_id: str, tool: str, args: Json) -> str | None:
-        deadline = time.monotonic() + self.scope.live.config.approval_grace_s
-        with self._stopping(), self._store.watch(tasks.WOKEN, self.task.id) as woken:
-            while True:
-                try:
-                    return await self._plant.gate.authorize(self._bench, call_id, tool, args)
-                except ApprovalNeeded:
-                    if time.monotonic() >= deadline:
-                        raise
-                await woken.next(deadline - time.monotonic())
+        return await self._patiently(lambda: self._plant.gate.authorize(self._bench, call_id, tool, args))
+
+    async def served_tools(self) -> list[ToolSpec]:
+        """An agent with no workspace has no use for the tools that work in one."""
+        offered = await self.tools()
+        return [spec for spec in offered if self.executor.guarantees.workspace or spec.name not in WORKSPACE_TOOLS]
+
+    async def serve_tool(self, tool: str, args: Json) -> ToolResult:
+        """A call that the agent makes over MCP with its task token."""
+        call_id = new_id("call")
+        return await self._serve(self._patiently(lambda: self._plant.gate.call(self._bench, call_id, tool, args)))
+
+    async def serve_hook(self, body: Json) -> Json:
+        if self._hook is None:
+            raise BrokerError(404, "no_hook", "This executor has no hook.")
+        return await self._serve(self._hook(body))
 
     async def report(self, call_id: str, result: ToolResult) -> None:
         with self._stopping():
@@ -187,17 +214,28 @@ class TaskRun:
 
     @asynccontextmanager
     async def process(
-        self, argv: Sequence[str], *, env: Mapping[str, str] | None = None, mounts: Sequence[Path] = ()
+        self,
+        argv: Sequence[str],
+        *,
+        env: Mapping[str, str] | None = None,
+        mounts: Sequence[Path] = (),
+        files: Mapping[str, str] | None = None,
+        masked: Sequence[str] = (),
+        hook: Hook | None = None,
     ) -> AsyncIterator[Process]:
         self._record.progress.touched_workspace = True
         with self._stopping():
             await self._store.write(tasks.record, self._record, is_intent=True)
         self._files.home.mkdir(parents=True, exist_ok=True)
         tracing = {name.upper(): value for name, value in self.trace_headers.items()}
-        async with confine(
-            self.scope.live.config,
+        self._hook = hook
+        async with workspaces.confine_task(
+            self._store,
+            self.scope,
+            self._files,
             argv,
-            self.workspace,
+            files=files,
+            masked=masked,
             home=self._files.home,
             env={**tracing, **(env or {})},
             mounts=[*self.executor.adapter.mounts, *mounts],
@@ -218,7 +256,34 @@ class TaskRun:
         await self._exit.aclose()
 
     def _confine(self, argv: Sequence[str]) -> AbstractAsyncContextManager[Process]:
-        return confine(self.scope.live.config, argv, self.workspace, mounts=self.executor.adapter.mounts)
+        return workspaces.confine_task(self._store, self.scope, self._files, argv, mounts=self.executor.adapter.mounts)
+
+    async def _serve(self, work: Coroutine[Any, Any, T]) -> T:
+        """Work that came over HTTP must end with the stretch, whatever becomes of its connection."""
+        call = asyncio.create_task(work)
+        self._calls.add(call)
+        call.add_done_callback(self._calls.discard)
+        await asyncio.wait([call])
+        if call.cancelled():
+            raise tasks.Deposed
+        return call.result()
+
+    async def _patiently(self, ask_gate: Callable[[], Awaitable[T]]) -> T:
+        """Keeps a live agent waiting for an approval: a short while if it can resume, or else on the task's clock."""
+        resumable = self.executor.guarantees.resumable
+        deadline = time.monotonic() + (self.scope.live.config.approval_grace_s if resumable else math.inf)
+        with self._stopping(), self._store.watch(tasks.WOKEN, self.task.id) as woken:
+            while True:
+                try:
+                    return await ask_gate()
+                except ApprovalNeeded:
+                    if time.monotonic() >= deadline:
+                        raise
+                with self._brake.paused(self._record.skip_time) if resumable else nullcontext():
+                    await woken.next(min(deadline - time.monotonic(), RECHECK_S))
+                # An approval that is used now would be spent on an agent that is being stopped.
+                if self._brake.result:
+                    raise Stop(self._brake.result)
 
     async def _append(self, type: str, data: Json) -> None:
         with self._stopping():

@@ -1,7 +1,7 @@
 """Works on a task for one stretch: until it ends, or has to wait."""
 
-import asyncio
 import logging
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from functools import partial
 
@@ -19,16 +19,13 @@ from broker.routing.router import Router
 from broker.sandbox.workspace import Workspace
 from broker.scope import Scope
 from broker.store import Db, StoreUnavailable
-from broker.tasks import endings, flat_cost
+from broker.tasks import endings, flat_cost, workspaces
 from broker.tasks.brake import Brake
 from broker.tasks.run import Plant, TaskRun
 from broker.tasks.stops import CANCELLED, stop_for
 from broker.telemetry import metrics, traces
 
 log = logging.getLogger(__name__)
-
-# Up to this many files are written faster than a thread could be woken for them.
-FEW_FILES = 8
 
 
 @dataclass(slots=True)
@@ -125,13 +122,16 @@ class Runner:
         info = TaskInfo(
             task.id, stretch.request["input"], task.kind, "", task.terms.labels, task.progress.attempt, stretch.resumed
         )
-        run = TaskRun(self._plant, stretch.scope, task, executor, info, brake)
+        workspace = Workspace(self._live.config.data_dir, task.id, stretch.request)
+        run = TaskRun(self._plant, stretch.scope, task, executor, info, brake, workspace)
         work = partial(executor.adapter.run, run)
         if executor.flat_cost is not None and not task.progress.charged:
             work = partial(flat_cost.charged, self._store, self._queue, stretch.scope, task, executor.flat_cost, work)
+        # Until something has changed the workspace, the request is its durable copy.
+        if executor.guarantees.workspace and not task.progress.touched_workspace:
+            work = partial(self._in_workspace, stretch.scope, workspace, work)
         timed_out = Failed(f"The task worked for its {task.terms.timeout_s:g} s. Raise limits.timeout_s.", "timeout")
         try:
-            await self._lay_out_files(stretch)
             result = await brake.run(work, task.terms.timeout_s - task.count_time() / 1000, timed_out)
         except StoreUnavailable:
             raise
@@ -143,15 +143,9 @@ class Runner:
             raise run.outage
         return result
 
-    async def _lay_out_files(self, stretch: Stretch) -> None:
-        """Until something has changed the workspace, the request is its durable copy."""
-        if stretch.executor.guarantees.workspace and not stretch.task.progress.touched_workspace:
-            files = stretch.request.get("files", {})
-            workspace = Workspace(self._live.config.data_dir, stretch.task.id)
-            if len(files) <= FEW_FILES:
-                workspace.fill(files)
-            else:
-                await asyncio.to_thread(workspace.fill, files)
+    async def _in_workspace(self, scope: Scope, workspace: Workspace, work: Callable[[], Awaitable[Result]]) -> Result:
+        await workspaces.lay_out(self._store, scope, workspace)
+        return await work()
 
     def _conclude(self, db: Db, scope: Scope, task: Task, result: Result) -> None:
         if isinstance(result, Parked):

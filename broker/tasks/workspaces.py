@@ -1,11 +1,10 @@
-"""A task's workspace: checked at admission, laid out before the first attempt, and the place where its processes run."""
+"""A task's workspace: checked at admission, laid out before an attempt, and where its processes run."""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, closing
 from functools import partial
 from pathlib import Path, PurePosixPath
-from urllib.parse import urlsplit
 
 from broker.config import Config
 from broker.config.workspaces import EnvironmentConfig, GitCredential
@@ -13,7 +12,7 @@ from broker.errors import BrokerError, suggest
 from broker.executor import ProcessError
 from broker.journal import events, tasks
 from broker.ledger import audit
-from broker.outbound import permitted_addresses
+from broker.outbound import parse_url, permitted_addresses
 from broker.sandbox import baseline, bubblewrap, proxy
 from broker.sandbox.clone import clone
 from broker.sandbox.process import Confined, Door, confine, run_script
@@ -39,8 +38,9 @@ async def check_request(store: Store, scope: Scope, request: TaskRequest) -> Non
         if (source.git or environment.setup) and (problem := bubblewrap.problem()):
             raise BrokerError(503, "sandbox_unavailable", f"A clone or a setup command needs the sandbox. {problem}")
         if source.git:
-            url = urlsplit(source.git)
-            deciding = scope.decide("connect", f"host/{url.hostname}")
+            url = parse_url(source.git)
+            host = {"name": (url.raw_host or "").rstrip("."), "port": url.port, "private": False}
+            deciding = scope.decide("connect", f"host/{host['name']}", host=host)
             if not deciding.allowed:
                 await store.write(audit.record_decisions, "", deciding)
                 raise deciding.refusal()
@@ -121,7 +121,9 @@ async def _build(store: Store, scope: Scope, workspace: Workspace) -> None:
     with baseline.staging(workspace) as staged:
         if url := source.get("git"):
             permit = partial(permitted_addresses, store, scope)
-            facts["commit"] = await clone(config, url, source.get("ref", "HEAD"), staged.root, _credential(scope, url), permit)
+            facts["commit"] = await clone(
+                config, url, source.get("ref", "HEAD"), staged.root, _credential(scope, url), permit
+            )
         elif archive := source.get("archive"):
             await _to_the_end(unpack, archive, staged, config.sandbox)
         await _to_the_end(staged.fill, workspace.given_files)

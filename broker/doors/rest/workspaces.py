@@ -1,11 +1,12 @@
 """What a task changed in its workspace."""
 
+from starlette.responses import Response
+
 from broker.doors.rest import tasks
 from broker.doors.rest.endpoint import Call, endpoint
 from broker.services import workspaces
 from broker.shapes import NumberedPageQuery, Page
 from broker.shapes.workspaces import ChangeView, PatchQuery
-from starlette.responses import Response
 
 
 @endpoint("GET /v1/tasks/{id}/changes", Page[ChangeView], query=NumberedPageQuery)
