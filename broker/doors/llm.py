@@ -27,17 +27,21 @@ from broker.tasks.run import CALL_GRACE_S, TaskRun
 from broker.telemetry import traces
 
 GEMINI = "/llm/v1beta/models"
+GEMINI_V1 = "/llm/v1/models"
 CALLS: dict[str, Api] = {
     "/llm/v1/chat/completions": "openai-chat",
     "/llm/v1/responses": "openai-responses",
     "/llm/v1/messages": "anthropic",
     GEMINI + "/{model:path}:generateContent": "gemini",
     GEMINI + "/{model:path}:streamGenerateContent": "gemini",
+    GEMINI_V1 + "/{model:path}:generateContent": "gemini",
+    GEMINI_V1 + "/{model:path}:streamGenerateContent": "gemini",
 }
 COUNTS: dict[str, Api] = {
     "/llm/v1/responses/input_tokens": "openai-responses",
     "/llm/v1/messages/count_tokens": "anthropic",
     GEMINI + "/{model:path}:countTokens": "gemini",
+    GEMINI_V1 + "/{model:path}:countTokens": "gemini",
 }
 LISTS: dict[str, Api] = {
     "/llm/v1/models": "openai-chat",
@@ -126,7 +130,7 @@ class CountDoor(MeterDoor):
 class ListDoor(MeterDoor):
     async def _answer(self, request: Request, send: Send) -> bytes:
         scope, _, _ = await self._open(request)
-        is_gemini = self._wire.api == "gemini"
+        is_gemini = self._wire.api == "gemini" or "x-goog-api-key" in request.headers
         entries = {
             model.info.name: _gemini_entry(model) if is_gemini else _entry(model)
             for model in self._services.meter.offered(scope)
