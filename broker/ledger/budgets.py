@@ -6,6 +6,8 @@ from functools import lru_cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
+import orjson
+
 from broker import clock
 from broker.config.budgets import BudgetConfig, Period
 from broker.money import to_nano
@@ -20,6 +22,7 @@ class Account(NamedTuple):
     budget: str | None = None
     window_ms: int = 0
     member: str = ""
+    source: "Budgets | None" = None
 
 
 def task_account(task_id: str, limit: int) -> Account:
@@ -29,6 +32,8 @@ def task_account(task_id: str, limit: int) -> Account:
 class Budgets:
     def __init__(self, configs: Mapping[str, BudgetConfig]) -> None:
         self.configs = configs
+        self.is_open = False
+        """Whether the balances in the store are known to match these budgets."""
         self._by_subject: dict[str, list[str]] = {}
         for name, budget in configs.items():
             self._by_subject.setdefault(budget.subject, []).append(name)
@@ -38,11 +43,17 @@ class Budgets:
         names = (name for subject in everything for name in self._by_subject.get(subject, ()))
         return [self.account(name, principal, at_ms) for name in names]
 
+    def paid_by(self, payers: str, labels: Mapping[str, str], at_ms: int) -> list[Account]:
+        """The accounts for a ledger row. One that is nobody's counts against no principal's share."""
+        paying = orjson.loads(payers).items()
+        found = {a.key: a for principal, subjects in paying for a in self.covering(principal, subjects, labels, at_ms)}
+        return [a for a in found.values() if a.member or not self.configs[str(a.budget)].each]
+
     def account(self, name: str, principal: str, at_ms: int) -> Account:
         budget = self.configs[name]
         member = principal if budget.each else ""
         start_ms, _ = window(budget.per, budget.timezone, at_ms)
-        return Account(f"{name}/{start_ms}/{member}", to_nano(budget.limit_usd), name, start_ms, member)
+        return Account(f"{name}/{start_ms}/{member}", to_nano(budget.limit_usd), name, start_ms, member, self)
 
 
 def window(per: Period, zone: ZoneInfo, at_ms: int) -> tuple[int, int]:
@@ -50,7 +61,7 @@ def window(per: Period, zone: ZoneInfo, at_ms: int) -> tuple[int, int]:
     return (0, FOREVER_MS) if per == "total" else _window(per, zone, at_ms // MINUTE_MS)
 
 
-@lru_cache(256)
+@lru_cache(1024)
 def _window(per: Period, zone: ZoneInfo, minute: int) -> tuple[int, int]:
     def midnight(day: date) -> int:
         return clock.to_ms(datetime.combine(day, time(), zone))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import orjson
 
@@ -16,6 +16,7 @@ from broker.store import Db, Row, marks
 
 MILLION = 10**6
 FREED = "holds"
+SPENT = "budget_spent"
 
 
 @dataclass(slots=True)
@@ -103,11 +104,7 @@ def place(db: Db, hold: Hold, *, patient: bool) -> int:
     for room in available:
         if amount > max(room.free, 0):
             raise Crowded(room.account)
-    db.many(
-        "INSERT INTO balances (account, budget, window_ms, member, held) VALUES (?, ?, ?, ?, ?) "
-        "ON CONFLICT (account) DO UPDATE SET held = balances.held + excluded.held",
-        [(a.key, a.budget, a.window_ms, a.member, amount) for a in hold.accounts],
-    )
+    add(db, hold.accounts, "held", amount)
     db.run(
         "INSERT INTO holds (id, task_id, amount, expires_ms, accounts, fallback) VALUES (?, ?, ?, ?, ?, ?)",
         hold.id,
@@ -120,31 +117,75 @@ def place(db: Db, hold: Hold, *, patient: bool) -> int:
     return cap
 
 
+def add(db: Db, accounts: Sequence[Account], column: Literal["held", "spent", "topped_up"], amount: int) -> None:
+    db.many(
+        f"INSERT INTO balances (account, budget, window_ms, member, {column}) VALUES (?, ?, ?, ?, ?) "
+        f"ON CONFLICT (account) DO UPDATE SET {column} = balances.{column} + excluded.{column}",
+        [(a.key, a.budget, a.window_ms, a.member, amount) for a in accounts],
+    )
+
+
 def settle(db: Db, hold_id: str, row: LedgerRow | None) -> None:
     """Charges the row, which may exceed the hold. Without a row the money is released. A second call does nothing."""
     if hold := db.one("SELECT id, amount, accounts FROM holds WHERE id = ?", hold_id):
         _close(db, hold, row)
+    elif hold := db.one("SELECT * FROM abandoned_holds WHERE id = ?", hold_id):
+        _correct(db, hold, row)
+
+
+def charge(db: Db, accounts: Sequence[Account], row: LedgerRow) -> None:
+    """Books money that has already gone, or come back, whether or not it fits."""
+    add(db, accounts, "spent", row.cost)
+    _book(db, [account.key for account in accounts], row)
 
 
 def abandon(db: Db, *, task_id: str = "", expired_by_ms: int = 0) -> None:
     """Charges holds whose holder is gone at their full amount, since the call may have reached the provider."""
     condition, value = ("task_id = ?", task_id) if task_id else ("expires_ms <= ?", expired_by_ms)
-    for hold in db.all(f"SELECT id, amount, accounts, fallback FROM holds WHERE {condition} ORDER BY id", value):
-        _close(db, hold, LedgerRow(**orjson.loads(hold["fallback"]))._replace(cost=hold["amount"]))
+    for hold in db.all(f"SELECT * FROM holds WHERE {condition} ORDER BY id", value):
+        kept = [hold[column] for column in ("id", "amount", "accounts", "fallback")]
+        db.run("INSERT INTO abandoned_holds (id, amount, accounts, fallback) VALUES (?, ?, ?, ?)", *kept)
+        _close(db, hold, _estimate(hold))
+
+
+def _estimate(hold: Row) -> LedgerRow:
+    row = LedgerRow(**orjson.loads(hold["fallback"]))
+    return _noting(row._replace(cost=hold["amount"]), hold=hold["id"], reason="abandoned")
 
 
 def _close(db: Db, hold: Row, row: LedgerRow | None) -> None:
     keys = orjson.loads(hold["accounts"])
     db.run("DELETE FROM holds WHERE id = ?", hold["id"])
-    db.run(
-        f"UPDATE balances SET held = held - ?, spent = spent + ? WHERE account IN ({marks(keys)})",
-        hold["amount"],
-        row.cost if row else 0,
-        *keys,
-    )
+    _move(db, keys, released=hold["amount"], spent=row.cost if row else 0)
     if row:
-        if row.cost > hold["amount"]:
-            overrun = {"overrun_usd": to_usd(row.cost - hold["amount"])}
-            row = row._replace(detail=dumps(orjson.loads(row.detail) | overrun))
-        rows.append(db, row)
+        overrun = row.cost - hold["amount"]
+        _book(db, keys, _noting(row, overrun_usd=to_usd(overrun)) if overrun > 0 else row)
+
+
+def _correct(db: Db, hold: Row, row: LedgerRow | None) -> None:
+    """Takes the estimate back and books the truth, each under its own basis, so that totals by basis come right."""
+    keys, estimate = orjson.loads(hold["accounts"]), _estimate(hold)
+    db.run("DELETE FROM abandoned_holds WHERE id = ?", hold["id"])
+    if row and (row.basis, row.cost) == (estimate.basis, estimate.cost):
+        return
+    _move(db, keys, released=0, spent=(row.cost if row else 0) - estimate.cost)
+    _book(db, keys, _noting(estimate._replace(type="adjustment", cost=-estimate.cost), reason="estimate_reversed"))
+    if row:
+        _book(db, keys, _noting(row._replace(type="adjustment"), hold=hold["id"], reason="settled_late"))
+
+
+def _move(db: Db, keys: Sequence[str], *, released: int, spent: int) -> None:
+    query = f"UPDATE balances SET held = held - ?, spent = spent + ? WHERE account IN ({marks(keys)})"
+    db.run(query, released, spent, *keys)
     db.announce(FREED)
+
+
+def _book(db: Db, keys: Sequence[str], row: LedgerRow) -> None:
+    rows.append(db, row)
+    for key in keys:
+        if row.cost and key != row.task_id:
+            db.announce(SPENT, key)
+
+
+def _noting(row: LedgerRow, **notes: str) -> LedgerRow:
+    return row._replace(detail=dumps(orjson.loads(row.detail) | notes))

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from weakref import WeakValueDictionary
 
-from broker.ledger import holds
+from broker.ledger import balances, holds
 from broker.ledger.holds import Crowded, Hold
 from broker.store import Db, Store
 
@@ -26,6 +26,8 @@ class HoldQueue:
             intent(db, cap)
             return cap
 
+        if hold.accounts and (budgets := hold.accounts[-1].source) and not budgets.is_open:
+            await balances.ensure_open(self._store, budgets)
         try:
             line = next((self._lines[a.key] for a in hold.accounts if a.key in self._lines), None)
             if line is None:

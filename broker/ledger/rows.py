@@ -3,7 +3,7 @@
 from typing import Literal, NamedTuple
 
 from broker.identity import teams
-from broker.ledger import chain
+from broker.ledger import chain, rollups
 from broker.money import NANO
 from broker.store import Db
 from broker.telemetry import metrics
@@ -42,6 +42,9 @@ class LedgerRow(NamedTuple):
     outcome: str = ""
     stop_reason: str = ""
     detail: str = "{}"
+    cost_centre: str = ""
+    payers: str = "{}"
+    """JSON: each principal that this counts against, with the roles whose budgets it counts against."""
 
 
 LEDGER = chain.Table("ledger", LedgerRow._fields)
@@ -50,5 +53,7 @@ LEDGER = chain.Table("ledger", LedgerRow._fields)
 def append(db: Db, row: LedgerRow) -> None:
     chain.append(db, LEDGER, row)
     teams.note(db, row.team)
+    if row.type != "outcome":
+        db.at_commit(rollups.write, row)
     if row.cost > 0:
         metrics.spend.labels(row.team, row.basis).inc(row.cost / NANO)

@@ -1,52 +1,150 @@
 """The ledger and spend, as far as a caller may read them. They hold no prompts."""
 
-from datetime import UTC, datetime
-from typing import Any
-
-import orjson
+import asyncio
+import re
+import time
+from collections.abc import AsyncIterator, Iterable
+from datetime import datetime
+from zoneinfo import ZoneInfo
 
 from broker import clock
 from broker.errors import BrokerError, suggest
 from broker.identity import Caller
-from broker.ledger import reports
+from broker.ledger import balances, exports, reconcile, reports, verify
+from broker.ledger.budgets import FOREVER_MS
+from broker.ledger.exports import Cursor, Export
+from broker.ledger.reports import FIGURES, LABEL, PERIODS, Selection
+from broker.live import Live
 from broker.money import to_usd
 from broker.services.authority import Authority
+from broker.services.budgets import BudgetDesk
 from broker.shapes import Page
-from broker.shapes.books import LedgerQuery, LedgerRowView, SpendQuery, SpendRow
-from broker.store import Row, Store
+from broker.shapes.books import (
+    ChainHead,
+    CostliestQuery,
+    ExportQuery,
+    Filters,
+    LedgerQuery,
+    LedgerRowView,
+    ReconcileRequest,
+    Reconciliation,
+    SpendQuery,
+    SpendReport,
+    SpendRow,
+    TaskCost,
+    Verification,
+)
+from broker.store import Db, Store
+
+ALL_SPEND = "spend/*"
+BUSY_REST = 19
+"""While other work is being recorded, an export rests this many times as long as it works."""
+LONGEST_REST_S = 2.0
+_NEXT_LABEL = re.compile(r",\s*(?=[\w.-]+=)")
+_SHOWN_AS = [f"{name}_usd" if name in ("cost", *reports.BASES) else name for name in FIGURES]
 
 
 class Books:
-    def __init__(self, store: Store, authority: Authority) -> None:
-        self._store, self._authority = store, authority
+    def __init__(self, store: Store, live: Live, authority: Authority) -> None:
+        self._store, self._live, self._authority = store, live, authority
+        self.budgets = BudgetDesk(store, live, authority)
+        self._verifying = asyncio.Lock()
+
+    async def select(self, caller: Caller, filters: Filters) -> Selection:
+        where = await self._authority.visible(caller, "spend")
+        for column in reports.COLUMNS:
+            where.add(f"{column} = ?", getattr(filters, column))
+        pairs = (pair.partition("=") for pair in _NEXT_LABEL.split(filters.label)) if filters.label else ()
+        start_ms, end_ms = _ms(filters.start, filters.tz, 0), _ms(filters.end, filters.tz, FOREVER_MS)
+        if end_ms <= start_ms:
+            detail = "to: it must be after `from`. It is not included, so for one day give the next day."
+            raise BrokerError(422, "invalid_request", detail)
+        return Selection(where, {key: value for key, _, value in pairs}, start_ms, end_ms)
 
     async def ledger(self, caller: Caller, query: LedgerQuery) -> Page[LedgerRowView]:
-        where = await self._authority.visible(caller, "spend")
-        where.add("seq > ?", query.cursor).add("task_id = ?", query.task)
+        where = (await self.select(caller, query)).rows().add("seq > ?", query.cursor).add("task_id = ?", query.task)
         rows = await self._store.report(reports.page, where, query.limit + 1)
-        items = [_row_view(row) for row in rows[: query.limit]]
+        items = [LedgerRowView(**exports.shown(row)) for row in rows[: query.limit]]
         return Page(items=items, next=str(items[-1].seq) if len(rows) > query.limit else None)
 
-    async def spend(self, caller: Caller, query: SpendQuery) -> Page[SpendRow]:
-        by = list(dict.fromkeys(name.strip() for name in query.by.split(",")))
+    async def spend(self, caller: Caller, query: SpendQuery) -> SpendReport:
+        """In the order of time, if it is split by time, and then largest first."""
+        by = list(dict.fromkeys(name.strip() for name in query.by.split(",") if name.strip()))
         for name in by:
-            if name not in reports.DIMENSIONS:
-                detail = f"by: spend cannot be split by {name!r}. {suggest(name, reports.DIMENSIONS)}"
+            if name not in reports.DIMENSIONS and not (name.startswith(LABEL) and name != LABEL):
+                detail = f"by: spend cannot be split by {name!r}. {suggest(name, (*reports.DIMENSIONS, 'label:KEY'))}"
                 raise BrokerError(422, "invalid_request", detail)
-        where = await self._authority.visible(caller, "spend")
-        where.add("at_ms >= ?", _ms(query.start)).add("at_ms < ?", _ms(query.end))
-        return Page(items=[SpendRow(**_shown(row)) for row in await self._store.report(reports.spend, where, by)])
+        return await self._store.report(_spend, await self.select(caller, query), by, query.tz)
+
+    async def costliest(self, caller: Caller, query: CostliestQuery) -> Page[TaskCost]:
+        rows = await self._store.report(reports.costliest, await self.select(caller, query), query.limit)
+        shown = (
+            dict(row) | {"team": row["team"] or None, "at": clock.to_iso(row["at_ms"]), "cost_usd": to_usd(row["cost"])}
+            for row in rows
+        )
+        return Page(items=[TaskCost.model_validate(fields) for fields in shown])
+
+    async def export(self, caller: Caller, query: ExportQuery) -> AsyncIterator[bytes]:
+        """Refuses before it returns, so that an error never comes in the middle of a file."""
+        selection, head = await self.select(caller, query), await self._store.read(verify.head)
+        last_seq, account = int(head.partition(":")[0]), self._live.config.billing_account
+        return self._pages(Export(selection, last_seq, query.format, query.tz, query.delimiter == "semicolon", account))
+
+    async def _pages(self, export: Export) -> AsyncIterator[bytes]:
+        yield export.header()
+        cursor: Cursor | None = export.selection.start_ms, 0
+        seen = await self._store.read(verify.head)
+        while cursor:
+            started = time.monotonic()
+            data, cursor = await self._store.report(export.page, cursor)
+            worked_s = time.monotonic() - started
+            yield data
+            if cursor and seen != (head := await self._store.read(verify.head)):
+                seen = head
+                await asyncio.sleep(min(worked_s * BUSY_REST, LONGEST_REST_S))
+
+    async def head(self, caller: Caller) -> ChainHead:
+        await self._authority.require(caller, "read", ALL_SPEND)
+        return ChainHead(head=await self._store.read(verify.head))
+
+    async def verify(self, caller: Caller, earlier_head: str | None) -> Verification:
+        await self._authority.require(caller, "read", ALL_SPEND)
+        # It reads every row, and must leave a connection for reports.
+        async with self._verifying:
+            return await self._store.report(verify.verify, earlier_head)
+
+    async def reconcile(self, caller: Caller, request: ReconcileRequest) -> Reconciliation:
+        await self._authority.require(caller, "read", ALL_SPEND)
+        config, budgets = self._live.config, self._live.budgets
+        provider = request.provider or (next(iter(config.providers)) if len(config.providers) == 1 else "")
+        if provider not in config.providers:
+            detail = f"provider: say whose invoice this is. {suggest(provider, config.providers)}"
+            raise BrokerError(422, "invalid_request", detail)
+        request = request.model_copy(update={"provider": provider})
+        models = {name: model.name or name for name, model in config.models.items() if model.provider == provider}
+        if request.adjust:
+            await self._authority.require(caller, "admin", "budgets")
+        found = await self._store.report(reconcile.compare, request, models)
+        if request.adjust:
+            await balances.ensure_open(self._store, budgets)
+            await self._store.write(reconcile.adjust, request, models, budgets, caller.principal)
+            for item in found.items:
+                item.status = "adjusted" if item.status == "differs" else item.status
+        return found
 
 
-def _ms(moment: datetime | None) -> int | None:
-    return clock.to_ms(moment.replace(tzinfo=moment.tzinfo or UTC)) if moment else None
+def _ms(moment: datetime | None, zone: ZoneInfo, default: int) -> int:
+    return clock.to_ms(moment.replace(tzinfo=moment.tzinfo or zone)) if moment else default
 
 
-def _shown(row: Row) -> dict[str, Any]:
-    shown = {name: None if value == "" else value for name, value in dict(row).items() if name != "cost"}
-    return shown | {"cost_usd": to_usd(row["cost"])}
+def _spend(db: Db, selection: Selection, by: list[str], zone: ZoneInfo) -> SpendReport:
+    sums = reports.spend(db, selection, by, zone)
+    times = [index for index, name in enumerate(by) if name in PERIODS]
+    order = sorted(sums, key=lambda key: ([key[index] for index in times], -sums[key][0], key))
+    items = [_row(sums[key], zip(by, key, strict=True)) for key in order]
+    return SpendReport(items=items, total=_row(map(sum, zip([0] * len(FIGURES), *sums.values(), strict=True)), ()))
 
 
-def _row_view(row: Row) -> LedgerRowView:
-    parsed = {name: orjson.loads(row[name]) for name in ("labels", "detail")}
-    return LedgerRowView(**_shown(row) | parsed, at=clock.to_iso(row["at_ms"]))
+def _row(figures: Iterable[int], dimensions: Iterable[tuple[str, str]]) -> SpendRow:
+    shown = {name: to_usd(n) if name.endswith("_usd") else n for name, n in zip(_SHOWN_AS, figures, strict=True)}
+    return SpendRow.model_validate({name: value or None for name, value in dimensions} | shown)

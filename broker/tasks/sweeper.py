@@ -8,7 +8,7 @@ from broker import clock
 from broker.executor import Failed
 from broker.journal import events, tasks
 from broker.journal.tasks import Task
-from broker.ledger import holds
+from broker.ledger import balances, holds
 from broker.live import Live
 from broker.money import to_nano
 from broker.scope import Scope
@@ -23,13 +23,14 @@ MOST_PER_SWEEP = 500
 
 async def keep_sweeping(store: Store, live: Live) -> None:
     while True:
-        await asyncio.sleep(INTERVAL_S)
         try:
+            await balances.ensure_open(store, live.budgets)
             await store.write(_expire, live)
             for task_id in await store.report(_affordable_again, live):
                 store.write_behind(tasks.wake, task_id)
         except Exception:
             log.exception("a sweep failed")
+        await asyncio.sleep(INTERVAL_S)
 
 
 def _expire(db: Db, live: Live) -> None:

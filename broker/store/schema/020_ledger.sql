@@ -28,9 +28,38 @@ CREATE TABLE ledger (
     request_id TEXT NOT NULL,
     outcome TEXT NOT NULL,
     stop_reason TEXT NOT NULL,
-    detail TEXT NOT NULL
+    detail TEXT NOT NULL,
+    cost_centre TEXT NOT NULL,
+    payers TEXT NOT NULL
 );
 CREATE INDEX ledger_by_task ON ledger (task_id, seq);
+CREATE INDEX ledger_by_time ON ledger (at_ms, seq);
+
+CREATE TABLE rollups (
+    grain TEXT NOT NULL,            -- hour, day or month, in UTC
+    labelled INTEGER NOT NULL,      -- 0 sums all rows without their labels, 1 sums those with labels again
+    start_ms BIGINT NOT NULL,
+    id BIGINT NOT NULL,             -- a hash of the text columns below
+    type TEXT NOT NULL,
+    basis TEXT NOT NULL,
+    principal TEXT NOT NULL,
+    team TEXT NOT NULL,
+    cost_centre TEXT NOT NULL,
+    kind TEXT NOT NULL,
+    executor TEXT NOT NULL,
+    model TEXT NOT NULL,
+    provider TEXT NOT NULL,
+    tool TEXT NOT NULL,
+    payers TEXT NOT NULL,
+    labels TEXT NOT NULL,
+    cost BIGINT NOT NULL,
+    input_tokens BIGINT NOT NULL,
+    cache_read_tokens BIGINT NOT NULL,
+    cache_write_tokens BIGINT NOT NULL,
+    output_tokens BIGINT NOT NULL,
+    charges BIGINT NOT NULL,
+    PRIMARY KEY (grain, labelled, start_ms, id)
+);
 
 CREATE TABLE audit (
     seq BIGINT PRIMARY KEY,
@@ -59,6 +88,10 @@ CREATE TABLE balances (
     topped_up BIGINT NOT NULL DEFAULT 0
 );
 CREATE INDEX balances_by_budget ON balances (budget, window_ms) WHERE budget IS NOT NULL;
+CREATE INDEX balances_by_task_cost ON balances (spent) WHERE budget IS NULL;
+
+-- What each budget covered when its balances were last worked out from the ledger.
+CREATE TABLE budget_terms (name TEXT PRIMARY KEY, terms TEXT NOT NULL);
 
 CREATE TABLE holds (
     id TEXT PRIMARY KEY,
@@ -68,6 +101,9 @@ CREATE TABLE holds (
     accounts TEXT NOT NULL,
     fallback TEXT NOT NULL          -- JSON: the row to write if the holder is never heard from
 );
+
+-- Holds that were charged in full as estimates, kept in case their holder reports after all.
+CREATE TABLE abandoned_holds (id TEXT PRIMARY KEY, amount BIGINT NOT NULL, accounts TEXT NOT NULL, fallback TEXT NOT NULL);
 
 CREATE TABLE stored_ids (
     provider TEXT NOT NULL,

@@ -1,0 +1,99 @@
+"""Budget accounts outside the path of a call: opening them, topping them up, and reading them."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import orjson
+
+from broker import clock
+from broker.jsontext import dumps
+from broker.ledger import audit, holds, reports
+from broker.ledger.budgets import Account, Budgets, window
+from broker.money import to_usd
+from broker.store import Db, Store
+
+SHORTEST_TREND = 1 / 24
+"""Of a window. Its first few minutes say little about the rest."""
+
+
+class Balance(NamedTuple):
+    member: str
+    spent: int = 0
+    held: int = 0
+    topped_up: int = 0
+
+
+async def ensure_open(store: Store, budgets: Budgets) -> None:
+    """A budget that is new or has changed starts from what its window has already seen."""
+    if not budgets.is_open:
+        await store.write(open_all, budgets)
+        budgets.is_open = True
+
+
+def open_all(db: Db, budgets: Budgets) -> None:
+    # Two rounds on, since the rows that this batch has settled reach the roll-ups in the first.
+    db.at_commit(_next_round, budgets)
+
+
+def _next_round(db: Db, versions: list[Budgets]) -> None:
+    db.at_commit(_open_changed, versions[-1])
+
+
+def _open_changed(db: Db, versions: list[Budgets]) -> None:
+    [budgets] = versions
+    known = {row["name"]: row["terms"] for row in db.all("SELECT name, terms FROM budget_terms")}
+    wanted = {name: dumps([b.subject, b.per, b.each, b.timezone.key]) for name, b in budgets.configs.items()}
+    if known != wanted:
+        db.run("DELETE FROM budget_terms")
+        db.many("INSERT INTO budget_terms (name, terms) VALUES (?, ?)", wanted.items())
+        for name, terms in wanted.items():
+            if known.get(name) != terms:
+                _open(db, budgets, name)
+
+
+def _open(db: Db, budgets: Budgets, name: str) -> None:
+    budget, now = budgets.configs[name], clock.now_ms()
+    start_ms, end_ms = window(budget.per, budget.timezone, now)
+    key, _, value = budget.subject.removeprefix(reports.LABEL).partition("=")
+    labels = {key: value} if budget.subject.startswith(reports.LABEL) else {}
+
+    def accounts(payers: str, row_labels: dict[str, str]) -> Iterator[Account]:
+        return (account for account in budgets.paid_by(payers, row_labels, now) if account.budget == name)
+
+    spent: Counter[Account] = Counter()
+    held: Counter[Account] = Counter()
+    selection = reports.Selection(labels=labels, start_ms=start_ms, end_ms=end_ms)
+    for (payers,), (cost, *_) in reports.spend(db, selection, ["payers"]).items():
+        spent.update(dict.fromkeys(accounts(payers, labels), cost))
+    for hold in db.all("SELECT * FROM holds"):
+        row = orjson.loads(hold["fallback"])
+        if start_ms <= row["at_ms"] < end_ms:
+            covering = list(accounts(row["payers"], orjson.loads(row["labels"])))
+            held.update(dict.fromkeys(covering, hold["amount"]))
+            kept = [key for key in orjson.loads(hold["accounts"]) if not key.startswith(f"{name}/")]
+            keys = dumps(kept + [account.key for account in covering])
+            db.run("UPDATE holds SET accounts = ? WHERE id = ?", keys, hold["id"])
+    db.run("UPDATE balances SET spent = 0, held = 0 WHERE budget = ? AND window_ms = ?", name, start_ms)
+    for account in spent.keys() | held.keys():
+        holds.add(db, [account], "spent", spent[account])
+        holds.add(db, [account], "held", held[account])
+        db.announce(holds.SPENT, account.key)
+
+
+def top_up(db: Db, account: Account, amount: int, by: str, reason: str) -> None:
+    holds.add(db, [account], "topped_up", amount)
+    detail = {"amount_usd": to_usd(amount), "window": clock.to_iso(account.window_ms), "reason": reason}
+    audit.record_admin(db, by, "top_up", f"budget/{account.budget}", detail | {"principal": account.member})
+    db.announce(holds.FREED)
+
+
+def of_window(db: Db, name: str, window_ms: int) -> list[Balance]:
+    query = "SELECT member, spent, held, topped_up FROM balances WHERE budget = ? AND window_ms = ? ORDER BY member"
+    return [Balance(**dict(row)) for row in db.all(query, name, window_ms)]
+
+
+def forecast(spent: int, start_ms: int, end_ms: int, now_ms: int) -> int:
+    """What the window will have cost if spending goes on at its rate so far."""
+    elapsed_ms = max(now_ms - start_ms, int((end_ms - start_ms) * SHORTEST_TREND))
+    return spent + spent * (end_ms - now_ms) // elapsed_ms

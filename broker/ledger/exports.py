@@ -1,0 +1,89 @@
+"""Ledger rows as files, a page at a time."""
+
+import csv
+import io
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+from zoneinfo import ZoneInfo
+
+import orjson
+
+from broker import clock
+from broker.ledger import focus
+from broker.ledger.reports import Selection
+from broker.money import to_usd
+from broker.shapes.books import ExportFormat, LedgerRowView
+from broker.store import Db, Row
+
+PAGE = 1000
+COLUMNS = tuple(LedgerRowView.model_fields)
+FORMULA_STARTS = frozenset("=+-@\t\r\n")
+_STORED = tuple({"at": "at_ms", "cost_usd": "cost"}.get(name, name) for name in COLUMNS)
+_AT, _COST = COLUMNS.index("at"), COLUMNS.index("cost_usd")
+
+Cursor = tuple[int, int]
+"""The time and the number of the last row written."""
+
+
+@dataclass(frozen=True)
+class Export:
+    selection: Selection
+    last_seq: int
+    """Rows written after the export began are left out, so that it shows one moment."""
+    format: ExportFormat
+    zone: ZoneInfo
+    semicolons: bool
+    account: str
+
+    def header(self) -> bytes:
+        if self.format == "jsonl":
+            return b""
+        # Without the mark, Excel reads the file in the system's code page.
+        return _csv([focus.COLUMNS], ",") if self.format == "focus" else "\ufeff".encode() + self._table([COLUMNS])
+
+    def page(self, db: Db, cursor: Cursor) -> tuple[bytes, Cursor | None]:
+        # A second lower bound on the time could be the one that the index is entered by.
+        where = Selection(self.selection.where, self.selection.labels, cursor[0], self.selection.end_ms).rows()
+        where.add("at_ms + 0 > ? OR seq + 0 > ?", *cursor).add("seq + 0 <= ?", self.last_seq)
+        rows = db.all(f"SELECT * FROM ledger WHERE {where} ORDER BY at_ms, seq LIMIT {PAGE}", *where.params)
+        return self._render(rows), (rows[-1]["at_ms"], rows[-1]["seq"]) if len(rows) == PAGE else None
+
+    def _render(self, rows: Sequence[Row]) -> bytes:
+        if self.format == "jsonl":
+            return b"".join([orjson.dumps(shown(row), option=orjson.OPT_APPEND_NEWLINE) for row in rows])
+        if self.format == "focus":
+            return _csv((line for row in rows for line in focus.lines(row, self.account, as_text)), ",")
+        return self._table(self._cells(rows))
+
+    def _cells(self, rows: Sequence[Row]) -> Iterator[list[Any]]:
+        for row in rows:
+            values = [row[name] for name in _STORED]
+            cells = ["'" + v if type(v) is str and v[:1] in FORMULA_STARTS else v for v in values]
+            cells[_AT] = clock.to_datetime(values[_AT]).astimezone(self.zone).isoformat(" ", "seconds")[:19]
+            cells[_COST] = to_usd(values[_COST]).replace(".", "," if self.semicolons else ".")
+            yield cells
+
+    def _table(self, lines: Iterable[Sequence[Any]]) -> bytes:
+        return _csv(lines, ";" if self.semicolons else ",")
+
+
+def as_text(value: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    return "'" + value if value[:1] in FORMULA_STARTS else value
+
+
+def shown(row: Row) -> dict[str, Any]:
+    """The fields of a `LedgerRowView`."""
+    fields = {
+        name: None if (value := row[stored]) == "" else value for name, stored in zip(COLUMNS, _STORED, strict=True)
+    }
+    fields.update(at=clock.to_iso(row["at_ms"]), cost_usd=to_usd(row["cost"]))
+    fields.update(labels=orjson.loads(row["labels"]), detail=orjson.loads(row["detail"]))
+    return fields
+
+
+def _csv(lines: Iterable[Sequence[Any]], delimiter: str) -> bytes:
+    text = io.StringIO()
+    csv.writer(text, delimiter=delimiter).writerows(lines)
+    return text.getvalue().encode()

@@ -1,0 +1,34 @@
+"""The price of a tool call: held before the call is admitted, and charged once it is let through."""
+
+from collections.abc import Mapping
+from decimal import Decimal
+
+from broker.ids import new_id
+from broker.jsontext import dumps
+from broker.ledger import holds
+from broker.ledger.holds import Hold
+from broker.ledger.queue import PATIENCE_S, HoldQueue
+from broker.money import to_nano
+from broker.policy.patterns import matches
+from broker.scope import Scope
+from broker.store import Db
+
+
+def price_of(prices: Mapping[str, Decimal], tool: str) -> int:
+    """A tool's own name wins over a pattern, and then the first pattern that matches."""
+    usd = prices.get(tool)
+    if usd is None:
+        usd = next((usd for pattern, usd in prices.items() if matches(pattern, tool)), None)
+    return to_nano(usd) if usd else 0
+
+
+async def hold(queue: HoldQueue, scope: Scope, tool: str, call_id: str, price: int) -> Hold:
+    """Raises `OutOfMoney`."""
+    row = scope.row("tool", "flat", tool=tool, cost=price, detail=dumps({"call_id": call_id[:200]}))
+    held = Hold(new_id("use"), scope.accounts(row.at_ms), row, row.at_ms + int(3 * PATIENCE_S * 1000), fixed=price)
+    await queue.place(held, lambda db, cap: None)
+    return held
+
+
+def settle(db: Db, held: Hold, *, is_due: bool) -> None:
+    holds.settle(db, held.id, held.fallback if is_due else None)
