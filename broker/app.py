@@ -83,7 +83,7 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
             authority=authority,
             tasks=Tasks(store, live, authority),
             approvals=Approvals(store, authority),
-            books=Books(store, authority),
+            books=Books(store, live, authority),
         )
 
         dispatcher = EmbeddedDispatcher(store, live, Runner(plant, live, router, queue).work)

@@ -65,6 +65,10 @@ class Scope:
             facts.update(max_cost_usd=terms.max_cost / NANO, max_steps=terms.max_steps, timeout_s=terms.timeout_s)
         return facts
 
+    def payers(self) -> dict[str, list[str]]:
+        """Each principal that the work counts against, with the subjects whose budgets it counts against."""
+        return {self.actor.principal: sorted(self.live.policy.standing(self.actor).grants)}
+
     def budgets(self, at_ms: int) -> list[Account]:
         subjects = self.live.policy.standing(self.actor).grants
         return self.live.budgets.covering(self.actor.principal, subjects, self.labels, at_ms)
@@ -78,6 +82,8 @@ class Scope:
         if task := self.task:
             columns.update(task_id=task.id, attempt=task.progress.attempt, kind=task.kind, executor=task.executor)
             columns.update(trace_id=task.terms.trace_id)
+        centres, team = self.live.config.cost_centres, self.actor.team
+        columns.update(cost_centre=centres.get(team) or centres.get(TEAM + team, ""), payers=dumps(self.payers()))
         labels = dumps(dict(sorted(self.labels.items())))
         return LedgerRow(clock.now_ms(), type, basis, self.actor.principal, self.actor.team, labels, **columns)
 

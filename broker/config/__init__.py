@@ -7,13 +7,14 @@ from typing import Self
 from pydantic import Field, PositiveInt, PrivateAttr, ValidationInfo, model_validator
 
 from broker.config.base import Name, Section
-from broker.config.budgets import BudgetConfig
+from broker.config.budgets import BudgetConfig, CostCentre
 from broker.config.limits import Limits, MaxLimits, SandboxConfig
 from broker.config.models import ModelConfig, ProviderConfig
 from broker.config.routes import ExecutorConfig, RouteConfig
 from broker.config.workspaces import EnvironmentConfig, GitCredential
 from broker.errors import suggest
 from broker.executor import ConfigPath
+from broker.money import Usd
 
 
 class Config(Section):
@@ -30,6 +31,12 @@ class Config(Section):
     """Without any, every executor is a candidate, in the order written."""
 
     budgets: dict[Name, BudgetConfig] = Field(default_factory=dict)
+    tool_prices: dict[str, Usd] = Field(default_factory=dict)
+    """USD for one call, by a tool's name or a pattern with `*`."""
+    cost_centres: dict[str, CostCentre] = Field(default_factory=dict)
+    """By team."""
+    billing_account: Name = "broker"
+    """What FOCUS exports call the organisation."""
 
     limits: Limits = Limits()
     max_limits: MaxLimits = MaxLimits()

@@ -48,7 +48,7 @@ class Books:
     def __init__(self, store: Store, live: Live, authority: Authority) -> None:
         self._store, self._live, self._authority = store, live, authority
         self.budgets = BudgetDesk(store, live, authority)
-        self._verifying = asyncio.Lock()
+        self._verifying, self._adjusting = asyncio.Lock(), asyncio.Lock()
 
     async def select(self, caller: Caller, filters: Filters) -> Selection:
         where = await self._authority.visible(caller, "spend")
@@ -127,7 +127,9 @@ class Books:
         found = await self._store.report(reconcile.compare, request, models)
         if request.adjust:
             await balances.ensure_open(self._store, budgets)
-            await self._store.write(reconcile.adjust, request, models, budgets, caller.principal)
+            # Units of one batch do not see each other's ledger rows.
+            async with self._adjusting:
+                await self._store.write(reconcile.adjust, request, models, budgets, caller.principal)
             for item in found.items:
                 item.status = "adjusted" if item.status == "differs" else item.status
         return found

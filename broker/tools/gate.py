@@ -9,10 +9,12 @@ from broker.executor import Json, ProcessError, ToolResult
 from broker.journal import approvals, events, tasks
 from broker.journal.events import EventType, NewEvent
 from broker.ledger import audit
+from broker.ledger.queue import HoldQueue
 from broker.policy import Decision
 from broker.sandbox.workspace import PathError
 from broker.store import Db, Store
 from broker.telemetry import traces
+from broker.tools import charges
 from broker.tools.catalogue import Catalogue
 from broker.tools.tool import Bench, Tool, ToolError
 
@@ -43,6 +45,11 @@ class Passage:
     refusal: str | None = None
 
     @property
+    def price(self) -> int:
+        prices = self.bench.scope.live.config.tool_prices
+        return charges.price_of(prices, self.name) if prices and not self.refusal else 0
+
+    @property
     def deciding(self) -> Decision | None:
         return max(self.decisions, key=lambda decision: _SEVERITY.index(decision.effect), default=None)
 
@@ -55,6 +62,7 @@ class Gate:
     def __init__(self, store: Store, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
         self._store = store
+        self._queue = HoldQueue(store)
 
     async def call(self, bench: Bench, call_id: str, name: str, args: Json, *, interrupted: bool = False) -> ToolResult:
         """Runs one of the broker's tools. `interrupted` says that a crash came between its intent and its result."""
@@ -64,7 +72,7 @@ class Gate:
             if interrupted and not (passage.only_reads or (tool and tool.idempotent)):
                 result = ToolResult(UNKNOWN_OUTCOME, is_error=True)
                 await self.report(bench, call_id, result)
-            elif tool and passage.only_reads and passage.deciding and passage.deciding.allowed:
+            elif tool and passage.only_reads and passage.deciding and passage.deciding.allowed and not passage.price:
                 # Nothing rests on the record of a read: after a crash it is simply made again.
                 result = await _run(tool, passage)
                 self._store.write_behind(_record, passage, _finished(call_id, result))
@@ -115,9 +123,24 @@ class Gate:
 
     async def _admit(self, passage: Passage) -> str | None:
         """Makes the intent, or the refusal, durable. Raises `ApprovalNeeded`."""
-        if pending := await self._store.write(_clear, passage):
+        if pending := await (self._clear_priced(passage) if passage.price else self._store.write(_clear, passage)):
             raise ApprovalNeeded(pending)
         return passage.refusal
+
+    async def _clear_priced(self, passage: Passage) -> str | None:
+        """The money is held first, so that a lack of it uses up no approval. The charge is written with the intent."""
+        held = await charges.hold(self._queue, passage.bench.scope, passage.name, passage.call_id, passage.price)
+
+        def clear(db: Db) -> str | None:
+            pending = _clear(db, passage)
+            charges.settle(db, held, is_due=not (pending or passage.refusal))
+            return pending
+
+        try:
+            return await self._store.write(clear)
+        except Exception:
+            self._store.write_behind(charges.settle, held, is_due=False)
+            raise
 
 
 def _clear(db: Db, passage: Passage) -> str | None:
