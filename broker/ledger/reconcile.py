@@ -74,7 +74,7 @@ def adjust(db: Db, request: ReconcileRequest, models: Mapping[str, str], budgets
             principal="",
             team="",
             model=ours.get(item.model or "", item.model or ""),
-            provider=request.provider,
+            provider=request.provider or "",
             cost=to_nano(Decimal(item.variance_usd)),
             detail=dumps(detail),
             payers=NOBODY,
