@@ -2,10 +2,10 @@
 
 import asyncio
 import fcntl
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from starlette.applications import Starlette
@@ -13,15 +13,19 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from broker.config import Config
+from broker.config import Config, watch
 from broker.config.load import load_config
 from broker.doors import agent, health, llm, rest
 from broker.doors.http import problem
 from broker.errors import BrokerError, SetupError
+from broker.executor import Json
+from broker.identity import Caller
 from broker.ledger.queue import HoldQueue
 from broker.live import Live
 from broker.meter import Meter
 from broker.meter.models import Model, load_models
+from broker.notifications import budgets as budget_alerts
+from broker.notifications.courier import Courier
 from broker.policy import Policy
 from broker.policy.load import load_policy
 from broker.routing.executors import Executor, load_executors
@@ -30,10 +34,14 @@ from broker.services import Services
 from broker.services.approvals import Approvals
 from broker.services.authority import Authority
 from broker.services.books import Books
+from broker.services.keys import Keys
+from broker.services.notifications import Notifications
+from broker.services.policies import Policies
 from broker.services.tasks import Tasks
 from broker.store import open_store
 from broker.tasks.admission import Admission
 from broker.tasks.dispatch import EmbeddedDispatcher
+from broker.tasks.reloading import Reloader
 from broker.tasks.run import Plant
 from broker.tasks.runner import Runner
 from broker.tasks.sweeper import keep_sweeping
@@ -47,6 +55,7 @@ class Setup:
     """All that comes from the files, checked."""
 
     path: Path
+    files: watch.Snapshot
     config: Config
     policy: Policy
     models: Mapping[str, Model]
@@ -55,7 +64,15 @@ class Setup:
     @classmethod
     def load(cls, path: Path) -> "Setup":
         config = load_config(path)
-        return cls(path, config, load_policy(config.policies), load_models(config), load_executors(config))
+        files = watch.snapshot(path, config)
+        return cls(path, files, config, load_policy(config.policies), load_models(config), load_executors(config))
+
+
+def put_in_force(setup: Setup, services: Services) -> None:
+    """A reload, as one step that never awaits, so that no request sees half of it. All of `Setup` is assigned here."""
+    services.live.replace(setup.config, setup.policy)
+    services.meter.models = setup.models
+    services.router.executors = setup.executors
 
 
 @asynccontextmanager
@@ -82,16 +99,34 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
             admission=Admission(store, live, router),
             authority=authority,
             tasks=Tasks(store, live, authority),
-            approvals=Approvals(store, authority),
+            approvals=Approvals(store, live),
+            keys=Keys(store, authority),
+            policies=Policies(store, live, router, authority),
+            notifications=Notifications(store, authority),
             books=Books(store, live, authority),
         )
 
         dispatcher = EmbeddedDispatcher(store, live, Runner(plant, live, router, queue).work)
         stack.push_async_callback(dispatcher.stop)
         await dispatcher.start()
-        for chore in (keep_sweeping(store, live),):
+        for chore in (
+            keep_sweeping(store, live),
+            Reloader(store, live, setup.path, setup.files, partial(_prepare_reload, setup, services)).keep_current(),
+            Courier(store, live, partial(_describe_task, services)).keep_delivering(),
+            budget_alerts.keep_watching(store, live),
+        ):
             stack.callback(asyncio.create_task(chore).cancel)
         yield services
+
+
+def _prepare_reload(first: Setup, services: Services) -> Callable[[], None]:
+    setup = Setup.load(first.path)
+    watch.check_reloadable(first.config, setup.config)
+    return partial(put_in_force, setup, services)
+
+
+async def _describe_task(services: Services, principal: str, task_id: str) -> Json:
+    return (await services.tasks.get(Caller(principal), task_id)).model_dump(mode="json")
 
 
 def web_app(services: Services) -> Starlette:

@@ -1,5 +1,6 @@
 """The config and policy in force."""
 
+from broker import clock
 from broker.config import Config
 from broker.ledger.budgets import Budgets
 from broker.policy import Policy
@@ -15,3 +16,6 @@ class Live:
         self.config = config
         self.policy = policy
         self.budgets = Budgets(config.budgets)
+        self.loaded_ms = clock.now_ms()
+        self.reload_error: str | None = None
+        """Why the files, as they are now, are not in force."""

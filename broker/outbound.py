@@ -37,17 +37,11 @@ async def permitted_addresses(store: Store, scope: Scope, host: str, port: int) 
 
     Raises `BrokerError`: 403 if policy refuses, 422 for what is not a host, 502 if the name does not resolve.
     """
-    try:
-        name = hosts.canonical(host)
-    except ValueError:
-        raise BrokerError(422, "invalid_url", f"{host[:100]!r} is not a host name.") from None
-    if not 0 < port < 2**16:
-        raise BrokerError(422, "invalid_url", f"{port} is not a port.")
-    literal = hosts.as_address(name)
     # A name is judged before it is looked up, since a look-up can itself carry data out.
-    by_name = _decide(scope, name, port, private=literal is not None and hosts.is_private(literal))
+    by_name = judge_name(scope, host, port)
+    name = by_name.object.removeprefix("host/")
     verdicts = {name: by_name}
-    if by_name.allowed and literal is None:
+    if by_name.allowed and hosts.as_address(name) is None:
         try:
             found = await _resolve(name, port)
         except BrokerError:
@@ -60,6 +54,18 @@ async def permitted_addresses(store: Store, scope: Scope, host: str, port: int) 
     if not permitted:
         raise deciding.refusal()
     return permitted
+
+
+def judge_name(scope: Scope, host: str, port: int) -> Decision:
+    """What can be said without a look-up. It is enough to refuse, but not to connect."""
+    try:
+        name = hosts.canonical(host)
+    except ValueError:
+        raise BrokerError(422, "invalid_url", f"{host[:100]!r} is not a host name.") from None
+    if not 0 < port < 2**16:
+        raise BrokerError(422, "invalid_url", f"{port} is not a port.")
+    literal = hosts.as_address(name)
+    return _decide(scope, name, port, private=literal is not None and hosts.is_private(literal))
 
 
 def _decide(scope: Scope, name: str, port: int, *, private: bool) -> Decision:

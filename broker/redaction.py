@@ -1,6 +1,7 @@
 """Takes configured secrets and the broker's own credentials out of text that is about to be stored or shown."""
 
 import re
+from urllib.parse import quote
 
 from broker.jsontext import dumps
 
@@ -8,13 +9,17 @@ MASK = "[redacted]"
 # Masking shorter values would mangle ordinary words.
 SHORTEST_SECRET = 8
 _CREDENTIAL = re.compile(r"hb[kt]_[0-9a-f]{48}")
+_SCHEME = re.compile(r"^(bearer|basic|token) +", re.IGNORECASE)
 _secrets: list[str] = []
 
 
 def protect(secret: str) -> None:
-    if len(secret) >= SHORTEST_SECRET:
-        as_json = dumps(secret)[1:-1]
-        _secrets[:] = sorted({*_secrets, secret, as_json}, key=len, reverse=True)
+    """Also hides it without its scheme, in an address, in JSON, and in JSON that is held as text in JSON."""
+    bare = _SCHEME.sub("", secret.strip())
+    if len(bare) >= SHORTEST_SECRET:
+        as_json = dumps(bare)[1:-1]
+        forms = {bare, quote(bare, safe=""), as_json, dumps(as_json)[1:-1]}
+        _secrets[:] = sorted({*_secrets, *forms}, key=len, reverse=True)
 
 
 def redact(text: str) -> str:

@@ -8,7 +8,7 @@ from opentelemetry.context import Context
 from broker import clock
 from broker.errors import BrokerError
 from broker.executor import Json
-from broker.identity import Caller
+from broker.identity import Caller, rates
 from broker.journal.conversation import Conversations
 from broker.journal.tasks import Task
 from broker.jsontext import dumps
@@ -17,6 +17,7 @@ from broker.ledger.rows import Basis, LedgerRow, RowType
 from broker.live import Live
 from broker.money import NANO
 from broker.policy import Actor, Decision
+from broker.policy.context import NO_EXECUTOR
 from broker.policy.roles import TEAM
 
 
@@ -32,7 +33,7 @@ class Scope:
     conversations: Conversations = field(default_factory=Conversations)
 
     @classmethod
-    def of_caller(cls, live: Live, caller: Caller, team: str | None = None) -> "Scope":
+    def of_caller(cls, live: Live, caller: Caller, team: str | None = None, on_behalf_of: str = "") -> "Scope":
         """For work that costs money, which belongs to exactly one of the caller's teams, if it has any."""
         teams = live.policy.standing(Actor(caller.principal, caller.groups)).teams
         if team is None and len(teams) > 1:
@@ -41,27 +42,28 @@ class Scope:
         team = team.removeprefix(TEAM) if team is not None else teams[0] if teams else None
         if team is not None and team not in teams:
             raise BrokerError(403, "not_in_team", f"{caller.principal} is not in team {team!r}.")
-        return cls(live, Actor(caller.principal, caller.groups, team or ""))
+        return cls(live, Actor(caller.principal, caller.groups, team or "", on_behalf_of))
 
     @classmethod
     def of_task(cls, live: Live, task: Task) -> "Scope":
-        return cls(live, Actor(task.principal, tuple(task.terms.groups), task.team), task.terms.labels, task=task)
+        actor = Actor(task.principal, tuple(task.terms.groups), task.team, task.terms.on_behalf_of)
+        return cls(live, actor, task.terms.labels, task=task)
 
     @property
     def task_id(self) -> str:
         return self.task.id if self.task else ""
 
     def decide(self, action: str, object: str, **facts: Any) -> Decision:
-        policy, actor = self.live.policy, self.actor
-        caller = {"name": actor.principal, "team": actor.team, "roles": sorted(policy.standing(actor).binds)}
-        known = {"task": self._task_facts(), "caller": caller, "executor": self.executor_facts}
-        return policy.decide(actor, action, object, known | facts)
+        known = {"task": self._task_facts(), "executor": self.executor_facts or NO_EXECUTOR}
+        return self.live.policy.decide(self.actor, action, object, known | facts)
 
     def _task_facts(self) -> Json:
-        facts: Json = {"kind": "", "team": self.actor.team, "labels": self.labels, "data": []}
+        actor = self.actor
+        facts: Json = {"kind": "", "team": actor.team, "principal": actor.principal, "on_behalf_of": actor.on_behalf_of}
+        facts.update(labels=self.labels, data=self.live.policy.data_classes(actor))
         if task := self.task:
             terms = task.terms
-            facts.update(kind=task.kind, data=list(task.progress.data))
+            facts.update(kind=task.kind, data=sorted({*task.progress.data, *facts["data"]}))
             facts.update(max_cost_usd=terms.max_cost / NANO, max_steps=terms.max_steps, timeout_s=terms.timeout_s)
         return facts
 
@@ -70,8 +72,23 @@ class Scope:
         return {self.actor.principal: sorted(self.live.policy.standing(self.actor).grants)}
 
     def budgets(self, at_ms: int) -> list[Account]:
-        subjects = self.live.policy.standing(self.actor).grants
-        return self.live.budgets.covering(self.actor.principal, subjects, self.labels, at_ms)
+        policy, covering = self.live.policy, self.live.budgets.covering
+        found = {
+            account.key: account
+            for party in policy.parties(self.actor)
+            for account in covering(party.principal, policy.standing(party).grants, self.labels, at_ms)
+        }
+        return list(found.values())
+
+    def allowances(self, setting: str) -> set[rates.Allowance]:
+        """The rate limits with this setting that cover the work."""
+        policy, parties = self.live.policy, []
+        for party in policy.parties(self.actor):
+            standing = policy.standing(party)
+            parties.append(
+                rates.Party(party.principal, (party.team,) if party.team else standing.teams, standing.grants)
+            )
+        return rates.covering(self.live.config.rate_limits, setting, parties)
 
     def accounts(self, at_ms: int) -> list[Account]:
         """The task's own limit comes first, since running out of it is final."""

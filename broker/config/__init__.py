@@ -10,6 +10,9 @@ from broker.config.base import Name, Section
 from broker.config.budgets import BudgetConfig, CostCentre
 from broker.config.limits import Limits, MaxLimits, SandboxConfig
 from broker.config.models import ModelConfig, ProviderConfig
+from broker.config.notifications import TargetConfig
+from broker.config.oidc import OidcConfig
+from broker.config.rates import RateLimitConfig
 from broker.config.routes import ExecutorConfig, RouteConfig
 from broker.config.workspaces import EnvironmentConfig, GitCredential
 from broker.errors import suggest
@@ -37,6 +40,10 @@ class Config(Section):
     """By team."""
     billing_account: Name = "broker"
     """What FOCUS exports call the organisation."""
+
+    oidc: OidcConfig | None = None
+    rate_limits: dict[Name, RateLimitConfig] = Field(default_factory=dict)
+    notifications: dict[Name, TargetConfig] = Field(default_factory=dict)
 
     limits: Limits = Limits()
     max_limits: MaxLimits = MaxLimits()

@@ -15,14 +15,18 @@ from broker.redaction import protect
 
 _REFERENCE = re.compile(r"\$\{(file:)?([^}]+)\}")
 _SECRET_PLACE = re.compile(r"key|token|secret|password|headers|\benv\b", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(key|token|secret|password|authorization|cookie)$", re.IGNORECASE)
+_IN_ADDRESS = re.compile(r"://[^/@:\s]*:([^/@\s]+)@|[?&][\w-]*(?:key|token|secret|password)=([^&\s]+)", re.IGNORECASE)
 
 
-def load_config(path: Path) -> Config:
+def load_config(path: Path, *, needs_secrets: bool = True) -> Config:
+    """A command that calls nobody, such as a check of the policy in CI, does without the secrets."""
     if not path.is_file():
         raise SetupError(f"There is no config file at {path}. Run `broker init`, or name one with --config.")
     folder = path.resolve().parent
     try:
-        return Config.model_validate(_filled(read_yaml(path) or {}, folder, ""), context={"folder": folder})
+        filled = _filled(read_yaml(path) or {}, folder, "", needs_secrets)
+        return Config.model_validate(filled, context={"folder": folder})
     except ValidationError as error:
         raise SetupError(f"{path}: {describe(error)}") from None
 
@@ -39,15 +43,25 @@ def read_yaml(path: Path) -> Any:
         raise SetupError(f"{path} cannot be read as YAML ({error}). Save it as UTF-8.") from None
 
 
-def _filled(value: Any, folder: Path, place: str) -> Any:
+def _filled(value: Any, folder: Path, place: str, needs_secrets: bool) -> Any:
     if isinstance(value, dict):
         # A heading with nothing under it, as when every entry is commented out, is the same as no heading.
         entries = ((key, item) for key, item in value.items() if place or item is not None)
-        return {key: _filled(item, folder, f"{place}.{key}".lstrip(".")) for key, item in entries}
+        return {key: _filled(item, folder, f"{place}.{key}".lstrip("."), needs_secrets) for key, item in entries}
     if isinstance(value, list):
-        return [_filled(item, folder, place) for item in value]
+        return [_filled(item, folder, place, needs_secrets) for item in value]
     if isinstance(value, str):
-        return _REFERENCE.sub(lambda reference: _look_up(reference, folder, place), value)
+        try:
+            value = _REFERENCE.sub(lambda reference: _look_up(reference, folder, place), value)
+        except SetupError:
+            is_target = place.startswith("notifications.") and place.endswith(".url")
+            if needs_secrets or not (is_target or _SECRET_NAME.search(place) or re.search(r"\.(headers|env)\.", place)):
+                raise
+            return "https://unset.invalid" if is_target else "unset" * 8
+        if _SECRET_NAME.search(place):
+            protect(value)
+        for password, parameter in _IN_ADDRESS.findall(value):
+            protect(password or parameter)
     return value
 
 

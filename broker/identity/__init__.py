@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, slots=True)
@@ -10,6 +10,9 @@ class Caller:
     principal: str
     groups: tuple[str, ...] = ()
     """Roles that came with the credential, beside those that the policy gives."""
+    key_id: str | None = field(default=None, compare=False)
+    expires_ms: int | None = field(default=None, compare=False)
+    """When an OIDC token runs out."""
 
 
 def new_credential(prefix: str) -> str:

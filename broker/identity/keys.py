@@ -5,48 +5,83 @@ from typing import Any
 
 from broker import clock
 from broker.errors import BrokerError
-from broker.identity import Caller, digest, new_credential
+from broker.identity import digest, new_credential
 from broker.ids import new_id
 from broker.ledger import audit
-from broker.store import Db
+from broker.store import Db, Row, Where
 
-_PRINCIPAL = re.compile(r"(?!(team|role|org|label|oidc):)\w[\w.@:+-]{0,199}", re.IGNORECASE)
+# Last use is kept to the minute, so that a busy key does not cost a write for each request.
+LAST_USE_STEP_MS = 60_000
+
+_PRINCIPAL = re.compile(r"(?!(team|role|org|data|label|oidc|local):)\w[\w.@:+-]{0,199}", re.IGNORECASE)
+_VALID = "revoked_ms IS NULL AND (expires_ms IS NULL OR expires_ms > ?)"
 
 
-def create(db: Db, principal: str, *, by: str) -> dict[str, str]:
-    if not _PRINCIPAL.fullmatch(principal):
+def is_principal(name: str) -> bool:
+    return bool(_PRINCIPAL.fullmatch(name))
+
+
+def create(db: Db, principal: str, *, by: str, lifetime_ms: int | None = None) -> dict[str, Any]:
+    if not is_principal(principal):
         detail = f"{principal!r} cannot hold a key. Name a person or an app, such as helpdesk, and not a role."
         raise BrokerError(422, "invalid_principal", detail)
-    key_id, key = new_id("key"), new_credential("hbk")
+    key_id, key, now = new_id("key"), new_credential("hbk"), clock.now_ms()
     db.run(
-        "INSERT INTO api_keys (id, hash, principal, created_ms) VALUES (?, ?, ?, ?)",
-        key_id,
-        digest(key),
-        principal,
-        clock.now_ms(),
+        "INSERT INTO api_keys (id, hash, principal, created_ms, expires_ms, lifetime_ms) VALUES (?, ?, ?, ?, ?, ?)",
+        *(key_id, digest(key), principal, now, None if lifetime_ms is None else now + lifetime_ms, lifetime_ms),
     )
     audit.record_admin(db, by, "keys.create", key_id, {"principal": principal})
-    return {"id": key_id, "principal": principal, "key": key}
+    return _view(_find(db, key_id)) | {"key": key}
 
 
-def revoke(db: Db, key_id: str, *, by: str) -> None:
-    if not db.run("UPDATE api_keys SET revoked_ms = COALESCE(revoked_ms, ?) WHERE id = ?", clock.now_ms(), key_id):
-        raise BrokerError(404, "key_not_found", f"There is no key {key_id!r}. `broker keys list` shows their ids.")
-    audit.record_admin(db, by, "keys.revoke", key_id, {})
+def rotate(db: Db, key_id: str, *, by: str, grace_ms: int) -> dict[str, Any]:
+    """Makes a key like the old one, which works on for the grace period at most."""
+    old = _find(db, key_id)
+    if old["revoked_ms"]:
+        raise BrokerError(409, "key_revoked", f"{key_id} is revoked. Make a new key for {old['principal']}.")
+    ends_ms = clock.now_ms() + grace_ms
+    db.run("UPDATE api_keys SET expires_ms = ? WHERE id = ?", min(ends_ms, old["expires_ms"] or ends_ms), key_id)
+    made = create(db, old["principal"], by=by, lifetime_ms=old["lifetime_ms"])
+    audit.record_admin(db, by, "keys.rotate", key_id, {"replaced_by": made["id"]})
+    return made
 
 
-def listing(db: Db) -> list[dict[str, Any]]:
+def revoke(db: Db, key_id: str, *, by: str) -> dict[str, Any]:
+    if not _find(db, key_id)["revoked_ms"]:
+        db.run("UPDATE api_keys SET revoked_ms = ? WHERE id = ?", clock.now_ms(), key_id)
+        audit.record_admin(db, by, "keys.revoke", key_id, {})
+    return _view(_find(db, key_id))
+
+
+def listing(db: Db, principal: str | None = None, after: str | None = None, limit: int = 2**31) -> list[dict[str, Any]]:
+    where = Where().add("principal = ?", principal).add("id > ?", after)
     return [
-        {
-            "id": row["id"],
-            "principal": row["principal"],
-            "created_at": clock.to_iso(row["created_ms"]),
-            "revoked_at": row["revoked_ms"] and clock.to_iso(row["revoked_ms"]),
-        }
-        for row in db.all("SELECT id, principal, created_ms, revoked_ms FROM api_keys ORDER BY id")
+        _view(row) for row in db.all(f"SELECT * FROM api_keys WHERE {where} ORDER BY id LIMIT ?", *where.params, limit)
     ]
 
 
-def holder(db: Db, key: str) -> Caller | None:
-    row = db.one("SELECT principal FROM api_keys WHERE hash = ? AND revoked_ms IS NULL", digest(key))
-    return Caller(row["principal"]) if row else None
+def holder(db: Db, key: str) -> Row | None:
+    sql = f"SELECT id, principal FROM api_keys WHERE hash = ? AND {_VALID}"
+    return db.one(sql, digest(key), clock.now_ms())
+
+
+def is_valid(db: Db, key_id: str) -> bool:
+    return db.one(f"SELECT id FROM api_keys WHERE id = ? AND {_VALID}", key_id, clock.now_ms()) is not None
+
+
+def note_use(db: Db, key_id: str) -> None:
+    db.run("UPDATE api_keys SET last_used_ms = ? WHERE id = ?", clock.now_ms(), key_id)
+
+
+def _find(db: Db, key_id: str) -> Row:
+    if key_id.isidentifier() and (row := db.one("SELECT * FROM api_keys WHERE id = ?", key_id)):
+        return row
+    raise BrokerError(404, "key_not_found", f"There is no key {key_id[:100]!r}. `broker keys list` shows their ids.")
+
+
+def _view(row: Row) -> dict[str, Any]:
+    expired = row["expires_ms"] is not None and row["expires_ms"] <= clock.now_ms()
+    status = "revoked" if row["revoked_ms"] else "expired" if expired else "active"
+    moments = {name: row[f"{name}_ms"] for name in ("created", "expires", "last_used", "revoked")}
+    dates = {f"{name}_at": at_ms and clock.to_iso(at_ms) for name, at_ms in moments.items()}
+    return {"id": row["id"], "principal": row["principal"], "status": status, **dates}

@@ -1,7 +1,8 @@
 """An approval is a single-use grant for one task, one tool and one set of arguments."""
 
 import hashlib
-from typing import Literal, NamedTuple
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 import orjson
 
@@ -21,24 +22,40 @@ class Approval(NamedTuple):
     refusal: str = ""
 
 
-def use_or_request(db: Db, task: Task, tool: str | None, args: Json, rule: str, expires_ms: int) -> Approval:
-    """Uses up the answer to this exact call, or asks for one. With no tool, it is about the submission."""
-    call_hash = hashlib.sha256(orjson.dumps([tool, args], option=orjson.OPT_SORT_KEYS)).hexdigest()
-    row = db.one("SELECT * FROM approvals WHERE task_id = ? AND call_hash = ? AND status <> 'used'", task.id, call_hash)
+def use(db: Db, task: Task, tool: str | None, args: Json, expires_ms: int) -> Approval | None:
+    """Uses up the answer to this exact call. Returns None if nobody has been asked."""
+    sql = "SELECT * FROM approvals WHERE task_id = ? AND call_hash = ? AND used = 0"
+    row = db.one(sql, task.id, _call_hash(tool, args))
     if row is None:
-        approval_id = new_id("apr")
-        asked = {"approval_id": approval_id, "tool": tool, "args": args, "rule": rule}
-        seq = tasks.record(db, task, events.new(EventType.APPROVAL_REQUESTED, asked), is_intent=True)
-        db.run(
-            "INSERT INTO approvals (id, task_id, event_seq, call_hash, status, expires_ms) "
-            "VALUES (?, ?, ?, ?, 'pending', ?)",
-            *(approval_id, task.id, seq, call_hash, expires_ms),
-        )
-        return Approval(approval_id, "pending")
-    if row["status"] != "pending":
-        db.run("UPDATE approvals SET status = 'used' WHERE id = ?", row["id"])
-    refusal = f"{row['decided_by']} refused this: {row['reason'] or 'no reason was given.'}"
-    return Approval(row["id"], row["status"], refusal if row["status"] == "denied" else "")
+        return None
+    if row["status"] == "pending" and row["expires_ms"] > clock.now_ms():
+        # The task is about to wait anew, and must not outwait its approval.
+        db.run("UPDATE approvals SET expires_ms = ? WHERE id = ?", expires_ms, row["id"])
+        return Approval(row["id"], "pending")
+    _close(db, "id = ?", row["id"])
+    if row["status"] == "approved":
+        return Approval(row["id"], "approved")
+    if row["status"] == "pending":
+        return Approval(row["id"], "denied", "Nobody approved this in time.")
+    return Approval(row["id"], "denied", f"{row['decided_by']} refused this: {row['reason'] or 'no reason was given.'}")
+
+
+def request(
+    db: Db, task: Task, tool: str | None, args: Json, facts: Mapping[str, Any], rule: str, expires_ms: int
+) -> Approval:
+    """`facts` are what the asking rule saw, which the conditions of `approve` rules see too."""
+    approval_id = new_id("apr")
+    seen = {"task": facts["task"], "executor": facts["executor"]}
+    seen["tool"] = {"effect": "", **facts.get("tool", {}), "name": tool or ""}
+    asked = {"approval_id": approval_id, "tool": tool, "args": args, "rule": rule, "facts": seen}
+    seq = tasks.record(db, task, events.new(EventType.APPROVAL_REQUESTED, asked), is_intent=True)
+    db.run(
+        "INSERT INTO approvals (id, task_id, event_seq, call_hash, team, principal, on_behalf_of, status, created_ms, "
+        "expires_ms) VALUES (?, ?, ?, ?, ?, ?, ?, 'pending', ?, ?)",
+        *(approval_id, task.id, seq, _call_hash(tool, args), task.team, task.principal, task.terms.on_behalf_of),
+        *(clock.now_ms(), expires_ms),
+    )
+    return Approval(approval_id, "pending")
 
 
 def decide(db: Db, approval: Row, approve: bool, by: str, reason: str) -> None:
@@ -55,4 +72,13 @@ def decide(db: Db, approval: Row, approve: bool, by: str, reason: str) -> None:
 
 
 def close_all(db: Db, task_id: str) -> None:
-    db.run("UPDATE approvals SET status = 'used' WHERE task_id = ? AND status <> 'used'", task_id)
+    _close(db, "task_id = ? AND used = 0", task_id)
+
+
+def _close(db: Db, condition: str, key: str) -> None:
+    status = "CASE WHEN status <> 'pending' THEN status WHEN expires_ms <= ? THEN 'expired' ELSE 'withdrawn' END"
+    db.run(f"UPDATE approvals SET used = 1, status = {status} WHERE {condition}", clock.now_ms(), key)
+
+
+def _call_hash(tool: str | None, args: Json) -> str:
+    return hashlib.sha256(orjson.dumps([tool, args], option=orjson.OPT_SORT_KEYS)).hexdigest()

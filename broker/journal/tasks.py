@@ -13,7 +13,7 @@ from broker import clock
 from broker.errors import BrokerError
 from broker.executor import Json, Parked, StopReason
 from broker.identity import teams
-from broker.journal import events
+from broker.journal import events, outbox
 from broker.journal.events import EventType, NewEvent
 from broker.jsontext import dumps
 from broker.redaction import redact
@@ -49,6 +49,8 @@ class Terms:
     """The candidates, in order."""
     trace: dict[str, str]
     trace_id: str
+    on_behalf_of: str = ""
+    has_webhook: bool = False
 
 
 @dataclass(slots=True)
@@ -105,9 +107,9 @@ def create(db: Db, task: Task, request: Json, idempotency_key: str | None, reque
     title = redact(request["input"][: 2 * TITLE_CHARS])[:TITLE_CHARS].replace("\0", " ")
     db.run(
         "INSERT INTO tasks (id, created_ms, principal, team, kind, title, executor, terms, progress, idempotency_key, "
-        "request_hash, status, last_seq) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued', 1)",
+        "request_hash, on_behalf_of, status, last_seq) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued', 1)",
         *(task.id, clock.now_ms(), task.principal, task.team, task.kind, title, task.executor),
-        *(dumps(task.terms), dumps(task.progress), idempotency_key, request_hash),
+        *(dumps(task.terms), dumps(task.progress), idempotency_key, request_hash, task.terms.on_behalf_of or None),
     )
     events.insert(db, task.id, 1, [events.new(EventType.TASK_SUBMITTED, request)])
     teams.note(db, task.team)
@@ -167,7 +169,7 @@ def park(db: Db, task: Task, parked: Parked, expires_ms: int) -> None:
     if row["overtaken"]:
         wake(db, task.id)
     else:
-        db.announce(PAUSED, task.id)
+        _paused(db, task, EventType.TASK_WAITING)
 
 
 def wake(db: Db, task_id: str) -> None:
@@ -196,4 +198,10 @@ def end(db: Db, task: Task, stop_reason: StopReason, outcome: Outcome | None, re
         "WHERE id = ?",
         *(status, stop_reason, outcome, clock.now_ms(), seq, task.id),
     )
+    _paused(db, task, EventType.TASK_ENDED)
+
+
+def _paused(db: Db, task: Task, how: EventType) -> None:
     db.announce(PAUSED, task.id)
+    if task.terms.has_webhook:
+        outbox.add(db, outbox.TASK_TARGET + task.principal, str(how), {"id": task.id})

@@ -1,6 +1,7 @@
 """One whole version of the policy, and its decisions."""
 
-from collections.abc import Iterable, Sequence
+import threading
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -18,6 +19,7 @@ __all__ = ["Actor", "Decision", "Facts", "Policy"]
 
 MODEL = Path(__file__).with_name("model.conf")
 MEMO_SIZE = 8192
+SEVERITY = ("allow", "ask", "deny")
 
 
 @dataclass(slots=True)
@@ -30,6 +32,8 @@ class Decision:
     rule: Rule | None
     policy: str
     """The hash of the version that decided."""
+    party: Actor
+    """Whose rules decided: the actor, or the person on whose behalf it works."""
 
     @property
     def allowed(self) -> bool:
@@ -37,7 +41,7 @@ class Decision:
 
     @property
     def reason(self) -> str:
-        wish = f"{self.actor.principal} to {self.action} {self.object}"
+        wish = f"{self.party.principal} to {self.action} {self.object}"
         if self.rule is None and is_private_host(self.facts):
             return f"No policy rule allows {wish}. It is a private address, which an allow rule has to name."
         if self.rule is None:
@@ -49,12 +53,16 @@ class Decision:
 
 
 class Policy:
-    def __init__(self, rules: Sequence[Rule], links: Iterable[tuple[str, str]], version: str) -> None:
+    def __init__(
+        self, rules: Sequence[Rule], links: Iterable[tuple[str, str]], version: str, files: Mapping[str, str]
+    ) -> None:
         self.rules = rules
+        self.files = files
         self.roles = Roles(links)
         self.version = version
         self._order = {rule: index for index, rule in enumerate(rules)}
         self._subject_patterns = {rule.subject for rule in rules if "*" in rule.subject}
+        self._enforcing = threading.Lock()
         self._index: dict[tuple[str, str, str], list[Rule]] = {}
         for rule in rules:
             start, wildcard, _ = rule.object.partition("*")
@@ -63,21 +71,52 @@ class Policy:
         self._enforcer = new_enforcer()
         # A version never changes, so its answers can be kept. Conditions are evaluated anew each time.
         self.standing = lru_cache(MEMO_SIZE)(self.roles.standing)
-        self._relevant = lru_cache(MEMO_SIZE)(self._narrow)
+        self.relevant = lru_cache(MEMO_SIZE)(self._narrow)
         self._verdict = lru_cache(MEMO_SIZE)(self._enforce)
 
+    def parties(self, actor: Actor) -> tuple[Actor, ...]:
+        """Work on someone's behalf gets only what both may do, and counts against both."""
+        if not actor.on_behalf_of:
+            return (actor,)
+        shared_team = actor.team if actor.team in self.standing(Actor(actor.on_behalf_of)).teams else ""
+        return Actor(actor.principal, actor.groups, actor.team), Actor(actor.on_behalf_of, (), shared_team)
+
+    def data_classes(self, actor: Actor) -> list[str]:
+        return sorted({name for party in self.parties(actor) for name in self.standing(party).data})
+
     def decide(self, actor: Actor, action: str, object: str, facts: Facts) -> Decision:
-        met = tuple(rule for rule in self._relevant(actor, action, object) if rule.is_met(facts))
-        if is_private_host(facts):
-            met = tuple(rule for rule in met if rule.effect != "allow" or hosts.names(rule.object, object))
-        effect, rule = self._verdict(actor, action, object, met)
-        return Decision(actor, action, object, facts, effect, rule, self.version)
+        worst = None
+        for party in self.parties(actor):
+            effect, rule = self._verdict(party, action, object, self._met(party, action, object, facts))
+            if worst is None or SEVERITY.index(effect) > SEVERITY.index(worst.effect):
+                worst = Decision(actor, action, object, facts, effect, rule, self.version, party)
+        assert worst
+        return worst
 
     def could_allow(self, actor: Actor, action: str, object: str) -> bool:
         """Whether some facts would get this past the policy."""
-        rules = self._relevant(actor, action, object)
-        best_case = tuple(rule for rule in rules if rule.effect == "allow" or rule.condition is None)
-        return self._verdict(actor, action, object, best_case)[0] != "deny"
+        for party in self.parties(actor):
+            rules = self.relevant(party, action, object)
+            best_case = tuple(rule for rule in rules if rule.effect == "allow" or rule.condition is None)
+            if self._verdict(party, action, object, best_case)[0] == "deny":
+                return False
+        return True
+
+    def is_conditional(self, actor: Actor, action: str, object: str) -> bool:
+        return any(rule.condition for party in self.parties(actor) for rule in self.relevant(party, action, object))
+
+    def with_caller(self, party: Actor, facts: Facts) -> Facts:
+        """Roles come from this version, so that a recorded decision can be judged again by another."""
+        roles = sorted(self.standing(party).binds)
+        return {**facts, "caller": {"name": party.principal, "team": party.team, "roles": roles}}
+
+    def _met(self, party: Actor, action: str, object: str, facts: Facts) -> tuple[Rule, ...]:
+        rules = self.relevant(party, action, object)
+        if any(rule.condition and "caller" in rule.condition.names for rule in rules):
+            facts = self.with_caller(party, facts)
+        if is_private_host(facts):
+            rules = tuple(rule for rule in rules if rule.effect != "allow" or hosts.names(rule.object, object))
+        return tuple(rule for rule in rules if rule.is_met(facts))
 
     def _narrow(self, actor: Actor, action: str, object: str) -> tuple[Rule, ...]:
         standing = self.standing(actor)
@@ -88,7 +127,9 @@ class Policy:
             for rule_action in (action, "*")
             for start in starts
             for rule in self._index.get((subject, rule_action, start), ())
-            if matches(rule.object, object) and acts_as(standing, rule.subject, rule.effect)
+            if matches(rule.object, object)
+            and covers(rule.action, action, rule.effect)
+            and acts_as(standing, rule.subject, rule.effect)
         }
         return tuple(sorted(found, key=self._order.__getitem__))
 
@@ -96,8 +137,9 @@ class Policy:
         def judge(rules: Sequence[tuple[Rule, Effect]]) -> tuple[bool, Rule | None]:
             if not rules:
                 return False, None
-            self._enforcer.model["p"]["p"].policy = [[r.subject, r.action, r.object, eft, r] for r, eft in rules]
-            allowed, deciding = self._enforcer.enforce_ex(self.standing(actor), action, object, met)
+            with self._enforcing:
+                self._enforcer.model["p"]["p"].policy = [[r.subject, r.action, r.object, eft, r] for r, eft in rules]
+                allowed, deciding = self._enforcer.enforce_ex(self.standing(actor), action, object, met)
             return allowed, deciding[-1] if deciding else None
 
         # Casbin names the last allow that matches, and admins look for the first.

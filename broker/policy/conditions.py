@@ -1,28 +1,98 @@
-"""A rule's condition: CEL, compiled once."""
+"""A rule's condition: CEL, checked and compiled once."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import cache
+from importlib.machinery import PathFinder
+from importlib.util import find_spec, module_from_spec
 from typing import Any
+from zoneinfo import ZoneInfo
 
 from broker import clock
+from broker.errors import suggest
+from broker.policy import context
 
 Facts = Mapping[str, Any]
+
+MAX_CHARS = 8000
+# The library's parser recurses, and would take the process down with it.
+MAX_DEPTH = 24
+MAX_OPERATORS = 300
+
+_BUILT_IN = (
+    *("size", "contains", "startsWith", "endsWith", "matches"),
+    *("int", "uint", "double", "string", "bytes", "type", "dyn", "duration", "timestamp"),
+    *("getFullYear", "getMonth", "getDate", "getDayOfMonth", "getDayOfYear", "getMinutes", "getSeconds"),
+)
+_ADDED: dict[str, Callable[..., Any]] = {
+    "lowerAscii": lambda text: text.lower(),
+    "trim": lambda text: text.strip(),
+    "getHours": lambda moment, zone="UTC": moment.astimezone(ZoneInfo(zone)).hour,
+    "getDayOfWeek": lambda moment, zone="UTC": moment.astimezone(ZoneInfo(zone)).isoweekday() % 7,
+}
 
 
 class Condition:
     def __init__(self, text: str) -> None:
-        """Raises ValueError if the text is not CEL."""
-        import cel  # Slow to import, and many policies have no condition.
-
+        """Raises ValueError, which says what to change."""
+        _check_size(text)
         self.text = text
-        self._program = cel.compile(text)
-        self._names = self._program.variables()
+        try:
+            self._program = _cel().compile(text)
+        except ValueError as error:
+            fault = str(error).rpartition("ERROR: <input>:")[2].splitlines()[0].partition(" expecting")[0]
+            raise ValueError(
+                f"the condition is not valid CEL ({fault[:120]}). Keep it on one line, with straight quotes, "
+                "and write ==, && and ||."
+            ) from None
+        variables, called = self._program.variables(), self._program.functions()
+        context.check(text, variables)
+        for name in called:
+            if name[0].isalpha() and name not in _BUILT_IN and name not in _ADDED:
+                raise ValueError(f"{name}() is not known in a condition. {suggest(name, (*_BUILT_IN, *_ADDED))}")
+        if not variables and text[0] in "'\"":
+            raise ValueError("the condition is only text. Take away the quotes round it.")
+        self.names = frozenset(variables).intersection(context.NAMES)
+        self._functions = {name: _ADDED[name] for name in called if name in _ADDED}
+
+    def evaluate(self, facts: Facts) -> bool:
+        """Raises ValueError if it fails, or gives something else than true or false."""
+        known = {name: facts[name] for name in self.names if name in facts} | self._functions
+        if "now" in self.names and "now" not in facts:
+            known["now"] = clock.to_datetime(clock.now_ms())
+        try:
+            value = self._program.execute(known)
+        except Exception as error:
+            raise ValueError(f"{type(error).__name__}: {str(error).partition('. ')[0][:200]}") from None
+        if not isinstance(value, bool):
+            raise ValueError("it gives neither true nor false")
+        return value
 
     def holds(self, facts: Facts, *, on_error: bool) -> bool:
-        context = {name: facts[name] for name in self._names if name in facts}
-        if "now" in self._names and "now" not in facts:
-            context["now"] = clock.to_datetime(clock.now_ms())
         try:
-            value = self._program.execute(context)
-        except Exception:
+            return self.evaluate(facts)
+        except ValueError:
             return on_error
-        return value if isinstance(value, bool) else on_error
+
+
+def _check_size(text: str) -> None:
+    depth = deepest = 0
+    code = context.without_texts(text[: MAX_CHARS + 1])
+    for character in code:
+        depth += (character in "([{") - (character in ")]}")
+        deepest = max(deepest, depth)
+    if len(text) > MAX_CHARS or deepest > MAX_DEPTH or sum(map(code.count, "+-*/%?<>=.[")) > MAX_OPERATORS:
+        raise ValueError(
+            f"a condition may have {MAX_CHARS} characters, {MAX_OPERATORS} operators and {MAX_DEPTH} levels of "
+            "brackets. Split the rule in several."
+        )
+
+
+@cache
+def _cel() -> Any:
+    """Only the compiled half of the package, whose `__init__` spends half a second importing an interactive shell."""
+    package = find_spec("cel")
+    spec = package and PathFinder.find_spec("cel.cel", package.submodule_search_locations)
+    assert spec and spec.loader, "common-expression-language is not installed"
+    module = module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module

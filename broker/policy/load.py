@@ -1,63 +1,125 @@
 """Reads the policy files. Casbin's own loader drops rules without a word, so it never sees them."""
 
-import csv
 import hashlib
 import io
+from collections.abc import Mapping
 from pathlib import Path
 from typing import cast, get_args
 
 from broker.errors import SetupError, suggest
-from broker.policy import Policy
+from broker.policy import Policy, names, rows
 from broker.policy.conditions import Condition
 from broker.policy.rules import ACTIONS, Effect, Rule
 
+MAX_FILE_BYTES = 16 * 2**20
+MAX_FAULTS = 20
 
-def load_policy(folder: Path) -> Policy:
-    paths = sorted(path for path in folder.glob("*") if path.suffix.lower() == ".csv")
+
+def load_policy(path: Path) -> Policy:
+    return parse_policy(read_files(path))
+
+
+def read_files(path: Path) -> dict[str, str]:
+    """One file, or every *.csv in a folder but the copies that editors keep."""
+    found = [file for file in sorted(path.glob("*")) if file.suffix.lower() == ".csv"]
+    paths = [path] if path.is_file() else [file for file in found if not file.name.startswith((".", "~$"))]
     if not paths:
-        raise SetupError(f"There is no policy file (*.csv) in {folder}. `broker init` writes one.")
-    rules: list[Rule] = []
-    links: list[tuple[str, str]] = []
-    version = hashlib.sha256()
-    for path in paths:
-        try:
-            text = path.read_text("utf-8-sig")
-        except (OSError, UnicodeError) as error:
-            raise SetupError(f"{path} cannot be read ({error}). Save it as CSV in UTF-8.") from None
-        version.update(f"{path.name}\0{text}\0".encode())
-        for number, line in enumerate(io.StringIO(text), 1):
-            place = f"{path.name}:{number}"
-            if not line.strip() or line.lstrip().startswith("#"):
-                continue
+        raise SetupError(f"There is no policy file (*.csv) in {path}. `broker init` writes one.")
+    return {file.name: _read(file) for file in paths}
+
+
+def _read(path: Path) -> str:
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise SetupError(f"{path} is over {MAX_FILE_BYTES // 2**20} MB. Split it in several files.")
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise SetupError(f"{path.name}:{line}: the file is not in UTF-8. Save it as CSV UTF-8.") from None
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def parse_policy(files: Mapping[str, str]) -> Policy:
+    """Raises `SetupError`, with a line for each fault."""
+    reader, faults, version = _Reader(), [], hashlib.sha256()
+    for name, text in sorted(files.items()):
+        version.update(f"{name}\0{text}\0".encode())
+        at_top = True
+        for number, line in enumerate(io.StringIO(text, newline=None), 1):
             try:
-                _read_line(line.strip(), place, rules, links)
-            except (ValueError, csv.Error) as error:
-                raise SetupError(f"{place}: {error}") from None
-    return Policy(rules, links, version.hexdigest()[:16])
+                line = rows.content(line.rstrip("\n"))
+                if line and not (at_top and rows.is_heading(line)):
+                    at_top = False
+                    reader.read(line, f"{name}:{number}")
+            except ValueError as error:
+                faults.append(f"{name}:{number}: {error}")
+            if len(faults) == MAX_FAULTS:
+                raise SetupError("\n".join([*faults, "There may be more."]))
+    if faults:
+        raise SetupError("\n".join(faults))
+    return Policy(reader.rules, reader.links, version.hexdigest()[:16], files)
 
 
-def _read_line(line: str, place: str, rules: list[Rule], links: list[tuple[str, str]]) -> None:
-    fields = [field.strip() for field in next(csv.reader([line], skipinitialspace=True, strict=True))]
-    while fields and not fields[-1]:
-        fields.pop()
-    if not fields:
-        return
-    kind, values = fields[0].lower(), fields[1:]
-    if kind == "g" and len(values) == 2 and all(values):
-        links.append((values[0], values[1]))
-    elif kind == "p" and len(values) in (4, 5) and all(values):
-        rules.append(_rule(place, *values))
-    else:
-        raise ValueError(
-            "expected `p, subject, action, object, effect[, condition]` or `g, member, role`. "
-            "Put double quotes round a condition that has a comma."
-        )
+class _Reader:
+    def __init__(self) -> None:
+        self.rules: list[Rule] = []
+        self.links: list[tuple[str, str]] = []
+        self._conditions: dict[str, Condition] = {}
+        self._spellings: dict[str, tuple[str, str]] = {}
+
+    def read(self, line: str, place: str) -> None:
+        (kind, *values), readings = rows.cells(line)
+        if kind.lower() == "g" and len(values) == 2 and all(values):
+            member, role = (self._subject(value, place) for value in values)
+            if "*" in role:
+                raise ValueError(f"the role {role!r} has a *. Write a line for each role.")
+            self.links.append((member, role))
+        elif kind.lower() == "p" and len(values) == 4 and all(values):
+            self.rules.append(self._rule(place, values, readings))
+        else:
+            raise ValueError(f"a cell is missing, or there is one too many. {rows.FORMS}")
+
+    def _rule(self, place: str, values: list[str], readings: list[str]) -> Rule:
+        action, effect = values[1].lower(), values[3].lower()
+        if action not in (*ACTIONS, "*"):
+            raise ValueError(f"{action[:100]!r} is not an action. {suggest(action, ACTIONS)}")
+        if effect not in get_args(Effect):
+            raise ValueError(f"{effect[:100]!r} is not an effect. Write allow, deny or ask.")
+        subject, object = self._subject(values[0], place), names.object(action, values[2])
+        # An allow that matches nothing is harmless, and `broker policy check` points it out.
+        if effect != "allow" and not names.can_match(action, object):
+            raise ValueError(
+                f"this {effect} would never match {object!r}. The objects of {action} are {names.forms(action)}."
+            )
+        if effect == "ask" and not _can_wait(action, object):
+            raise ValueError("only `submit` and `call tool/NAME` can wait for approval. Write allow or deny.")
+        return Rule(subject, action, object, cast(Effect, effect), self._condition(readings), place)
+
+    def _subject(self, text: str, place: str) -> str:
+        name = names.subject(text)
+        # An identity provider's subjects can rightly differ in case alone.
+        if not name.startswith("oidc:"):
+            first, first_place = self._spellings.setdefault(name.casefold(), (name, place))
+            if first != name:
+                raise ValueError(f"{name!r} is spelt {first!r} at {first_place}. Use the same letter case in both.")
+        return name
+
+    def _condition(self, readings: list[str]) -> Condition | None:
+        faults = []
+        for text in readings:
+            text = text.lower() if text.lower() in ("true", "false") else text
+            try:
+                if text not in self._conditions:
+                    self._conditions[text] = Condition(text)
+                return self._conditions[text]
+            except ValueError as fault:
+                faults.append(fault)
+        if faults:
+            raise faults[0]
+        return None
 
 
-def _rule(place: str, subject: str, action: str, object: str, effect: str, condition: str = "") -> Rule:
-    action, effect = action.lower(), effect.lower()
-    if action not in (*ACTIONS, "*"):
-        raise ValueError(f"{action!r} is not an action. {suggest(action, ACTIONS)}")
-    if effect not in get_args(Effect):
-        raise ValueError(f"{effect!r} is not an effect. Write allow, deny or ask.")
-    return Rule(subject, action, object, cast(Effect, effect), Condition(condition) if condition else None, place)
+def _can_wait(action: str, object: str) -> bool:
+    submissions = action in ("submit", "*") and names.overlaps(object, "kind/")
+    return submissions or (action in ("call", "*") and names.overlaps(object, "tool/"))

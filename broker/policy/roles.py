@@ -1,9 +1,13 @@
 """Who holds which roles, to any depth. Casbin's role manager stops at ten links without a word."""
 
+from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
+from broker.policy.patterns import matches
+
 TEAM = "team:"
+DATA = "data:"
 
 
 @dataclass(frozen=True, slots=True)
@@ -12,6 +16,7 @@ class Actor:
     groups: tuple[str, ...] = ()
     team: str = ""
     """The team that the work belongs to. Without one, the allow rules of all the principal's teams apply."""
+    on_behalf_of: str = ""
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +27,8 @@ class Standing:
     """The subjects whose deny and ask rules apply: all of them."""
     teams: tuple[str, ...]
     """The teams that the principal can work for."""
+    data: tuple[str, ...]
+    """The data classes of all that the principal sends."""
 
 
 class Roles:
@@ -29,23 +36,42 @@ class Roles:
         self.above: dict[str, list[str]] = {}
         for member, role in links:
             self.above.setdefault(member, []).append(role)
+        self.names = {role for roles in self.above.values() for role in roles}
+        self._patterns = [member for member in self.above if "*" in member]
 
     def standing(self, actor: Actor) -> Standing:
         start = (actor.principal, *actor.groups)
-        binds = self._reach(start, through=lambda name: True)
-        nearest = self._reach(start, through=lambda name: not name.startswith(TEAM))
+        binds = frozenset(self._reach(start))
+        nearest = frozenset(self._reach(start, through=lambda name: not name.startswith(TEAM)))
         teams = {name for name in nearest if name.startswith(TEAM)}
         grants = binds
         if actor.team:
-            own = teams & {TEAM + actor.team}
-            grants = (nearest - teams) | self._reach(own, through=lambda name: True)
-        return Standing(grants, binds, tuple(sorted(team.removeprefix(TEAM) for team in teams)))
+            grants = (nearest - teams).union(self._reach(teams & {TEAM + actor.team}))
+        return Standing(grants, binds, _named(TEAM, teams), _named(DATA, binds))
 
-    def _reach(self, start: Iterable[str], through: Callable[[str], bool]) -> frozenset[str]:
-        found, pending = set(), list(start)
+    def path(self, actor: Actor, subject: str, within: frozenset[str]) -> list[str]:
+        """The shortest chain of roles from the principal to a rule's subject."""
+        reached = self._reach((actor.principal, *actor.groups), through=within.__contains__)
+        name = next((name for name in reached if name in within and matches(subject, name)), None)
+        chain = []
+        while name and name != actor.principal:
+            chain.append(name)
+            name = reached[name]
+        return [actor.principal, *reversed(chain)]
+
+    def _reach(self, start: Iterable[str], through: Callable[[str], bool] = lambda name: True) -> dict[str, str | None]:
+        """Each name, with the member that led to it."""
+        found: dict[str, str | None] = dict.fromkeys(start)
+        pending = deque(found)
         while pending:
-            if (name := pending.pop()) not in found:
-                found.add(name)
-                if through(name):
-                    pending += self.above.get(name, ())
-        return frozenset(found)
+            if through(name := pending.popleft()):
+                for member in (name, *(pattern for pattern in self._patterns if matches(pattern, name))):
+                    for role in self.above.get(member, ()):
+                        if role not in found:
+                            found[role] = name
+                            pending.append(role)
+        return found
+
+
+def _named(prefix: str, subjects: Iterable[str]) -> tuple[str, ...]:
+    return tuple(sorted(name.removeprefix(prefix) for name in subjects if name.startswith(prefix)))

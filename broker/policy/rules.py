@@ -1,10 +1,12 @@
 from dataclasses import dataclass
-from typing import Literal
+from typing import get_args
 
 from broker.policy.conditions import Condition, Facts
+from broker.shapes.policy import Action, Effect
 
-Effect = Literal["allow", "deny", "ask"]
-ACTIONS = ("submit", "run", "delegate", "call", "connect", "approve", "read", "impersonate", "admin")
+__all__ = ["ACTIONS", "Effect", "Rule"]
+
+ACTIONS: tuple[str, ...] = get_args(Action)
 
 
 @dataclass(frozen=True, slots=True, eq=False)

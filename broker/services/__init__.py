@@ -8,6 +8,9 @@ from broker.routing.router import Router
 from broker.services.approvals import Approvals
 from broker.services.authority import Authority
 from broker.services.books import Books
+from broker.services.keys import Keys
+from broker.services.notifications import Notifications
+from broker.services.policies import Policies
 from broker.services.tasks import Tasks
 from broker.store import Store
 from broker.tasks.admission import Admission
@@ -25,4 +28,7 @@ class Services:
     authority: Authority
     tasks: Tasks
     approvals: Approvals
+    keys: Keys
+    policies: Policies
+    notifications: Notifications
     books: Books

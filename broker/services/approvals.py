@@ -1,79 +1,159 @@
 """The approver's side of a wait."""
 
+from collections.abc import Iterator
+from functools import cache
+from typing import Any
+
 import orjson
 
 from broker import clock
 from broker.errors import BrokerError
 from broker.identity import Caller
-from broker.journal import approvals
+from broker.journal import approvals, tasks
 from broker.ledger import audit
-from broker.policy import Decision
+from broker.live import Live
+from broker.policy import Actor, Decision, Facts, Policy
 from broker.policy.roles import TEAM
-from broker.services.authority import Authority
+from broker.redaction import redact
+from broker.sandbox.workspace import Workspace
+from broker.services import diffs
 from broker.shapes import Page, PageQuery
-from broker.shapes.approvals import ApprovalAnswer, ApprovalView
+from broker.shapes.approvals import ApprovalAnswer, ApprovalCount, ApprovalView
 from broker.store import Db, Row, Store
 
-_VIEW = """
-SELECT approvals.*, tasks.principal, tasks.team, events.data FROM approvals
+SCANNED_AT_ONCE = 2000
+# A page of large calls ends early.
+MAX_PAGE_CHARS = 8 * 2**20
+
+_ONE = """
+SELECT approvals.*, tasks.title, tasks.kind, events.data FROM approvals
 JOIN tasks ON tasks.id = approvals.task_id
 JOIN events ON events.task_id = approvals.task_id AND events.seq = approvals.event_seq
+WHERE approvals.id = ?
+"""
+_PENDING = """
+SELECT id, team, principal, on_behalf_of FROM approvals
+WHERE status = 'pending' AND id > ? AND expires_ms > ? ORDER BY id LIMIT ?
 """
 
 
-class Approvals:
-    def __init__(self, store: Store, authority: Authority) -> None:
-        self._store, self._authority = store, authority
+class Approver:
+    """What one caller may decide under one version of the policy."""
 
-    async def pending(self, caller: Caller, query: PageQuery) -> Page[ApprovalView]:
-        """Those that the caller may decide. A page may be short and still have a next."""
-        rows = await self._store.read(_pending, query.cursor or "", query.limit)
-        items = [view for view in map(_view, rows) if self._may_decide(caller, view)]
-        return Page(items=items, next=rows[-1]["id"] if len(rows) == query.limit else None)
+    def __init__(self, policy: Policy, caller: Caller) -> None:
+        self._policy, self._actor = policy, Actor(caller.principal, caller.groups)
+        self._outlook = cache(self._look)
 
-    async def decide(self, caller: Caller, approval_id: str, answer: ApprovalAnswer) -> ApprovalView:
-        row = await self._store.read(_one, approval_id) if approval_id.isidentifier() else None
-        if row and row["principal"] == caller.principal:
-            raise BrokerError(403, "own_task", "Nobody approves their own task. Ask another approver.")
-        if row is None or not (decision := self._may_decide(caller, view := _view(row))):
-            raise BrokerError(404, "approval_not_found", f"There is no approval {approval_id[:100]!r} for you.")
-        await self._store.write(_decide, row, decision, answer)
-        return view
+    def is_own(self, principal: str, on_behalf_of: str) -> bool:
+        """A `g` line can join a person's sign-in to their key's name, and then both are they."""
+        standing, me = self._policy.standing, self._actor
+        return any(
+            name in standing(me).binds or me.principal in standing(Actor(name)).binds
+            for name in (principal, on_behalf_of)
+            if name
+        )
 
-    def _may_decide(self, caller: Caller, view: ApprovalView) -> Decision | None:
-        objects = [TEAM + view.team, view.principal] if view.team else [view.principal]
-        facts = {"tool": {"name": view.tool or ""}, "args": view.args}
-        decisions = [self._authority.decide(caller, "approve", name, **facts) for name in objects]
-        if view.principal == caller.principal or any(d.rule and not d.allowed for d in decisions):
+    def permit(self, row: Row) -> Decision | None:
+        if self.is_own(row["principal"], row["on_behalf_of"]):
+            return None
+        asked = orjson.loads(row["data"])
+        return self._permit(row["team"], row["principal"], {**asked.get("facts", {}), "args": asked.get("args", {})})
+
+    def pending_ids(self, db: Db, after: str) -> Iterator[str]:
+        """Reads a call only where a condition has to see it."""
+        while rows := db.all(_PENDING, after, clock.now_ms(), SCANNED_AT_ONCE):
+            for row in rows:
+                after, may = row["id"], self._outlook(row["team"], row["principal"], row["on_behalf_of"])
+                if may or (may is None and (whole := db.one(_ONE, after)) and self.permit(whole)):
+                    yield after
+
+    def _look(self, team: str, principal: str, on_behalf_of: str) -> bool | None:
+        """None if it depends on the call."""
+        if self.is_own(principal, on_behalf_of):
+            return False
+        if any(self._policy.is_conditional(self._actor, "approve", name) for name in _objects(team, principal)):
+            return None
+        return self._permit(team, principal, {}) is not None
+
+    def _permit(self, team: str, principal: str, facts: Facts) -> Decision | None:
+        decisions = [self._policy.decide(self._actor, "approve", name, facts) for name in _objects(team, principal)]
+        if any(decision.rule and not decision.allowed for decision in decisions):
             return None
         return next((decision for decision in decisions if decision.allowed), None)
 
 
-def _pending(db: Db, after: str, limit: int) -> list[Row]:
-    condition = "approvals.status = 'pending' AND approvals.id > ?"
-    return db.all(f"{_VIEW} WHERE {condition} ORDER BY approvals.id LIMIT ?", after, limit)
+class Approvals:
+    def __init__(self, store: Store, live: Live) -> None:
+        self._store, self._live = store, live
+
+    async def pending(self, caller: Caller, query: PageQuery) -> Page[ApprovalView]:
+        """Those that the caller may decide, oldest first."""
+        return await self._store.report(self._page, Approver(self._live.policy, caller), query)
+
+    async def count(self, caller: Caller) -> ApprovalCount:
+        approver = Approver(self._live.policy, caller)
+        return ApprovalCount(pending=await self._store.report(lambda db: sum(1 for _ in approver.pending_ids(db, ""))))
+
+    async def get(self, caller: Caller, approval_id: str) -> ApprovalView:
+        """For those who may decide it, and those whose task it holds."""
+        await self._reachable(caller, approval_id)
+        return await self._store.report(self._view, approval_id)
+
+    async def decide(self, caller: Caller, approval_id: str, answer: ApprovalAnswer) -> ApprovalView:
+        row, permit = await self._reachable(caller, approval_id)
+        if permit is None:
+            raise BrokerError(403, "own_task", "Nobody approves their own task. Ask another approver.")
+        await self._store.write(_decide, row, permit, answer)
+        return await self._store.report(self._view, approval_id)
+
+    async def _reachable(self, caller: Caller, approval_id: str) -> tuple[Row, Decision | None]:
+        row = await self._store.read(lambda db: db.one(_ONE, approval_id)) if approval_id.isidentifier() else None
+        permit = Approver(self._live.policy, caller).permit(row) if row else None
+        if row and (permit or caller.principal in (row["principal"], row["on_behalf_of"])):
+            return row, permit
+        raise BrokerError(404, "approval_not_found", f"There is no approval {approval_id[:100]!r} for you.")
+
+    def _page(self, db: Db, approver: Approver, query: PageQuery) -> Page[ApprovalView]:
+        items, size = list[ApprovalView](), 0
+        for approval_id in approver.pending_ids(db, query.cursor or ""):
+            if len(items) == query.limit or size > MAX_PAGE_CHARS:
+                return Page(items=items, next=items[-1].id)
+            items.append(self._view(db, approval_id))
+            size += len(orjson.dumps(items[-1].args)) + len(items[-1].diff or "")
+        return Page(items=items)
+
+    def _view(self, db: Db, approval_id: str) -> ApprovalView:
+        [row] = db.all(_ONE, approval_id)
+        asked = orjson.loads(row["data"])
+        tool, args = asked.get("tool"), asked.get("args", {})
+        status = "expired" if row["status"] == "pending" and row["expires_ms"] <= clock.now_ms() else row["status"]
+        workspace = None
+        if status == "pending" and tool == "write_file":
+            workspace = Workspace(self._live.config.data_dir, row["task_id"], tasks.submitted(db, row["task_id"]))
+        return ApprovalView(
+            **{name: row[name] for name in ("id", "task_id", "title", "kind", "principal", "decided_by")},
+            **{name: row[name] or None for name in ("on_behalf_of", "team", "reason")},
+            status=status,
+            tool=tool,
+            args=args if tool else _submission(db, row["task_id"], asked.get("facts", {}).get("task", {})),
+            diff=diffs.of_call(tool, args, workspace),
+            rule=asked.get("rule", ""),
+            requested_at=clock.to_iso(row["created_ms"]),
+            expires_at=clock.to_iso(row["expires_ms"]),
+        )
 
 
-def _one(db: Db, approval_id: str) -> Row | None:
-    return db.one(f"{_VIEW} WHERE approvals.id = ?", approval_id)
+def _objects(team: str, principal: str) -> list[str]:
+    return [TEAM + team, principal] if team else [principal]
+
+
+def _submission(db: Db, task_id: str, task_facts: Facts) -> dict[str, Any]:
+    limits = {name: task_facts.get(name) for name in ("max_cost_usd", "max_steps", "timeout_s")}
+    return {**tasks.submitted(db, task_id), "limits": limits}
 
 
 def _decide(db: Db, row: Row, decision: Decision, answer: ApprovalAnswer) -> None:
     approver = decision.actor.principal
-    approvals.decide(db, row, answer.decision == "approve", approver, answer.reason)
+    approvals.decide(db, row, answer.decision == "approve", approver, redact(answer.reason))
     audit.record_decisions(db, row["task_id"], decision)
     audit.record_admin(db, approver, f"approvals.{answer.decision}", row["id"], {"task_id": row["task_id"]})
-
-
-def _view(row: Row) -> ApprovalView:
-    asked = orjson.loads(row["data"])
-    return ApprovalView(
-        id=row["id"],
-        task_id=row["task_id"],
-        principal=row["principal"],
-        team=row["team"] or None,
-        tool=asked["tool"],
-        args=asked["args"],
-        rule=asked["rule"],
-        expires_at=clock.to_iso(row["expires_ms"]),
-    )

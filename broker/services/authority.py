@@ -1,26 +1,77 @@
 """Who a credential belongs to, and what they may do outside a task."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from broker import clock
 from broker.errors import BrokerError
-from broker.identity import Caller, keys, teams
+from broker.identity import Caller, keys, rates, teams
 from broker.ledger import audit
 from broker.live import Live
 from broker.policy import Actor, Decision
 from broker.scope import Scope
+from broker.shapes.identity import CallerView
 from broker.store import Store, Where, marks
+
+if TYPE_CHECKING:
+    from broker.identity.oidc import OidcProvider
+
+NO_CREDENTIAL = "Send a valid key as `Authorization: Bearer KEY`. An admin makes one with `broker keys create`."
 
 
 class Authority:
     def __init__(self, store: Store, live: Live) -> None:
         self._store = store
         self._live = live
+        self._oidc: OidcProvider | None = None
+        self._use_noted_ms: dict[str, int] = {}
+
+    @property
+    def oidc(self) -> "OidcProvider | None":
+        """The configured identity provider, which keeps its keys for as long as its settings stay the same."""
+        if (config := self._live.config.oidc) is None:
+            return None
+        if self._oidc is None or self._oidc.config != config:
+            from broker.identity.oidc import OidcProvider  # Slow to import.
+
+            self._oidc = OidcProvider(config)
+        return self._oidc
 
     async def authenticate(self, credential: str) -> Caller:
-        if caller := await self._store.read(keys.holder, credential):
-            return caller
-        detail = "Send a valid key as `Authorization: Bearer KEY`. An admin makes one with `broker keys create`."
-        raise BrokerError(401, "unauthenticated", detail)
+        """Also counts the request against the caller's rate limits."""
+        if credential.count(".") == 2 and (oidc := self.oidc):
+            caller = oidc.caller(await oidc.verify(credential))
+        else:
+            caller = await self._key_holder(credential)
+        if self._live.config.rate_limits:
+            scope = Scope(self._live, Actor(caller.principal, caller.groups))
+            if allowances := scope.allowances("requests_per_minute"):
+                await self._store.write(rates.take, allowances)
+        return caller
+
+    async def is_current(self, caller: Caller) -> bool:
+        """For a stream or a session, which may outlive the credential that opened it."""
+        if caller.key_id:
+            return await self._store.read(keys.is_valid, caller.key_id)
+        return caller.expires_ms is None or caller.expires_ms > clock.now_ms()
+
+    async def confirm(self, caller: Caller) -> None:
+        if not await self.is_current(caller):
+            raise BrokerError(401, "unauthenticated", NO_CREDENTIAL)
+
+    def describe(self, caller: Caller) -> CallerView:
+        standing = self._live.policy.standing(Actor(caller.principal, caller.groups))
+        roles = sorted(standing.binds - {caller.principal})
+        return CallerView(principal=caller.principal, teams=list(standing.teams), roles=roles, key_id=caller.key_id)
+
+    async def _key_holder(self, key: str) -> Caller:
+        row = await self._store.read(keys.holder, key)
+        if row is None:
+            raise BrokerError(401, "unauthenticated", NO_CREDENTIAL)
+        now = clock.now_ms()
+        if now - self._use_noted_ms.get(row["id"], 0) >= keys.LAST_USE_STEP_MS:
+            self._use_noted_ms[row["id"]] = now
+            self._store.write_behind(keys.note_use, row["id"])
+        return Caller(row["principal"], key_id=row["id"])
 
     def decide(self, caller: Caller, action: str, object: str, **facts: Any) -> Decision:
         return Scope(self._live, Actor(caller.principal, caller.groups)).decide(action, object, **facts)
@@ -37,9 +88,9 @@ class Authority:
         """Narrows rows with a `principal` and a `team` to the caller's own, and those of teams that they may read."""
         known = await self._store.read(teams.names)
         readable = [team for team in known if self.decide(caller, "read", f"{records}/{team}").allowed]
-        if not readable:
-            return Where().add("principal = ?", caller.principal)
-        if len(readable) < len(known):
-            return Where().add(f"principal = ? OR team IN ({marks(readable)})", caller.principal, *readable)
-        # A team that appears meanwhile must not slip in. The `||` keeps the planner off the index by team.
-        return Where().add(f"team || '' IN ({marks(readable)})", *readable)
+        own = ("principal = ?", "on_behalf_of = ?") if records == "tasks" else ("principal = ?",)
+        if readable and len(readable) == len(known):
+            # A team that appears meanwhile must not slip in. The `||` keeps the planner off the index by team.
+            return Where().add(f"team || '' IN ({marks(readable)})", *readable)
+        of_teams = [f"team IN ({marks(readable)})"] if readable else []
+        return Where().add(" OR ".join([*own, *of_teams]), *[caller.principal] * len(own), *readable)

@@ -49,6 +49,7 @@ class Tasks:
                 if row["status"] not in ("queued", "running") or time.monotonic() >= deadline:
                     return view(row)
                 await paused.next(min(deadline - time.monotonic(), RECHECK_S))
+                await self._authority.confirm(caller)
 
     async def page(self, caller: Caller, query: TaskQuery) -> Page[TaskView]:
         where = await self._authority.visible(caller, "tasks")
@@ -76,6 +77,8 @@ class Tasks:
                 if task["status"] in ENDED:
                     return
                 await appended.next(RECHECK_S)
+                if not await self._authority.is_current(caller):
+                    return
 
     async def cancel(self, caller: Caller, task_id: str) -> TaskView:
         """A task that has already ended stays as it is."""
@@ -110,7 +113,7 @@ class Tasks:
     async def readable(self, caller: Caller, task_id: str) -> Row:
         row = await self._store.read(_one, task_id) if task_id.isidentifier() else None
         if row and (
-            row["principal"] == caller.principal
+            caller.principal in (row["principal"], row["on_behalf_of"])
             or self._authority.decide(caller, "read", f"tasks/{row['team']}").allowed
             or self._authority.decide(caller, "admin", "tasks").allowed
         ):
@@ -174,6 +177,8 @@ def view(row: Row) -> TaskView:
         kind=row["kind"],
         title=row["title"],
         principal=row["principal"],
+        on_behalf_of=row["on_behalf_of"],
+        data=progress["data"],
         team=row["team"] or None,
         labels=terms["labels"],
         limits=AppliedLimits(

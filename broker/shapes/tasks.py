@@ -14,6 +14,7 @@ ENDED = ("succeeded", "failed", "cancelled")
 MAX_INPUT_CHARS = 4_000_000
 MAX_FILES = 2000
 MAX_LABELS = 16
+MAX_DATA_CLASSES = 32
 MAX_WAIT_S = 3600
 
 
@@ -34,6 +35,12 @@ class TaskRequest(Incoming):
     """Default: the route for the kind."""
     team: ShortText | None = None
     """Needed only by a caller in several teams."""
+    on_behalf_of: ShortText | None = None
+    """A principal. The task gets only what both may do, and counts against both."""
+    data: list[Name] = Field(default_factory=list, max_length=MAX_DATA_CLASSES)
+    """The classes of data in the request, which policy sees in `task.data`."""
+    webhook: str | None = Field(default=None, max_length=2000)
+    """An address that is sent the task when it waits and when it ends."""
     files: dict[str, str] = Field(default_factory=dict, max_length=MAX_FILES)
     """Text files for the workspace, by path."""
     workspace: WorkspaceRequest | None = None
@@ -80,6 +87,8 @@ class TaskView(Outgoing):
     kind: str
     title: str
     principal: str
+    on_behalf_of: str | None = None
+    data: list[str] = Field(default_factory=list)
     team: str | None
     labels: dict[str, str]
     limits: AppliedLimits

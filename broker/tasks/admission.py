@@ -11,7 +11,7 @@ from broker.config import Config
 from broker.config.limits import Limits
 from broker.errors import BrokerError
 from broker.executor import Json
-from broker.identity import Caller
+from broker.identity import Caller, rates
 from broker.ids import new_id
 from broker.journal import tasks
 from broker.journal.tasks import Progress, Task, Terms
@@ -19,11 +19,13 @@ from broker.ledger import audit, holds
 from broker.live import Live
 from broker.money import to_nano
 from broker.policy import Decision
+from broker.redaction import redact
 from broker.routing.router import Candidate, Router
 from broker.scope import Scope
 from broker.shapes.tasks import TaskRequest
 from broker.store import Db, Store
 from broker.tasks import workspaces
+from broker.tasks.permissions import permissions
 from broker.telemetry import traces
 
 
@@ -48,16 +50,16 @@ class Admission:
             return earlier
         parent = traces.from_headers(trace_headers or {})
         with traces.span(f"submit {request.kind}", parent, SpanKind.SERVER, {}) as span:
-            scope = Scope.of_caller(self._live, caller, request.team)
+            scope = Scope.of_caller(self._live, caller, request.team, request.on_behalf_of or "")
             task = _new_task(scope, request, traces.to_headers(traces.inside(span)), traces.trace_id(span))
             scope = Scope.of_task(self._live, task)
             span.set_attribute("gen_ai.conversation.id", task.id)
 
-            submitting = scope.decide("submit", f"kind/{request.kind}")
-            if submitting.effect == "deny":
-                await self._store.write(audit.record_decisions, "", submitting)
-                raise submitting.refusal()
-            task.progress.needs_approval = submitting.effect == "ask"
+            submitting = permissions(scope, request)
+            if denial := next((decision for decision in submitting if decision.effect == "deny"), None):
+                await self._store.write(audit.record_decisions, "", denial)
+                raise denial.refusal()
+            task.progress.needs_approval = any(decision.effect == "ask" for decision in submitting)
             if needs_workspace := bool(request.files or request.workspace):
                 await workspaces.check_request(self._store, scope, request)
             candidates = self._router.candidates(scope, request.kind, request.executor, needs_workspace)
@@ -73,7 +75,7 @@ class Admission:
         task: Task,
         payload: Json,
         key: "_Idempotency",
-        submitting: Decision,
+        submitting: list[Decision],
         candidates: list[Candidate],
     ) -> str | BrokerError:
         """Returns a refusal instead of raising it, so that its decisions stay on record."""
@@ -84,11 +86,14 @@ class Admission:
             if candidate.refusal is None:
                 candidate.refusal = holds.shortfall(db, budgets, self._router.least_cost(candidate.executor))
         task.terms.executors = [candidate.executor.name for candidate in candidates if candidate.refusal is None]
-        decisions = [submitting, *(decision for candidate in candidates for decision in candidate.decisions)]
+        decisions = [*submitting, *(decision for candidate in candidates for decision in candidate.decisions)]
         audit.record_decisions(db, task.id if task.terms.executors else "", *decisions)
         if not task.terms.executors:
             # A caller can act on a lack of money or of a program sooner than on a route that is not for them.
             return min((c.refusal for c in candidates if c.refusal), key=lambda refusal: refusal.status == 403)
+        if self._live.config.rate_limits:
+            rates.take(db, scope.allowances("tasks_per_minute"))
+            rates.occupy(db, scope.allowances("concurrent_tasks"), task.id)
         task.executor = task.terms.executors[0]
         tasks.create(db, task, payload, key.key, key.request_hash)
         return task.id
@@ -114,15 +119,18 @@ def _new_task(scope: Scope, request: TaskRequest, trace: dict[str, str], trace_i
     actor, limits = scope.actor, _limits(scope.live.config, request)
     terms = Terms(
         groups=list(actor.groups),
-        labels=request.labels,
+        labels={key: redact(value) for key, value in request.labels.items()},
         max_cost=to_nano(limits.max_cost_usd),
         max_steps=limits.max_steps,
         timeout_s=limits.timeout_s,
         executors=[],
         trace=trace,
         trace_id=trace_id,
+        on_behalf_of=actor.on_behalf_of,
+        has_webhook=bool(request.webhook),
     )
-    return Task(new_id("task"), actor.principal, actor.team, request.kind, "", terms, Progress())
+    data = sorted({*request.data, *scope.live.policy.data_classes(actor)})
+    return Task(new_id("task"), actor.principal, actor.team, request.kind, "", terms, Progress(data=data))
 
 
 def _limits(config: Config, request: TaskRequest) -> Limits:

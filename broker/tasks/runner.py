@@ -9,11 +9,12 @@ from opentelemetry import context
 
 from broker.errors import BrokerError
 from broker.executor import Failed, Json, ModelError, Parked, ProcessError, Result, Stop, TaskInfo
-from broker.journal import approvals, events, tasks
+from broker.journal import events, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Task
 from broker.ledger.queue import HoldQueue
 from broker.live import Live
+from broker.notifications import seek_approval
 from broker.routing.executors import Executor
 from broker.routing.router import Router
 from broker.sandbox.workspace import Workspace
@@ -94,7 +95,7 @@ class Runner:
             submitting = scope.decide("submit", f"kind/{task.kind}")
             if submitting.effect == "deny":
                 return Failed(submitting.reason, "denied")
-            approval = approvals.use_or_request(db, task, None, {}, str(submitting.rule), scope.wait_until_ms())
+            approval = seek_approval(db, scope, submitting, None, {})
             if approval.status == "pending":
                 return Parked("approval", {"approval_id": approval.id})
             if approval.status == "denied":

@@ -19,3 +19,6 @@ model_seconds = Histogram(
 tokens = Counter("broker_tokens", "Tokens billed", ["model", "direction"], registry=REGISTRY)
 spend = Counter("broker_spend_usd", "Money written to the ledger", ["team", "basis"], registry=REGISTRY)
 decisions = Counter("broker_policy_decisions", "Policy decisions", ["action", "effect"], registry=REGISTRY)
+reloads = Counter("broker_reloads", "Edits to the config or policy", ["result"], registry=REGISTRY)
+reload_failing = Gauge("broker_reload_failing", "1 while the files on disk are not in force", registry=REGISTRY)
+notifications = Counter("broker_notifications", "Attempts to deliver a message", ["result"], registry=REGISTRY)

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 from broker.errors import BrokerError, suggest
 from broker.executor import Json, ProcessError, ToolResult
-from broker.journal import approvals, events, tasks
+from broker.journal import events, tasks
 from broker.journal.events import EventType, NewEvent
 from broker.ledger import audit
 from broker.ledger.queue import HoldQueue
-from broker.policy import Decision
+from broker.notifications import seek_approval
+from broker.policy import SEVERITY, Decision
 from broker.sandbox.workspace import PathError
 from broker.store import Db, Store
 from broker.telemetry import traces
@@ -21,7 +22,6 @@ from broker.tools.tool import Bench, Tool, ToolError
 log = logging.getLogger(__name__)
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,200}")
-_SEVERITY = ("allow", "ask", "deny")
 UNKNOWN_OUTCOME = (
     "The broker restarted while this call ran, so its outcome is unknown. Check what it did before you repeat it."
 )
@@ -51,7 +51,7 @@ class Passage:
 
     @property
     def deciding(self) -> Decision | None:
-        return max(self.decisions, key=lambda decision: _SEVERITY.index(decision.effect), default=None)
+        return max(self.decisions, key=lambda decision: SEVERITY.index(decision.effect), default=None)
 
     @property
     def only_reads(self) -> bool:
@@ -150,9 +150,7 @@ def _clear(db: Db, passage: Passage) -> str | None:
         if scope.task is None:
             passage.refusal = f"This call needs an approval ({deciding.rule}). Submit it as a task."
         else:
-            approval = approvals.use_or_request(
-                db, scope.task, passage.name, passage.args, str(deciding.rule), scope.wait_until_ms()
-            )
+            approval = seek_approval(db, scope, deciding, passage.name, passage.args)
             if approval.status == "pending":
                 audit.record_decisions(db, scope.task_id, *passage.decisions)
                 return approval.id

@@ -1,6 +1,8 @@
 """`broker keys`. It works on the store itself, so it needs no running server and no key."""
 
 import getpass
+import re
+from typing import Annotated, Any
 
 import typer
 
@@ -9,22 +11,48 @@ from broker.cli.output import print_json, print_table, say
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
-app.add_typer(group, name="keys", help="Make, list and revoke API keys.")
+app.add_typer(group, name="keys", help="Make, list, rotate and revoke API keys.")
+
+UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 @group.command()
-def create(principal: str, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
+def create(
+    principal: str,
+    expires_in: Annotated[str | None, typer.Option(help="Such as 90d or 12h. Default: never.")] = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+    as_json: AsJson = False,
+) -> None:
     """Make a key for a person or an app. It is shown only this once."""
     from broker.config.load import load_config
     from broker.identity import keys
     from broker.store import write_once
 
-    made = write_once(load_config(config), keys.create, principal, by=_operator())
-    if as_json:
-        print_json(made)
-    else:
-        print(made["key"])
-        say(f"Made {made['id']} for {principal}. The policy says what it may do.", "dim")
+    lifetime_ms = None if expires_in is None else _duration_ms(expires_in)
+    _show_new(
+        write_once(
+            load_config(config, needs_secrets=False), keys.create, principal, by=_operator(), lifetime_ms=lifetime_ms
+        ),
+        as_json,
+    )
+
+
+@group.command()
+def rotate(
+    key_id: str,
+    grace: Annotated[str, typer.Option(help="How long the old key goes on working.")] = "1h",
+    config: ConfigFile = DEFAULT_CONFIG,
+    as_json: AsJson = False,
+) -> None:
+    """Make a key to replace another, which then expires."""
+    from broker.config.load import load_config
+    from broker.identity import keys
+    from broker.store import write_once
+
+    made = write_once(
+        load_config(config, needs_secrets=False), keys.rotate, key_id, by=_operator(), grace_ms=_duration_ms(grace)
+    )
+    _show_new(made, as_json)
 
 
 @group.command("list")
@@ -34,8 +62,8 @@ def list_keys(config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> N
     from broker.identity import keys
     from broker.store import write_once
 
-    rows = write_once(load_config(config), keys.listing)
-    print_table(rows, ("id", "principal", "created_at", "revoked_at"), as_json=as_json)
+    rows = write_once(load_config(config, needs_secrets=False), keys.listing)
+    print_table(rows, ("id", "principal", "status", "created_at", "expires_at", "last_used_at"), as_json=as_json)
 
 
 @group.command()
@@ -45,11 +73,25 @@ def revoke(key_id: str, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = F
     from broker.identity import keys
     from broker.store import write_once
 
-    write_once(load_config(config), keys.revoke, key_id, by=_operator())
+    write_once(load_config(config, needs_secrets=False), keys.revoke, key_id, by=_operator())
     if as_json:
         print_json({"id": key_id, "revoked": True})
     else:
         say(f"Revoked {key_id}.")
+
+
+def _show_new(made: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(made)
+    else:
+        print(made["key"])
+        say(f"Made {made['id']} for {made['principal']}. The policy says what it may do.", "dim")
+
+
+def _duration_ms(text: str) -> int:
+    if not (found := re.fullmatch(r"(\d{1,5}) ?([smhd])", text.strip().lower())):
+        raise typer.BadParameter(f"{text!r} is not a duration. Write a number and s, m, h or d, such as 90d.")
+    return int(found[1]) * UNIT_S[found[2]] * 1000
 
 
 def _operator() -> str:

@@ -2,6 +2,7 @@ CREATE TABLE tasks (
     id TEXT PRIMARY KEY,
     created_ms BIGINT NOT NULL,
     principal TEXT NOT NULL,
+    on_behalf_of TEXT,
     team TEXT NOT NULL,             -- empty for a caller with no team
     kind TEXT NOT NULL,
     title TEXT NOT NULL,            -- payload: the start of the input
@@ -24,6 +25,7 @@ CREATE TABLE tasks (
     woken INTEGER NOT NULL DEFAULT 0
 );
 CREATE INDEX tasks_by_principal ON tasks (principal, id);
+CREATE INDEX tasks_by_person ON tasks (on_behalf_of, id) WHERE on_behalf_of IS NOT NULL;
 CREATE INDEX tasks_by_team ON tasks (team, id);
 CREATE INDEX tasks_by_status ON tasks (status, id);
 CREATE INDEX tasks_by_expiry ON tasks (expires_ms) WHERE expires_ms IS NOT NULL;

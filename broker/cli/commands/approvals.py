@@ -1,0 +1,78 @@
+"""`broker approvals`."""
+
+import json
+from itertools import islice
+from typing import Annotated, Any
+from urllib.parse import quote
+
+import typer
+
+from broker.cli.options import AsJson
+from broker.cli.output import plain, print_json, print_table, say
+from broker.cli.remote import Remote
+
+app = typer.Typer()
+group = typer.Typer()
+app.add_typer(group, name="approvals")
+
+SUMMARY_CHARS = 80
+Reason = Annotated[str, typer.Option(help="It goes on record and, with a refusal, to the model.")]
+
+
+@group.callback(invoke_without_command=True)
+def list_approvals(
+    context: typer.Context, limit: Annotated[int, typer.Option(min=1)] = 50, as_json: AsJson = False
+) -> None:
+    """List the approvals that wait for you, or decide one."""
+    if context.invoked_subcommand is None:
+        remote = Remote()
+        found = list(islice(remote.items("/v1/approvals", limit=min(limit, 1000)), limit))
+        rows = found if as_json else [approval | {"wants": _summary(approval)} for approval in found]
+        print_table(rows, ("id", "principal", "team", "wants", "expires_at"), as_json=as_json)
+        if len(found) == limit and (pending := remote.get("/v1/approvals/count")["pending"]) > limit:
+            say(f"These are the oldest {limit} of {pending}. Raise --limit to see more.", "dim")
+
+
+@group.command()
+def show(approval_id: str, as_json: AsJson = False) -> None:
+    """Show the exact call, with a diff for an edit."""
+    approval = Remote().get(_path(approval_id))
+    if as_json:
+        print_json(approval)
+        return
+    for field in ("id", "status", "task_id", "principal", "on_behalf_of", "team", "tool", "rule", "expires_at"):
+        if approval[field]:
+            print(f"{field:<13}{plain(approval[field])}")
+    print_json(approval["args"])
+    if approval["diff"]:
+        print(plain(approval["diff"]), end="")
+
+
+@group.command()
+def approve(approval_id: str, reason: Reason = "", as_json: AsJson = False) -> None:
+    """Let this one call run."""
+    _decide(approval_id, "approve", reason, as_json)
+
+
+@group.command()
+def deny(approval_id: str, reason: Reason = "", as_json: AsJson = False) -> None:
+    """Refuse it."""
+    _decide(approval_id, "deny", reason, as_json)
+
+
+def _decide(approval_id: str, decision: str, reason: str, as_json: bool) -> None:
+    approval = Remote().post(_path(approval_id), {"decision": decision, "reason": reason})
+    if as_json:
+        print_json(approval)
+    else:
+        say(f"{approval['status'].capitalize()}: {_summary(approval)}")
+
+
+def _path(approval_id: str) -> str:
+    return f"/v1/approvals/{quote(approval_id, safe='')}"
+
+
+def _summary(approval: dict[str, Any]) -> str:
+    call = f"{approval['tool']} {json.dumps(approval['args'])}"
+    text = call if approval["tool"] else f"submit {approval['kind']}: {json.dumps(approval['title'])}"
+    return text if len(text) <= SUMMARY_CHARS else text[:SUMMARY_CHARS] + "…"

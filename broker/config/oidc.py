@@ -1,0 +1,32 @@
+"""`oidc:`."""
+
+import re
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from broker.config.base import Section
+
+
+def is_secure(url: str) -> bool:
+    return bool(re.match(r"https://\S+$|http://(localhost|127\.0\.0\.1|\[::1\])(:\d+)?(/\S*)?$", url))
+
+
+def _secure(url: str) -> str:
+    if not is_secure(url):
+        raise ValueError("give an https:// address. Plain http:// is only for loopback.")
+    return url
+
+
+Several = Annotated[list[str], BeforeValidator(lambda one: [one] if isinstance(one, str) else one), Field(min_length=1)]
+
+
+class OidcConfig(Section):
+    issuer: Annotated[str, AfterValidator(_secure)]
+    audience: Several
+    """A token must name one of these, so that one made for another service opens nothing here."""
+    subject_claim: str = "sub"
+    groups_claim: str = "groups"
+    """A claim's name, or a path with dots such as realm_access.roles."""
+    groups: dict[str, Several] = Field(default_factory=dict)
+    """The roles that each of the provider's groups gives. Any other group gives nothing."""

@@ -1,0 +1,76 @@
+"""Tells each target once when a budget passes one of its thresholds."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from broker import clock
+from broker.executor import Json
+from broker.journal import outbox
+from broker.ledger.budgets import window
+from broker.live import Live
+from broker.money import to_nano, to_usd
+from broker.store import Db, Store
+
+log = logging.getLogger(__name__)
+
+SPENT = "budget_spent"
+PAUSE_S = 1.0
+# A notice can be lost, and a reload can lower a limit.
+RECHECK_S = 30.0
+
+
+class Alert(NamedTuple):
+    account: str
+    target: str
+    allowed: int
+    percent: int
+    data: Json
+
+
+async def keep_watching(store: Store, live: Live) -> None:
+    spent = asyncio.Event()
+    store.subscribe(SPENT, lambda account: spent.set())
+    idle_s = RECHECK_S
+    while True:
+        await asyncio.sleep(PAUSE_S)
+        idle_s += PAUSE_S
+        if live.config.notifications and (spent.is_set() or idle_s >= RECHECK_S):
+            spent.clear()
+            idle_s = 0
+            try:
+                for alert in await store.report(lambda db: list(_crossed(db, live))):
+                    store.write_behind(_raise, alert)
+            except Exception:
+                log.exception("budgets could not be checked")
+
+
+def _crossed(db: Db, live: Live) -> Iterator[Alert]:
+    config, now = live.config, clock.now_ms()
+    targets = {name: t.budget_percents for name, t in config.notifications.items() if "budget.threshold" in t.topics}
+    for name, budget in config.budgets.items():
+        limit, (start_ms, _) = to_nano(budget.limit_usd), window(budget.per, budget.timezone, now)
+        for target, percents in targets.items():
+            for row in db.all(
+                "SELECT balances.*, told.allowed, told.percent FROM balances "
+                "LEFT JOIN budget_alerts told ON told.account = balances.account AND told.target = ? "
+                "WHERE budget = ? AND window_ms = ? AND spent >= ? AND spent > 0",
+                *(target, name, start_ms, limit * min(percents) // 100),
+            ):
+                allowed = limit + row["topped_up"]
+                percent = max((p for p in percents if row["spent"] * 100 >= allowed * p), default=0)
+                if percent > (row["percent"] if row["allowed"] == allowed else 0):
+                    data = {"budget": name, "member": row["member"] or None, "percent": percent}
+                    data |= {"spent_usd": to_usd(row["spent"]), "limit_usd": to_usd(allowed)}
+                    yield Alert(row["account"], target, allowed, percent, data)
+
+
+def _raise(db: Db, alert: Alert) -> None:
+    if db.run(
+        "INSERT INTO budget_alerts (account, target, allowed, percent) VALUES (?, ?, ?, ?) "
+        "ON CONFLICT (account, target) DO UPDATE SET allowed = excluded.allowed, percent = excluded.percent "
+        "WHERE budget_alerts.allowed <> excluded.allowed OR budget_alerts.percent < excluded.percent",
+        *alert[:4],
+    ):
+        outbox.add(db, alert.target, "budget.threshold", alert.data)

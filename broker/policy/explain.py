@@ -1,0 +1,114 @@
+"""Why the policy answers a question as it does."""
+
+from collections.abc import Mapping
+from datetime import UTC, datetime
+from typing import Any
+
+from broker.config import Config
+from broker.errors import BrokerError, suggest
+from broker.policy import Actor, Decision, Facts, Policy, context, hosts, names
+from broker.policy.roles import TEAM
+from broker.policy.rules import Rule
+from broker.shapes.policy import Explanation, Question, RuleFinding
+
+_READING_TOOLS = ("read_file", "search_files")
+
+
+def explain(policy: Policy, config: Config, executors: Mapping[str, Facts], question: Question) -> Explanation:
+    """`executors` has each executor's facts. Raises `BrokerError` for a question that the broker would never ask."""
+    try:
+        actor, object = _actor(policy, question), names.object(question.action, question.object)
+        if not names.can_match(question.action, object):
+            raise ValueError(f"the objects of {question.action} are {names.forms(question.action)}.")
+        usual = _usual_facts(policy, config, executors, actor, object)
+        seen = context.seen_by(question.action, object) | {"executor"}
+        facts = _laid_over({name: value for name, value in usual.items() if name in seen}, question.context)
+    except ValueError as error:
+        raise BrokerError(422, "invalid_request", f"The question cannot be asked: {error}") from None
+    decision = policy.decide(actor, question.action, object, facts)
+    considered = [
+        _finding(policy, party, rule, facts)
+        for party in policy.parties(actor)
+        for rule in policy.relevant(party, question.action, object)
+    ]
+    return Explanation(
+        effect=decision.effect,
+        reason=_reason(decision),
+        rule=str(decision.rule) if decision.rule else None,
+        role_path=_path(policy, decision.party, decision.rule) if decision.rule else [],
+        roles=sorted(policy.standing(decision.party).binds - {decision.party.principal}),
+        considered=considered,
+        version=policy.version,
+    )
+
+
+def _actor(policy: Policy, question: Question) -> Actor:
+    if not question.principal:
+        raise ValueError("name a principal.")
+    groups, team = tuple(question.groups), (question.team or "").removeprefix(TEAM)
+    teams = policy.standing(Actor(question.principal, groups)).teams
+    if team and team not in teams:
+        raise ValueError(f"{question.principal} is not in team {team!r}.")
+    if not team and len(teams) == 1 and question.action not in ("approve", "read", "admin"):
+        team = teams[0]
+    return Actor(question.principal, groups, team, question.on_behalf_of or "")
+
+
+def _usual_facts(
+    policy: Policy, config: Config, executors: Mapping[str, Facts], actor: Actor, object: str
+) -> dict[str, Any]:
+    """What a plain task would show to a condition."""
+    family, _, name = object.partition("/")
+    task = context.FIELDS["task"] | {setting: float(value) for setting, value in config.limits}
+    task |= {"kind": name if family == "kind" else "general", "team": actor.team, "principal": actor.principal}
+    task |= {"on_behalf_of": actor.on_behalf_of, "data": policy.data_classes(actor)}
+    task["max_steps"] = config.limits.max_steps
+    address, model = hosts.as_address(name), config.models.get(name)
+    tool = name if family == "tool" else ""
+    return {
+        "task": task,
+        "executor": executors.get(name, context.NO_EXECUTOR) if family == "executor" else context.NO_EXECUTOR,
+        "model": {"name": name, "provider": model.provider if model else ""},
+        "tool": {"name": tool, "effect": "reads" if tool in _READING_TOOLS else "changes"},
+        "args": {},
+        "host": {"name": name, "port": 443, "private": bool(address and hosts.is_private(address))},
+    }
+
+
+def _laid_over(facts: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    settable = set(context.NAMES) - {"caller"}
+    for name, value in given.items():
+        if name not in settable:
+            raise ValueError(f"context.{name[:100]} is not known. {suggest(name, settable)}")
+        if name == "now":
+            moment = datetime.fromisoformat(str(value)[:100])
+            facts[name] = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
+        elif isinstance(value, dict):
+            context.check_values(name, value)
+            facts[name] = {**facts.get(name, {}), **value}
+        else:
+            raise ValueError(f"context.{name} must be a map.")
+    return facts
+
+
+def _finding(policy: Policy, party: Actor, rule: Rule, facts: Facts) -> RuleFinding:
+    facts, failure = policy.with_caller(party, facts), None
+    try:
+        if rule.condition:
+            rule.condition.evaluate(facts)
+    except ValueError as error:
+        failure = str(error)
+    path, met = _path(policy, party, rule), rule.is_met(facts)
+    return RuleFinding(rule=str(rule), principal=party.principal, role_path=path, met=met, condition_error=failure)
+
+
+def _path(policy: Policy, party: Actor, rule: Rule) -> list[str]:
+    standing = policy.standing(party)
+    return policy.roles.path(party, rule.subject, standing.grants if rule.effect == "allow" else standing.binds)
+
+
+def _reason(decision: Decision) -> str:
+    if decision.effect == "deny":
+        return decision.reason
+    wish = f"{decision.party.principal} may {decision.action} {decision.object}"
+    return f"{wish}{'' if decision.allowed else ' once it is approved'} ({decision.rule})."

@@ -1,0 +1,74 @@
+"""The policy in force, questions to it, drafts of the next one, and the audit log."""
+
+import asyncio
+
+import orjson
+
+from broker import clock
+from broker.errors import BrokerError, SetupError
+from broker.identity import Caller
+from broker.live import Live
+from broker.policy import check, diff
+from broker.policy.explain import explain
+from broker.policy.load import parse_policy
+from broker.routing.router import Router
+from broker.services.authority import Authority
+from broker.shapes import Page
+from broker.shapes.policy import AuditEntry, AuditQuery, Draft, Explanation, PolicyDiff, PolicyView, Question
+from broker.store import Row, Store, Where
+
+
+class Policies:
+    def __init__(self, store: Store, live: Live, router: Router, authority: Authority) -> None:
+        self._store, self._live, self._router, self._authority = store, live, router, authority
+
+    async def in_force(self, caller: Caller) -> PolicyView:
+        await self._authority.require(caller, "admin", "policy")
+        live, policy = self._live, self._live.policy
+        return PolicyView(
+            version=policy.version,
+            loaded_at=clock.to_iso(live.loaded_ms),
+            reload_error=live.reload_error,
+            rules=len(policy.rules),
+            files=dict(policy.files),
+            warnings=await asyncio.to_thread(check.warnings, policy, live.config),
+        )
+
+    async def explain(self, caller: Caller, question: Question) -> Explanation:
+        """Everyone may ask about themselves."""
+        if question.principal not in (None, caller.principal) or question.groups or question.on_behalf_of:
+            await self._authority.require(caller, "admin", "policy")
+        if question.principal in (None, caller.principal) and not question.groups:
+            question = question.model_copy(update={"principal": caller.principal, "groups": list(caller.groups)})
+        executors = {name: executor.facts for name, executor in self._router.executors.items()}
+        return explain(self._live.policy, self._live.config, executors, question)
+
+    async def diff(self, caller: Caller, draft: Draft) -> PolicyDiff:
+        await self._authority.require(caller, "admin", "policy")
+        try:
+            policy = await asyncio.to_thread(parse_policy, draft.files)
+        except SetupError as error:
+            raise BrokerError(422, "invalid_policy", str(error)) from None
+        found = await self._store.report(diff.compare, policy, draft.start, draft.end)
+        found.warnings = await asyncio.to_thread(check.warnings, policy, self._live.config)
+        return found
+
+    async def audit(self, caller: Caller, query: AuditQuery) -> Page[AuditEntry]:
+        """Newest first. What conditions saw is left out, since it can hold a task's content."""
+        await self._authority.require(caller, "admin", "policy")
+        where = Where().add("seq < ?", query.cursor or None).add("type = ?", query.type).add("task_id = ?", query.task)
+        where.add("principal = ?", query.principal).add("action = ?", query.action).add("effect = ?", query.effect)
+        columns = "seq, at_ms, type, principal, team, task_id, action, object, effect, rule, policy, detail"
+        sql = f"SELECT {columns} FROM audit WHERE {where} ORDER BY seq DESC LIMIT ?"
+        rows = await self._store.report(lambda db: db.all(sql, *where.params, query.limit + 1))
+        items = [_entry(row) for row in rows[: query.limit]]
+        return Page(items=items, next=str(items[-1].seq) if len(rows) > query.limit else None)
+
+
+def _entry(row: Row) -> AuditEntry:
+    return AuditEntry(
+        **{name: row[name] for name in ("seq", "type", "principal", "action", "object")},
+        **{name: row[name] or None for name in ("team", "task_id", "effect", "rule", "policy")},
+        at=clock.to_iso(row["at_ms"]),
+        detail=orjson.loads(row["detail"]),
+    )
