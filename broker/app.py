@@ -38,9 +38,11 @@ from broker.services.keys import Keys
 from broker.services.notifications import Notifications
 from broker.services.policies import Policies
 from broker.services.tasks import Tasks
+from broker.shapes.playbooks import PlaybookView
 from broker.store import open_store
 from broker.tasks.admission import Admission
 from broker.tasks.dispatch import EmbeddedDispatcher
+from broker.tasks.playbooks import load_playbooks
 from broker.tasks.reloading import Reloader
 from broker.tasks.run import Plant
 from broker.tasks.runner import Runner
@@ -48,6 +50,7 @@ from broker.tasks.sweeper import keep_sweeping
 from broker.telemetry import traces
 from broker.tools.catalogue import Catalogue
 from broker.tools.gate import Gate
+from broker.tools.skills import Skill, load_skills
 
 
 @dataclass(frozen=True)
@@ -60,12 +63,24 @@ class Setup:
     policy: Policy
     models: Mapping[str, Model]
     executors: Mapping[str, Executor]
+    playbooks: Mapping[str, PlaybookView]
+    skills: Mapping[str, Skill]
 
     @classmethod
     def load(cls, path: Path) -> "Setup":
         config = load_config(path)
         files = watch.snapshot(path, config)
-        return cls(path, files, config, load_policy(config.policies), load_models(config), load_executors(config))
+        policy, models, executors = load_policy(config.policies), load_models(config), load_executors(config)
+        return cls(
+            path,
+            files,
+            config,
+            policy,
+            models,
+            executors,
+            load_playbooks(config),
+            load_skills(config.folder / "skills"),
+        )
 
 
 def put_in_force(setup: Setup, services: Services) -> None:
@@ -73,6 +88,8 @@ def put_in_force(setup: Setup, services: Services) -> None:
     services.live.replace(setup.config, setup.policy)
     services.meter.models = setup.models
     services.router.executors = setup.executors
+    services.admission.playbooks = setup.playbooks
+    services.plant.gate.catalogue.configure(setup.config, setup.skills)
 
 
 @asynccontextmanager
@@ -87,8 +104,10 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
         queue = HoldQueue(store)
         meter = Meter(store, queue, setup.models)
         stack.push_async_callback(meter.close)
-        router = Router(meter, setup.executors)
-        plant = Plant(store, meter, Gate(store, Catalogue()), cache(lambda: agent.agent_door(services)))
+        router = Router(store, meter, setup.executors)
+        admission, catalogue = Admission(store, live, router), Catalogue()
+        stack.push_async_callback(catalogue.close)
+        plant = Plant(store, meter, Gate(store, catalogue), admission, cache(lambda: agent.agent_door(services)))
         authority = Authority(store, live)
         services: Services = Services(
             store=store,
@@ -96,7 +115,7 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
             meter=meter,
             router=router,
             plant=plant,
-            admission=Admission(store, live, router),
+            admission=admission,
             authority=authority,
             tasks=Tasks(store, live, authority),
             approvals=Approvals(store, live),
@@ -105,6 +124,7 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
             notifications=Notifications(store, authority),
             books=Books(store, live, authority),
         )
+        put_in_force(setup, services)
 
         dispatcher = EmbeddedDispatcher(store, live, Runner(plant, live, router, queue).work)
         stack.push_async_callback(dispatcher.stop)

@@ -3,7 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
 from typing import Annotated, Any, Literal, Protocol
@@ -31,6 +31,8 @@ StopReason = Literal[
 # Where a confined process finds things.
 WORKSPACE = "/workspace"
 HOME = "/home/agent"
+ARTIFACTS = ".broker"
+"""The folder in the workspace where the broker keeps long results and images."""
 
 
 def _beside_config(path: Path, info: ValidationInfo) -> Path:
@@ -105,6 +107,8 @@ class Guarantees:
     """`run` can be called again after a crash without repeating an effect."""
     sandboxed: bool = False
     """It starts confined processes, so it is unavailable without a sandbox."""
+    continues_conversations: bool = False
+    """It reads `Run.earlier` and `Run.inbox`. Any other gets earlier tasks and failed checks as a part of its input."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -117,6 +121,11 @@ class TaskInfo:
     attempt: int
     resumed: bool
     """This attempt has run before: it waited, or the broker restarted."""
+    executor: str = ""
+    mode: str = "agent"
+    """`read_only` and `ask` are enforced by the gate."""
+    stream: bool = False
+    """The caller wants text as it is written."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -144,12 +153,52 @@ class ToolSpec:
     description: str
     parameters: Json
     effect: Effect
+    category: str = "other"
+    polling: bool = False
+    """Calling it again and again with the same result is its proper use."""
+
+
+@dataclass(frozen=True, slots=True)
+class Image:
+    media_type: str
+    base64: str
 
 
 @dataclass(frozen=True, slots=True)
 class ToolResult:
     text: str
     is_error: bool = False
+    changed: bool = False
+    """The broker saw the call change something."""
+    structured: Any = None
+    images: Sequence[Image] = ()
+    artifacts: Sequence[str] = ()
+    """Paths in the workspace."""
+
+    @classmethod
+    def from_json(cls, recorded: Json) -> "ToolResult":
+        return replace(cls(**recorded), images=[Image(**image) for image in recorded["images"]])
+
+
+@dataclass(frozen=True, slots=True)
+class Earlier:
+    """The ended task that this one follows."""
+
+    executor: str
+    gist: str
+    """What was asked and answered, as text."""
+    api: Api | None
+    request: Json
+    reply: Reply | None
+
+
+@dataclass(frozen=True, slots=True)
+class Child:
+    id: str
+    status: str
+    has_ended: bool
+    output: str | None
+    error: str | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -220,6 +269,13 @@ class Run(Protocol):
     async def last_call(self, purpose: str = "main") -> tuple[Json, Reply | None] | None:
         """This attempt's latest model request, and its reply if one arrived."""
 
+    async def earlier(self) -> Earlier | None: ...
+
+    async def spawn(self, key: str, request: Json) -> str:
+        """Submits a child task, once for each key, and returns its id. Park for `tasks` to wait for it."""
+
+    async def children(self, ids: Sequence[str]) -> Sequence[Child]: ...
+
     async def tools(self) -> Sequence[ToolSpec]:
         """The tools that policy could allow."""
 
@@ -237,6 +293,8 @@ class Run(Protocol):
 
     async def events(self, *types: str) -> Sequence[Event]:
         """This attempt's past events of these types."""
+
+    async def last_event(self, type: str) -> Event | None: ...
 
     async def checkpoint(self, state: Json) -> None:
         """Durably saves what a resume will need."""

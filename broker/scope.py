@@ -92,8 +92,8 @@ class Scope:
 
     def accounts(self, at_ms: int) -> list[Account]:
         """The task's own limit comes first, since running out of it is final."""
-        own = [task_account(self.task.id, self.task.terms.max_cost)] if self.task else []
-        return own + self.budgets(at_ms)
+        limits = [(self.task.id, self.task.terms.max_cost), *self.task.terms.ancestors] if self.task else []
+        return [task_account(*limit) for limit in limits] + self.budgets(at_ms)
 
     def row(self, type: RowType, basis: Basis, **columns: Any) -> LedgerRow:
         if task := self.task:

@@ -12,7 +12,8 @@ def use(provider):
 
     def use(broker, *steps, **request):
         provider.script = [*(calls(tool, args) for tool, args in steps), says("ok")]
-        return submit(broker, **request), provider.asked[-1].tool_results
+        task = submit(broker, **request)
+        return task, [text.partition("\n")[2].rpartition("\n")[0] for text in provider.asked[-1].tool_results]
 
     return use
 

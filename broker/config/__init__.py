@@ -13,7 +13,9 @@ from broker.config.models import ModelConfig, ProviderConfig
 from broker.config.notifications import TargetConfig
 from broker.config.oidc import OidcConfig
 from broker.config.rates import RateLimitConfig
-from broker.config.routes import ExecutorConfig, RouteConfig
+from broker.config.routes import ChecksConfig, ExecutorConfig, RouteConfig
+from broker.config.schedules import ScheduleConfig
+from broker.config.tools import ConnectorConfig, InstructionsConfig
 from broker.config.workspaces import EnvironmentConfig, GitCredential
 from broker.errors import suggest
 from broker.executor import ConfigPath
@@ -32,6 +34,10 @@ class Config(Section):
     executors: dict[Name, ExecutorConfig] = Field(default_factory=dict)
     routes: list[RouteConfig] = Field(default_factory=list)
     """Without any, every executor is a candidate, in the order written."""
+    checks: ChecksConfig = ChecksConfig()
+    connectors: dict[Name, ConnectorConfig] = Field(default_factory=dict)
+    instructions: InstructionsConfig = InstructionsConfig()
+    schedules: dict[Name, ScheduleConfig] = Field(default_factory=dict)
 
     budgets: dict[Name, BudgetConfig] = Field(default_factory=dict)
     tool_prices: dict[str, Usd] = Field(default_factory=dict)
@@ -68,6 +74,8 @@ class Config(Section):
         self._folder = (info.context or {}).get("folder", Path.cwd())
         for name, model in self.models.items():
             require(f"models.{name}.provider", model.provider, self.providers)
+        if self.checks.grader:
+            require("checks.grader", self.checks.grader, self.models)
         for index, route in enumerate(self.routes):
             for executor in route.executors:
                 require(f"routes.{index}.executors", executor, self.executors)

@@ -17,6 +17,7 @@ from broker.journal import events, outbox
 from broker.journal.events import EventType, NewEvent
 from broker.jsontext import dumps
 from broker.redaction import redact
+from broker.shapes.checks import Mode
 from broker.shapes.tasks import Outcome
 from broker.store import Db, Row
 
@@ -45,10 +46,23 @@ class Terms:
     max_cost: int
     max_steps: int
     timeout_s: float
-    executors: list[str]
+    executors: list[str] = field(default_factory=list)
     """The candidates, in order."""
-    trace: dict[str, str]
-    trace_id: str
+    route: list[Json] = field(default_factory=list)
+    """Why each was chosen or passed over."""
+    trace: dict[str, str] = field(default_factory=dict)
+    trace_id: str = ""
+    mode: Mode = "agent"
+    tool_lists: list[Json] = field(default_factory=list)
+    """A tool must pass the `allow` and `deny` of each."""
+    model: str | None = None
+    model_is_required: bool = False
+    repairs: int = 0
+    playbook: str | None = None
+    """Its version."""
+    teaches_routing: bool = False
+    ancestors: list[tuple[str, int]] = field(default_factory=list)
+    """The id and cost limit of its parent, and of that one's parents."""
     on_behalf_of: str = ""
     has_webhook: bool = False
 
@@ -70,6 +84,20 @@ class Progress:
     """This attempt's flat cost is paid."""
     touched_workspace: bool = False
     changed_outside: bool = False
+    ran_processes: bool = False
+    had_tool_errors: bool = False
+    has_todos: bool = False
+    model: str = ""
+    repairs: int = 0
+    answer_seq: int = 0
+    """The event with an answer that is still to be checked."""
+    spent_before: int = 0
+    active_before_ms: int = 0
+
+    def for_next_attempt(self, spent: int) -> "Progress":
+        """Attempts share the task's limits and data classes, and nothing else."""
+        used: Json = {"steps": self.steps, "active_ms": self.active_ms, "active_before_ms": self.active_ms}
+        return Progress(self.attempt + 1, data=self.data, spent_before=spent, **used)
 
 
 @dataclass(slots=True)
@@ -104,12 +132,15 @@ class Task:
 
 
 def create(db: Db, task: Task, request: Json, idempotency_key: str | None, request_hash: str | None) -> None:
-    title = redact(request["input"][: 2 * TITLE_CHARS])[:TITLE_CHARS].replace("\0", " ")
+    title = redact((request.get("input") or task.kind)[: 2 * TITLE_CHARS])[:TITLE_CHARS].replace("\0", " ")
+    parent_id = task.terms.ancestors[0][0] if task.terms.ancestors else None
     db.run(
         "INSERT INTO tasks (id, created_ms, principal, team, kind, title, executor, terms, progress, idempotency_key, "
-        "request_hash, on_behalf_of, status, last_seq) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued', 1)",
+        "request_hash, on_behalf_of, parent_id, status, last_seq) "
+        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued', 1)",
         *(task.id, clock.now_ms(), task.principal, task.team, task.kind, title, task.executor),
         *(dumps(task.terms), dumps(task.progress), idempotency_key, request_hash, task.terms.on_behalf_of or None),
+        parent_id,
     )
     events.insert(db, task.id, 1, [events.new(EventType.TASK_SUBMITTED, request)])
     teams.note(db, task.team)
@@ -149,6 +180,18 @@ def record(db: Db, task: Task, *batch: NewEvent, is_intent: bool = False) -> int
     last_seq: int = row["last_seq"]
     events.insert(db, task.id, last_seq, batch)
     return last_seq
+
+
+def record_answer(db: Db, task: Task, answer: NewEvent) -> None:
+    task.progress.answer_seq = record(db, task, answer)
+    record(db, task)
+
+
+def requeue(db: Db, task: Task, event: NewEvent) -> None:
+    """Gives the task up for another stretch, under the executor that it now names."""
+    record(db, task, event)
+    db.run("UPDATE tasks SET status = 'queued', executor = ?, epoch = epoch + 1 WHERE id = ?", task.executor, task.id)
+    db.announce(QUEUED, task.id)
 
 
 def annotate(db: Db, task_id: str, event: NewEvent) -> int:

@@ -12,6 +12,9 @@ from broker.executor import Adapter, Guarantees, Json
 from broker.money import to_nano
 from broker.sandbox import bubblewrap
 
+# A CLI agent takes 150 to 750 MB.
+MAX_RUNNING_SANDBOXED = 16
+
 
 @dataclass(frozen=True)
 class Executor:
@@ -21,6 +24,7 @@ class Executor:
     guarantees: Guarantees
     problem: str | None
     """Why it cannot take work on this machine."""
+    max_running: int | None
 
     @cached_property
     def facts(self) -> Json:
@@ -50,7 +54,8 @@ def load_executors(config: Config) -> dict[str, Executor]:
             raise SetupError(describe(error, "executors", name)) from None
         except ValueError as error:
             raise SetupError(str(error)) from None
-        executors[name] = Executor(name, entry.adapter, adapter, adapter.guarantees, _problem(adapter))
+        max_running = entry.max_running or (MAX_RUNNING_SANDBOXED if adapter.guarantees.sandboxed else None)
+        executors[name] = Executor(name, entry.adapter, adapter, adapter.guarantees, _problem(adapter), max_running)
     return executors
 
 

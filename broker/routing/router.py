@@ -1,61 +1,143 @@
 """Finds a task's candidates, and says why each was chosen or passed over."""
 
-from collections.abc import Mapping
+import random
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from broker.config.routes import RouteConfig
 from broker.errors import BrokerError, suggest
+from broker.executor import Json
+from broker.journal.tasks import Task
 from broker.meter import Meter
+from broker.meter.models import Model
 from broker.policy import Decision
+from broker.routing import ranking
+from broker.routing.capacity import Capacity
 from broker.routing.executors import Executor
+from broker.routing.health import Health
 from broker.scope import Scope
+from broker.store import Store
 
 
 @dataclass(slots=True)
 class Candidate:
     executor: Executor
+    model: Model | None
     decisions: list[Decision] = field(default_factory=list)
     refusal: BrokerError | None = None
+    reason: str = ""
+    """Why it stands where it does."""
+
+    @property
+    def least_cost(self) -> int:
+        """What has to be left in a budget for it to do anything."""
+        return (self.executor.flat_cost or 0) + (self.model.least_cost if self.model else 0)
 
 
 class Router:
-    def __init__(self, meter: Meter, executors: Mapping[str, Executor]) -> None:
+    def __init__(self, store: Store, meter: Meter, executors: Mapping[str, Executor]) -> None:
         self.executors = executors
-        self._meter = meter
+        self.health = Health()
+        self.capacity = Capacity()
+        self.chance = random.Random()
+        self._store, self._meter = store, meter
 
-    def candidates(self, scope: Scope, kind: str, named: str | None, needs_workspace: bool) -> list[Candidate]:
-        return [self.judge(scope, name, needs_workspace) for name in self._names(scope, kind, named)]
+    async def candidates(self, scope: Scope, task: Task, named: str | None, needs_workspace: bool) -> list[Candidate]:
+        """In the order in which to try them, refused ones included."""
+        candidates = []
+        for name, reason in await self._order(scope, task, named):
+            candidates.append(candidate := self.judge(scope, task, name, needs_workspace))
+            candidate.reason = reason
+        return sorted(candidates, key=self._setback)
 
-    def judge(self, scope: Scope, name: str, needs_workspace: bool) -> Candidate:
+    def judge(self, scope: Scope, task: Task, name: str, needs_workspace: bool) -> Candidate:
         executor = self.executors[name]
         actions = ("run",) if executor.guarantees.gated else ("run", "delegate")
         decisions = [scope.decide(action, f"executor/{name}", executor=executor.facts) for action in actions]
-        if model := self._meter.models.get(executor.adapter.model or ""):
-            calling = scope.decide("call", f"model/{model.info.name}", executor=executor.facts, model=model.facts)
-            if not calling.allowed:
-                decisions.append(calling)
+        model, calling = self._model(scope, task, executor)
+        if calling and not calling.allowed:
+            decisions.append(calling)
         refusal = next((decision.refusal() for decision in decisions if not decision.allowed), None)
-        if refusal is None and needs_workspace and not executor.guarantees.workspace:
-            detail = f"Executor {name!r} has no workspace, so it cannot take files. Put their text in `input`."
-            refusal = BrokerError(422, "workspace_unsupported", detail)
-        if refusal is None and executor.problem:
-            refusal = BrokerError(503, "executor_unavailable", f"Executor {name!r} is unavailable. {executor.problem}")
-        return Candidate(executor, decisions, refusal)
+        return Candidate(executor, model, decisions, refusal or _unfit(task, executor, model, needs_workspace))
 
-    def least_cost(self, executor: Executor) -> int:
-        """What has to be left in a budget for this executor to do anything."""
-        model = self._meter.models.get(executor.adapter.model or "")
-        return (executor.flat_cost or 0) + (model.least_cost if model else 0)
+    def _model(self, scope: Scope, task: Task, executor: Executor) -> tuple[Model | None, Decision | None]:
+        """The task's own choice, or else its playbook's where that is allowed, or else the executor's."""
+        usual, apis = self._meter.models.get(executor.adapter.model or ""), executor.adapter.apis
+        if usual is None:
+            return None, None
+        preferred = self._meter.models.get(task.terms.model or "")
+        speaks = preferred and set(preferred.info.apis) & set(apis or usual.info.apis)
+        for model in (preferred, usual) if preferred and speaks else (usual,):
+            calling = scope.decide("call", f"model/{model.info.name}", executor=executor.facts, model=model.facts)
+            if calling.allowed or task.terms.model_is_required:
+                break
+        return model, calling
 
-    def _names(self, scope: Scope, kind: str, named: str | None) -> list[str]:
+    async def _order(self, scope: Scope, task: Task, named: str | None) -> Sequence[tuple[str, str]]:
+        if (model := task.terms.model) and model not in self._meter.models:
+            raise BrokerError(
+                422, "unknown_model", f"There is no model {model!r}. {suggest(model, self._meter.models)}"
+            )
         if named:
             if named not in self.executors:
                 detail = f"There is no executor {named!r}. {suggest(named, self.executors)}"
                 raise BrokerError(422, "unknown_executor", detail)
-            return [named]
+            return [(named, "The request names it.")]
         routes = scope.live.config.routes
-        for route in routes:
-            if route.kind in (None, kind):
-                return route.executors
-        if routes or not self.executors:
-            raise BrokerError(422, "no_route", f"No route takes kind {kind!r}. Name an executor, or add a route.")
-        return list(self.executors)
+        if not routes and self.executors:
+            return [(name, f"It is executor {place} in the config.") for place, name in enumerate(self.executors, 1)]
+        for number, route in enumerate(routes, 1):
+            if not _takes(route, task):
+                continue
+            if route.strategy == "ordered":
+                return [(name, f"It is choice {n} of route {number}.") for n, name in enumerate(route.executors, 1)]
+            known = await self._store.read(ranking.records, task.kind)
+            return [
+                (name, f"It ranks {place} by cost per success: {known.get(name, 'not tried yet')}.")
+                for place, name in enumerate(ranking.rank(route.executors, known, self.chance), 1)
+            ]
+        raise BrokerError(422, "no_route", f"No route takes kind {task.kind!r}. Name an executor, or add a route.")
+
+    def _setback(self, candidate: Candidate) -> int:
+        name = candidate.executor.name
+        if not self.health.is_healthy(name):
+            if not self.health.is_probe_due(name):
+                candidate.reason += " Its last attempts failed, so it goes last."
+                return 2
+            candidate.reason += " Its last attempts failed, and it is due for a probe."
+        if self.capacity.is_full(candidate.executor):
+            candidate.reason += " It has no free slot, so those that have go first."
+            return 1
+        return 0
+
+
+def explain(candidates: Sequence[Candidate]) -> list[Json]:
+    steps, verdict = [], "chosen"
+    for candidate in candidates:
+        if refusal := candidate.refusal:
+            steps.append({"executor": candidate.executor.name, "verdict": "passed_over", "reason": refusal.detail})
+        else:
+            steps.append({"executor": candidate.executor.name, "verdict": verdict, "reason": candidate.reason})
+            verdict = "fallback"
+    return steps
+
+
+def _takes(route: RouteConfig, task: Task) -> bool:
+    has_data = not route.data or any(name in task.progress.data for name in route.data)
+    return route.kind in (None, task.kind) and route.labels.items() <= task.terms.labels.items() and has_data
+
+
+def _unfit(task: Task, executor: Executor, model: Model | None, needs_workspace: bool) -> BrokerError | None:
+    name, terms = f"Executor {executor.name!r}", task.terms
+    if needs_workspace and not executor.guarantees.workspace:
+        detail = f"{name} has no workspace, so it cannot take files. Put their text in `input`."
+        return BrokerError(422, "workspace_unsupported", detail)
+    if terms.tool_lists and not executor.guarantees.gated:
+        return BrokerError(
+            422, "gate_needed", f"{name} is not gated, so it cannot keep to the task's `tools` or `mode`."
+        )
+    if terms.model_is_required and (model is None or model.info.name != terms.model):
+        return BrokerError(422, "model_unsupported", f"{name} cannot work with model {terms.model!r}.")
+    if executor.problem:
+        return BrokerError(503, "executor_unavailable", f"{name} is unavailable. {executor.problem}")
+    return None

@@ -22,13 +22,22 @@ from broker.shapes import NumberedPageQuery, Page, PageQuery
 from broker.shapes.tasks import ENDED, AppliedLimits, EventView, FileView, TaskQuery, TaskView
 from broker.store import Db, Row, Store, Where
 from broker.tasks import endings
-from broker.tasks.stops import CANCELLED
 
 # A notice can be lost, so a waiter also looks for itself now and then.
 RECHECK_S = 5.0
 CANCEL_WAIT_S = 10.0
 STREAM_PAGE = 200
 
+_FROM_RESULT = (
+    "output",
+    "error",
+    "detail",
+    "parsed_output",
+    "checks",
+    "changed_files",
+    "unresolved_errors",
+    "next_steps",
+)
 _VIEW = """
 SELECT tasks.*, balances.spent, events.data AS latest FROM tasks
 LEFT JOIN balances ON balances.account = tasks.id
@@ -54,6 +63,7 @@ class Tasks:
     async def page(self, caller: Caller, query: TaskQuery) -> Page[TaskView]:
         where = await self._authority.visible(caller, "tasks")
         where.add("id < ?", query.cursor).add("status = ?", query.status).add("team = ?", query.team)
+        where.add("parent_id = ?", query.parent)
         rows = await self._store.report(_newest, where, query.limit + 1)
         items = [view(row) for row in rows[: query.limit]]
         return Page(items=items, next=items[-1].id if len(rows) > query.limit else None)
@@ -135,10 +145,7 @@ class Tasks:
         if row is None or row["status"] in ENDED:
             return
         audit.record_admin(db, caller.principal, "tasks.cancel", task_id, {})
-        if row["status"] == "running":
-            tasks.ask_to_cancel(db, task_id)
-        else:
-            endings.end_idle(db, self._live, row, CANCELLED)
+        endings.cancel(db, self._live, row)
 
 
 def _deliver(db: Db, caller: Caller, task_id: str, text: str) -> None:
@@ -167,9 +174,12 @@ def view(row: Row) -> TaskView:
         waiting=latest if row["waiting_for"] else None,
         outcome=row["outcome"],
         stop_reason=row["stop_reason"],
-        output=result.get("output"),
-        error=result.get("error"),
-        detail=result.get("detail", {}),
+        **{name: result[name] for name in _FROM_RESULT if name in result},
+        feedback=row["feedback"] and orjson.loads(row["feedback"]),
+        route=terms["route"],
+        model=progress["model"] or None,
+        playbook_version=terms["playbook"],
+        parent_id=row["parent_id"],
         cost_usd=to_usd(row["spent"] or 0),
         steps=progress["steps"],
         executor=row["executor"],

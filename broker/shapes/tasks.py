@@ -5,11 +5,15 @@ from pydantic import Field
 from broker.executor import StopReason, WaitingFor
 from broker.money import Usd
 from broker.shapes import Incoming, Name, Outgoing, PageQuery, ShortText, UsdText
+from broker.shapes.checks import MAX_CHECKS, MAX_REPAIRS, Check, CheckResult, Mode, ToolLists
+from broker.shapes.outcomes import FeedbackView, RouteStep
 from broker.shapes.workspaces import WorkspaceRequest
 
 Status = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
 Outcome = Literal["verified", "unverified", "rejected"]
 ENDED = ("succeeded", "failed", "cancelled")
+
+FieldValue = str | bool | int | float
 
 MAX_INPUT_CHARS = 4_000_000
 MAX_FILES = 2000
@@ -29,8 +33,11 @@ class TaskLimits(Incoming):
 
 
 class TaskRequest(Incoming):
-    input: str = Field(min_length=1, max_length=MAX_INPUT_CHARS)
+    input: str = Field(default="", max_length=MAX_INPUT_CHARS)
+    """What to do. It may be left out for a kind that has a playbook."""
     kind: Name = "general"
+    fields: dict[Name, FieldValue] = Field(default_factory=dict, max_length=100)
+    """The playbook's fields."""
     executor: Name | None = None
     """Default: the route for the kind."""
     team: ShortText | None = None
@@ -46,6 +53,18 @@ class TaskRequest(Incoming):
     workspace: WorkspaceRequest | None = None
     labels: dict[Name, ShortText] = Field(default_factory=dict, max_length=MAX_LABELS)
     limits: TaskLimits = TaskLimits()
+    checks: list[Check] = Field(default_factory=list, max_length=MAX_CHECKS)
+    repairs: int | None = Field(default=None, ge=0, le=MAX_REPAIRS)
+    """How often a failed check goes back to the agent before the next executor is tried."""
+    model: Name | None = None
+    """Default: the playbook's, or the executor's."""
+    mode: Mode = "agent"
+    """`read_only` allows only tools that change nothing, and `ask` no tools at all."""
+    tools: ToolLists | None = None
+    stream: bool = False
+    """Have the loop write its text as `model.text` events while the model produces it."""
+    follows: ShortText | None = None
+    """An ended task of yours, whose conversation and workspace this one goes on with."""
 
 
 class WaitQuery(Incoming):
@@ -55,6 +74,7 @@ class WaitQuery(Incoming):
 
 class TaskQuery(PageQuery):
     status: Status | None = None
+    parent: ShortText | None = None
     team: ShortText | None = None
 
 
@@ -80,7 +100,20 @@ class TaskView(Outgoing):
     error: str | None = None
     detail: dict[str, Any] = Field(default_factory=dict)
     """What the executor adds to its result."""
+    parsed_output: Any = None
+    """The output as JSON, if it passed a `json_schema` check."""
+    checks: list[CheckResult] = Field(default_factory=list)
+    changed_files: list[str] = Field(default_factory=list)
+    unresolved_errors: list[dict[str, str]] = Field(default_factory=list)
+    """Tool calls that failed and never succeeded afterwards."""
+    next_steps: list[str] = Field(default_factory=list)
+    feedback: FeedbackView | None
+    route: list[RouteStep]
+    model: str | None
+    playbook_version: str | None
+    parent_id: str | None
     cost_usd: UsdText
+    """Includes its child tasks."""
     steps: int
     executor: str
     attempt: int

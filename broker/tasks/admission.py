@@ -2,35 +2,52 @@
 
 import hashlib
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import orjson
 from opentelemetry.trace import SpanKind
 
 from broker import clock
-from broker.config import Config
-from broker.config.limits import Limits
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.identity import Caller, rates
-from broker.ids import new_id
 from broker.journal import tasks
-from broker.journal.tasks import Progress, Task, Terms
+from broker.journal.tasks import Task
 from broker.ledger import audit, holds
 from broker.live import Live
-from broker.money import to_nano
 from broker.policy import Decision
-from broker.redaction import redact
-from broker.routing.router import Candidate, Router
+from broker.routing.router import Candidate, Router, explain
 from broker.scope import Scope
+from broker.shapes.playbooks import PlaybookView
 from broker.shapes.tasks import TaskRequest
 from broker.store import Db, Store
-from broker.tasks import workspaces
+from broker.tasks import drafting, lineage, workspaces
 from broker.tasks.permissions import permissions
 from broker.telemetry import traces
 
 
+@dataclass(slots=True)
+class Plan:
+    """A task that policy and routing have judged, and that is not yet stored."""
+
+    scope: Scope
+    task: Task
+    payload: Json
+    submitting: list[Decision]
+    candidates: list[Candidate]
+
+    def settle_route(self, db: Db) -> None:
+        """Passes over what the budgets cannot pay for."""
+        budgets, terms = self.scope.budgets(clock.now_ms()), self.task.terms
+        for candidate in self.candidates:
+            candidate.refusal = candidate.refusal or holds.shortfall(db, budgets, candidate.least_cost)
+        terms.executors = [candidate.executor.name for candidate in self.candidates if candidate.refusal is None]
+        terms.route = explain(self.candidates)
+
+
 class Admission:
     def __init__(self, store: Store, live: Live, router: Router) -> None:
+        self.playbooks: Mapping[str, PlaybookView] = {}
         self._store = store
         self._live = live
         self._router = router
@@ -42,60 +59,68 @@ class Admission:
         *,
         idempotency_key: str | None = None,
         trace_headers: Mapping[str, str] | None = None,
+        parent: Task | None = None,
     ) -> str:
         """Returns the task's id once it is durable. Raises `BrokerError`."""
         payload = request.model_dump(mode="json", exclude_defaults=True)
         key = _Idempotency(caller.principal, idempotency_key, payload)
         if idempotency_key and (earlier := await self._store.read(key.earlier_task)):
             return earlier
-        parent = traces.from_headers(trace_headers or {})
-        with traces.span(f"submit {request.kind}", parent, SpanKind.SERVER, {}) as span:
-            scope = Scope.of_caller(self._live, caller, request.team, request.on_behalf_of or "")
-            task = _new_task(scope, request, traces.to_headers(traces.inside(span)), traces.trace_id(span))
-            scope = Scope.of_task(self._live, task)
-            span.set_attribute("gen_ai.conversation.id", task.id)
-
-            submitting = permissions(scope, request)
-            if denial := next((decision for decision in submitting if decision.effect == "deny"), None):
-                await self._store.write(audit.record_decisions, "", denial)
-                raise denial.refusal()
-            task.progress.needs_approval = any(decision.effect == "ask" for decision in submitting)
-            if needs_workspace := bool(request.files or request.workspace):
-                await workspaces.check_request(self._store, scope, request)
-            candidates = self._router.candidates(scope, request.kind, request.executor, needs_workspace)
-            result = await self._store.write(self._accept, scope, task, payload, key, submitting, candidates)
+        trace = traces.from_headers(trace_headers or {})
+        with traces.span(f"submit {request.kind}", trace, SpanKind.SERVER, {}) as span:
+            plan = await self._plan(caller, request, payload, parent)
+            terms = plan.task.terms
+            terms.trace, terms.trace_id = traces.to_headers(traces.inside(span)), traces.trace_id(span)
+            span.set_attribute("gen_ai.conversation.id", plan.task.id)
+            result = await self._store.write(self._accept, plan, key, parent)
             if isinstance(result, BrokerError):
                 raise result
+            if result == plan.task.id:
+                self._router.health.chosen(plan.task.executor)
             return result
 
-    def _accept(
-        self,
-        db: Db,
-        scope: Scope,
-        task: Task,
-        payload: Json,
-        key: "_Idempotency",
-        submitting: list[Decision],
-        candidates: list[Candidate],
-    ) -> str | BrokerError:
+    async def preview(self, caller: Caller, request: TaskRequest) -> Task:
+        """The task that the request would make, with its route. Nothing runs."""
+        plan = await self._plan(caller, request, request.model_dump(mode="json", exclude_defaults=True), None)
+        await self._store.read(plan.settle_route)
+        return plan.task
+
+    async def _plan(self, caller: Caller, request: TaskRequest, payload: Json, parent: Task | None) -> Plan:
+        asking = Scope.of_caller(self._live, caller, request.team, request.on_behalf_of or "")
+        task = drafting.draft(asking, request, payload, self.playbooks)
+        if parent:
+            lineage.adopt(task, parent)
+        if request.follows:
+            await self._store.report(lineage.follow, task, request.follows, payload)
+        scope = Scope.of_task(self._live, task)
+        submitting = permissions(scope, request)
+        if denial := next((decision for decision in submitting if decision.effect == "deny"), None):
+            await self._store.write(audit.record_decisions, "", denial)
+            raise denial.refusal()
+        task.progress.needs_approval = any(decision.effect == "ask" for decision in submitting)
+        if needs_workspace := drafting.needs_workspace(payload):
+            await workspaces.check_request(self._store, scope, request)
+        candidates = await self._router.candidates(scope, task, request.executor, needs_workspace)
+        return Plan(scope, task, payload, submitting, candidates)
+
+    def _accept(self, db: Db, plan: Plan, key: "_Idempotency", parent: Task | None) -> str | BrokerError:
         """Returns a refusal instead of raising it, so that its decisions stay on record."""
         if earlier := key.earlier_task(db):
             return earlier
-        budgets = scope.budgets(clock.now_ms())
-        for candidate in candidates:
-            if candidate.refusal is None:
-                candidate.refusal = holds.shortfall(db, budgets, self._router.least_cost(candidate.executor))
-        task.terms.executors = [candidate.executor.name for candidate in candidates if candidate.refusal is None]
-        decisions = [*submitting, *(decision for candidate in candidates for decision in candidate.decisions)]
+        plan.settle_route(db)
+        task, candidates = plan.task, plan.candidates
+        decisions = [*plan.submitting, *(decision for candidate in candidates for decision in candidate.decisions)]
         audit.record_decisions(db, task.id if task.terms.executors else "", *decisions)
         if not task.terms.executors:
             # A caller can act on a lack of money or of a program sooner than on a route that is not for them.
             return min((c.refusal for c in candidates if c.refusal), key=lambda refusal: refusal.status == 403)
         if self._live.config.rate_limits:
-            rates.take(db, scope.allowances("tasks_per_minute"))
-            rates.occupy(db, scope.allowances("concurrent_tasks"), task.id)
+            rates.take(db, plan.scope.allowances("tasks_per_minute"))
+            rates.occupy(db, plan.scope.allowances("concurrent_tasks"), task.id)
+        if parent:
+            lineage.record_birth(db, task, parent)
         task.executor = task.terms.executors[0]
-        tasks.create(db, task, payload, key.key, key.request_hash)
+        tasks.create(db, task, plan.payload, key.key, key.request_hash)
         return task.id
 
 
@@ -113,30 +138,3 @@ class _Idempotency:
             detail = "This Idempotency-Key was used with a different request. Use a new key for new work."
             raise BrokerError(422, "idempotency_key_reused", detail)
         return row["id"] if row else None
-
-
-def _new_task(scope: Scope, request: TaskRequest, trace: dict[str, str], trace_id: str) -> Task:
-    actor, limits = scope.actor, _limits(scope.live.config, request)
-    terms = Terms(
-        groups=list(actor.groups),
-        labels={key: redact(value) for key, value in request.labels.items()},
-        max_cost=to_nano(limits.max_cost_usd),
-        max_steps=limits.max_steps,
-        timeout_s=limits.timeout_s,
-        executors=[],
-        trace=trace,
-        trace_id=trace_id,
-        on_behalf_of=actor.on_behalf_of,
-        has_webhook=bool(request.webhook),
-    )
-    data = sorted({*request.data, *scope.live.policy.data_classes(actor)})
-    return Task(new_id("task"), actor.principal, actor.team, request.kind, "", terms, Progress(data=data))
-
-
-def _limits(config: Config, request: TaskRequest) -> Limits:
-    asked = request.limits.model_dump(exclude_none=True)
-    for name, value in asked.items():
-        if value > (ceiling := getattr(config.max_limits, name)):
-            detail = f"limits.{name} may be {ceiling} at most. Lower it, or have an admin raise max_limits.{name}."
-            raise BrokerError(422, "limit_too_high", detail)
-    return config.limits.model_copy(update=asked) if asked else config.limits

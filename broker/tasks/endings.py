@@ -1,19 +1,51 @@
-"""How an attempt ends: its one outcome row, written with the task's status."""
+"""How an attempt ends: one outcome row, written with the task's next status. That is its end, or the next executor."""
 
 import logging
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
 
 from broker.executor import Done, Failed, Json, StopReason
-from broker.journal import approvals, tasks
+from broker.journal import approvals, events, tasks
+from broker.journal.events import EventType
 from broker.journal.tasks import Task
 from broker.jsontext import dumps
 from broker.ledger import holds, rows
 from broker.live import Live
+from broker.money import to_usd
+from broker.routing import outcomes, ranking
 from broker.scope import Scope
-from broker.shapes.tasks import Outcome
+from broker.shapes.checks import CheckResult
+from broker.shapes.tasks import ENDED, Outcome
 from broker.store import Db, Row
+from broker.tasks import debrief
+from broker.tasks.stops import CANCELLED
 from broker.telemetry import metrics
 
 log = logging.getLogger(__name__)
+
+FALLS_BACK: tuple[StopReason, ...] = ("error", "stuck", "check_failed", "interrupted")
+# These say something of the executor. A cancel, a denial or a wait that expired does not.
+TEACHES: tuple[StopReason, ...] = ("done", "max_cost", "max_steps", "timeout", *FALLS_BACK)
+MOST_CHANGES_LISTED = 200
+
+
+@dataclass(slots=True)
+class Ending:
+    result: Done | Failed
+    outcome: Outcome | None = None
+    checks: Sequence[CheckResult] = ()
+    output: str | None = None
+    """Also for work that was rejected, so that a person can see it."""
+    parsed: Any = None
+    changed: Sequence[str] = ()
+    planned_steps: Sequence[str] = ()
+    is_final: bool = False
+    """Another executor would fare no better."""
+
+    @property
+    def stop_reason(self) -> StopReason:
+        return "done" if isinstance(self.result, Done) else self.result.stop_reason
 
 
 def take_over(db: Db, row: Row) -> Task:
@@ -25,30 +57,76 @@ def take_over(db: Db, row: Row) -> Task:
 
 def end_idle(db: Db, live: Live, row: Row, failed: Failed) -> None:
     """Ends a task that nobody is working on."""
-    task = take_over(db, row)
-    end(db, Scope.of_task(live, task), task, failed)
+    # The end of its parent may have ended it since the row was read.
+    if (current := tasks.find(db, row["id"])) and current["status"] not in ENDED:
+        task = take_over(db, current)
+        end(db, Scope.of_task(live, task), task, Ending(failed, is_final=True))
 
 
-def end(db: Db, scope: Scope, task: Task, result: Done | Failed) -> None:
-    stop_reason: StopReason
-    outcome: Outcome | None
-    shown: Json
-    if isinstance(result, Done):
-        stop_reason, outcome, shown = "done", "unverified", {"output": result.output}
+def cancel(db: Db, live: Live, row: Row) -> None:
+    if row["status"] == "running":
+        tasks.ask_to_cancel(db, row["id"])
     else:
-        stop_reason, outcome, shown = result.stop_reason, None, {"error": result.error}
-    duration_ms = task.count_time()
-    detail = dumps({"duration_ms": duration_ms})
-    rows.append(db, scope.row("outcome", "metered", outcome=outcome or "", stop_reason=stop_reason, detail=detail))
-    approvals.close_all(db, task.id)
-    tasks.end(db, task, stop_reason, outcome, shown | {"detail": result.detail})
+        end_idle(db, live, row, CANCELLED)
 
-    metrics.attempts.labels(task.executor, stop_reason, outcome or "").inc()
-    metrics.attempt_seconds.labels(task.executor).observe(duration_ms / 1000)
-    fields = {
-        "task_id": task.id,
-        "trace_id": task.terms.trace_id,
-        "executor": task.executor,
-        "stop_reason": stop_reason,
+
+def end(db: Db, scope: Scope, task: Task, ending: Ending) -> None:
+    spent = _write_outcome(db, scope, task, ending)
+    approvals.close_all(db, task.id)
+    result = ending.result
+    shown: Json = {
+        "output": ending.output,
+        "error": result.error if isinstance(result, Failed) else None,
+        "detail": result.detail,
+        "checks": [check.model_dump() for check in ending.checks],
     }
-    log.info("attempt ended", extra=fields)
+    progress, following = task.progress, task.terms.executors[task.progress.attempt :]
+    if following and ending.stop_reason in FALLS_BACK and not (ending.is_final or progress.changed_outside):
+        verdict = {"stop_reason": ending.stop_reason, "outcome": ending.outcome, "next_executor": following[0]}
+        task.executor, task.progress = following[0], progress.for_next_attempt(spent)
+        tasks.requeue(db, task, events.new(EventType.ATTEMPT_ENDED, shown | verdict))
+        return
+    errors = debrief.unresolved_errors(db, task)
+    shown |= {
+        "parsed_output": ending.parsed,
+        "changed_files": ending.changed[:MOST_CHANGES_LISTED],
+        "unresolved_errors": errors,
+        "next_steps": debrief.next_steps(db, task, ending.stop_reason, ending.changed, errors, ending.planned_steps),
+    }
+    tasks.end(db, task, ending.stop_reason, ending.outcome, shown)
+    _tell_family(db, scope.live, task)
+
+
+def _write_outcome(db: Db, scope: Scope, task: Task, ending: Ending) -> int:
+    """Returns all that the task has spent."""
+    progress, stop_reason, outcome = task.progress, ending.stop_reason, ending.outcome or ""
+    balance = db.one("SELECT spent FROM balances WHERE account = ?", task.id)
+    spent: int = balance["spent"] if balance else 0
+    cost, duration_ms = spent - progress.spent_before, task.count_time() - progress.active_before_ms
+    detail = {"duration_ms": duration_ms, "attempt_cost_usd": to_usd(cost), "playbook": task.terms.playbook}
+    if any(check.model_judged for check in ending.checks):
+        detail["model_judged"] = True
+    row = scope.row("outcome", "metered", model=progress.model, outcome=outcome, stop_reason=stop_reason)
+    rows.append(db, row._replace(detail=dumps(detail)))
+
+    amounts = {"cost": cost, "failed_cost": 0 if stop_reason == "done" else cost}
+    if stop_reason != "cancelled":
+        amounts |= {"attempts": 1, "duration_ms": duration_ms} | ({outcome: 1} if outcome else {})
+    outcomes.add(db, task, row.at_ms, amounts)
+    # An attempt that cost nothing and failed never ran, and would make a dead executor look cheap.
+    if task.terms.teaches_routing and stop_reason in TEACHES and (outcome or (cost and not ending.is_final)):
+        ranking.learn(db, task.kind, task.executor, cost, outcome == "verified")
+
+    metrics.attempts.labels(task.executor, stop_reason, outcome).inc()
+    metrics.attempt_seconds.labels(task.executor).observe(duration_ms / 1000)
+    ids = {"task_id": task.id, "trace_id": task.terms.trace_id}
+    log.info("attempt ended", extra=ids | {"executor": task.executor, "stop_reason": stop_reason})
+    return spent
+
+
+def _tell_family(db: Db, live: Live, task: Task) -> None:
+    if task.terms.ancestors:
+        tasks.wake(db, task.terms.ancestors[0][0])
+    if task.progress.changed_outside:
+        for child in db.all("SELECT * FROM tasks WHERE parent_id = ? AND ended_ms IS NULL", task.id):
+            cancel(db, live, child)

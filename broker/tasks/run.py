@@ -4,15 +4,19 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from broker.errors import BrokerError
+from pydantic import ValidationError
+
+from broker.errors import BrokerError, describe
 from broker.executor import (
     Access,
     Api,
+    Child,
+    Earlier,
     Event,
     Failed,
     Hook,
@@ -27,9 +31,9 @@ from broker.executor import (
     ToolResult,
     ToolSpec,
 )
-from broker.identity import digest, new_credential
+from broker.identity import Caller, digest, new_credential
 from broker.ids import new_id
-from broker.journal import conversation, events, tasks
+from broker.journal import events, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Task
 from broker.meter import Answer, Meter
@@ -38,9 +42,12 @@ from broker.routing.executors import Executor
 from broker.sandbox.process import Door
 from broker.sandbox.workspace import Workspace
 from broker.scope import Scope
+from broker.shapes.tasks import TaskRequest
 from broker.store import Store, StoreUnavailable
-from broker.tasks import workspaces
+from broker.tasks import lineage, workspaces
+from broker.tasks.admission import Admission
 from broker.tasks.brake import Brake
+from broker.tasks.live_text import LiveText
 from broker.tasks.stops import stop_for
 from broker.telemetry import traces
 from broker.tools.gate import ApprovalNeeded, Gate
@@ -65,6 +72,7 @@ class Plant:
     store: Store
     meter: Meter
     gate: Gate
+    admission: Admission
     agent_door: Callable[[], Door]
     """Serves the meter and the gate inside a sandbox."""
     by_token: dict[str, "TaskRun"] = field(default_factory=dict)
@@ -83,6 +91,7 @@ class TaskRun:
         task: TaskInfo,
         brake: Brake,
         files: Workspace,
+        follows: str | None,
     ) -> None:
         self.task = task
         self.scope = scope
@@ -90,13 +99,13 @@ class TaskRun:
         self.outage: StoreUnavailable | None = None
         """Set if the store failed. The stretch is then given up like a crash, whatever the adapter made of it."""
         self._plant, self._store, self._record, self._brake = plant, plant.store, record, brake
-        self._files = files
-        self._bench = Bench(scope, self._files, self._confine)
+        self._files, self._follows = files, follows
+        self.bench = Bench(plant.store, scope, self._files, self._confine, self)
         self._access: Access | None = None
         self._results: dict[str, ToolResult | None] | None = None if task.resumed else {}
         self._calls: set[asyncio.Task[Any]] = set()
         self._hook: Hook | None = None
-        self._exit = AsyncExitStack()
+        self._exit = self.bench.resources
         self._woken = self._exit.enter_context(plant.store.watch(tasks.WOKEN, record.id))
         self._woken.set()
 
@@ -118,21 +127,26 @@ class TaskRun:
         return traces.to_headers(self.scope.trace)
 
     def model_info(self, name: str | None = None) -> ModelInfo:
-        return self._plant.meter.find(name or self.executor.adapter.model).info
+        return self._plant.meter.find(name or self._record.progress.model).info
 
     async def model(self, request: Json, purpose: str = "main", *, api: Api | None = None) -> Reply:
+        text = LiveText(self._store, self._record)
         try:
             with self._stopping():
-                model = self._plant.meter.find(request.get("model") or self.executor.adapter.model)
+                model = self._plant.meter.find(request.get("model") or self._record.progress.model)
                 api = api or model.info.apis[0]
-                answer = await self._plant.meter.call(self.scope, model, api, request, purpose=purpose)
+                answer = await self._plant.meter.call(
+                    self.scope, model, api, request, purpose=purpose, on_text=text.add
+                )
         except BrokerError as error:
             raise ModelError(error.status, error.code, error.detail) from error
+        finally:
+            text.close()
         return Reply(answer.call_id, answer.body)
 
     async def serve_model(self, api: Api, request: Json, headers: Mapping[str, str], sink: Sink | None) -> Answer:
         """A call that the agent makes over HTTP with its task token. A model that is not ours means the executor's."""
-        model = self._plant.meter.find(request.get("model"), self.executor.adapter.model)
+        model = self._plant.meter.find(request.get("model"), self._record.progress.model)
         call = asyncio.create_task(self._plant.meter.call(self.scope, model, api, request, headers=headers, sink=sink))
         self._calls.add(call)
         call.add_done_callback(self._calls.discard)
@@ -143,14 +157,28 @@ class TaskRun:
             raise
 
     async def last_call(self, purpose: str = "main") -> tuple[Json, Reply | None] | None:
-        requested = await self.events(EventType.MODEL_REQUESTED) if self.task.resumed else ()
-        last = next((event for event in reversed(requested) if event.data["purpose"] == purpose), None)
-        if last is None:
-            return None
-        call_id = last.data["call_id"]
-        replied = await self._store.report(events.of_types, self.task.id, last.seq, [EventType.MODEL_REPLIED])
-        replies = (Reply(call_id, event.data["reply"]) for event in replied if event.data["call_id"] == call_id)
-        return conversation.rebuild(requested, call_id), next(replies, None)
+        after = self._record.progress.attempt_seq
+        last = await self._store.report(lineage.last_call, self.task.id, after, purpose) if self.task.resumed else None
+        return last[1:] if last else None
+
+    async def earlier(self) -> Earlier | None:
+        return await self._store.report(lineage.earlier, self._follows) if self._follows else None
+
+    async def spawn(self, key: str, request: Json) -> str:
+        parent = self._record
+        inherited: Json = {"team": parent.team or None, "labels": parent.terms.labels}
+        inherited["on_behalf_of"] = parent.terms.on_behalf_of or None
+        try:
+            child = TaskRequest.model_validate(request | inherited)
+        except ValidationError as error:
+            raise BrokerError(422, "invalid_request", describe(error)) from None
+        caller = Caller(parent.principal, tuple(parent.terms.groups))
+        return await self._plant.admission.submit(
+            caller, child, idempotency_key=f"{parent.id}/{key}", trace_headers=self.trace_headers, parent=parent
+        )
+
+    async def children(self, ids: Sequence[str]) -> Sequence[Child]:
+        return await self._store.read(lineage.children, self._record, ids)
 
     async def tools(self) -> Sequence[ToolSpec]:
         return await self._plant.gate.catalogue.offered(self.scope)
@@ -160,12 +188,12 @@ class TaskRun:
         if result := results.get(call_id):
             return result
         with self._stopping():
-            result = await self._plant.gate.call(self._bench, call_id, tool, args, interrupted=call_id in results)
+            result = await self._plant.gate.call(self.bench, call_id, tool, args, interrupted=call_id in results)
         results[call_id] = result
         return result
 
     async def authorize(self, call_id: str, tool: str, args: Json) -> str | None:
-        return await self._patiently(lambda: self._plant.gate.authorize(self._bench, call_id, tool, args))
+        return await self._patiently(lambda: self._plant.gate.authorize(self.bench, call_id, tool, args))
 
     async def served_tools(self) -> list[ToolSpec]:
         """An agent with no workspace has no use for the tools that work in one."""
@@ -175,7 +203,7 @@ class TaskRun:
     async def serve_tool(self, tool: str, args: Json) -> ToolResult:
         """A call that the agent makes over MCP with its task token."""
         call_id = new_id("call")
-        return await self._serve(self._patiently(lambda: self._plant.gate.call(self._bench, call_id, tool, args)))
+        return await self._serve(self._patiently(lambda: self._plant.gate.call(self.bench, call_id, tool, args)))
 
     async def serve_hook(self, body: Json) -> Json:
         if self._hook is None:
@@ -184,7 +212,7 @@ class TaskRun:
 
     async def report(self, call_id: str, result: ToolResult) -> None:
         with self._stopping():
-            await self._plant.gate.report(self._bench, call_id, result)
+            await self._plant.gate.report(self.bench, call_id, result)
 
     async def emit(self, type: str, data: Json) -> None:
         if type.startswith(events.RESERVED) or not type.replace(".", "_").isidentifier():
@@ -197,9 +225,11 @@ class TaskRun:
     async def checkpoint(self, state: Json) -> None:
         await self._append(EventType.ATTEMPT_CHECKPOINT, state)
 
+    async def last_event(self, type: str) -> Event | None:
+        return await self._store.read(events.latest, self.task.id, self._record.progress.attempt_seq, type)
+
     async def last_checkpoint(self) -> Json | None:
-        after = self._record.progress.attempt_seq
-        event = await self._store.read(events.latest, self.task.id, after, EventType.ATTEMPT_CHECKPOINT)
+        event = await self.last_event(EventType.ATTEMPT_CHECKPOINT)
         return event.data if event else None
 
     async def inbox(self) -> Sequence[str]:
@@ -210,7 +240,7 @@ class TaskRun:
         messages = await self._store.read(events.of_types, self.task.id, progress.inbox_seq, [EventType.TASK_MESSAGE])
         if messages:
             progress.inbox_seq = messages[-1].seq
-        return [message.data["text"] for message in messages]
+        return [message.data["text"] for message in messages if message.data.get("attempt") in (None, progress.attempt)]
 
     @asynccontextmanager
     async def process(
@@ -223,7 +253,7 @@ class TaskRun:
         masked: Sequence[str] = (),
         hook: Hook | None = None,
     ) -> AsyncIterator[Process]:
-        self._record.progress.touched_workspace = True
+        self._record.progress.touched_workspace = self._record.progress.ran_processes = True
         with self._stopping():
             await self._store.write(tasks.record, self._record, is_intent=True)
         self._files.home.mkdir(parents=True, exist_ok=True)
@@ -293,7 +323,7 @@ class TaskRun:
         """None stands for a call that has an intent and no result."""
         if self._results is None:
             self._results = {
-                event.data["call_id"]: ToolResult(**event.data["result"]) if "result" in event.data else None
+                event.data["call_id"]: ToolResult.from_json(event.data["result"]) if "result" in event.data else None
                 for event in await self.events(EventType.TOOL_REQUESTED, EventType.TOOL_FINISHED)
             }
         return self._results
@@ -305,6 +335,9 @@ class TaskRun:
             raise Stop(self._brake.result)
         try:
             yield
+        except Stop as stop:
+            self._brake.pull(stop.result, EXIT_GRACE_S)
+            raise
         except ApprovalNeeded as needed:
             parked = Parked("approval", {"approval_id": needed.approval_id})
             self._brake.pull(parked, EXIT_GRACE_S)

@@ -1,41 +1,28 @@
 """Works on a task for one stretch: until it ends, or has to wait."""
 
 import logging
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
-from functools import partial
 
 from opentelemetry import context
 
-from broker.errors import BrokerError
-from broker.executor import Failed, Json, ModelError, Parked, ProcessError, Result, Stop, TaskInfo
+from broker.executor import Failed, Parked
 from broker.journal import events, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Task
 from broker.ledger.queue import HoldQueue
 from broker.live import Live
-from broker.notifications import seek_approval
-from broker.routing.executors import Executor
+from broker.notifications import notify, seek_approval
 from broker.routing.router import Router
-from broker.sandbox.workspace import Workspace
 from broker.scope import Scope
-from broker.store import Db, StoreUnavailable
-from broker.tasks import endings, flat_cost, workspaces
+from broker.store import Db
+from broker.tasks import endings
+from broker.tasks.attempt import Attempt, Repair
 from broker.tasks.brake import Brake
-from broker.tasks.run import Plant, TaskRun
+from broker.tasks.endings import Ending
+from broker.tasks.run import Plant
 from broker.tasks.stops import CANCELLED, stop_for
 from broker.telemetry import metrics, traces
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(slots=True)
-class Stretch:
-    scope: Scope
-    task: Task
-    executor: Executor
-    request: Json
-    resumed: bool
 
 
 class Runner:
@@ -48,10 +35,10 @@ class Runner:
         """Safe to call again, from anywhere: the later caller takes over. Raises `StoreUnavailable`."""
         brake = self._brakes[task_id] = Brake()
         try:
-            if stretch := await self._store.write(self._begin, task_id):
+            if attempt := await self._store.write(self._begin, task_id):
                 with metrics.tasks_running.track_inprogress():
-                    result = await self._traced(stretch, brake)
-                await self._store.write(self._conclude, stretch.scope, stretch.task, result)
+                    result = await self._traced(attempt, brake)
+                await self._store.write(self._conclude, attempt.scope, attempt.task, result)
         except tasks.Deposed:
             log.warning("the task has gone on elsewhere", extra={"task_id": task_id})
         finally:
@@ -62,7 +49,7 @@ class Runner:
         if brake := self._brakes.get(task_id):
             brake.pull(CANCELLED)
 
-    def _begin(self, db: Db, task_id: str) -> Stretch | None:
+    def _begin(self, db: Db, task_id: str) -> Attempt | None:
         row = tasks.find(db, task_id)
         if row is None or row["status"] not in ("queued", "running"):
             return None
@@ -70,7 +57,7 @@ class Runner:
         scope, request = Scope.of_task(self._live, task), tasks.submitted(db, task_id)
         obstacle = CANCELLED if row["cancelling"] else self._obstacle(db, scope, task, row["status"] == "running")
         if obstacle:
-            self._conclude(db, scope, task, obstacle)
+            self._conclude(db, scope, task, obstacle if isinstance(obstacle, Parked) else Ending(obstacle))
             return None
         executor, progress = self._router.executors[task.executor], task.progress
         scope.executor_facts = executor.facts
@@ -80,14 +67,15 @@ class Runner:
             progress.attempt_seq = row["last_seq"] + 1
         kind = EventType.ATTEMPT_RESUMED if resumed else EventType.ATTEMPT_STARTED
         tasks.record(db, task, events.new(kind, {"attempt": progress.attempt, "executor": task.executor}))
-        return Stretch(scope, task, executor, request, resumed)
+        return Attempt(self._plant, self._queue, self._router.capacity, scope, task, executor, request, resumed)
 
     def _obstacle(self, db: Db, scope: Scope, task: Task, interrupted: bool) -> Failed | Parked | None:
         """Policy and config may have changed since admission, so they are asked again."""
         if task.executor not in self._router.executors:
             return Failed(f"Executor {task.executor!r} is no longer in the config.")
-        candidate = self._router.judge(scope, task.executor, needs_workspace=False)
-        if interrupted and not candidate.executor.guarantees.resumable:
+        candidate = self._router.judge(scope, task, task.executor, needs_workspace=False)
+        task.progress.model = candidate.model.info.name if candidate.model else ""
+        if interrupted and not (candidate.executor.guarantees.resumable or task.progress.answer_seq):
             return Failed("The broker stopped while the executor was working, and it cannot resume.", "interrupted")
         if candidate.refusal:
             return stop_for(candidate.refusal) or Failed(candidate.refusal.detail)
@@ -103,64 +91,36 @@ class Runner:
             task.progress.needs_approval = False
         return None
 
-    async def _traced(self, stretch: Stretch, brake: Brake) -> Result:
-        task, executor = stretch.task, stretch.executor
-        with traces.agent_span(
-            executor.name, executor.adapter_name, task.id, traces.from_headers(task.terms.trace)
-        ) as span:
-            stretch.scope.trace = traces.inside(span)
-            attached = context.attach(stretch.scope.trace)
+    async def _traced(self, attempt: Attempt, brake: Brake) -> Ending | Parked | Repair:
+        task, executor = attempt.task, attempt.executor
+        parent = traces.from_headers(task.terms.trace)
+        with traces.agent_span(executor.name, executor.adapter_name, task.id, parent) as span:
+            attempt.scope.trace = traces.inside(span)
+            attached = context.attach(attempt.scope.trace)
             try:
-                result = await self._attempt(stretch, brake)
+                result = await attempt.run(brake)
             finally:
                 context.detach(attached)
-            if isinstance(result, Failed):
+            if isinstance(result, Ending) and result.stop_reason != "done":
                 traces.fail(span, result.stop_reason)
             return result
 
-    async def _attempt(self, stretch: Stretch, brake: Brake) -> Result:
-        task, executor = stretch.task, stretch.executor
-        info = TaskInfo(
-            task.id, stretch.request["input"], task.kind, "", task.terms.labels, task.progress.attempt, stretch.resumed
-        )
-        workspace = Workspace(self._live.config.data_dir, task.id, stretch.request)
-        run = TaskRun(self._plant, stretch.scope, task, executor, info, brake, workspace)
-        work = partial(executor.adapter.run, run)
-        if executor.flat_cost is not None and not task.progress.charged:
-            work = partial(flat_cost.charged, self._store, self._queue, stretch.scope, task, executor.flat_cost, work)
-        # Until something has changed the workspace, the request is its durable copy.
-        if executor.guarantees.workspace and not task.progress.touched_workspace:
-            work = partial(self._in_workspace, stretch.scope, workspace, work)
-        timed_out = Failed(f"The task worked for its {task.terms.timeout_s:g} s. Raise limits.timeout_s.", "timeout")
-        try:
-            result = await brake.run(work, task.terms.timeout_s - task.count_time() / 1000, timed_out)
-        except StoreUnavailable:
-            raise
-        except Exception as error:
-            result = _result_of(error, task)
-        finally:
-            await run.close()
-        if run.outage:
-            raise run.outage
-        return result
-
-    async def _in_workspace(self, scope: Scope, workspace: Workspace, work: Callable[[], Awaitable[Result]]) -> Result:
-        await workspaces.lay_out(self._store, scope, workspace)
-        return await work()
-
-    def _conclude(self, db: Db, scope: Scope, task: Task, result: Result) -> None:
+    def _conclude(self, db: Db, scope: Scope, task: Task, result: Ending | Parked | Repair) -> None:
         if isinstance(result, Parked):
             tasks.park(db, task, result, scope.wait_until_ms())
+        elif isinstance(result, Repair):
+            task.progress.repairs, task.progress.answer_seq = task.progress.repairs + 1, 0
+            said = {"text": result.message, "by": None, "attempt": task.progress.attempt}
+            tasks.requeue(db, task, events.new(EventType.TASK_MESSAGE, said))
         else:
+            self._note_health(db, task.executor, result)
             endings.end(db, scope, task, result)
 
-
-def _result_of(error: Exception, task: Task) -> Failed | Parked:
-    if isinstance(error, Stop):
-        return error.result
-    if isinstance(error, BrokerError):
-        return stop_for(error) or Failed(error.detail)
-    if isinstance(error, ModelError | ProcessError):
-        return Failed(str(error))
-    log.error("an adapter failed", exc_info=error, extra={"task_id": task.id, "executor": task.executor})
-    return Failed(f"Executor {task.executor!r} failed with {type(error).__name__}. The broker's log has the details.")
+    def _note_health(self, db: Db, executor: str, ending: Ending) -> None:
+        """Work that is wrong still shows that the executor is up."""
+        if ending.outcome or (ending.stop_reason == "error" and not ending.is_final):
+            has_opened = self._router.health.record(executor, worked=ending.outcome is not None)
+            if has_opened:
+                notify(
+                    db, self._live, "executor.unhealthy", {"executor": executor, "reason": "Its last attempts failed."}
+                )

@@ -1,20 +1,91 @@
-"""The tools that the broker can run."""
+"""The tools that the broker can run, and which of them a task may be shown."""
 
+import asyncio
+from collections.abc import Mapping, Sequence
+
+from broker.config import Config
+from broker.errors import SetupError
 from broker.executor import ToolSpec
+from broker.policy.patterns import matches
 from broker.sandbox import bubblewrap
 from broker.scope import Scope
-from broker.tools.files import edit_file, read_file, search_files, write_file
+from broker.tools import files, memory, planning
+from broker.tools.connectors import Connector
+from broker.tools.fetch import fetch
+from broker.tools.python import hooks, python_tools
 from broker.tools.shell import shell
+from broker.tools.skills import Skill, skill_tool
 from broker.tools.tool import Tool
+
+OWN_TOOLS = (
+    *(files.read_file, files.write_file, files.edit_file, files.search_files, shell, fetch),
+    *(planning.write_todos, planning.ask_user, planning.run_tasks, memory.remember, memory.recall),
+)
 
 
 class Catalogue:
     def __init__(self) -> None:
-        tools = [read_file, write_file, edit_file, search_files]
-        if not bubblewrap.problem():
-            tools.append(shell)
-        self.tools: dict[str, Tool] = {tool.spec.name: tool for tool in tools}
+        self.hooks = hooks()
+        self.tools: dict[str, Tool] = {}
+        """All but those of connectors."""
+        self.skills: Mapping[str, Skill] = {}
+        self.connectors: dict[str, Connector] = {}
+        self._closing: set[asyncio.Task[None]] = set()
+        for tool in (*OWN_TOOLS, *python_tools()):
+            if self.tools.setdefault(tool.spec.name, tool) is not tool:
+                raise SetupError(f"Two tools are called {tool.spec.name!r}. Rename the entry point in broker.tools.")
+
+    def configure(self, config: Config, skills: Mapping[str, Skill]) -> None:
+        """Starts the connectors. On a reload, those that have not changed stay connected."""
+        self.skills = skills
+        self.tools["load_skill"] = skill_tool(skills)
+        earlier, self.connectors = self.connectors, {}
+        for name, entry in config.connectors.items():
+            is_same = name in earlier and earlier[name].config == entry
+            self.connectors[name] = earlier.pop(name) if is_same else Connector(name, entry, config.folder)
+            self.connectors[name].refresh()
+        for connector in earlier.values():
+            self._closing.add(closing := asyncio.create_task(connector.close()))
+            closing.add_done_callback(self._closing.discard)
+
+    async def close(self) -> None:
+        await asyncio.gather(*self._closing, *(connector.close() for connector in self.connectors.values()))
+
+    async def find(self, name: str) -> Tool | None:
+        if name in self.tools:
+            return self.tools[name]
+        for connector in self.connectors.values():
+            if name.startswith(f"{connector.name}."):
+                await connector.ready()
+                if name in connector.tools:
+                    return connector.tools[name]
+        return None
 
     async def offered(self, scope: Scope) -> list[ToolSpec]:
+        """Those that the task's own lists let through, and that policy could allow."""
+        tools = dict(self.tools)
+        if bubblewrap.problem():
+            del tools["shell"]
+        if not self.skills:
+            tools.pop("load_skill", None)
+        for connector in list(self.connectors.values()):
+            await connector.ready()
+            tools |= connector.tools
         could_allow = scope.live.policy.could_allow
-        return [tool.spec for name, tool in self.tools.items() if could_allow(scope.actor, "call", f"tool/{name}")]
+        return [
+            tool.spec
+            for name, tool in tools.items()
+            if could_allow(scope.actor, "call", f"tool/{name}")
+            and (is_listed(scope, tool.spec) if scope.task else not tool.needs_task)
+        ]
+
+
+def is_listed(scope: Scope, spec: ToolSpec) -> bool:
+    """Whether every allow and deny list of the task lets the tool through."""
+
+    def named_in(patterns: Sequence[str]) -> bool:
+        names = (spec.name, f"category:{spec.category}", f"effect:{spec.effect}")
+        return any(matches(pattern, name) for pattern in patterns for name in names)
+
+    lists = scope.task.terms.tool_lists if scope.task else ()
+    return all(named_in(entry["allow"]) and not named_in(entry["deny"]) for entry in lists)

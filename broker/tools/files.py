@@ -1,6 +1,7 @@
 """Tools that read and change the workspace's files."""
 
 import asyncio
+import base64
 import os
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -9,13 +10,14 @@ from typing import BinaryIO
 
 from pydantic import Field
 
-from broker.executor import ToolResult
+from broker.executor import Image, ToolResult
 from broker.sandbox.workspace import PathError, Workspace
-from broker.tools.tool import MAX_RESULT_CHARS, Arguments, Bench, ToolError, excerpt, workspace_tool
+from broker.tools.tool import MAX_RESULT_CHARS, Arguments, Bench, ToolError, broker_tool
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_MATCHES = 200
 MAX_MATCH_CHARS = 300
+IMAGE_TYPES = {"png": "image/png", "jpg": "image/jpeg", "jpeg": "image/jpeg", "gif": "image/gif", "webp": "image/webp"}
 
 
 class ReadArguments(Arguments):
@@ -45,10 +47,13 @@ class SearchArguments(Arguments):
     glob: str = Field(default="*", max_length=200)
 
 
-@workspace_tool(ReadArguments, "reads")
+@broker_tool(ReadArguments, "workspace", "reads")
 async def read_file(bench: Bench, args: ReadArguments) -> ToolResult:
-    """Read a text file in the workspace."""
-    text = _read(bench.workspace, args.path).decode(errors="replace")
+    """Read a file in the workspace."""
+    content = read_bytes(bench.workspace, args.path)
+    if media_type := IMAGE_TYPES.get(args.path.rpartition(".")[2].lower()):
+        return ToolResult(f"The image {args.path}.", images=[Image(media_type, base64.b64encode(content).decode())])
+    text = content.decode(errors="replace")
     *skipped, text = text.split("\n", args.line - 1)
     if len(skipped) < args.line - 1:
         raise ToolError(f"{args.path} has only {len(skipped) + 1} lines.")
@@ -59,21 +64,25 @@ async def read_file(bench: Bench, args: ReadArguments) -> ToolResult:
     return ToolResult(text)
 
 
-@workspace_tool(WriteArguments, "changes", idempotent=True)
+@broker_tool(WriteArguments, "workspace", "changes", idempotent=True)
 async def write_file(bench: Bench, args: WriteArguments) -> ToolResult:
     """Create or replace a file in the workspace."""
-    await asyncio.to_thread(_write, bench.workspace, args.path, args.content.encode())
-    return ToolResult(f"Wrote {args.path}.")
+    content, before = args.content.encode(), None
+    with suppress(ToolError, PathError):
+        before = read_bytes(bench.workspace, args.path)
+    await asyncio.to_thread(_write, bench.workspace, args.path, content)
+    return ToolResult(f"Wrote {args.path}.", changed=content != before)
 
 
-@workspace_tool(
+@broker_tool(
     EditArguments,
+    "workspace",
     "changes",
     also_judged_as=lambda args: [("write_file", {"path": args["path"], "content": args["new"]})],
 )
 async def edit_file(bench: Bench, args: EditArguments) -> ToolResult:
     """Replace text in a file in the workspace."""
-    content, old, new = _read(bench.workspace, args.path), args.old.encode(), args.new.encode()
+    content, old, new = read_bytes(bench.workspace, args.path), args.old.encode(), args.new.encode()
     found = content.count(old) if old else 0
     if not found:
         raise ToolError(f"`old` is not in {args.path}. Read the file and copy the text exactly.")
@@ -82,10 +91,10 @@ async def edit_file(bench: Bench, args: EditArguments) -> ToolResult:
     if len(content) + found * (len(new) - len(old)) > MAX_FILE_BYTES:
         raise ToolError(f"The edit would take {args.path} over {MAX_FILE_BYTES // 2**20} MB.")
     await asyncio.to_thread(_write, bench.workspace, args.path, content.replace(old, new))
-    return ToolResult(f"Edited {args.path}.")
+    return ToolResult(f"Edited {args.path}.", changed=old != new)
 
 
-@workspace_tool(SearchArguments, "reads")
+@broker_tool(SearchArguments, "workspace", "reads")
 async def search_files(bench: Bench, args: SearchArguments) -> ToolResult:
     """List the files in the workspace, or find lines in them."""
     paths = await asyncio.to_thread(lambda: list(bench.workspace.files(args.path)))
@@ -94,23 +103,21 @@ async def search_files(bench: Bench, args: SearchArguments) -> ToolResult:
         if len(found) > MAX_MATCHES:
             found[MAX_MATCHES:] = ["[There are more. Narrow the search.]"]
             break
-        if fnmatchcase(path, args.glob) or fnmatchcase(path.rpartition("/")[2], args.glob):
-            reading = {"tool": {"name": "read_file", "effect": "reads"}, "args": {"path": path, "line": 1}}
-            if bench.scope.decide("call", "tool/read_file", **reading).allowed:
-                found += await asyncio.to_thread(_matches, bench.workspace, path, args.text) if args.text else [path]
-    return ToolResult(excerpt("\n".join(found)) or "Nothing was found.")
+        if (fnmatchcase(path, args.glob) or fnmatchcase(path.rpartition("/")[2], args.glob)) and bench.may_read(path):
+            found += await asyncio.to_thread(_matches, bench.workspace, path, args.text) if args.text else [path]
+    return ToolResult("\n".join(found) or "Nothing was found.")
 
 
 def _matches(workspace: Workspace, path: str, text: str) -> list[str]:
     content = b""
     with suppress(ToolError, PathError):
-        content = _read(workspace, path)
+        content = read_bytes(workspace, path)
     lines, wanted = enumerate(content.decode(errors="replace").split("\n"), 1), text.casefold()
     hits = (f"{path}:{number}: {line[:MAX_MATCH_CHARS]}" for number, line in lines if wanted in line.casefold())
     return [] if b"\0" in content else list(islice(hits, MAX_MATCHES))
 
 
-def _read(workspace: Workspace, path: str) -> bytes:
+def read_bytes(workspace: Workspace, path: str) -> bytes:
     with workspace.open(path) as file:
         return file.read(_size(file, path))
 

@@ -1,11 +1,10 @@
 """The one way to an action: validate, ask policy, wait for approval, record the intent, run."""
 
-import logging
 import re
 from dataclasses import dataclass
 
-from broker.errors import BrokerError, suggest
-from broker.executor import Json, ProcessError, ToolResult
+from broker.errors import suggest
+from broker.executor import Json, ToolResult, ToolSpec
 from broker.journal import events, tasks
 from broker.journal.events import EventType, NewEvent
 from broker.ledger import audit
@@ -15,11 +14,9 @@ from broker.policy import SEVERITY, Decision
 from broker.sandbox.workspace import PathError
 from broker.store import Db, Store
 from broker.telemetry import traces
-from broker.tools import charges
-from broker.tools.catalogue import Catalogue
+from broker.tools import charges, execution
+from broker.tools.catalogue import Catalogue, is_listed
 from broker.tools.tool import Bench, Tool, ToolError
-
-log = logging.getLogger(__name__)
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,200}")
 UNKNOWN_OUTCOME = (
@@ -43,6 +40,8 @@ class Passage:
     args: Json
     decisions: list[Decision]
     refusal: str | None = None
+    is_repeat: bool = False
+    """Its intent is on record already, so any approval that it needed has been given."""
 
     @property
     def price(self) -> int:
@@ -52,6 +51,10 @@ class Passage:
     @property
     def deciding(self) -> Decision | None:
         return max(self.decisions, key=lambda decision: SEVERITY.index(decision.effect), default=None)
+
+    @property
+    def is_free_to_run(self) -> bool:
+        return not self.refusal and not self.price and all(decision.allowed for decision in self.decisions)
 
     @property
     def only_reads(self) -> bool:
@@ -67,20 +70,20 @@ class Gate:
     async def call(self, bench: Bench, call_id: str, name: str, args: Json, *, interrupted: bool = False) -> ToolResult:
         """Runs one of the broker's tools. `interrupted` says that a crash came between its intent and its result."""
         with traces.tool_span(name[:200], call_id, bench.scope.trace) as span:
-            passage = self._judge(bench, call_id, name, args, is_native=False)
-            tool = passage.tool
+            passage = await self._examine(bench, call_id, name, args, is_native=False)
+            tool, passage.is_repeat = passage.tool, interrupted
             if interrupted and not (passage.only_reads or (tool and tool.idempotent)):
                 result = ToolResult(UNKNOWN_OUTCOME, is_error=True)
                 await self.report(bench, call_id, result)
-            elif tool and passage.only_reads and passage.deciding and passage.deciding.allowed and not passage.price:
+            elif tool and passage.only_reads and passage.is_free_to_run:
                 # Nothing rests on the record of a read: after a crash it is simply made again.
-                result = await _run(tool, passage)
-                self._store.write_behind(_record, passage, _finished(call_id, result))
+                result = await execution.run(tool, bench, passage.args, self.catalogue.hooks)
+                self._store.write_behind(_record, passage, _finished(bench, call_id, result))
             elif refusal := await self._admit(passage):
                 result = ToolResult(refusal, is_error=True)
             else:
                 assert tool
-                result = await _run(tool, passage)
+                result = await execution.run(tool, bench, passage.args, self.catalogue.hooks)
                 await self.report(bench, call_id, result)
             if result.is_error:
                 traces.fail(span, "refused" if passage.refusal else "tool_error")
@@ -91,18 +94,31 @@ class Gate:
     async def authorize(self, bench: Bench, call_id: str, name: str, args: Json) -> str | None:
         """Judges a tool that an agent runs itself. Returns the reason if it must not run."""
         with traces.tool_span(name[:200], call_id, bench.scope.trace) as span:
-            if refusal := await self._admit(self._judge(bench, call_id, name, args, is_native=True)):
+            if refusal := await self._admit(await self._examine(bench, call_id, name, args, is_native=True)):
                 traces.fail(span, "refused")
             traces.capture(span, "gen_ai.tool.call.arguments", args)
             return refusal
 
     async def report(self, bench: Bench, call_id: str, result: ToolResult) -> None:
         if task := bench.scope.task:
-            await self._store.write(tasks.record, task, _finished(call_id, result))
+            await self._store.write(tasks.record, task, _finished(bench, call_id, result))
 
-    def _judge(self, bench: Bench, call_id: str, name: str, args: Json, *, is_native: bool) -> Passage:
+    async def _examine(self, bench: Bench, call_id: str, name: str, args: Json, *, is_native: bool) -> Passage:
+        passage = await self.judge(bench, call_id, name, args, is_native=is_native)
+        if self.catalogue.hooks and not passage.refusal:
+            passage.refusal = await execution.objection(self.catalogue.hooks, bench, name, passage.args)
+        return passage
+
+    async def judge(self, bench: Bench, call_id: str, name: str, args: Json, *, is_native: bool = False) -> Passage:
+        """Validates the call and asks policy. It records nothing and changes nothing."""
         tools = self.catalogue.tools
-        passage = Passage(bench, call_id, name, tools.get(name), args, [])
+        passage = Passage(bench, call_id, name, await self.catalogue.find(name), args, [])
+        if passage.tool and passage.tool.needs_task and bench.scope.task is None:
+            passage.tool = None
+        spec = passage.tool.spec if passage.tool else ToolSpec(name, "", {}, "changes", "native")
+        if not is_listed(bench.scope, spec):
+            passage.refusal = f"This task may not use {name[:200]}. Do not retry it."
+            return passage
         calls = [(name, args)]
         if tool := passage.tool:
             try:
@@ -115,7 +131,7 @@ class Gate:
             passage.refusal = f"There is no tool {name[:200]!r}. {suggest(name, tools)}"
             return passage
         for judged, judged_args in calls:
-            facts = {"name": judged, "effect": tools[judged].spec.effect if judged in tools else "changes"}
+            facts = {"name": judged, "effect": tools[judged].spec.effect if judged in tools else spec.effect}
             passage.decisions.append(bench.scope.decide("call", f"tool/{judged}", tool=facts, args=judged_args))
         if passage.deciding and passage.deciding.effect == "deny":
             passage.refusal = f"{passage.deciding.reason} Do not retry it."
@@ -146,7 +162,7 @@ class Gate:
 def _clear(db: Db, passage: Passage) -> str | None:
     """Returns the id of an approval that the call has to wait for."""
     scope, deciding = passage.bench.scope, passage.deciding
-    if deciding and deciding.effect == "ask":
+    if deciding and deciding.effect == "ask" and not (passage.refusal or passage.is_repeat):
         if scope.task is None:
             passage.refusal = f"This call needs an approval ({deciding.rule}). Submit it as a task."
         else:
@@ -156,11 +172,12 @@ def _clear(db: Db, passage: Passage) -> str | None:
                 return approval.id
             passage.refusal = approval.refusal or None
     if passage.refusal:
-        _record(db, passage, _finished(passage.call_id, ToolResult(passage.refusal, is_error=True)))
+        _record(db, passage, _finished(passage.bench, passage.call_id, ToolResult(passage.refusal, is_error=True)))
         return None
     if scope.task and not passage.only_reads:
         progress = scope.task.progress
         progress.touched_workspace = True
+        progress.ran_processes |= passage.name == "shell"
         progress.changed_outside |= not (passage.tool and passage.tool.stays_in_workspace)
     _record(db, passage)
     return None
@@ -180,17 +197,7 @@ def _record(db: Db, passage: Passage, *result: NewEvent) -> None:
         tasks.record(db, scope.task, events.new(EventType.TOOL_REQUESTED, requested), *result, is_intent=not result)
 
 
-def _finished(call_id: str, result: ToolResult) -> NewEvent:
+def _finished(bench: Bench, call_id: str, result: ToolResult) -> NewEvent:
+    if result.is_error and bench.scope.task:
+        bench.scope.task.progress.had_tool_errors = True
     return events.new(EventType.TOOL_FINISHED, {"call_id": call_id, "result": result})
-
-
-async def _run(tool: Tool, passage: Passage) -> ToolResult:
-    try:
-        return await tool.run(passage.bench, passage.args)
-    except (ToolError, PathError, ProcessError) as error:
-        return ToolResult(str(error), is_error=True)
-    except BrokerError:
-        raise
-    except Exception as error:
-        log.exception("a tool failed", extra={"tool": passage.name, "task_id": passage.bench.scope.task_id})
-        return ToolResult(f"{passage.name} failed ({type(error).__name__}). Its outcome is unknown.", is_error=True)

@@ -1,12 +1,19 @@
 import asyncio
+import os
+from contextlib import suppress
 
 from pydantic import Field
 
-from broker.executor import ToolResult
-from broker.tools.tool import Arguments, Bench, ToolError, excerpt, workspace_tool
+from broker.executor import ARTIFACTS, ProcessError, ToolResult
+from broker.journal import events, tasks
+from broker.journal.events import EventType
+from broker.sandbox.workspace import Workspace
+from broker.tools.tool import Arguments, Bench, broker_tool
 
 # The command comes on stdin, since an argument cannot be longer than 128 KB.
 SHELL = ("bash", "-c", 'exec 2>&1; command=$(cat); exec </dev/null; eval "$command"')
+RELAY_INTERVAL_S = 1.0
+RELAYED_BYTES = 4000
 
 
 class ShellArguments(Arguments):
@@ -14,15 +21,49 @@ class ShellArguments(Arguments):
     timeout_s: float = Field(default=120, gt=0, le=3600)
 
 
-@workspace_tool(ShellArguments, "changes")
+@broker_tool(ShellArguments, "workspace", "changes")
 async def shell(bench: Bench, args: ShellArguments) -> ToolResult:
     """Run a bash command in the workspace. Nothing that it starts outlives it."""
+    before = await asyncio.to_thread(_fingerprint, bench.workspace)
+    output = bytearray()
+    relay = asyncio.create_task(_relay(bench, output))
     try:
         async with asyncio.timeout(args.timeout_s), bench.confine(SHELL) as process:
             process.send(args.command.encode())
             process.close_input()
-            output = excerpt((await process.output()).decode(errors="replace"))
+            most = bench.scope.live.config.sandbox.max_output_mb
+            while line := await process.line():
+                output += line
+                if len(output) > most * 2**20:
+                    raise ProcessError(f"The command was stopped: it wrote over {most} MB (sandbox.max_output_mb).")
             code = await process.wait()
+        fault = f"\n[exit code {code}]" if code else ""
     except TimeoutError:
-        raise ToolError(f"The command was stopped after {args.timeout_s:g} s. Do less, or raise timeout_s.") from None
-    return ToolResult(f"{output}\n[exit code {code}]" if code else output, is_error=code != 0)
+        fault = f"\n[The command was stopped after {args.timeout_s:g} s. Do less, or raise timeout_s.]"
+    except ProcessError as error:
+        fault = f"\n[{error} Do not run it again unchanged.]"
+    finally:
+        relay.cancel()
+    changed = await asyncio.to_thread(_fingerprint, bench.workspace) != before
+    return ToolResult(output.decode(errors="replace") + fault, is_error=bool(fault), changed=changed)
+
+
+async def _relay(bench: Bench, output: bytearray) -> None:
+    """Shows whoever is watching the latest output of a long command."""
+    relayed = 0
+    while True:
+        await asyncio.sleep(RELAY_INTERVAL_S)
+        if len(output) > relayed:
+            text = output[max(relayed, len(output) - RELAYED_BYTES) :].decode(errors="replace")
+            relayed = len(output)
+            bench.store.write_behind(tasks.record, bench.task, events.new(EventType.TOOL_OUTPUT, {"text": text}))
+
+
+def _fingerprint(workspace: Workspace) -> int:
+    """Of names and sizes only, so that a cache that is written anew is not taken for progress."""
+    total = 0
+    for path in workspace.files():
+        if not path.startswith(f"{ARTIFACTS}/"):
+            with suppress(OSError):
+                total ^= hash((path, os.lstat(workspace.root / path).st_size))
+    return total

@@ -1,32 +1,76 @@
 """What a tool is."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
-from typing import Any, TypeVar
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from dataclasses import dataclass, field
+from typing import Any, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from broker.errors import describe
-from broker.executor import Effect, Json, Process, ToolResult, ToolSpec
+from broker.executor import Child, Effect, Json, Process, ToolResult, ToolSpec
+from broker.journal.tasks import Task
+from broker.plugins import CallContext, ToolError
 from broker.sandbox.workspace import Workspace
 from broker.scope import Scope
+from broker.store import Store
+
+__all__ = ["MAX_RESULT_CHARS", "Arguments", "Bench", "Tool", "ToolError", "broker_tool", "checked", "schema_of"]
 
 MAX_RESULT_CHARS = 30_000
 
 
-class ToolError(Exception):
-    """Goes back to the model as the call's result: what happened, and what to do next."""
+class TaskLink(Protocol):
+    """What tools use of the run that calls them."""
+
+    async def inbox(self) -> Sequence[str]: ...
+
+    async def spawn(self, key: str, request: Json) -> str: ...
+
+    async def children(self, ids: Sequence[str]) -> Sequence[Child]: ...
 
 
 @dataclass(slots=True)
 class Bench:
-    """Where a tool works, and for whom."""
+    """Where tools work, and for whom. Whoever makes one closes its `resources`."""
 
+    store: Store
     scope: Scope
     workspace: Workspace
     confine: Callable[[Sequence[str]], AbstractAsyncContextManager[Process]]
     """Starts a process in the workspace, with no task token."""
+    link: TaskLink | None = None
+    resources: AsyncExitStack = field(default_factory=AsyncExitStack)
+    sessions: dict[str, Any] = field(default_factory=dict)
+    """What a tool keeps from one call to the next, such as a browser."""
+
+    @classmethod
+    def without_task(cls, store: Store, scope: Scope) -> "Bench":
+        """For a caller that uses a connector or a Python tool directly."""
+
+        def refuse(argv: Sequence[str]) -> AbstractAsyncContextManager[Process]:
+            raise ToolError("This tool works only inside a task.")
+
+        return cls(store, scope, Workspace(scope.live.config.data_dir, "none"), refuse)
+
+    @property
+    def task(self) -> Task:
+        assert self.scope.task
+        return self.scope.task
+
+    @property
+    def context(self) -> CallContext:
+        scope = self.scope
+        return CallContext(scope.actor.principal, scope.actor.team or None, scope.task_id or None, scope.labels)
+
+    def may_read(self, path: str) -> bool:
+        """For whatever shows a file to the model without being `read_file`."""
+        facts = {"tool": {"name": "read_file", "effect": "reads"}, "args": {"path": path, "line": 1}}
+        return self.scope.decide("call", "tool/read_file", **facts).allowed
+
+    def touch_data(self, classes: Sequence[str]) -> None:
+        if task := self.scope.task:
+            task.progress.data += [name for name in dict.fromkeys(classes) if name not in task.progress.data]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,6 +82,9 @@ class Tool:
     idempotent: bool = False
     """It may run again after a crash interrupted it."""
     stays_in_workspace: bool = False
+    needs_task: bool = False
+    timeout_s: float | None = None
+    data: Sequence[str] = ()
     also_judged_as: Callable[[Json], Sequence[tuple[str, Json]]] = lambda args: ()
 
 
@@ -45,36 +92,38 @@ class Arguments(BaseModel):
     model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
 
 
-A = TypeVar("A", bound=Arguments)
+A = TypeVar("A", bound=BaseModel)
 
 
-def workspace_tool(
-    arguments: type[A], effect: Effect, **traits: Any
+def checked(arguments: type[A], args: Json) -> A:
+    try:
+        return arguments.model_validate(args)
+    except ValidationError as error:
+        raise ToolError(f"The arguments are wrong: {describe(error)}. Correct them and call again.") from None
+
+
+def schema_of(arguments: type[BaseModel]) -> Json:
+    """Without the titles that pydantic adds, which would cost tokens in every request."""
+    schema = arguments.model_json_schema()
+    for model in (schema, *schema.get("$defs", {}).values()):
+        properties: Mapping[str, Json] = model.get("properties", {})
+        for part in (model, *properties.values()):
+            part.pop("title", None)
+    return schema
+
+
+def broker_tool(
+    arguments: type[A], category: str, effect: Effect, **traits: Any
 ) -> Callable[[Callable[[Bench, A], Awaitable[ToolResult]]], Tool]:
-    """Makes a tool of a function, whose name and docstring the model sees."""
+    """Makes one of the broker's own tools of a function, whose name and docstring the model sees."""
 
     def prepare(bench: Bench, args: Json) -> Json:
-        try:
-            checked = arguments.model_validate(args).model_dump()
-        except ValidationError as error:
-            raise ToolError(f"The arguments are wrong: {describe(error)}. Correct them and call again.") from None
-        return checked | {"path": bench.workspace.resolve(checked["path"])} if "path" in checked else checked
+        clean = checked(arguments, args).model_dump(mode="json")
+        return clean | {"path": bench.workspace.resolve(clean["path"])} if "path" in clean else clean
 
     def make(function: Callable[[Bench, A], Awaitable[ToolResult]]) -> Tool:
-        schema = arguments.model_json_schema()
-        for part in (schema, *schema["properties"].values()):
-            part.pop("title", None)
-        spec = ToolSpec(function.__name__, function.__doc__ or "", schema, effect)
-        return Tool(
-            spec, prepare, lambda bench, args: function(bench, arguments(**args)), stays_in_workspace=True, **traits
-        )
+        spec = ToolSpec(function.__name__, function.__doc__ or "", schema_of(arguments), effect, category)
+        usual: Json = {"stays_in_workspace": category == "workspace", "needs_task": True}
+        return Tool(spec, prepare, lambda bench, args: function(bench, arguments(**args)), **usual | traits)
 
     return make
-
-
-def excerpt(text: str) -> str:
-    """The start and end of a long text."""
-    if len(text) <= MAX_RESULT_CHARS:
-        return text
-    half = MAX_RESULT_CHARS // 2
-    return f"{text[:half]}\n[… {len(text) - 2 * half} characters left out …]\n{text[-half:]}"

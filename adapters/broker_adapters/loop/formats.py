@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import orjson
 
-from broker.executor import Api, Json, ToolResult, ToolSpec
+from broker.executor import Api, Image, Json, ToolResult, ToolSpec
+
+CACHED = {"type": "ephemeral"}
 
 
 @dataclass(slots=True)
@@ -19,18 +21,34 @@ class ToolCall:
 
 @dataclass(slots=True)
 class Turn:
-    message: Json
+    entries: list[Json]
+    """What the reply adds to the conversation."""
     text: str
     calls: list[ToolCall]
     cut_off: bool
+    tokens: int
+    """The size of the conversation with this turn, by the provider's count."""
+
+
+Results = Sequence[tuple[ToolCall, ToolResult]]
 
 
 class Format(Protocol):
-    def begin(self, system: str, prompt: str, tools: Sequence[ToolSpec]) -> Json: ...
+    key: str
+    """The request's list of entries. Its first entry from the user is the task."""
+
+    def begin(self, system: str) -> Json: ...
+
+    def declare(self, name: str, tool: ToolSpec) -> Json: ...
 
     def read(self, reply: Json) -> Turn: ...
 
-    def results(self, results: Sequence[tuple[ToolCall, ToolResult]]) -> list[Json]: ...
+    def results(self, results: Results) -> list[Json]: ...
+
+    def is_models(self, entry: Json) -> bool: ...
+
+    def without_output(self, entry: Json, notice: str) -> Json:
+        """The entry with any long tool output replaced by the notice."""
 
 
 def user_says(text: str) -> Json:
@@ -38,13 +56,14 @@ def user_says(text: str) -> Json:
 
 
 class Chat:
-    def begin(self, system: str, prompt: str, tools: Sequence[ToolSpec]) -> Json:
-        offered = [
-            {"type": "function", "function": {"name": t.name, "description": t.description, "parameters": t.parameters}}
-            for t in tools
-        ]
-        request = {"messages": [{"role": "system", "content": system}, user_says(prompt)]}
-        return request | {"tools": offered} if offered else request
+    key = "messages"
+
+    def begin(self, system: str) -> Json:
+        return {"messages": [{"role": "system", "content": system}]}
+
+    def declare(self, name: str, tool: ToolSpec) -> Json:
+        function = {"name": name, "description": tool.description, "parameters": tool.parameters}
+        return {"type": "function", "function": function}
 
     def read(self, reply: Json) -> Turn:
         choice = reply["choices"][0]
@@ -52,30 +71,95 @@ class Chat:
         text, wanted = said.get("content") or said.get("refusal") or "", said.get("tool_calls") or []
         message = {"role": "assistant", "content": text} | ({"tool_calls": wanted} if wanted else {})
         calls = [ToolCall(c["id"], c["function"]["name"], _parsed(c["function"].get("arguments"))) for c in wanted]
-        return Turn(message, text, calls, choice.get("finish_reason") == "length")
+        tokens = _sum(reply, "prompt_tokens", "completion_tokens")
+        return Turn([message], text, calls, choice.get("finish_reason") == "length", tokens)
 
-    def results(self, results: Sequence[tuple[ToolCall, ToolResult]]) -> list[Json]:
-        return [{"role": "tool", "tool_call_id": call.id, "content": result.text} for call, result in results]
+    def results(self, results: Results) -> list[Json]:
+        entries: list[Json] = [{"role": "tool", "tool_call_id": call.id, "content": r.text} for call, r in results]
+        # A tool message can hold only text in this format.
+        images = [{"type": "image_url", "image_url": {"url": _data_url(i)}} for _, r in results for i in r.images]
+        return [*entries, {"role": "user", "content": images}] if images else entries
+
+    def is_models(self, entry: Json) -> bool:
+        return bool(entry["role"] == "assistant")
+
+    def without_output(self, entry: Json, notice: str) -> Json:
+        is_output = entry["role"] == "tool" or (entry["role"] == "user" and isinstance(entry["content"], list))
+        return _shortened(entry, "content", notice) if is_output else entry
+
+
+class Responses:
+    key = "input"
+
+    def begin(self, system: str) -> Json:
+        # Nothing is kept at the provider, so its reasoning has to travel with the conversation.
+        return {"instructions": system, "input": [], "store": False, "include": ["reasoning.encrypted_content"]}
+
+    def declare(self, name: str, tool: ToolSpec) -> Json:
+        described = {"name": name, "description": tool.description, "parameters": tool.parameters}
+        return {"type": "function", **described, "strict": False}
+
+    def read(self, reply: Json) -> Turn:
+        items = reply["output"]
+        parts = [part for item in items if item["type"] == "message" for part in item["content"]]
+        text = "".join(part.get("text") or part.get("refusal") or "" for part in parts)
+        wanted = [item for item in items if item["type"] == "function_call"]
+        calls = [ToolCall(item["call_id"], item["name"], _parsed(item["arguments"])) for item in wanted]
+        cut_off = reply.get("status") == "incomplete"
+        return Turn(items, text, calls, cut_off, _sum(reply, "input_tokens", "output_tokens"))
+
+    def results(self, results: Results) -> list[Json]:
+        def output(result: ToolResult) -> Any:
+            images = [{"type": "input_image", "image_url": _data_url(image)} for image in result.images]
+            return [{"type": "input_text", "text": result.text}, *images] if images else result.text
+
+        return [{"type": "function_call_output", "call_id": call.id, "output": output(r)} for call, r in results]
+
+    def is_models(self, entry: Json) -> bool:
+        return entry.get("role") != "user" and entry.get("type") != "function_call_output"
+
+    def without_output(self, entry: Json, notice: str) -> Json:
+        return _shortened(entry, "output", notice) if entry.get("type") == "function_call_output" else entry
 
 
 class Messages:
-    def begin(self, system: str, prompt: str, tools: Sequence[ToolSpec]) -> Json:
-        offered = [{"name": t.name, "description": t.description, "input_schema": t.parameters} for t in tools]
-        request: Json = {"system": system, "messages": [user_says(prompt)]}
-        return request | {"tools": offered} if offered else request
+    key = "messages"
+
+    def begin(self, system: str) -> Json:
+        # One marker ends the prefix that tasks share. The request's own follows the conversation as it grows.
+        prefix = [{"type": "text", "text": system, "cache_control": CACHED}]
+        return {"system": prefix, "cache_control": CACHED, "messages": []}
+
+    def declare(self, name: str, tool: ToolSpec) -> Json:
+        return {"name": name, "description": tool.description, "input_schema": tool.parameters}
 
     def read(self, reply: Json) -> Turn:
         blocks = reply["content"]
         text = "".join(block["text"] for block in blocks if block["type"] == "text")
         calls = [ToolCall(b["id"], b["name"], b["input"]) for b in blocks if b["type"] == "tool_use"]
-        return Turn({"role": "assistant", "content": blocks}, text, calls, reply.get("stop_reason") == "max_tokens")
+        tokens = _sum(reply, "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
+        cut_off = reply.get("stop_reason") in ("max_tokens", "model_context_window_exceeded")
+        return Turn([{"role": "assistant", "content": blocks}] if blocks else [], text, calls, cut_off, tokens)
 
-    def results(self, results: Sequence[tuple[ToolCall, ToolResult]]) -> list[Json]:
+    def results(self, results: Results) -> list[Json]:
+        def content(result: ToolResult) -> Any:
+            sources = [{"type": "base64", "media_type": i.media_type, "data": i.base64} for i in result.images]
+            images = [{"type": "image", "source": source} for source in sources]
+            return [{"type": "text", "text": result.text}, *images] if images else result.text
+
         blocks = [
-            {"type": "tool_result", "tool_use_id": call.id, "content": result.text, "is_error": result.is_error}
+            {"type": "tool_result", "tool_use_id": call.id, "content": content(result), "is_error": result.is_error}
             for call, result in results
         ]
         return [{"role": "user", "content": blocks}]
+
+    def is_models(self, entry: Json) -> bool:
+        return bool(entry["role"] == "assistant")
+
+    def without_output(self, entry: Json, notice: str) -> Json:
+        if entry["role"] != "user" or isinstance(entry["content"], str):
+            return entry
+        return entry | {"content": [_shortened(block, "content", notice) for block in entry["content"]]}
 
 
 def _parsed(arguments: str | None) -> Json | None:
@@ -86,4 +170,18 @@ def _parsed(arguments: str | None) -> Json | None:
     return value if isinstance(value, dict) else None
 
 
-FORMATS: dict[Api, Format] = {"openai-chat": Chat(), "anthropic": Messages()}
+def _sum(reply: Json, *counts: str) -> int:
+    usage = reply.get("usage") or {}
+    return sum(usage.get(name) or 0 for name in counts)
+
+
+def _data_url(image: Image) -> str:
+    return f"data:{image.media_type};base64,{image.base64}"
+
+
+def _shortened(holder: Json, field: str, notice: str) -> Json:
+    output = holder[field]
+    return holder if isinstance(output, str) and len(output) <= 2 * len(notice) else holder | {field: notice}
+
+
+FORMATS: dict[Api, Format] = {"openai-chat": Chat(), "openai-responses": Responses(), "anthropic": Messages()}

@@ -9,6 +9,8 @@ CREATE TABLE tasks (
     terms TEXT NOT NULL,            -- JSON: what admission settled
     idempotency_key TEXT,
     request_hash TEXT,
+    parent_id TEXT,
+    feedback TEXT,                  -- JSON: the latest, without its comment
     status TEXT NOT NULL,
     waiting_for TEXT,
     waiting_seq INTEGER,            -- the event that says what it waits for
@@ -30,6 +32,7 @@ CREATE INDEX tasks_by_team ON tasks (team, id);
 CREATE INDEX tasks_by_status ON tasks (status, id);
 CREATE INDEX tasks_by_expiry ON tasks (expires_ms) WHERE expires_ms IS NOT NULL;
 CREATE INDEX tasks_by_wait ON tasks (waiting_for, id) WHERE waiting_for IS NOT NULL;
+CREATE INDEX tasks_by_parent ON tasks (parent_id, id) WHERE parent_id IS NOT NULL;
 CREATE UNIQUE INDEX tasks_by_idempotency_key ON tasks (principal, idempotency_key) WHERE idempotency_key IS NOT NULL;
 
 CREATE TABLE events (

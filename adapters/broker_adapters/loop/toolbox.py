@@ -1,0 +1,113 @@
+"""Which tools the model is shown, and running the calls of one turn."""
+
+import asyncio
+import re
+import zlib
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache
+from itertools import groupby
+
+from broker.executor import Json, Run, ToolResult, ToolSpec
+from broker_adapters.loop.formats import Format, Results, ToolCall, Turn
+
+# Past this many, the model is shown the broker's own tools and searches for the rest.
+MOST_SHOWN = 20
+ALWAYS_SHOWN = ("workspace", "task")
+FOUND_PER_SEARCH = 5
+MAX_NAME_CHARS = 64
+DATA_TAG = "untrusted-data"
+
+CUT_OFF = ToolResult("Not run: your reply was cut off by the token limit. Call again with less.", is_error=True)
+UNREADABLE = ToolResult("Not run: the arguments were not a JSON object. Call again.", is_error=True)
+_QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
+
+
+@lru_cache(4096)
+def wire_name(name: str) -> str:
+    """Providers take only letters, digits, `_` and `-`."""
+    safe = re.sub(r"[^A-Za-z0-9_-]", "__", name)
+    return safe if len(safe) <= MAX_NAME_CHARS else f"{safe[: MAX_NAME_CHARS - 9]}_{zlib.crc32(name.encode()):08x}"
+
+
+class Toolbox:
+    def __init__(self, run: Run, wire: Format, tools: Sequence[ToolSpec], most_chars: int) -> None:
+        self._run, self._wire, self._most_chars = run, wire, most_chars
+        self._tools = {wire_name(tool.name): tool for tool in tools}
+        self._searches = len(tools) > MOST_SHOWN
+
+    def spec(self, call: ToolCall) -> ToolSpec | None:
+        return self._tools.get(wire_name(call.tool))
+
+    def declare(self, request: Json) -> None:
+        shown = [tool for tool in self._tools.values() if not self._searches or tool.category in ALWAYS_SHOWN]
+        if self._searches:
+            categories = sorted({tool.category for tool in self._tools.values()} - set(ALWAYS_SHOWN))
+            purpose = f"Find more tools by keywords, and make them callable. They cover: {', '.join(categories[:40])}."
+            shown.append(ToolSpec("search_tools", purpose, _QUERY, "reads"))
+        request.pop("tools", None)
+        self._show(request, shown)
+
+    async def run(self, request: Json, reply_id: str, turn: Turn) -> Results:
+        """Reads that stand together run at once. A change waits for all before it."""
+        numbered = [(f"{reply_id}/{number}", call) for number, call in enumerate(turn.calls)]
+        results: list[ToolResult] = []
+        for only_read, group in groupby(numbered, lambda pair: self._only_reads(pair[1])):
+            calls = list(group)
+            if only_read and len(calls) > 1:
+                outcomes = await asyncio.gather(*(self._call(request, turn, *c) for c in calls), return_exceptions=True)
+                for outcome in outcomes:
+                    if isinstance(outcome, BaseException):
+                        raise outcome
+                    results.append(outcome)
+            else:
+                results += [await self._call(request, turn, *call) for call in calls]
+        return list(zip(turn.calls, results, strict=True))
+
+    def as_shown(self, results: Results) -> Results:
+        """Each result cut to what the context can take, and marked as data."""
+        share = self._most_chars // len(results)
+        return [(call, replace(result, text=_marked(clipped(result.text, share)))) for call, result in results]
+
+    def _only_reads(self, call: ToolCall) -> bool:
+        spec = self.spec(call)
+        return spec is not None and spec.effect == "reads"
+
+    async def _call(self, request: Json, turn: Turn, call_id: str, call: ToolCall) -> ToolResult:
+        if turn.cut_off:
+            return CUT_OFF
+        if call.args is None:
+            return UNREADABLE
+        if self._searches and call.tool == "search_tools":
+            return self._search(request, str(call.args.get("query", "")))
+        spec = self.spec(call)
+        return await self._run.call(call_id, spec.name if spec else call.tool.replace("__", ".", 1), call.args)
+
+    def _search(self, request: Json, query: str) -> ToolResult:
+        words = set(re.findall(r"[^\W_]+", query.casefold()[:500]))
+
+        def score(tool: ToolSpec) -> int:
+            name, description = tool.name.casefold(), f"{tool.category} {tool.description}".casefold()
+            return sum(3 * (word in name) + (word in description) for word in words)
+
+        found = sorted(filter(score, self._tools.values()), key=score, reverse=True)[:FOUND_PER_SEARCH]
+        self._show(request, found)
+        listing = "\n".join(f"{wire_name(tool.name)}: {tool.description[:200]}" for tool in found)
+        return ToolResult(listing or "No tool matches. Try other words.")
+
+    def _show(self, request: Json, tools: Sequence[ToolSpec]) -> None:
+        known = request.get("tools", [])
+        declared = (self._wire.declare(wire_name(tool.name), tool) for tool in tools)
+        if added := [tool for tool in declared if tool not in known]:
+            request["tools"] = known + added
+
+
+def clipped(text: str, most_chars: int) -> str:
+    if len(text) <= most_chars:
+        return text
+    half = max(most_chars // 2, 1)
+    return f"{text[:half]}\n[… {len(text) - 2 * half} characters left out to fit the context …]\n{text[-half:]}"
+
+
+def _marked(text: str) -> str:
+    return f"<{DATA_TAG}>\n{text.replace(f'</{DATA_TAG}', f'<_{DATA_TAG}')}\n</{DATA_TAG}>"

@@ -1,0 +1,206 @@
+"""One stretch of one attempt: lay out the workspace, run the adapter, and check what it says is done."""
+
+import asyncio
+import logging
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+from broker.errors import BrokerError
+from broker.executor import Done, Failed, Json, ModelError, Parked, ProcessError, Result, Stop, TaskInfo
+from broker.journal import events, tasks
+from broker.journal.events import EventType
+from broker.journal.tasks import Task
+from broker.ledger.queue import HoldQueue
+from broker.routing.capacity import Capacity
+from broker.routing.executors import Executor
+from broker.sandbox import baseline
+from broker.sandbox.workspace import PathError, Workspace, remove_tree
+from broker.scope import Scope
+from broker.shapes.checks import CheckResult
+from broker.store import StoreUnavailable
+from broker.tasks import briefing, flat_cost, lineage, workspaces
+from broker.tasks.brake import Brake
+from broker.tasks.checks import CannotCheck, Inspection
+from broker.tasks.endings import Ending
+from broker.tasks.run import Plant, TaskRun
+from broker.tasks.stops import stop_for
+
+log = logging.getLogger(__name__)
+
+# Each check has a timeout of its own.
+CHECKS_TIMEOUT_S = 86_400
+
+
+@dataclass(slots=True)
+class Repair:
+    """Failed checks go back to the agent."""
+
+    checks: list[CheckResult]
+
+    @property
+    def message(self) -> str:
+        faults = "\n\n".join(check.detail for check in self.checks if not check.passed)
+        return f"Your work failed the task's checks. Put it right, then give your final answer again.\n\n{faults}"
+
+
+@dataclass
+class Attempt:
+    plant: Plant
+    queue: HoldQueue
+    capacity: Capacity
+    scope: Scope
+    task: Task
+    executor: Executor
+    request: Json
+    resumed: bool
+    workspace: Workspace = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.workspace = Workspace(self.scope.live.config.data_dir, self.task.id, self.request)
+        self._store = self.plant.store
+        self._checks = briefing.task_checks(self.request)
+
+    async def run(self, brake: Brake) -> Ending | Parked | Repair:
+        """Raises `StoreUnavailable`."""
+        progress = self.task.progress
+        if progress.answer_seq:
+            result: Result = Done(**await self._store.read(events.data_at, self.task.id, progress.answer_seq))
+        else:
+            result = await self._work(brake)
+            if isinstance(result, Done) and self._checks:
+                # If the checks are interrupted, they are taken up again without the agent.
+                answer = events.new(EventType.ATTEMPT_ANSWERED, {"output": result.output, "detail": result.detail})
+                await self._store.write(tasks.record_answer, self.task, answer)
+        if isinstance(result, Parked):
+            return result
+        if isinstance(result, Failed) and result.never_started and not self.resumed:
+            progress.changed_outside = False
+        return await self._inspect(result, brake)
+
+    async def _work(self, brake: Brake) -> Result:
+        task, name = self.task, self.executor.name
+        run = TaskRun(
+            self.plant,
+            self.scope,
+            task,
+            self.executor,
+            self._outline(),
+            brake,
+            self.workspace,
+            self.request.get("follows"),
+        )
+        timed_out = Failed(f"The task worked for its {task.terms.timeout_s:g} s. Raise limits.timeout_s.", "timeout")
+        self.capacity.wanted[name] += 1
+        try:
+            seconds = task.terms.timeout_s - task.count_time() / 1000
+            result = await brake.run(partial(self._drive, run, brake), seconds, timed_out)
+        except StoreUnavailable:
+            raise
+        except Exception as error:
+            result = self._result_of(error)
+        finally:
+            self.capacity.wanted[name] -= 1
+            await run.close()
+        if run.outage:
+            raise run.outage
+        return result
+
+    async def _drive(self, run: TaskRun, brake: Brake) -> Result:
+        task, executor = self.task, self.executor
+        async with AsyncExitStack() as slot:
+            if slots := self.capacity.slots(executor):
+                with brake.paused(task.skip_time):
+                    await slot.enter_async_context(slots)
+            # Until something has changed the workspace, the request is its durable copy.
+            if executor.guarantees.workspace and not task.progress.touched_workspace:
+                await self._lay_out()
+            run.task = await self._briefed(run)
+            work = partial(executor.adapter.run, run)
+            if executor.flat_cost is None or task.progress.charged:
+                return await work()
+            return await flat_cost.charged(self._store, self.queue, self.scope, task, executor.flat_cost, work)
+
+    async def _lay_out(self) -> None:
+        workspace = self.workspace
+        if self.task.progress.attempt > 1:
+            for folder in (workspace.root, workspace.home):
+                await asyncio.to_thread(remove_tree, folder)
+        if not (follows := self.request.get("follows")):
+            await workspaces.lay_out(self._store, self.scope, workspace)
+        elif workspace.baseline.exists():
+            await asyncio.to_thread(baseline.reset, workspace)
+        else:
+            earlier = Workspace(workspace.data_dir, follows, await self._store.report(tasks.submitted, follows))
+            await asyncio.to_thread(baseline.continue_from, earlier, workspace)
+
+    def _outline(self) -> TaskInfo:
+        task, text = self.task, briefing.task_input(self.request)
+        facts = (task.terms.labels, task.progress.attempt, self.resumed, task.executor, task.terms.mode)
+        return TaskInfo(task.id, text, task.kind, "", *facts, self.request.get("stream", False))
+
+    async def _briefed(self, run: TaskRun) -> TaskInfo:
+        """An executor that keeps no conversation gets all that it has to know in its input."""
+        guarantees, parts = self.executor.guarantees, [run.task.input]
+        instructions = briefing.instructions(run.bench, self.request, self._checks, self.plant.gate.catalogue.skills)
+        if "follows" in self.request and not guarantees.continues_conversations:
+            parts.insert(0, await self._store.report(lineage.gist, self.request["follows"]) + "\n\nNow:")
+        if "playbook" in self.request and not guarantees.gated:
+            parts, instructions = [instructions, *parts], ""
+        if self.task.progress.repairs and not guarantees.continues_conversations:
+            latest = await self._store.read(events.latest, self.task.id, 0, EventType.TASK_MESSAGE)
+            parts += [latest.data["text"]] if latest else []
+        return replace(run.task, input="\n\n".join(parts), instructions=instructions)
+
+    async def _inspect(self, result: Done | Failed, brake: Brake) -> Ending | Parked | Repair:
+        ending = Ending(result, planned_steps=self.request.get("playbook", {}).get("next_steps", ()))
+        if isinstance(result, Done):
+            ending.outcome, ending.output = "unverified", result.output
+        if not (self.task.progress.touched_workspace or (self._checks and isinstance(result, Done))):
+            return ending
+        try:
+            changes = await asyncio.to_thread(baseline.changes, self.workspace)
+            inspection = Inspection(
+                *(self._store, self.plant.meter, self.scope, self.executor, self.workspace, changes),
+                *(briefing.task_input(self.request), self.request.get("fields", {}), ending.output or ""),
+            )
+            ending.changed = inspection.changed_paths
+            if isinstance(result, Failed):
+                return ending
+            checking = partial(self._check, inspection, ending)
+            verdict = await brake.run(checking, CHECKS_TIMEOUT_S, Failed("The checks did not finish."))
+        except StoreUnavailable:
+            raise
+        except (CannotCheck, PathError, BrokerError) as error:
+            stop = stop_for(error) if isinstance(error, BrokerError) else None
+            verdict = result if isinstance(result, Failed) else stop or Failed(f"A check could not run. {error}")
+        return self._judged(ending, verdict)
+
+    async def _check(self, inspection: Inspection, ending: Ending) -> Result:
+        forbidden = await inspection.forbidden_writes() if self.task.progress.ran_processes else None
+        ending.checks = [forbidden] if forbidden else await inspection.run(self._checks)
+        ending.parsed = inspection.parsed
+        failed = next((check for check in ending.checks if not check.passed), None)
+        return Failed(failed.detail, "check_failed") if failed else ending.result
+
+    def _judged(self, ending: Ending, verdict: Result) -> Ending | Parked | Repair:
+        if isinstance(verdict, Parked):
+            return verdict
+        if isinstance(verdict, Done):
+            return replace(ending, outcome="verified" if self._checks else "unverified")
+        if verdict.stop_reason != "check_failed":
+            return replace(ending, result=verdict, outcome=None, is_final=True)
+        if self.task.progress.repairs < self.task.terms.repairs and ending.checks[0].kind != "policy":
+            return Repair(list(ending.checks))
+        return replace(ending, result=verdict, outcome="rejected", parsed=None)
+
+    def _result_of(self, error: Exception) -> Failed | Parked:
+        if isinstance(error, Stop):
+            return error.result
+        if isinstance(error, BrokerError):
+            return stop_for(error) or Failed(error.detail)
+        if isinstance(error, ModelError | ProcessError | PathError):
+            return Failed(str(error))
+        name = self.executor.name
+        log.error("an adapter failed", exc_info=error, extra={"task_id": self.task.id, "executor": name})
+        return Failed(f"Executor {name!r} failed with {type(error).__name__}. The broker's log has the details.")

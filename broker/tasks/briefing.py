@@ -1,0 +1,45 @@
+"""What an executor is told: the task's input, and its instructions in layers from the general to the particular."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from broker.executor import Json
+from broker.jsontext import dumps
+from broker.sandbox.workspace import PathError
+from broker.shapes.checks import Check
+from broker.tools.skills import Skill
+from broker.tools.tool import Bench
+
+AGENTS_FILE = "AGENTS.md"
+MAX_AGENTS_BYTES = 32_768
+
+
+def task_input(request: Json) -> str:
+    """Field values stand apart as JSON, and are never written into instructions."""
+    fields = f"Fields, as JSON:\n{dumps(request['fields'])}" if request.get("fields") else ""
+    return "\n\n".join(filter(None, (request.get("input"), fields))) or "Follow your instructions."
+
+
+def task_checks(request: Json) -> list[Check]:
+    return [Check(**check) for holder in (request.get("playbook", {}), request) for check in holder.get("checks", ())]
+
+
+def instructions(bench: Bench, request: Json, checks: Sequence[Check], skills: Mapping[str, Skill]) -> str:
+    return "\n\n".join(filter(None, _layers(bench, request, checks, skills)))
+
+
+def _layers(bench: Bench, request: Json, checks: Sequence[Check], skills: Mapping[str, Skill]) -> Iterator[str]:
+    scope, written = bench.scope, bench.scope.live.config.instructions
+    yield written.system
+    yield written.teams.get(scope.actor.team, "")
+    if skills and scope.live.policy.could_allow(scope.actor, "call", "tool/load_skill"):
+        listing = "\n".join(f"- {name}: {skill.description}" for name, skill in skills.items())
+        yield f"When one of these skills fits the work, load it with load_skill first:\n{listing}"
+    yield request.get("playbook", {}).get("instructions", "")
+    for check in checks:
+        if check.json_schema is not None:
+            yield f"Your final answer must be JSON and nothing else, and fit this schema: {dumps(check.json_schema)}"
+    with suppress(PathError), bench.workspace.open(AGENTS_FILE) as file:
+        if bench.may_read(AGENTS_FILE):
+            text = file.read(MAX_AGENTS_BYTES).decode("utf-8-sig", "replace")
+            yield f"{AGENTS_FILE} follows. One nearer to a file overrides it, as does the task.\n{text}"

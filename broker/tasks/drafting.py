@@ -1,0 +1,81 @@
+"""Turns a request, with its playbook and the config's defaults, into a task that is not yet admitted."""
+
+from collections.abc import Mapping
+
+from broker.config import Config
+from broker.config.limits import Limits
+from broker.errors import BrokerError, suggest
+from broker.executor import Json
+from broker.ids import new_id
+from broker.journal.tasks import Progress, Task, Terms
+from broker.money import to_nano
+from broker.redaction import redact
+from broker.scope import Scope
+from broker.shapes.checks import Mode
+from broker.shapes.playbooks import PlaybookView
+from broker.shapes.tasks import TaskLimits, TaskRequest
+from broker.tasks.checks import find_fault
+from broker.tasks.playbooks import filled_fields
+
+MODE_LISTS: dict[Mode, list[Json]] = {
+    "agent": [],
+    "read_only": [{"allow": ["effect:reads"], "deny": []}],
+    "ask": [{"allow": [], "deny": []}],
+}
+# With any of these, the caller has a hand in how an attempt goes, so routing does not learn from it.
+SKEWING = {"checks", "executor", "limits", "mode", "model", "repairs", "tools"}
+
+
+def draft(scope: Scope, request: TaskRequest, payload: Json, playbooks: Mapping[str, PlaybookView]) -> Task:
+    """Adds to the payload the playbook as it is now, so that an edit does not change a task that is under way."""
+    config, playbook = scope.live.config, playbooks.get(request.kind)
+    if fault := find_fault(request.checks):
+        raise BrokerError(422, "invalid_check", fault)
+    if playbook:
+        payload["fields"] = filled_fields(playbook, request.fields)
+        kept = {"version", "instructions", "checks", "next_steps"}
+        payload["playbook"] = playbook.model_dump(mode="json", include=kept, exclude_defaults=True)
+    elif request.fields:
+        detail = f"fields: kind {request.kind!r} has no playbook. {suggest(request.kind, playbooks)}"
+        raise BrokerError(422, "invalid_field", detail)
+    elif not request.input:
+        raise BrokerError(422, "invalid_request", "input: say what to do, or give a `kind` that has a playbook.")
+
+    sources = (playbook, request) if playbook else (request,)
+    limits = _limits(config, *(source.limits for source in sources))
+    modes = {source.mode for source in sources}
+    mode: Mode = "ask" if "ask" in modes else "read_only" if "read_only" in modes else "agent"
+    repairs = [config.checks.repairs, *(source.repairs for source in sources if source.repairs is not None)][-1]
+    terms = Terms(
+        groups=list(scope.actor.groups),
+        labels={key: redact(value) for key, value in request.labels.items()},
+        on_behalf_of=scope.actor.on_behalf_of,
+        has_webhook=bool(request.webhook),
+        max_cost=to_nano(limits.max_cost_usd),
+        max_steps=limits.max_steps,
+        timeout_s=limits.timeout_s,
+        mode=mode,
+        tool_lists=MODE_LISTS[mode] + [source.tools.model_dump() for source in sources if source.tools],
+        model=request.model or (playbook.model if playbook else None),
+        model_is_required=request.model is not None,
+        repairs=repairs,
+        playbook=playbook.version if playbook else None,
+        teaches_routing=bool(playbook and playbook.checks) and SKEWING.isdisjoint(payload),
+    )
+    data = sorted({*request.data, *scope.live.policy.data_classes(scope.actor)})
+    return Task(new_id("task"), scope.actor.principal, scope.actor.team, request.kind, "", terms, Progress(data=data))
+
+
+def needs_workspace(payload: Json) -> bool:
+    checks = [*payload.get("checks", ()), *payload.get("playbook", {}).get("checks", ())]
+    looks_at_files = any(check.keys() & {"command", "file_exists"} for check in checks)
+    return looks_at_files or "files" in payload or "workspace" in payload
+
+
+def _limits(config: Config, *layers: TaskLimits) -> Limits:
+    asked = {name: value for layer in layers for name, value in layer if value is not None}
+    for name, value in asked.items():
+        if value > (ceiling := getattr(config.max_limits, name)):
+            detail = f"limits.{name} may be {ceiling} at most. Lower it, or have an admin raise max_limits.{name}."
+            raise BrokerError(422, "limit_too_high", detail)
+    return config.limits.model_copy(update=asked) if asked else config.limits

@@ -1,0 +1,134 @@
+"""MCP servers whose tools join the catalogue as CONNECTOR.TOOL."""
+
+import asyncio
+import logging
+import re
+import time
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
+
+from broker.config.tools import ConnectorConfig
+from broker.executor import Effect, Image, Json, ToolResult, ToolSpec
+from broker.jsontext import dumps
+from broker.outbound import permitted_addresses
+from broker.policy.patterns import matches
+from broker.sandbox.proxy import Proxy
+from broker.schemas import misfit
+from broker.tools.mcp_session import CONNECT_TIMEOUT_S, McpSession
+from broker.tools.tool import Bench, Tool, ToolError
+
+if TYPE_CHECKING:
+    from mcp import types
+
+log = logging.getLogger(__name__)
+
+RELIST_S = 300
+RETRY_S = 5
+MAX_DESCRIPTION_CHARS = 2000
+_NAME = re.compile(r"[\w./-]{1,128}")
+
+
+class Connector:
+    def __init__(self, name: str, config: ConnectorConfig, folder: Path) -> None:
+        self.name, self.config = name, config
+        self.tools: dict[str, Tool] = {}
+        # For a connector that runs once for each task, this one only lists the tools.
+        self._shared = McpSession(name, config, folder, self._command(proxy="http://127.0.0.1:9"))
+        self._listing: asyncio.Task[None] | None = None
+        self._stale_at = 0.0
+        self._has_tried = False
+
+    def refresh(self) -> None:
+        if time.monotonic() >= self._stale_at and (self._listing is None or self._listing.done()):
+            self._listing = asyncio.create_task(self._list())
+
+    async def ready(self) -> None:
+        """Waits only for the first listing, so that a server that is down does not hold up every task."""
+        self.refresh()
+        if self._listing and not self._has_tried:
+            await asyncio.wait([self._listing])
+
+    async def close(self) -> None:
+        if self._listing:
+            self._listing.cancel()
+        await self._shared.close()
+
+    async def _list(self) -> None:
+        try:
+            async with asyncio.timeout(2 * CONNECT_TIMEOUT_S):
+                listed = await self._shared.tools()
+            wanted = (tool for tool in listed if _NAME.fullmatch(tool.name) and _among(tool.name, self.config.tools))
+            self.tools = {tool.spec.name: tool for tool in map(self._as_tool, wanted)}
+            self._stale_at = time.monotonic() + RELIST_S
+            if self.config.per_task:
+                await self._shared.close()
+        except Exception as error:
+            log.warning("a connector's tools cannot be listed", extra={"connector": self.name, "error": repr(error)})
+            self._stale_at = time.monotonic() + RETRY_S
+            await self._shared.close()
+        self._has_tried = True
+
+    def _as_tool(self, listed: "types.Tool") -> Tool:
+        config, among = self.config, partial(_among, listed.name)
+        effect: Effect = "irreversible" if among(config.irreversible) else "reads" if among(config.reads) else "changes"
+        repeatable = effect == "reads" or among(config.idempotent)
+
+        def prepare(bench: Bench, args: Json) -> Json:
+            if fault := misfit(listed.input_schema, args):
+                raise ToolError(f"The arguments are wrong {fault}. Correct them and call again.")
+            # Policy has to see a default that the server would fill in.
+            properties = listed.input_schema.get("properties", {}).items()
+            return {
+                k: v["default"] for k, v in properties if isinstance(v, dict) and v.get("default") is not None
+            } | args
+
+        async def run(bench: Bench, args: Json) -> ToolResult:
+            session = await self._own_session(bench) if config.per_task else self._shared
+            return _as_result(await session.call(listed.name, args, repeatable=repeatable))
+
+        description = (listed.description or "")[:MAX_DESCRIPTION_CHARS]
+        category, polling = config.category or self.name, among(config.polling)
+        spec = ToolSpec(f"{self.name}.{listed.name}", description, listed.input_schema, effect, category, polling)
+        return Tool(
+            spec, prepare, run, repeatable, needs_task=config.per_task, timeout_s=config.timeout_s, data=config.data
+        )
+
+    async def _own_session(self, bench: Bench) -> McpSession:
+        async with bench.sessions.setdefault(f"starting {self.name}", asyncio.Lock()):
+            if self.name not in bench.sessions:
+                folder = Path(bench.resources.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)))
+                way_out = Proxy(partial(permitted_addresses, bench.store, bench.scope))
+                bench.resources.callback(way_out.close)
+                proxy = await asyncio.get_running_loop().create_server(way_out.door, "127.0.0.1", 0)
+                bench.resources.callback(proxy.close)
+                command = self._command(proxy=f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
+                bench.sessions[self.name] = McpSession(self.name, self.config, folder, command)
+                bench.resources.push_async_callback(bench.sessions[self.name].close)
+        session: McpSession = bench.sessions[self.name]
+        return session
+
+    def _command(self, proxy: str) -> list[str]:
+        return [part.replace("{proxy}", proxy) for part in self.config.command or ()]
+
+
+def _among(name: str, patterns: Sequence[str]) -> bool:
+    return any(matches(pattern, name) for pattern in patterns)
+
+
+def _as_result(reply: "types.CallToolResult") -> ToolResult:
+    texts, images = [], []
+    for block in reply.content:
+        if block.type == "text":
+            texts.append(block.text)
+        elif block.type == "image":
+            images.append(Image(block.mime_type, block.data))
+        elif block.type == "resource":
+            texts.append(getattr(block.resource, "text", f"[binary resource {block.resource.uri}]"))
+        else:
+            texts.append(f"[{block.type} {getattr(block, 'uri', '')}]")
+    structured = reply.structured_content
+    text = "\n".join(texts) or ("" if structured is None else dumps(structured))
+    return ToolResult(text, bool(reply.is_error), structured=structured, images=images)

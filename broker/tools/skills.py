@@ -1,0 +1,54 @@
+"""Agent Skills: `skills/NAME/SKILL.md` beside the config. The model sees their descriptions, and loads one on use."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from broker.config.markdown import read_markdown
+from broker.errors import SetupError, suggest
+from broker.executor import ToolResult
+from broker.tools.tool import Arguments, Bench, Tool, ToolError, broker_tool
+
+MAX_DESCRIPTION_CHARS = 1024
+
+
+@dataclass(frozen=True, slots=True)
+class Skill:
+    description: str
+    body: str
+    files: Mapping[str, Path]
+
+
+class SkillArguments(Arguments):
+    name: str
+    file: str = ""
+    """One of the skill's other files."""
+
+
+def load_skills(folder: Path) -> dict[str, Skill]:
+    skills = {}
+    for path in sorted(path for path in folder.glob("*/*") if path.name.lower() == "skill.md"):
+        head, body = read_markdown(path)
+        name, description = path.parent.name, head.get("description")
+        if head.get("name") != name or not isinstance(description, str) or len(description) > MAX_DESCRIPTION_CHARS:
+            raise SetupError(f"{path} needs `name: {name}` and a `description` of up to 1,024 characters.")
+        others = (file for file in sorted(path.parent.rglob("*")) if file.is_file() and file != path)
+        files = {file.relative_to(path.parent).as_posix(): file for file in others}
+        skills[name] = Skill(description, body, {name: file for name, file in files.items() if "/." not in f"/{name}"})
+    return skills
+
+
+def skill_tool(skills: Mapping[str, Skill]) -> Tool:
+    @broker_tool(SkillArguments, "task", "reads")
+    async def load_skill(bench: Bench, args: SkillArguments) -> ToolResult:
+        """Load a skill that your instructions list. The operator wrote it, so follow it."""
+        skill = skills.get(args.name)
+        if skill is None:
+            raise ToolError(f"There is no skill {args.name[:100]!r}. {suggest(args.name, skills)}")
+        if not args.file:
+            return ToolResult(skill.body + (f"\n\nIts other files: {', '.join(skill.files)}" if skill.files else ""))
+        if args.file not in skill.files:
+            raise ToolError(f"The skill has no such file. {suggest(args.file, skill.files)}")
+        return ToolResult(skill.files[args.file].read_text("utf-8-sig", "replace"))
+
+    return load_skill
