@@ -5,6 +5,25 @@ from pydantic import Field
 from broker.executor import Adapter, Done, Failed, Guarantees, Result, Run
 
 
+INSTRUCTIONS = "/run/agent/instructions.md"
+
+
+def broker_environment(run: Run, model: str | None) -> dict[str, str]:
+    """What leads the vendors' SDKs to the meter."""
+    url, token = run.access.url, run.access.token
+    return {
+        "OPENAI_BASE_URL": f"{url}/llm/v1",
+        "OPENAI_API_KEY": token,
+        "ANTHROPIC_BASE_URL": f"{url}/llm",
+        "ANTHROPIC_API_KEY": token,
+        "GOOGLE_GEMINI_BASE_URL": f"{url}/llm",
+        "GEMINI_API_KEY": token,
+        "BROKER_MODEL": model or "",
+        "BROKER_MCP_URL": f"{url}/mcp",
+        "BROKER_TOKEN": token,
+    }
+
+
 class Command(Adapter):
     command: list[str] = Field(min_length=1)
     env: dict[str, str] = Field(default_factory=dict)
@@ -16,18 +35,10 @@ class Command(Adapter):
         return Guarantees(metered=True, workspace=True, resumable=self.idempotent, sandboxed=True)
 
     async def run(self, run: Run) -> Result:
-        url, token = run.access.url, run.access.token
-        env = {
-            "OPENAI_BASE_URL": f"{url}/llm/v1",
-            "OPENAI_API_KEY": token,
-            "ANTHROPIC_BASE_URL": f"{url}/llm",
-            "ANTHROPIC_API_KEY": token,
-            "BROKER_MODEL": self.model or "",
-            "BROKER_MCP_URL": f"{url}/mcp",
-            "BROKER_TOKEN": token,
-        }
-        async with run.process(self.command, env=self.env | env) as process:
-            process.send(run.task.input.encode())
+        messages = await run.inbox()
+        env = broker_environment(run, self.model) | {"BROKER_INSTRUCTIONS_FILE": INSTRUCTIONS}
+        async with run.process(self.command, env=self.env | env, files={INSTRUCTIONS: run.task.instructions}) as process:
+            process.send("\n\n".join([run.task.input, *messages]).encode())
             process.close_input()
             output = (await process.output()).decode(errors="replace")
             code = await process.wait()

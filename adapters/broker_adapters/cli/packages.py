@@ -1,13 +1,16 @@
 """Where CLI agents are installed. The broker runs only what it has installed itself, never what is on the PATH."""
 
+import json
 import os
 import shutil
 import subprocess
 import tempfile
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from broker.executor import ProcessError
+from broker_adapters.cli import node
 
 
 def agents_folder() -> Path:
@@ -22,6 +25,8 @@ class Package:
     version: str
     program: str
     """A glob under node_modules, since a native program comes in a package for each platform."""
+    least_node: tuple[int, int] | None = None
+    """For a program that Node.js runs."""
 
     @property
     def folder(self) -> Path:
@@ -30,13 +35,37 @@ class Package:
     def find(self) -> Path | None:
         return min((self.folder / "node_modules").glob(self.program), default=None)
 
+    @cached_property
+    def command(self) -> list[str]:
+        return [str(part) for part in (self._node, self.find()) if part]
+
+    @cached_property
+    def mounts(self) -> list[Path]:
+        return [self.folder, *(node.mounts(self._node) if self._node else ())]
+
+    @cached_property
+    def _node(self) -> Path | None:
+        return node.find(agents_folder(), self.least_node) if self.least_node else None
+
     def problem(self) -> str | None:
-        if self.find():
-            return None
-        return f"{self.npm_name} {self.version} is not installed. Run `broker install {self.adapter}`, which needs npm."
+        if fault := self._fault():
+            return f"{self.npm_name} {self.version} {fault}. Run `broker install {self.adapter}`, which needs npm."
+        return node.advice(self.least_node) if self.least_node and not self._node else None
+
+    def _fault(self) -> str | None:
+        """The gate is known to hold only at the pinned version."""
+        try:
+            found = json.loads((self.folder / "node_modules" / self.npm_name / "package.json").read_bytes())["version"]
+        except (OSError, ValueError, KeyError):
+            return "is not installed"
+        if found != self.version:
+            return f"is needed, but {found} is in its place"
+        return None if self.find() else "is installed without its program"
 
     def install(self) -> str:
-        if self.find():
+        if self.least_node and not node.find(agents_folder(), self.least_node):
+            node.install(agents_folder(), self.least_node)
+        if not self._fault():
             return f"{self.version} is already installed"
         if not shutil.which("npm"):
             raise ProcessError("npm is needed to install CLI agents. It comes with Node.js.")

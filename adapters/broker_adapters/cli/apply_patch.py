@@ -1,0 +1,26 @@
+"""The patch format that OpenAI's models write, as the writes and edits that policy judges."""
+
+import re
+
+from broker_adapters.cli.session import Call
+
+# As lenient as the agents' own readers, so that no header which they accept is missed.
+_HEADER = re.compile(r"^[^\S\n]*\*\*\* (Add File|Update File|Delete File|Move to):(.*)$", re.MULTILINE)
+
+
+def calls_in(patch: str) -> list[Call]:
+    _, *parts = _HEADER.split(patch)
+    found: list[Call] = []
+    for action, name, body in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
+        lines, path = body.split("\n"), name.strip()
+        old, new = ("".join(f"{line[1:]}\n" for line in lines if line[:1] in (sign, " ")) for sign in "-+")
+        if action == "Update File":
+            found.append(("edit_file", {"path": path, "old": old, "new": new}))
+        else:
+            found.append(("write_file", {"path": path, "content": new}))
+    return found
+
+
+def adding(path: str, content: str) -> str:
+    lines = "".join(f"+{line}\n" for line in content.splitlines())
+    return f"*** Begin Patch\n*** Add File: {path}\n{lines}*** End Patch\n"

@@ -1,0 +1,111 @@
+"""Codex, run as `codex exec --json`. A system-wide hook, which no workspace can switch off, asks the gate."""
+
+import json
+from collections.abc import Sequence
+
+from broker.executor import WORKSPACE, Done, Failed, Json, Process, Result
+from broker_adapters.cli import apply_patch
+from broker_adapters.cli.driver import HOOK, PATIENCE_S, CliAgent, Launch, Native, let_it_save
+from broker_adapters.cli.packages import Package
+from broker_adapters.cli.session import Call, Session, received, text_of
+
+# Its own sandbox and approvals give way to the broker's.
+OPTIONS = ("--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox", "--ignore-user-config")
+# A terminal would take further commands on its input, which no hook sees.
+FEATURES_OFF = (
+    *("unified_exec_tty", "plugins", "apps", "multi_agent", "goals", "image_generation", "view_image", "tool_suggest"),
+    *("browser_use", "computer_use", "shell_snapshot", "enable_request_compression", "unbounded_connection_retries"),
+    *("daemon_auto_start", "skill_mcp_dependency_install"),
+)
+CONFIG = """
+model_provider = "broker"
+model_context_window = {context_tokens}
+developer_instructions = {instructions}
+check_for_update_on_startup = false
+web_search = "disabled"
+analytics.enabled = false
+feedback.enabled = false
+features = {{ {features} }}
+projects."{workspace}".trust_level = "untrusted"
+[model_providers.broker]
+name = "broker"
+base_url = "{url}/llm/v1"
+env_key = "BROKER_TOKEN"
+wire_api = "responses"
+request_max_retries = 0
+stream_max_retries = 0
+[mcp_servers.broker]
+url = "{mcp_url}"
+bearer_token_env_var = "BROKER_TOKEN"
+required = true
+tool_timeout_sec = {patience_s}
+default_tools_approval_mode = "approve"
+"""
+TOOLS = {"Bash": Native("shell", {"command": "command"})}
+
+
+class Codex(CliAgent):
+    name = "codex"
+    package = Package(name, "@openai/codex", "0.177.4", "@openai/codex-*/vendor/*/bin/codex")
+    speaks = ("openai-responses",)
+    tools = TOOLS
+
+    def launch(self, session: Session) -> Launch:
+        run, model = session.run, session.run.model_info()
+        config = CONFIG.format(
+            context_tokens=model.context_tokens,
+            instructions=json.dumps(run.task.instructions, ensure_ascii=False).replace("\x7f", " "),
+            features=", ".join(f"{feature} = false" for feature in FEATURES_OFF),
+            workspace=WORKSPACE,
+            url=run.access.url,
+            mcp_url=self.mcp_url(run),
+            patience_s=PATIENCE_S,
+        )
+        hook = [{"matcher": ".*", "hooks": [{"type": "command", "command": f"bash {HOOK}", "timeout": PATIENCE_S}]}]
+        hooks = json.dumps({"hooks": {"PreToolUse": hook, "PostToolUse": hook}})
+        argv = [*self.package.command, "exec", *OPTIONS, "-m", model.provider_name]
+        return Launch(
+            [*argv, *(("resume", session.id) if session.id else ()), "-"],
+            {"BROKER_TOKEN": run.access.token},
+            {"/etc/codex/config.toml": config, "/etc/codex/hooks.json": hooks},
+            mounts=self.package.mounts,
+        )
+
+    async def converse(self, session: Session, process: Process, prompt: str) -> Result | None:
+        process.send(prompt.encode())
+        process.close_input()
+        answer = ""
+        async for event in received(process):
+            match event:
+                case {"type": "thread.started", "thread_id": thread_id}:
+                    await session.began(thread_id)
+                case {"type": "item.completed", "item": {"type": "agent_message", "text": answer}}:
+                    await session.say(answer)
+                case {"type": "turn.completed"}:
+                    await let_it_save(process)
+                    return Done(answer)
+                case {"type": "turn.failed", "error": {"message": message}}:
+                    await let_it_save(process)
+                    return Failed(f"Codex failed: {message}")
+        return None
+
+    async def hook(self, session: Session, request: Json) -> Json:
+        if request["hook_event_name"] == "PostToolUse":
+            await session.finished(request["tool_use_id"], text_of(request["tool_response"]))
+        elif refusal := await session.refusal(request["tool_use_id"], request["tool_name"], request["tool_input"]):
+            decision = {"permissionDecision": "deny", "permissionDecisionReason": refusal}
+            return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **decision}}
+        return {}
+
+    def translate(self, tool: str, args: Json) -> Sequence[Call]:
+        patched = apply_patch.calls_in(args["command"]) if tool == "apply_patch" else None
+        return patched or super().translate(tool, args)
+
+    def rehearsal(self, tool: str, args: Json, offered: Sequence[str]) -> Call:
+        if "exec" in offered:
+            # Its newer models get one tool, and call the others from JavaScript.
+            name, args = self.rehearsal(tool, args, ["apply_patch", f"{self.mcp_prefix}{tool}"])
+            return "exec", {"input": f"text(await tools.{name}({json.dumps(args.get('input', args))}))"}
+        if tool == "write_file" and "apply_patch" in offered:
+            return "apply_patch", {"input": apply_patch.adding(args["path"], args["content"])}
+        return ("exec_command", {"cmd": args["command"]}) if tool == "shell" else super().rehearsal(tool, args, offered)

@@ -1,0 +1,98 @@
+"""Gemini CLI, headless. A `BeforeTool` hook asks the gate; under ACP it would not fire."""
+
+import hashlib
+import json
+import re
+
+from broker.executor import HOME, Done, Failed, Json, Process, Result
+from broker_adapters.cli.driver import HOOK, PATIENCE_S, CliAgent, Launch, Native, let_it_save
+from broker_adapters.cli.packages import Package
+from broker_adapters.cli.session import Session, absolute, received, text_of
+
+TOOLS = {
+    "run_shell_command": Native("shell", {"command": "command"}),
+    "read_file": Native("read_file", {"path": "file_path"}),
+    "write_file": Native("write_file", {"path": "file_path", "content": "content"}),
+    "replace": Native(
+        "edit_file", {"path": "file_path", "old": "old_string", "new": "new_string", "replace_all": "allow_multiple"}
+    ),
+}
+CONTEXT_FILE = "BROKER_INSTRUCTIONS.md"
+SETTINGS = {
+    "security": {"auth": {"selectedType": "gemini-api-key"}},
+    "privacy": {"usageStatisticsEnabled": False},
+    "telemetry": {"enabled": False},
+    "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False, "maxAttempts": 2},
+    "advanced": {"ignoreLocalEnv": True},
+    "context": {"fileName": CONTEXT_FILE},
+    "experimental": {"enableAgents": False},
+    "skills": {"enabled": False},
+    "tools": {"core": [*TOOLS, "mcp_broker_*"], "useRipgrep": False},
+}
+
+
+class GeminiCli(CliAgent):
+    name = "gemini-cli"
+    package = Package(name, "@google/gemini-cli", "0.72.0", "@google/gemini-cli/bundle/gemini.js", (20, 0))
+    speaks = ("gemini",)
+    tools = TOOLS
+    mcp_prefix = "mcp_broker_"
+
+    def launch(self, session: Session) -> Launch:
+        run = session.run
+        command = {"type": "command", "command": f"bash {HOOK}", "timeout": PATIENCE_S * 1000}
+        hook = [{"matcher": ".*", "hooks": [command]}]
+        headers = {"Authorization": f"Bearer {run.access.token}"}
+        settings = SETTINGS | {
+            "hooks": {"BeforeTool": hook, "AfterTool": hook},
+            "mcpServers": {"broker": {"httpUrl": self.mcp_url(run), "headers": headers, "timeout": PATIENCE_S * 1000}},
+        }
+        argv = [*self.package.command, "-o", "stream-json", "--yolo", "-m", run.model_info().provider_name]
+        env = {
+            "GEMINI_API_KEY": run.access.token,
+            "GOOGLE_GEMINI_BASE_URL": f"{run.access.url}/llm",
+            "GEMINI_CLI_TRUST_WORKSPACE": "true",
+            "GEMINI_CLI_NO_RELAUNCH": "true",
+        }
+        files = {
+            f"{HOME}/.gemini/settings.json": json.dumps(settings),
+            f"{HOME}/.gemini/{CONTEXT_FILE}": run.task.instructions,
+        }
+        argv += ["--resume", session.id] if session.id else []
+        return Launch(argv, env, files, masked=[".gemini"], mounts=self.package.mounts)
+
+    async def converse(self, session: Session, process: Process, prompt: str) -> Result | None:
+        # `@path` in a prompt would read that file past the gate.
+        process.send(re.sub(r"(?<!\\)@", r"\\@", prompt).encode())
+        process.close_input()
+        pieces: list[str] = []
+        async for event in received(process):
+            match event:
+                case {"type": "init", "session_id": session_id}:
+                    await session.began(session_id)
+                case {"type": "message", "role": "assistant", "content": piece}:
+                    pieces.append(piece)
+                case {"type": "tool_use"}:
+                    await session.say("".join(pieces))
+                    pieces.clear()
+                case {"type": "result", "status": status}:
+                    await session.say(answer := "".join(pieces))
+                    await let_it_save(process)
+                    error = event.get("error", {}).get("message")
+                    return Done(answer) if status == "success" else Failed(f"Gemini CLI failed: {error}")
+        return None
+
+    async def hook(self, session: Session, request: Json) -> Json:
+        tool, args = request["tool_name"], request["tool_input"]
+        # Given a relative path, it may settle on a file of that name in another folder.
+        exact = {"file_path": absolute(args["file_path"])} if tool in TOOLS and "file_path" in args else {}
+        # Its hooks give a call no id.
+        call_id = hashlib.sha256(json.dumps(self.translate(tool, args | exact)).encode()).hexdigest()[:24]
+        if request["hook_event_name"] == "AfterTool":
+            result = request["tool_response"]
+            await session.finished(call_id, text_of(result.get("llmContent")), bool(result.get("error")))
+            return {}
+        if refusal := await session.refusal(call_id, tool, args | exact):
+            return {"decision": "deny", "reason": refusal}
+        rewritten = {"hookSpecificOutput": {"tool_input": exact}} if args | exact != args else {}
+        return {"decision": "allow", **rewritten}

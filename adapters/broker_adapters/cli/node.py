@@ -1,0 +1,44 @@
+"""The Node.js that runs agents written for it: the broker's own if it has installed one, or else the machine's."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from broker.executor import ProcessError
+
+INSTALLED = "22"
+
+
+def find(agents: Path, least: tuple[int, int]) -> Path | None:
+    for candidate in (_own(agents) / "bin" / "node", shutil.which("node")):
+        if candidate and Path(candidate).exists() and _version(Path(candidate)) >= least:
+            return Path(candidate).resolve()
+    return None
+
+
+def mounts(node: Path) -> list[Path]:
+    """The program and its libraries, but not the rest of a prefix such as ~/.local."""
+    return [path for path in (node, node.parent.parent / "lib") if path.exists() and not path.is_relative_to("/usr")]
+
+
+def advice(least: tuple[int, int]) -> str:
+    return f"It needs Node.js {least[0]}.{least[1]} or later on the PATH, or micromamba for `broker install` to get it."
+
+
+def install(agents: Path, least: tuple[int, int]) -> None:
+    if not shutil.which("micromamba"):
+        raise ProcessError(advice(least))
+    command = ["micromamba", "create", "-y", "-q", "-p", str(_own(agents)), "-c", "conda-forge", f"nodejs={INSTALLED}"]
+    created = subprocess.run(command, capture_output=True, text=True)
+    if created.returncode:
+        raise ProcessError(f"micromamba could not install Node.js: {created.stderr.strip()[-1000:]}")
+
+
+def _own(agents: Path) -> Path:
+    return agents / f"node-{INSTALLED}"
+
+
+def _version(node: Path) -> tuple[int, ...]:
+    printed = subprocess.run([node, "--version"], capture_output=True, text=True, env={}).stdout
+    return tuple(map(int, re.findall(r"\d+", printed)))

@@ -1,0 +1,140 @@
+"""The broker's side of a CLI agent's session: what it is told, what it may do, and what is kept for a resume."""
+
+import hashlib
+import json
+import posixpath
+import re
+from collections.abc import AsyncIterator, Callable, Sequence
+
+from broker.executor import WORKSPACE, Json, Process, Run, ToolResult
+
+Call = tuple[str, Json]
+Translate = Callable[[str, Json], Sequence[Call]]
+"""A native call as the calls that policy judges. None at all means that the broker runs and judges it over MCP."""
+
+MAX_RESULT_CHARS = 30_000
+INTERRUPTED = (
+    "You were interrupted. Go on with the task. If a tool call got no result, check what it did before you repeat it."
+)
+WAITED = "Your last tool call did not run: it was waiting for approval. Make the same call again, unchanged, and go on."
+# Agents expand or decode these after the gate has judged the path as written.
+_LOOSE_PATH = re.compile(r"""^[\s@~"']|^file:|[\s"']$|%[0-9a-f]{2}|\\""", re.IGNORECASE)
+
+
+class Session:
+    def __init__(self, run: Run, translate: Translate, saved: Json | None) -> None:
+        self.run = run
+        self.has_begun = False
+        """The running process has opened its session."""
+        self._translate = translate
+        self._state: Json = saved or {"id": None, "unanswered": [], "cleared": [], "finished": False}
+        self._allowed: dict[str, list[str]] = {}
+
+    @property
+    def id(self) -> str | None:
+        session_id: str | None = self._state["id"]
+        return session_id
+
+    async def prompt(self, messages: Sequence[str]) -> str:
+        """What the next process is told first."""
+        # The inbox gives a message only once, so it is kept here until the agent has answered it.
+        if messages:
+            await self._save(unanswered=[*self._state["unanswered"], *messages])
+        parts = list(self._state["unanswered"])
+        if not self.id:
+            parts = [self.run.task.input, *([INTERRUPTED] if self.run.task.resumed else ()), *parts]
+        elif not (self._state["finished"] and parts):
+            past = [e.type for e in await self.run.events("model.replied", "approval.requested", "tool.requested")]
+            parts.insert(0, WAITED if past[-1:] == ["approval.requested"] else INTERRUPTED)
+            # Until its second turn, an agent may not have written the first to disk.
+            if past.count("model.replied") < 2:
+                parts.insert(0, self.run.task.input)
+        text = "\n\n".join(parts)
+        # An agent would take these for one of its own commands.
+        return f"Task: {text}" if text.lstrip().startswith(("/", "!")) else text
+
+    def forget(self) -> None:
+        self._state["id"] = None
+
+    async def began(self, session_id: str) -> None:
+        self.has_begun = True
+        await self._save(id=session_id, finished=False)
+
+    async def answered(self) -> None:
+        await self._save(unanswered=[], finished=True)
+
+    async def say(self, text: str) -> None:
+        if text.strip():
+            await self.run.emit("agent.text", {"text": text})
+
+    async def refusal(self, call_id: str, tool: str, args: Json) -> str | None:
+        """Puts a native call to the gate. Returns the reason if it must not run."""
+        calls = self._translate(tool, args)
+        if fault := next(filter(None, (_path_fault(*call) for call in calls)), None):
+            return fault
+        allowed: list[str] = []
+        for number, call in enumerate(calls):
+            part_id = f"{call_id}/{number}" if number else call_id
+            digest = hashlib.sha256(json.dumps([calls, number]).encode()).hexdigest()
+            # A patch of many files may wait for several approvals, and each can be used only once.
+            if digest in self._state["cleared"]:
+                continue
+            if refusal := await self.run.authorize(part_id, *call):
+                for earlier in allowed:
+                    await self.run.report(earlier, ToolResult("Not run: another part of it was refused.", True))
+                await self._save(cleared=[])
+                return refusal
+            allowed.append(part_id)
+            await self._save(cleared=[*self._state["cleared"], digest] if number + 1 < len(calls) else [])
+        self._allowed[call_id] = allowed
+        return None
+
+    def is_allowed(self, call_id: str) -> bool:
+        return call_id in self._allowed
+
+    async def finished(self, call_id: str, text: str, is_error: bool = False) -> None:
+        for part_id in self._allowed.pop(call_id, ()):
+            await self.run.report(part_id, ToolResult(text[:MAX_RESULT_CHARS], is_error))
+
+    async def _save(self, **changes: object) -> None:
+        if self._state | changes != self._state:
+            self._state |= changes
+            await self.run.checkpoint(self._state)
+
+
+def _path_fault(tool: str, args: Json) -> str | None:
+    path = args.get("path")
+    if tool not in ("read_file", "write_file", "edit_file") or not isinstance(path, str):
+        return None
+    if _LOOSE_PATH.search(path):
+        return f"Give the file's plain, absolute path, under {WORKSPACE}."
+    # Agents run git unasked, and its config can name programs.
+    if tool != "read_file" and ".git" in path.lower().split("/"):
+        return "Files in .git cannot be written."
+    return None
+
+
+def absolute(path: str) -> str:
+    return posixpath.join(WORKSPACE, path)
+
+
+def text_of(content: object) -> str:
+    """The text of a string or of a list of content blocks."""
+    if isinstance(content, list):
+        return "".join(block.get("text", "") for block in content if isinstance(block, dict))
+    return content if isinstance(content, str) else "" if content is None else json.dumps(content)
+
+
+def send(process: Process, **message: object) -> None:
+    process.send(json.dumps(message).encode() + b"\n")
+
+
+async def received(process: Process) -> AsyncIterator[Json]:
+    """The JSON objects that it prints, one a line. Anything else is a banner or a log line."""
+    while line := await process.line():
+        try:
+            message = json.loads(line)
+        except ValueError:
+            continue
+        if isinstance(message, dict):
+            yield message
