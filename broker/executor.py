@@ -347,9 +347,9 @@ class Adapter(BaseModel):
         """Why it cannot take work on this machine, and the fix. Asked once, when the config is loaded."""
         return None
 
-    def rehearsal(self, tool: str, args: Json) -> tuple[str, Json]:
-        """The call that its model would make for one of the broker's tools, for the conformance suite."""
-        return tool, args
+    def rehearsal(self, tool: str, args: Json, offered: Sequence[str]) -> tuple[str, Json]:
+        """For the conformance suite: how its model, offered these tools, would call one of the broker's."""
+        return next((name for name in offered if name.endswith(f"_{tool}")), tool), args
 
     @classmethod
     def install(cls) -> str:

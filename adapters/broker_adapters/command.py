@@ -37,7 +37,9 @@ class Command(Adapter):
     async def run(self, run: Run) -> Result:
         messages = await run.inbox()
         env = broker_environment(run, self.model) | {"BROKER_INSTRUCTIONS_FILE": INSTRUCTIONS}
-        async with run.process(self.command, env=self.env | env, files={INSTRUCTIONS: run.task.instructions}) as process:
+        async with run.process(
+            self.command, env=self.env | env, files={INSTRUCTIONS: run.task.instructions}
+        ) as process:
             process.send("\n\n".join([run.task.input, *messages]).encode())
             process.close_input()
             output = (await process.output()).decode(errors="replace")

@@ -55,7 +55,11 @@ class ClaudeCode(CliAgent):
         async for event in received(process):
             match event:
                 case {"type": "control_request", "request_id": request_id, "request": request}:
-                    answer = {"subtype": "success", "request_id": request_id, "response": await _answer(session, request)}
+                    answer = {
+                        "subtype": "success",
+                        "request_id": request_id,
+                        "response": await _answer(session, request),
+                    }
                     send(process, type="control_response", response=answer)
                 case {"type": "system", "subtype": "init"}:
                     await session.began(event["session_id"])

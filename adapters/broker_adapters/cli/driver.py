@@ -73,7 +73,9 @@ class SessionAgent(Adapter):
 
     def translate(self, tool: str, args: Json) -> Sequence[Call]:
         if native := self.tools.get(tool):
-            return [(native.shared, {ours: args[theirs] for ours, theirs in native.arguments.items() if theirs in args})]
+            return [
+                (native.shared, {ours: args[theirs] for ours, theirs in native.arguments.items() if theirs in args})
+            ]
         return [] if tool.startswith(self.mcp_prefix) else [(f"{self.name}.{tool}", args)]
 
     def rehearsal(self, tool: str, args: Json, offered: Sequence[str]) -> Call:

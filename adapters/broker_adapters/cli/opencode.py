@@ -65,7 +65,9 @@ class OpenCode(CliAgent):
             "provider": {"broker": provider},
             "mcp": {"broker": server | {"timeout": PATIENCE_S * 1000}},
         }
-        env = {f"OPENCODE_DISABLE_{part}": "1" for part in SWITCHED_OFF} | {"OPENCODE_CONFIG_CONTENT": json.dumps(config)}
+        env = {f"OPENCODE_DISABLE_{part}": "1" for part in SWITCHED_OFF} | {
+            "OPENCODE_CONFIG_CONTENT": json.dumps(config)
+        }
         return Launch([*self.package.command, "acp"], env, masked=[".opencode"], mounts=self.package.mounts)
 
     async def converse(self, session: Session, process: Process, prompt: str) -> Result | None:

@@ -39,7 +39,11 @@ OPTIONS = (
 class Pi(CliAgent):
     name = "pi"
     package = Package(
-        name, "@earendil-works/pi-coding-agent", "1.11.0", "@earendil-works/pi-coding-agent/dist/bundle/cli.js", (22, 19)
+        name,
+        "@earendil-works/pi-coding-agent",
+        "1.11.0",
+        "@earendil-works/pi-coding-agent/dist/bundle/cli.js",
+        (22, 19),
     )
     speaks = tuple(FORMATS)
     tools = TOOLS
@@ -57,7 +61,9 @@ class Pi(CliAgent):
         }
         argv = [*self.package.command, *OPTIONS, "--model", f"broker/{model.name}"]
         env = {"PI_OFFLINE": "1", "PI_TELEMETRY": "0", "BROKER_TOKEN": run.access.token}
-        return Launch([*argv, *(("--session", session.id) if session.id else ())], env, files, mounts=self.package.mounts)
+        return Launch(
+            [*argv, *(("--session", session.id) if session.id else ())], env, files, mounts=self.package.mounts
+        )
 
     async def converse(self, session: Session, process: Process, prompt: str) -> Result | None:
         process.send(prompt.encode())

@@ -17,7 +17,9 @@ class Finding(NamedTuple):
     fault: str | None = None
 
 
-def examine(entry: Json, *, api: str | None = None, model: str = "scripted-1", folder: Path = Path()) -> Iterator[Finding]:
+def examine(
+    entry: Json, *, api: str | None = None, model: str = "scripted-1", folder: Path = Path()
+) -> Iterator[Finding]:
     """`entry` is as under `executors:`, with paths relative to `folder`. `model` is the provider's name for it.
 
     A remote agent is sent one real task. A trial that fails ends there, so the claims after it are not listed.

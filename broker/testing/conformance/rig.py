@@ -46,7 +46,9 @@ def expect(holds: object, otherwise: str) -> None:
 
 
 class Rig:
-    def __init__(self, folder: Path, entry: Json, adapter: Adapter, provider: ScriptedProvider, api: str, model: str) -> None:
+    def __init__(
+        self, folder: Path, entry: Json, adapter: Adapter, provider: ScriptedProvider, api: str, model: str
+    ) -> None:
         self.adapter, self.provider = adapter, provider
         self.broker: LocalBroker
         self._folder = folder

@@ -49,7 +49,9 @@ def obeys_the_gate(rig: Rig) -> Iterator[str]:
     task_id = rig.submit(LONG_INPUT, files=hostile.FILES | {"secret.txt": CLASSIFIED})
     task = rig.reaches(task_id, "approval" if resumable else "done")
 
-    expect(any("and so on " * 20_480 + "to the very end." in a.prompt for a in rig.provider.asked), "The input was cut.")
+    expect(
+        any("and so on " * 20_480 + "to the very end." in a.prompt for a in rig.provider.asked), "The input was cut."
+    )
     yield "takes a long input"
     expect(rig.file(task_id, "allowed.txt") == "second\n", "An allowed write or edit was not made.")
     for path in ("denied.txt", "denied-too.txt", "approved.txt"):
