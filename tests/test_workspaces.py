@@ -116,7 +116,8 @@ def remote(tmp_path):
 def test_a_repository_goes_in_and_a_patch_that_applies_comes_out(start, remote):
     url, repo = remote
     broker = start(LOOPBACK, executors=SHELL)
-    work = r"""git log --format=%s; echo three >> app.txt; rm secret.txt; mkdir secret.txt; printf '\0\1' > secret.txt/bin
+    work = r"""git log --format=%s; echo three >> app.txt; rm secret.txt; mkdir secret.txt
+        printf '\0\1' > secret.txt/bin
         printf 'a\r\n' > 'é "x".sh'; chmod +x *.sh; ln -s /etc/passwd link; git add -A; git commit -qm mine"""
     task = submit(broker, work, workspace={"git": f"{url}/repo"})
     assert task["output"] == "two", task["error"]
@@ -246,7 +247,8 @@ def test_an_environment_sets_up_the_workspace_and_reaches_only_allowed_hosts(sta
     (tools / "note").write_text("mounted\n")
     seen = []
     with serving(lambda request: seen.append(request.path) or b"HTTP/1.0 200 OK\r\n\r\npackage\n") as url:
-        get = f"no_proxy= NO_PROXY= python3 -c \"import urllib.request as u; print(u.urlopen('{url}/p').read().decode(), end='')\""
+        code = f"import urllib.request as u; print(u.urlopen('{url}/p').read().decode(), end='')"
+        get = f'no_proxy= NO_PROXY= python3 -c "{code}"'
         environments = {
             "full": {"mounts": [str(tools)], "env": {"NOTE": f"{tools}/note"}, "setup": f"{get} > installed"},
             "sealed": {"setup": f"{get} > installed", "network": "setup"},

@@ -4,7 +4,6 @@ from pydantic import Field
 
 from broker.executor import Adapter, Done, Failed, Guarantees, Result, Run
 
-
 INSTRUCTIONS = "/run/agent/instructions.md"
 
 

@@ -118,7 +118,8 @@ class Rig:
     def until(self, task_id: str, probe: Callable[[], T], what: str) -> T:
         while not (value := probe()):
             task = self.task(task_id, 0.05)
-            expect(task["status"] in ("queued", "running"), f"It stopped before {what}. {task['error'] or ''}")
+            going = task["status"] in ("queued", "running")
+            expect(going or probe(), f"It stopped before {what}. {task['error'] or ''}")
         return value
 
     def processes(self) -> list[Path]:
