@@ -58,8 +58,9 @@ def _readings(rest: str, separator: str) -> list[str]:
         pieces = next(csv.reader([rest], delimiter=separator, strict=True))
     except csv.Error:
         return [rest]
-    joined = _trimmed(_unquoted(_trimmed(",".join(pieces))))
-    if separator != "," and len(pieces) > 1 and any(piece.count("'") % 2 for piece in pieces):
+    whole = _trimmed(",".join(pieces))
+    joined, is_cut = _trimmed(_unquoted(whole)), len(pieces) > 1 and any(piece.count("'") % 2 for piece in pieces)
+    if separator != "," and is_cut and not _QUOTED.fullmatch(whole):
         raise ValueError("the condition is cut inside a text. Put double quotes round the whole condition.")
     if rest.startswith('"'):
         return [joined] if joined else []
