@@ -7,7 +7,7 @@ demo: .venv/runtime
 	@$(BIN)/broker install >/dev/null || true
 	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
 
-test: lint agents
+test: lint agents tests/oidc/node_modules
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: .venv/development
@@ -22,6 +22,9 @@ bench: .venv/development agents
 # Tests that need a missing program skip and say how to get it. With CI=true they fail.
 agents: .venv/development
 	$(BIN)/broker install || true
+
+tests/oidc/node_modules: tests/oidc/package-lock.json
+	cd tests/oidc && npm ci --silent --ignore-scripts || true
 
 lock: .venv/development
 	$(BIN)/uv pip compile -q --universal --python-version 3.11 --all-extras --no-header --no-annotate pyproject.toml -o requirements.lock

@@ -16,7 +16,7 @@ AUDIENCE = "urn:broker"
 
 @pytest.fixture(scope="module")
 def issuer():
-    need(None if (FOLDER / "node_modules").exists() else "The OpenID provider is missing. Run `make agents`.")
+    need(None if (FOLDER / "node_modules").exists() else "The OpenID provider is missing. Run `npm ci` in tests/oidc.")
     with subprocess.Popen(
         ["node", "provider.js"], cwd=FOLDER, stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as process:
