@@ -35,8 +35,11 @@ from broker.services.approvals import Approvals
 from broker.services.authority import Authority
 from broker.services.books import Books
 from broker.services.keys import Keys
+from broker.services.notes import Notes
 from broker.services.notifications import Notifications
+from broker.services.outcomes import Outcomes
 from broker.services.policies import Policies
+from broker.services.replays import Replays
 from broker.services.tasks import Tasks
 from broker.shapes.playbooks import PlaybookView
 from broker.store import open_store
@@ -46,6 +49,7 @@ from broker.tasks.playbooks import load_playbooks
 from broker.tasks.reloading import Reloader
 from broker.tasks.run import Plant
 from broker.tasks.runner import Runner
+from broker.tasks.schedules import keep_ticking
 from broker.tasks.sweeper import keep_sweeping
 from broker.telemetry import traces
 from broker.tools.catalogue import Catalogue
@@ -109,6 +113,7 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
         stack.push_async_callback(catalogue.close)
         plant = Plant(store, meter, Gate(store, catalogue), admission, cache(lambda: agent.agent_door(services)))
         authority = Authority(store, live)
+        tasks = Tasks(store, live, authority)
         services: Services = Services(
             store=store,
             live=live,
@@ -117,7 +122,10 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
             plant=plant,
             admission=admission,
             authority=authority,
-            tasks=Tasks(store, live, authority),
+            tasks=tasks,
+            outcomes=Outcomes(store, live, router, admission, authority, tasks),
+            replays=Replays(plant, live, router, tasks),
+            notes=Notes(store, live, authority, tasks),
             approvals=Approvals(store, live),
             keys=Keys(store, authority),
             policies=Policies(store, live, router, authority),
@@ -131,6 +139,7 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
         await dispatcher.start()
         for chore in (
             keep_sweeping(store, live),
+            keep_ticking(store, live, admission),
             Reloader(store, live, setup.path, setup.files, partial(_prepare_reload, setup, services)).keep_current(),
             Courier(store, live, partial(_describe_task, services)).keep_delivering(),
             budget_alerts.keep_watching(store, live),

@@ -109,6 +109,8 @@ class Guarantees:
     """It starts confined processes, so it is unavailable without a sandbox."""
     continues_conversations: bool = False
     """It reads `Run.earlier` and `Run.inbox`. Any other gets earlier tasks and failed checks as a part of its input."""
+    replayable: bool = False
+    """It acts only through `model` and `call`, and does the same again on the same answers."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -28,7 +28,8 @@ class Health:
             self._next_probe_ms[name] = clock.now_ms() + PROBE_INTERVAL_MS
 
     def record(self, name: str, *, worked: bool) -> bool:
-        """Returns whether this made the executor unhealthy."""
+        """Returns whether this changed the executor's health."""
+        was_healthy = self.is_healthy(name)
         self._failures[name] = 0 if worked else self._failures[name] + 1
         self.chosen(name)
-        return self._failures[name] == FAILURES_TO_OPEN
+        return self.is_healthy(name) != was_healthy

@@ -9,8 +9,11 @@ from broker.services.approvals import Approvals
 from broker.services.authority import Authority
 from broker.services.books import Books
 from broker.services.keys import Keys
+from broker.services.notes import Notes
 from broker.services.notifications import Notifications
+from broker.services.outcomes import Outcomes
 from broker.services.policies import Policies
+from broker.services.replays import Replays
 from broker.services.tasks import Tasks
 from broker.store import Store
 from broker.tasks.admission import Admission
@@ -32,3 +35,6 @@ class Services:
     policies: Policies
     notifications: Notifications
     books: Books
+    outcomes: Outcomes
+    replays: Replays
+    notes: Notes

@@ -98,7 +98,7 @@ class Tasks:
 
     async def tell(self, caller: Caller, task_id: str, text: str) -> TaskView:
         await self.steerable(caller, task_id)
-        await self._store.write(_deliver, caller, task_id, text)
+        await self._store.write(deliver, caller, task_id, text)
         return await self.get(caller, task_id)
 
     async def files(self, caller: Caller, task_id: str, query: PageQuery) -> Page[FileView]:
@@ -148,7 +148,7 @@ class Tasks:
         endings.cancel(db, self._live, row)
 
 
-def _deliver(db: Db, caller: Caller, task_id: str, text: str) -> None:
+def deliver(db: Db, caller: Caller, task_id: str, text: str) -> None:
     row = tasks.find(db, task_id)
     if row is None or row["status"] in ENDED:
         raise BrokerError(409, "task_ended", "The task has ended. Submit a new one.")

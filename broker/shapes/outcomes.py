@@ -54,6 +54,7 @@ class OutcomeRow(Outgoing):
     """Verified and unverified successes, among all attempts."""
     cost_usd: UsdText
     failed_cost_usd: UsdText
+    mean_cost_usd: UsdText | None
     cost_per_success_usd: UsdText | None
     """Failed attempts included."""
     cost_per_verified_usd: UsdText | None

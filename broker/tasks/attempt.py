@@ -80,12 +80,13 @@ class Attempt:
 
     async def _work(self, brake: Brake) -> Result:
         task, name = self.task, self.executor.name
+        info = briefing.outline(task, self.request, self.resumed)
         run = TaskRun(
             self.plant,
             self.scope,
             task,
             self.executor,
-            self._outline(),
+            info,
             brake,
             self.workspace,
             self.request.get("follows"),
@@ -133,11 +134,6 @@ class Attempt:
         else:
             earlier = Workspace(workspace.data_dir, follows, await self._store.report(tasks.submitted, follows))
             await asyncio.to_thread(baseline.continue_from, earlier, workspace)
-
-    def _outline(self) -> TaskInfo:
-        task, text = self.task, briefing.task_input(self.request)
-        facts = (task.terms.labels, task.progress.attempt, self.resumed, task.executor, task.terms.mode)
-        return TaskInfo(task.id, text, task.kind, "", *facts, self.request.get("stream", False))
 
     async def _briefed(self, run: TaskRun) -> TaskInfo:
         """An executor that keeps no conversation gets all that it has to know in its input."""

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
-from broker.executor import Json
+from broker.executor import Json, TaskInfo
+from broker.journal.tasks import Task
 from broker.jsontext import dumps
 from broker.sandbox.workspace import PathError
 from broker.shapes.checks import Check
@@ -18,6 +19,12 @@ def task_input(request: Json) -> str:
     """Field values stand apart as JSON, and are never written into instructions."""
     fields = f"Fields, as JSON:\n{dumps(request['fields'])}" if request.get("fields") else ""
     return "\n\n".join(filter(None, (request.get("input"), fields))) or "Follow your instructions."
+
+
+def outline(task: Task, request: Json, resumed: bool) -> TaskInfo:
+    """All but the instructions, which need the workspace."""
+    facts = (task.terms.labels, task.progress.attempt, resumed, task.executor, task.terms.mode)
+    return TaskInfo(task.id, task_input(request), task.kind, "", *facts, request.get("stream", False))
 
 
 def task_checks(request: Json) -> list[Check]:

@@ -118,9 +118,7 @@ class Runner:
 
     def _note_health(self, db: Db, executor: str, ending: Ending) -> None:
         """Work that is wrong still shows that the executor is up."""
-        if ending.outcome or (ending.stop_reason == "error" and not ending.is_final):
-            has_opened = self._router.health.record(executor, worked=ending.outcome is not None)
-            if has_opened:
-                notify(
-                    db, self._live, "executor.unhealthy", {"executor": executor, "reason": "Its last attempts failed."}
-                )
+        worked = ending.outcome is not None
+        tells = worked or (ending.stop_reason == "error" and not ending.is_final)
+        if tells and self._router.health.record(executor, worked=worked):
+            notify(db, self._live, "executor.recovered" if worked else "executor.unhealthy", {"executor": executor})

@@ -29,7 +29,9 @@ class Loop(Adapter):
 
     @property
     def guarantees(self) -> Guarantees:
-        return Guarantees(metered=True, gated=True, workspace=True, resumable=True, continues_conversations=True)
+        return Guarantees(
+            metered=True, gated=True, workspace=True, resumable=True, continues_conversations=True, replayable=True
+        )
 
     @property
     def apis(self) -> Sequence[Api]:

@@ -28,4 +28,4 @@ CREATE TABLE track_records (
     PRIMARY KEY (kind, executor)
 );
 
-CREATE TABLE schedule_ticks (name TEXT PRIMARY KEY, last_ms BIGINT NOT NULL);
+CREATE TABLE schedule_ticks (name TEXT PRIMARY KEY, last_ms BIGINT NOT NULL, task_id TEXT, error TEXT);

@@ -1,0 +1,1 @@
+"""`broker eval`: a suite of cases, run through the API across executors and models."""

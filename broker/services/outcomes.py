@@ -1,0 +1,137 @@
+"""What works and what it costs: the outcomes report, feedback, playbooks, executors and route previews."""
+
+from dataclasses import asdict
+from datetime import UTC, date, datetime, time
+
+import orjson
+
+from broker import clock
+from broker.errors import BrokerError, suggest
+from broker.identity import Caller
+from broker.journal import events, tasks
+from broker.journal.events import EventType
+from broker.journal.tasks import Task
+from broker.jsontext import dumps
+from broker.live import Live
+from broker.money import to_usd
+from broker.policy import Actor
+from broker.routing import outcomes
+from broker.routing.executors import Executor
+from broker.routing.router import Router
+from broker.services.authority import Authority
+from broker.services.tasks import Tasks
+from broker.shapes import Page
+from broker.shapes.outcomes import ExecutorView, Feedback, OutcomeQuery, OutcomeRow, RoutePreview, RouteStep
+from broker.shapes.playbooks import PlaybookView
+from broker.shapes.schedules import ScheduleView
+from broker.shapes.tasks import TaskRequest, TaskView
+from broker.store import Db, Row, Store
+from broker.tasks import schedules
+from broker.tasks.admission import Admission
+
+
+class Outcomes:
+    def __init__(
+        self, store: Store, live: Live, router: Router, admission: Admission, authority: Authority, tasks: Tasks
+    ) -> None:
+        self._store, self._live, self._router = store, live, router
+        self._admission, self._authority, self._tasks = admission, authority, tasks
+
+    async def report(self, caller: Caller, query: OutcomeQuery) -> Page[OutcomeRow]:
+        by = list(dict.fromkeys(name.strip() for name in query.by.split(",")))
+        for name in set(by) - set(outcomes.DIMENSIONS):
+            detail = f"by: outcomes cannot be split by {name!r}. {suggest(name, outcomes.DIMENSIONS)}"
+            raise BrokerError(422, "invalid_request", detail)
+        where = await self._authority.visible(caller, "spend")
+        where.add("day_ms >= ?", _ms(query.start)).add("day_ms < ?", _ms(query.end)).add("kind = ?", query.kind)
+        return Page(items=[_outcome_row(row, by) for row in await self._store.report(outcomes.report, where, by)])
+
+    async def give_feedback(self, caller: Caller, task_id: str, feedback: Feedback) -> TaskView:
+        """It stands beside the outcome and never changes it. The latest counts."""
+        await self._tasks.steerable(caller, task_id)
+        await self._store.write(_record_feedback, task_id, caller.principal, feedback)
+        return await self._tasks.get(caller, task_id)
+
+    async def preview(self, caller: Caller, request: TaskRequest) -> RoutePreview:
+        task = await self._admission.preview(caller, request)
+        past = (await self.report(caller, OutcomeQuery(by="executor", kind=task.kind))).items
+        chosen = task.terms.executors[:1]
+        typical = (row.mean_cost_usd for row in past if row.model_dump()["executor"] in chosen)
+        return RoutePreview(
+            route=[RouteStep(**step) for step in task.terms.route],
+            needs_approval=task.progress.needs_approval,
+            typical_cost_usd=next(typical, None),
+        )
+
+    def playbooks(self, caller: Caller) -> list[PlaybookView]:
+        """Those that the caller might submit. A check's own files stay hidden, as they do from agents."""
+        return [
+            playbook.model_copy(update={"checks": [c.model_copy(update={"files": {}}) for c in playbook.checks]})
+            for kind, playbook in self._admission.playbooks.items()
+            if self._could(caller, "submit", f"kind/{kind}")
+        ]
+
+    def executors(self, caller: Caller) -> list[ExecutorView]:
+        """Those that the caller might run. Their settings may hold secrets, and are never shown."""
+        executors = self._router.executors.values()
+        return [self._executor_view(e) for e in executors if self._could(caller, "run", f"executor/{e.name}")]
+
+    async def schedules(self, caller: Caller) -> list[ScheduleView]:
+        sees_all = self._authority.decide(caller, "admin", "tasks").allowed
+        listed = await self._store.read(schedules.listing, self._live)
+        return [schedule for schedule in listed if sees_all or schedule.principal == caller.principal]
+
+    def _could(self, caller: Caller, action: str, object: str) -> bool:
+        return self._live.policy.could_allow(Actor(caller.principal, caller.groups), action, object)
+
+    def _executor_view(self, executor: Executor) -> ExecutorView:
+        is_healthy = self._router.health.is_healthy(executor.name)
+        return ExecutorView(
+            name=executor.name,
+            adapter=executor.adapter_name,
+            model=executor.adapter.model,
+            cost_usd=None if executor.flat_cost is None else to_usd(executor.flat_cost),
+            guarantees=asdict(executor.guarantees),
+            health="unavailable" if executor.problem else "healthy" if is_healthy else "unhealthy",
+            problem=executor.problem,
+            running=self._router.capacity.wanted[executor.name],
+            max_running=executor.max_running,
+        )
+
+
+def _record_feedback(db: Db, task_id: str, by: str, feedback: Feedback) -> None:
+    row = tasks.find(db, task_id)
+    if row is None or not row["ended_ms"]:
+        raise BrokerError(409, "task_not_ended", "Give feedback once the task has ended.")
+    amounts = {"feedback_accepted": 0, "feedback_refused": 0}
+    amounts["feedback_accepted" if feedback.accepted else "feedback_refused"] += 1
+    if row["feedback"]:
+        amounts["feedback_accepted" if orjson.loads(row["feedback"])["accepted"] else "feedback_refused"] -= 1
+    outcomes.add(db, Task.from_row(row), row["ended_ms"], amounts)
+    given = feedback.model_dump() | {"by": by}
+    tasks.annotate(db, task_id, events.new(EventType.TASK_FEEDBACK, given))
+    del given["comment"]
+    db.run("UPDATE tasks SET feedback = ? WHERE id = ?", dumps(given), task_id)
+
+
+def _ms(day: date | None) -> int | None:
+    return clock.to_ms(datetime.combine(day, time(), UTC)) if day else None
+
+
+def _outcome_row(row: Row, by: list[str]) -> OutcomeRow:
+    def cost_for_each(count: int) -> str | None:
+        return to_usd(row["cost"] // count) if count else None
+
+    attempts, successes = row["attempts"], row["verified"] + row["unverified"]
+    counts = ("attempts", "verified", "unverified", "rejected", "feedback_accepted", "feedback_refused")
+    return OutcomeRow(
+        **{name: row[name] or None for name in by},
+        **{name: row[name] for name in counts},
+        success_rate=round(successes / attempts, 4) if attempts else None,
+        cost_usd=to_usd(row["cost"]),
+        failed_cost_usd=to_usd(row["failed_cost"]),
+        mean_cost_usd=cost_for_each(attempts),
+        cost_per_success_usd=cost_for_each(successes),
+        cost_per_verified_usd=cost_for_each(row["verified"]),
+        mean_duration_s=round(row["duration_ms"] / attempts / 1000, 3) if attempts else None,
+    )

@@ -1,0 +1,71 @@
+"""Looking at how a task went, step by step, and whether it would go the same way today."""
+
+from dataclasses import replace
+from typing import cast
+
+from broker.errors import BrokerError
+from broker.executor import Done, ModelError, Run
+from broker.identity import Caller
+from broker.journal import tasks
+from broker.journal.tasks import Task
+from broker.live import Live
+from broker.routing.router import Router
+from broker.scope import Scope
+from broker.services.tasks import Tasks
+from broker.shapes import Page
+from broker.shapes.replay import Difference, Rerun, Step, StepQuery
+from broker.store import Db
+from broker.tasks import briefing, lineage
+from broker.tasks.records import Records
+from broker.tasks.rerun import CONTEXT_TYPES, Halt, RecordedRun
+from broker.tasks.run import Plant
+from broker.tools.tool import Bench
+
+
+class Replays:
+    def __init__(self, plant: Plant, live: Live, router: Router, tasks: Tasks) -> None:
+        self._plant, self._store, self._live, self._router, self._tasks = plant, plant.store, live, router, tasks
+
+    async def steps(self, caller: Caller, task_id: str, query: StepQuery) -> Page[Step]:
+        await self._tasks.readable(caller, task_id)
+
+        def page(db: Db) -> Page[Step]:
+            records = Records.load(db, task_id)
+            later = [event for event in records.begun if event.seq > query.cursor]
+            items = [records.step(event) for event in later[: query.limit]]
+            return Page(items=items, next=str(items[-1].seq) if len(later) > query.limit else None)
+
+        return await self._store.report(page)
+
+    async def rerun(self, caller: Caller, task_id: str) -> Rerun:
+        """The task's last attempt."""
+        row = await self._tasks.readable(caller, task_id)
+        executor = self._router.executors.get(row["executor"])
+        if not row["ended_ms"] or executor is None or not executor.guarantees.replayable:
+            raise BrokerError(409, "not_replayable", "Only an ended task of the built-in loop can be rerun.")
+        task, request = Task.from_row(row), await self._store.report(tasks.submitted, task_id)
+        if playbook := self._plant.admission.playbooks.get(task.kind):
+            request["playbook"] = playbook.model_dump(mode="json", exclude_defaults=True)
+        if not (task.terms.ancestors or "follows" in request):
+            task.progress.data = request.get("data", [])
+        scope = Scope.of_task(self._live, task)
+        scope.executor_facts = executor.facts
+        workspace = await self._tasks.workspace(caller, task_id)
+        bench = replace(Bench.without_task(self._store, scope), workspace=workspace)
+        skills = self._plant.gate.catalogue.skills
+        instructions = briefing.instructions(bench, request, briefing.task_checks(request), skills)
+        info = replace(briefing.outline(task, request, resumed=False), instructions=instructions)
+        records = await self._store.report(Records.load, task_id, task.progress.attempt_seq, *CONTEXT_TYPES)
+        earlier = await self._store.report(lineage.earlier, request["follows"]) if "follows" in request else None
+
+        run, difference = RecordedRun(self._plant, bench, info, records, earlier), None
+        try:
+            result = await executor.adapter.run(cast(Run, run))
+            if run.remaining:
+                ended = result.output if isinstance(result, Done) else str(result)
+                difference = Difference(seq=run.remaining[0].seq, place="end", recorded="it went on", now=ended)
+        except Halt as halt:
+            difference = halt.difference
+        except ModelError as error:
+            difference = Difference(seq=None, place="end", recorded="it went on after this error", now=str(error))
+        return Rerun(steps=run.steps, difference=difference)
