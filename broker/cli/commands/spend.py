@@ -1,24 +1,129 @@
-"""`broker spend`."""
+"""`broker spend`, `broker export` and `broker budgets`."""
 
-from typing import Annotated
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+from urllib.parse import quote
 
 import typer
 
 from broker.cli.options import AsJson
-from broker.cli.output import print_table
+from broker.cli.output import print_json, print_table, say
 from broker.cli.remote import Remote
+from broker.errors import SetupError
 
 app = typer.Typer()
+budgets = typer.Typer()
+app.add_typer(budgets, name="budgets")
+
+Start = Annotated[str | None, typer.Option("--from", metavar="DATE", help="A month, a date or a time.")]
+End = Annotated[str | None, typer.Option("--to", metavar="DATE", help="Is not included.")]
+Zone = Annotated[str, typer.Option(help="The time zone of dates, such as Europe/Berlin.")]
+Only = Annotated[
+    list[str] | None, typer.Option(metavar="DIMENSION=VALUE", help="Such as team=support or label:project=x.")
+]
+BUDGET_COLUMNS = (
+    "name",
+    "for",
+    "principal",
+    "per",
+    "limit_usd",
+    "spent_usd",
+    "held_usd",
+    "forecast_usd",
+    "runs_out_at",
+)
+
+
+def _filters(start: str | None, end: str | None, tz: str, where: list[str] | None) -> dict[str, str]:
+    query = {name: value for name, value in {"from": start, "to": end, "tz": tz}.items() if value}
+    labels = []
+    for condition in where or ():
+        name, equals, value = condition.partition("=")
+        if not equals or name in query:
+            raise SetupError(f"--where {condition}: give each dimension once, as DIMENSION=VALUE.")
+        if name.startswith("label:"):
+            labels.append(condition.removeprefix("label:"))
+        else:
+            query[name] = value
+    return query | {"label": ",".join(labels)} if labels else query
 
 
 @app.command()
 def spend(
-    by: Annotated[str, typer.Option(help="Dimensions, with commas between them.")] = "team",
-    start: Annotated[str | None, typer.Option("--from", metavar="DATE")] = None,
-    end: Annotated[str | None, typer.Option("--to", metavar="DATE")] = None,
+    by: Annotated[str, typer.Option(help="Dimensions, with commas between them. A label is label:KEY.")] = "team",
+    start: Start = None,
+    end: End = None,
+    tz: Zone = "UTC",
+    where: Only = None,
+    costliest: Annotated[int | None, typer.Option(metavar="N", help="List the N costliest tasks instead.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Sum up what was spent."""
-    rows = list(Remote().items("/v1/spend", by=by, **{"from": start, "to": end}))
-    dimensions = [name.strip() for name in by.split(",")]
-    print_table(rows, (*dimensions, "input_tokens", "output_tokens", "cost_usd"), as_json=as_json)
+    filters = _filters(start, end, tz, where)
+    if costliest is not None:
+        tasks = Remote().get("/v1/spend/tasks", **filters | {"limit": costliest})["items"]
+        print_table(tasks, ("task_id", "at", "principal", "team", "kind", "cost_usd"), as_json=as_json)
+        return
+    report = Remote().get("/v1/spend", **filters | {"by": by})
+    dimensions = list(dict.fromkeys(name.strip() for name in by.split(",") if name.strip()))
+    print_table(report["items"], (*dimensions, "input_tokens", "output_tokens", "cost_usd"), as_json=as_json)
+    if not as_json:
+        total = report["total"]
+        parts = (f"${total[f'{basis}_usd']} {basis}" for basis in ("metered", "reported", "flat", "estimated"))
+        say(f"Total ${total['cost_usd']}: {', '.join(parts)}.")
+
+
+@app.command()
+def export(
+    format: Literal["csv", "jsonl", "focus"] = "csv",
+    output: Annotated[Path | None, typer.Option("--output", "-o", dir_okay=False, help="Default: stdout.")] = None,
+    start: Start = None,
+    end: End = None,
+    tz: Zone = "UTC",
+    where: Only = None,
+    delimiter: Annotated[
+        Literal["comma", "semicolon"], typer.Option(help="Semicolons come with decimal commas.")
+    ] = "comma",
+    as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
+) -> None:
+    """Write out ledger rows."""
+    query = _filters(start, end, tz, where) | {"format": "jsonl" if as_json else format, "delimiter": delimiter}
+    with Remote().open("GET", "/v1/ledger/export", params=query) as reply:
+        if output is None:
+            sys.stdout.buffer.writelines(reply.iter_bytes())
+            return
+        # An export that breaks off must not pass for a whole one, or replace one.
+        partial = output.with_name(output.name + ".partial")
+        try:
+            with partial.open("wb") as file:
+                file.writelines(reply.iter_bytes())
+            partial.replace(output)
+        except OSError as error:
+            raise SetupError(f"{output} cannot be written ({error.strerror}). Give another --output.") from None
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+@budgets.callback(invoke_without_command=True)
+def list_budgets(context: typer.Context, as_json: AsJson = False) -> None:
+    """Show budgets with their forecasts, or top one up."""
+    if context.invoked_subcommand is None:
+        print_table(list(Remote().items("/v1/budgets")), BUDGET_COLUMNS, as_json=as_json)
+
+
+@budgets.command("top-up")
+def top_up(
+    name: str,
+    usd: str,
+    principal: Annotated[str | None, typer.Option(help="Whose share, in a budget with `each`.")] = None,
+    reason: Annotated[str, typer.Option(help="For the audit trail.")] = "",
+    as_json: AsJson = False,
+) -> None:
+    """Raise a budget for its current window. Tasks that wait for it go on."""
+    body = {"amount_usd": usd, "principal": principal, "reason": reason}
+    budget = Remote().post(f"/v1/budgets/{quote(name, safe='')}/top-ups", body)
+    if as_json:
+        print_json(budget)
+    else:
+        print_table([budget], BUDGET_COLUMNS)

@@ -1,0 +1,118 @@
+"""`broker ledger`."""
+
+import asyncio
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Any, Literal
+from zoneinfo import ZoneInfo
+
+import typer
+
+from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
+from broker.cli.output import print_json, print_table, print_text, say
+from broker.cli.remote import Remote
+from broker.errors import SetupError
+
+app = typer.Typer()
+group = typer.Typer(no_args_is_help=True)
+app.add_typer(group, name="ledger", help="Check the books against themselves, or against an invoice.")
+
+Heading = Annotated[str | None, typer.Option(metavar="HEADING")]
+_HEAD = re.compile(r"\b[1-9]\d{0,17}:[0-9a-f]{64}\b|(?<![^\s\"])0:(?![^\s\"])")
+
+
+@group.command()
+def head(config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
+    """Print the head of the hash chain. Keep it where the broker's operators cannot change it."""
+    from broker.ledger import verify
+
+    found = Remote().get("/v1/ledger/head") if _is_remote(config) else {"head": _read(config, verify.head)}
+    if as_json:
+        print_json(found)
+    else:
+        print_text(found["head"])
+
+
+@group.command()
+def verify(
+    earlier: Annotated[str | None, typer.Option("--head", help="An earlier head, or a file that holds one.")] = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+    as_json: AsJson = False,
+) -> None:
+    """Check the hash chain and the roll-ups. It reads the store, or asks the server if there is no config here."""
+    from broker.ledger.verify import verify
+
+    kept = None if earlier is None else _head_in(earlier)
+    if _is_remote(config):
+        with Remote().open("GET", "/v1/ledger/verify", params={"head": kept} if kept else {}, timeout=None) as reply:
+            reply.read()
+            result = reply.json()
+    else:
+        result = _read(config, verify, kept).model_dump()
+    if as_json:
+        print_json(result)
+    elif result["ok"]:
+        print_text(f"The books are intact: {result['rows']} rows. Head: {result['head']}")
+    else:
+        print_text(f"The books are not intact. {result['fault']['problem']}")
+    raise typer.Exit(0 if result["ok"] else 1)
+
+
+@group.command()
+def reconcile(
+    invoice: Annotated[Path, typer.Argument(exists=True, dir_okay=False, help="The provider's cost export, as CSV.")],
+    provider: Annotated[str | None, typer.Option(help="Its name in the config, if there are several.")] = None,
+    day_column: Heading = None,
+    model_column: Heading = None,
+    cost_column: Heading = None,
+    dates: Annotated[Literal["dmy", "mdy"] | None, typer.Option(help="How to read 01/02/2027.")] = None,
+    decimal: Annotated[Literal[".", ","] | None, typer.Option(help="How to read 1,234.")] = None,
+    encoding: str = "utf-8-sig",
+    tz: Annotated[str, typer.Option(help="The time zone of the invoice's days.")] = "UTC",
+    tolerance: Annotated[str, typer.Option(metavar="USD", help="A smaller difference is rounding.")] = "0.005",
+    adjust: Annotated[bool, typer.Option("--adjust", help="Book each difference as an adjustment row.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Compare an invoice with the ledger, by day and model."""
+    from broker.cli.invoice import Layout, read_invoice
+
+    try:
+        zone = ZoneInfo(tz)
+    except (LookupError, ValueError, OSError):
+        raise SetupError(f"--tz: {tz!r} is not a time zone. Give one such as Europe/Berlin.") from None
+    layout = Layout({"day": day_column, "model": model_column, "cost": cost_column}, dates, decimal, encoding, zone)
+    options = {"provider": provider, "tz": tz, "tolerance_usd": tolerance, "adjust": adjust}
+    result = Remote().post("/v1/ledger/reconcile", {"lines": read_invoice(invoice, layout), **options})
+    if as_json:
+        print_json(result)
+        return
+    print_table(result["items"], ("day", "model", "invoice_usd", "ledger_usd", "variance_usd", "status"))
+    say(f"Invoice ${result['invoice_usd']}, ledger ${result['ledger_usd']}, variance ${result['variance_usd']}.")
+    if any(item["status"] == "differs" for item in result["items"]):
+        say("To book the differences, run it again with --adjust.", "dim")
+
+
+def _is_remote(config: Path) -> bool:
+    return config == DEFAULT_CONFIG and not config.exists() and bool(os.getenv("BROKER_KEY"))
+
+
+def _head_in(given: str) -> str:
+    text = Path(given).read_text(errors="replace") if os.path.isfile(given) else given
+    if found := _HEAD.search(text.lower()):
+        return found[0]
+    raise SetupError("--head: give what `broker ledger head` printed, or a file that holds it.")
+
+
+def _read(path: Path, unit: Any, *args: Any) -> Any:
+    from broker.config.load import load_config
+    from broker.store import open_store
+
+    async def read() -> Any:
+        store = await open_store(load_config(path))
+        try:
+            return await store.report(unit, *args)
+        finally:
+            await store.close()
+
+    return asyncio.run(read())
