@@ -104,20 +104,19 @@ class Simulation:
 
     def settle_late(self):
         if self.lost:
-            id, (estimate, budgets) = self.lost.popitem()
-            if budgets is self.budgets:
-                row = self.chance.choice([None, estimate._replace(basis="metered", cost=estimate.cost // 3)])
-                for _ in range(2):
-                    self.write(holds.settle, id, row)
-                self.charged.remove(estimate)
-                self.charged += [row] if row else []
-                self.seen["late"] += 1
+            id, estimate = self.lost.popitem()
+            row = self.chance.choice([None, estimate._replace(basis="metered", cost=estimate.cost // 3)])
+            for _ in range(2):
+                self.write(holds.settle, id, row)
+            self.charged.remove(estimate)
+            self.charged += [row] if row else []
+            self.seen["late"] += 1
 
     def abandon(self, by_ms):
         self.write(holds.abandon, expired_by_ms=by_ms)
         for id in [id for id, row in self.open.items() if row.at_ms + 20 * HOUR <= by_ms]:
             self.charged.append(self.open.pop(id))
-            self.lost[id] = self.charged[-1], self.budgets
+            self.lost[id] = self.charged[-1]
 
     def crash(self):
         self.db.close()

@@ -2,13 +2,16 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from decimal import Decimal
+from types import SimpleNamespace
 
 import anthropic
 import openai
 import pytest
 from google import genai
 
-from broker.testing import calls, fails, says
+from broker.identity import Caller
+from broker.scope import Scope
+from broker.testing import Turn, calls, fails, says
 from broker.testing.provider import API_KEY
 from tests.support import PRICE, assert_nothing_held, billed, events_of, eventually, ledger, submit, total
 
@@ -154,3 +157,85 @@ def test_a_model_needs_an_allow_and_provider_side_tools_are_refused(start, provi
     )
     assert broker.client("app").post("/llm/v1/chat/completions", json=body | {"model": "slow"}).status_code == 404
     assert provider.asked == []
+
+
+def test_a_caller_that_hangs_up_is_still_charged(broker, provider, monkeypatch):
+    monkeypatch.setattr("broker.doors.llm.CALL_GRACE_S", 0)
+    provider.script = [says("0123456789", chunks=10, chunk_delay_s=0.2)]
+    body = {"model": "fast", "messages": HELLO, "stream": True}
+    with broker.client("app").stream("POST", "/llm/v1/chat/completions", json=body) as reply:
+        next(line for line in reply.iter_lines() if '"content":"2"' in line)
+    [row] = eventually(lambda: ledger(broker))
+    assert (row["basis"], Decimal(row["cost_usd"]) > 0) == ("estimated", True)
+
+
+@every_format
+def test_each_piece_of_streamed_text_is_handed_over(start, provider, api):
+    provider.script = [Turn("abcdef", [("read_file", {"path": "a"})])]
+    broker, pieces = start(api=api, executors={}), []
+    turns = {"gemini": {"contents": [{"parts": [{"text": "Hi"}]}]}, "openai-responses": {"input": "Hi"}}
+    request = turns.get(api, {"messages": HELLO}) | {"stream": True}
+    meter, scope = broker.services.meter, Scope.of_caller(broker.services.live, Caller("app"))
+    answer = broker.run(meter.call(scope, meter.find("fast"), api, request, on_text=pieces.append))
+    assert pieces == ["ab", "cd", "ef"]
+    assert "abcdef" in str(answer.body)
+    assert "read_file" in str(answer.body)
+
+
+def test_sdks_count_tokens_and_list_the_models_that_policy_allows(start, provider):
+    apis = ["openai-responses", "anthropic", "gemini"]
+    broker = start(
+        "p, app, call, model/secret, deny",
+        providers={api: provider.config(api) for api in apis},
+        models={
+            name: {"provider": api, "price": PRICE}
+            for name, api in [*zip(apis, apis, strict=True), ("secret", apis[0])]
+        },
+        executors={},
+    )
+    gpt = openai.OpenAI(base_url=f"{broker.url}/llm/v1", api_key=broker.key("app"))
+    claude, gemini = anthropic.Anthropic(base_url=f"{broker.url}/llm", api_key=broker.key("app")), gemini_client(broker)
+    assert [model.id for client in (gpt, claude) for model in client.models.list()] == apis[:2]
+    assert [model.name for model in gemini.models.list()] == ["models/gemini"]
+    assert gpt.responses.input_tokens.count(model=apis[0], input="Hello").input_tokens
+    assert claude.messages.count_tokens(model="anthropic", messages=HELLO).input_tokens
+    assert gemini.models.count_tokens(model="gemini", contents="Hello").total_tokens
+    with pytest.raises(openai.PermissionDeniedError):
+        gpt.responses.input_tokens.count(model="secret", input="Hello")
+    assert (len(provider.counted), ledger(broker)) == (3, [])
+
+
+def test_a_busy_provider_is_tried_again_when_it_says_and_billed_once(broker, provider, monkeypatch):
+    waits = []
+
+    async def sleep(seconds):
+        waits.append(seconds)
+
+    monkeypatch.setattr("broker.meter.retries.asyncio", SimpleNamespace(sleep=sleep))
+    turns = iter([fails(429, headers={"Retry-After": "7"}), fails(503), says("ok")])
+    provider.script = lambda asked: next(turns)
+    assert ask(broker, "openai-chat", stream=True) == "ok"
+    assert waits[0] == 7
+    assert 0.5 <= waits[1] <= 1
+    assert total(ledger(broker)) == billed(provider)
+    provider.script = [fails(429, headers={"Retry-After": "3600"})]
+    refused = broker.client("app").post("/llm/v1/chat/completions", json={"model": "fast", "messages": HELLO})
+    assert (refused.status_code, refused.headers["retry-after"], len(waits)) == (429, "3600", 2)
+    assert_nothing_held(broker)
+
+
+def test_fallback_models_are_tried_in_order_and_each_is_judged(start, provider):
+    provider.script = lambda asked: (
+        says("ok") if asked.model != "fast" else fails(400 if "bad" in asked.prompt else 529)
+    )
+    model = {"provider": "scripted", "price": PRICE}
+    broker = start(
+        "p, app, call, model/forbidden, deny",
+        providers={"scripted": provider.config("openai-chat") | {"retries": 0}},
+        models={"fast": model | {"fallbacks": ["forbidden", "spare"]}, "forbidden": model, "spare": model},
+    )
+    assert submit(broker, limits={"max_steps": 1})["output"] == "ok"
+    assert submit(broker, "bad")["status"] == "failed"
+    assert [asked.model for asked in provider.asked] == ["fast", "spare", "fast"]
+    assert [row["model"] for row in ledger(broker, "model")] == ["spare"]
+    assert_nothing_held(broker)

@@ -66,14 +66,15 @@ def _open(db: Db, budgets: Budgets, name: str) -> None:
     selection = reports.Selection(labels=labels, start_ms=start_ms, end_ms=end_ms)
     for (payers,), (cost, *_) in reports.spend(db, selection, ["payers"]).items():
         spent.update(dict.fromkeys(accounts(payers, labels), cost))
-    for hold in db.all("SELECT * FROM holds"):
-        row = orjson.loads(hold["fallback"])
-        if start_ms <= row["at_ms"] < end_ms:
-            covering = list(accounts(row["payers"], orjson.loads(row["labels"])))
-            held.update(dict.fromkeys(covering, hold["amount"]))
-            kept = [key for key in orjson.loads(hold["accounts"]) if not key.startswith(f"{name}/")]
-            keys = dumps(kept + [account.key for account in covering])
-            db.run("UPDATE holds SET accounts = ? WHERE id = ?", keys, hold["id"])
+    for table in "holds", "abandoned_holds":
+        for hold in db.all(f"SELECT * FROM {table}"):
+            row = orjson.loads(hold["fallback"])
+            if start_ms <= row["at_ms"] < end_ms:
+                covering = list(accounts(row["payers"], orjson.loads(row["labels"])))
+                held.update(dict.fromkeys(covering, hold["amount"] if table == "holds" else 0))
+                kept = [key for key in orjson.loads(hold["accounts"]) if not key.startswith(f"{name}/")]
+                keys = dumps(kept + [account.key for account in covering])
+                db.run(f"UPDATE {table} SET accounts = ? WHERE id = ?", keys, hold["id"])
     db.run("UPDATE balances SET spent = 0, held = 0 WHERE budget = ? AND window_ms = ?", name, start_ms)
     for account in spent.keys() | held.keys():
         holds.add(db, [account], "spent", spent[account])

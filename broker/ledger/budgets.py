@@ -29,6 +29,10 @@ def task_account(task_id: str, limit: int) -> Account:
     return Account(task_id, limit)
 
 
+def is_budget(account_key: str) -> bool:
+    return "/" in account_key
+
+
 class Budgets:
     def __init__(self, configs: Mapping[str, BudgetConfig]) -> None:
         self.configs = configs

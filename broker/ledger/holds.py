@@ -9,7 +9,7 @@ import orjson
 from broker.errors import BrokerError
 from broker.jsontext import dumps
 from broker.ledger import rows
-from broker.ledger.budgets import Account
+from broker.ledger.budgets import Account, is_budget
 from broker.ledger.rows import LedgerRow
 from broker.money import to_usd
 from broker.store import Db, Row, marks
@@ -183,7 +183,7 @@ def _move(db: Db, keys: Sequence[str], *, released: int, spent: int) -> None:
 def _book(db: Db, keys: Sequence[str], row: LedgerRow) -> None:
     rows.append(db, row)
     for key in keys:
-        if row.cost and key != row.task_id:
+        if row.cost and is_budget(key):
             db.announce(SPENT, key)
 
 
