@@ -69,7 +69,8 @@ class Scope:
 
     def payers(self) -> dict[str, list[str]]:
         """Each principal that the work counts against, with the subjects whose budgets it counts against."""
-        return {self.actor.principal: sorted(self.live.policy.standing(self.actor).grants)}
+        policy = self.live.policy
+        return {party.principal: sorted(policy.standing(party).grants) for party in policy.parties(self.actor)}
 
     def budgets(self, at_ms: int) -> list[Account]:
         policy, covering = self.live.policy, self.live.budgets.covering
