@@ -4,17 +4,15 @@ import sys
 
 import pytest
 
+from broker.testing.conformance import assert_conforms
 from tests import agents
-from tests.support import assert_nothing_held, events_of, ledger, submit
+from tests.support import assert_nothing_held, ended, events_of, eventually, items, ledger, refresh, submit
 
 
 @pytest.fixture(scope="module")
 def http_agent():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        process = subprocess.Popen([*agents.MCP_COMMAND, str(listener.fileno())], pass_fds=[listener.fileno()])
-        yield {"adapter": "mcp", "url": f"http://127.0.0.1:{listener.getsockname()[1]}/mcp", "cost_usd": "0.05"}
-        process.kill()
-        process.wait()
+    with agents.served("mcp_agent.py") as url:
+        yield {"adapter": "mcp", "url": f"{url}/mcp", "cost_usd": "0.05"}
 
 
 def test_over_http_with_progress(start, http_agent):
@@ -56,3 +54,39 @@ def test_a_flat_cost_counts_against_budgets(start, http_agent):
     )
     statuses = [broker.client("app").post("/v1/tasks?wait=60", json={"input": "x"}).status_code for _ in range(4)]
     assert statuses == [201, 201, 201, 402]
+
+
+def test_it_conforms(http_agent):
+    assert assert_conforms(http_agent) == ["answers", "needs delegate", "is charged"]
+
+
+@pytest.mark.parametrize("transport", ["http", "stdio"])
+def test_a_question_is_a_wait_for_input_and_is_charged_once(start, http_agent, transport):
+    broker = start(executors={"remote": (http_agent if transport == "http" else agents.MCP) | {"tool": "book"}})
+    task = submit(broker, "dinner")
+    assert (task["waiting_for"], task["waiting"]["question"]) == ("input", "How many seats?")
+    broker.client("app").post(f"/v1/tasks/{task['id']}/messages", json={"text": "a few"})
+    assert "did not fit" in refresh(broker, task)["waiting"]["hint"]
+    broker.client("app").post(f"/v1/tasks/{task['id']}/messages", json={"text": "4"})
+    task = ended(broker, task)
+    assert (task["output"], task["cost_usd"]) == ("4 for dinner", "0.05"), task["error"]
+
+
+def test_a_shared_token_opens_the_gated_tools_until_the_task_ends(start, http_agent):
+    remote = http_agent | {"tool": "borrow", "share_token": True}
+    broker = start("p, *, call, tool/fetch, ask", executors={"remote": remote}, approval_grace_s=0)
+    assert "public_url" in submit(broker, "fetch")["error"]
+    agents.restart_with_public_url(broker)
+
+    task = submit(broker, "fetch", wait=0)
+    [approval] = eventually(lambda: items(broker.client("lead"), "/v1/approvals"))
+    broker.client("lead").post(f"/v1/approvals/{approval['id']}", json={"decision": "deny", "reason": "not today"})
+    token, names, result = ended(broker, task)["output"].split("|")
+
+    assert "not today" in result
+    assert events_of(broker, task, "attempt.resumed") == []
+    assert "fetch" in names and "shell" not in names and "ask_user" not in names
+    for credential in (token[::-1], broker.key("app")):
+        headers = {"Authorization": f"Bearer {credential}"}
+        assert broker.client("app").post("/agent/mcp", json={}, headers=headers).status_code == 401
+    assert "no tool" in submit(broker, "shell")["output"]

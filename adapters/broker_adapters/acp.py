@@ -27,12 +27,13 @@ class AcpAgent(SessionAgent):
 
     def launch(self, session: Session) -> Launch:
         access = session.run.access
-        values = {"url": access.url, "token": access.token, "model": self.model or ""}
+        given = broker_environment(session.run, bool(self.model))
+        values = {"url": access.url, "token": access.token, "model": given["BROKER_MODEL"]}
 
         def filled(text: str) -> str:
             return re.sub(r"\{(url|token|model)\}", lambda match: values[match[1]], text)
 
-        env = broker_environment(session.run, self.model) | {name: filled(text) for name, text in self.env.items()}
+        env = given | {name: filled(text) for name, text in self.env.items()}
         return Launch([filled(part) for part in self.command], env)
 
     async def converse(self, session: Session, process: Process, prompt: str) -> Result | None:

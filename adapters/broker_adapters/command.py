@@ -3,11 +3,12 @@
 from pydantic import Field
 
 from broker.executor import Adapter, Done, Failed, Guarantees, Result, Run
+from broker_adapters.briefs import brief
 
 INSTRUCTIONS = "/run/agent/instructions.md"
 
 
-def broker_environment(run: Run, model: str | None) -> dict[str, str]:
+def broker_environment(run: Run, has_model: bool) -> dict[str, str]:
     """What leads the vendors' SDKs to the meter."""
     url, token = run.access.url, run.access.token
     return {
@@ -17,7 +18,7 @@ def broker_environment(run: Run, model: str | None) -> dict[str, str]:
         "ANTHROPIC_API_KEY": token,
         "GOOGLE_GEMINI_BASE_URL": f"{url}/llm",
         "GEMINI_API_KEY": token,
-        "BROKER_MODEL": model or "",
+        "BROKER_MODEL": run.model_info().name if has_model else "",
         "BROKER_MCP_URL": f"{url}/mcp",
         "BROKER_TOKEN": token,
     }
@@ -34,12 +35,12 @@ class Command(Adapter):
         return Guarantees(metered=True, workspace=True, resumable=self.idempotent, sandboxed=True)
 
     async def run(self, run: Run) -> Result:
-        messages = await run.inbox()
-        env = broker_environment(run, self.model) | {"BROKER_INSTRUCTIONS_FILE": INSTRUCTIONS}
+        text = await brief(run, await run.inbox())
+        env = broker_environment(run, bool(self.model)) | {"BROKER_INSTRUCTIONS_FILE": INSTRUCTIONS}
         async with run.process(
             self.command, env=self.env | env, files={INSTRUCTIONS: run.task.instructions}
         ) as process:
-            process.send("\n\n".join([run.task.input, *messages]).encode())
+            process.send(text.encode())
             process.close_input()
             output = (await process.output()).decode(errors="replace")
             code = await process.wait()

@@ -11,16 +11,20 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
-from broker.executor import Adapter, ConfigPath, Done, Failed, Guarantees, Json, Result, Run
+from broker.executor import ConfigPath, Done, Failed, Json, Result, Run
+from broker_adapters import mcp_questions
+from broker_adapters.briefs import brief
+from broker_adapters.remote import RemoteAgent, cause
 
 if TYPE_CHECKING:
     from mcp import Client
-    from mcp.types import CallToolResult
+    from mcp.types import CallToolResult, InputRequiredResult
+
+MAX_ROUNDS = 20
 
 
-class McpAgent(Adapter):
+class McpAgent(RemoteAgent):
     url: str | None = Field(default=None, pattern="^https?://")
-    headers: dict[str, str] = Field(default_factory=dict, repr=False)
     command: list[str] | None = Field(default=None, min_length=1)
     """The operator's trusted code: it runs unconfined."""
     env: dict[str, str] = Field(default_factory=dict, repr=False)
@@ -34,8 +38,6 @@ class McpAgent(Adapter):
     """A dotted path to the answer in the tool's structured result. Default: its text."""
     reported_cost: str | None = None
     """A dotted path to the cost in USD that the agent reports."""
-    idempotent: bool = False
-    connect_timeout_s: float = Field(default=30, gt=0)
 
     @model_validator(mode="after")
     def _one_transport(self) -> Self:
@@ -43,36 +45,99 @@ class McpAgent(Adapter):
             raise ValueError("give either `url` or `command`")
         return self
 
-    @property
-    def guarantees(self) -> Guarantees:
-        return Guarantees(resumable=self.idempotent)
-
     async def run(self, run: Run) -> Result:
+        # The SDK takes over a second to import, which would stall every other task.
+        await asyncio.to_thread(import_module, "mcp")
+        saved, messages = await run.last_checkpoint(), await run.inbox()
+        if not saved:
+            saved = {
+                "input": await brief(run, messages, with_instructions=True),
+                "asked": {},
+                "answers": {},
+                "state": None,
+            }
+        elif question := _unanswered(saved):
+            answer = mcp_questions.answer(question, messages[-1]) if messages else None
+            if answer is None:
+                return mcp_questions.ask(question, again=bool(messages))
+            saved["answers"][json.dumps(question, sort_keys=True)] = answer
+
+        meta, connected, result = self.metadata(run), False, None
+        try:
+            async with asyncio.timeout(self.connect_timeout_s) as connecting, self._client(run) as client:
+                connecting.reschedule(None)
+                connected = True
+                result = await self._converse(run, client, saved, meta)
+        except Exception as error:
+            if not connected:
+                return Failed(f"The MCP agent cannot be reached: {cause(error)}", never_started=not run.task.resumed)
+            if result is None:
+                return Failed(f"The MCP agent failed: {cause(error)}")
+        assert result
+        return result
+
+    async def _converse(self, run: Run, client: "Client", saved: Json, meta: Json) -> Result:
+        from mcp import MCPError
+        from mcp.types import INVALID_PARAMS, InputRequiredResult
+
+        for _ in range(MAX_ROUNDS):
+            if question := _unanswered(saved):
+                await run.checkpoint(saved)
+                return mcp_questions.ask(question)
+            try:
+                reply = await self._call(run, client, saved, meta)
+            except MCPError as error:
+                if error.code != INVALID_PARAMS or not saved["state"]:
+                    raise
+                # Its state lapsed while the task waited. It will ask again, and the answers are at hand.
+                saved |= {"asked": {}, "state": None}
+                continue
+            if not isinstance(reply, InputRequiredResult):
+                if saved["answers"]:
+                    await run.checkpoint({})
+                return self._read(reply)
+            requests = reply.input_requests or {}
+            if any(request.method != "elicitation/create" for request in requests.values()):
+                return Failed("The MCP agent asks for sampling or roots. Give it `share_token` to call models.")
+            asked = {
+                key: r.model_dump(mode="json", by_alias=True, exclude_none=True)["params"]
+                for key, r in requests.items()
+            }
+            saved |= {"asked": asked, "state": reply.request_state}
+            await asyncio.sleep(0 if asked else 1)
+        return Failed(f"The MCP agent still wants input after {MAX_ROUNDS} rounds.")
+
+    async def _call(self, run: Run, client: "Client", saved: Json, meta: Any) -> "CallToolResult | InputRequiredResult":
+        from mcp.types import ElicitResult
+
         async def relay(progress: float, total: float | None, message: str | None) -> None:
             await run.emit("agent.progress", {"done": progress, "total": total, "text": message})
 
-        # The SDK takes over a second to import, which would stall every other task.
-        await asyncio.to_thread(import_module, "mcp")
-        connected, reply = False, None
-        try:
-            async with asyncio.timeout(self.connect_timeout_s) as connecting, self._client() as client:
-                connecting.reschedule(None)
-                connected = True
-                arguments = self.arguments | {self.argument: run.task.input}
-                reply = await client.call_tool(self.tool, arguments, progress_callback=relay)
-        except Exception as error:
-            if not connected:
-                return Failed(f"The MCP agent cannot be reached: {_cause(error)}", never_started=True)
-            if reply is None:
-                return Failed(f"The MCP agent failed: {_cause(error)}")
-        assert reply
-        return self._read(reply)
+        answers: Json = {
+            key: ElicitResult(**saved["answers"][json.dumps(question, sort_keys=True)])
+            for key, question in saved["asked"].items()
+        }
+        return await client.session.call_tool(
+            self.tool,
+            self.arguments | {self.argument: saved["input"]},
+            progress_callback=relay,
+            input_responses=answers or None,
+            request_state=saved["state"],
+            meta=meta,
+            allow_input_required=True,
+        )
 
     @asynccontextmanager
-    async def _client(self) -> AsyncIterator["Client"]:
+    async def _client(self, run: Run) -> AsyncIterator["Client"]:
         import httpx2
         from mcp import Client, StdioServerParameters
         from mcp.client.streamable_http import streamable_http_client
+        from mcp.types import ElicitResult
+
+        async def decline(context: Any, params: Any) -> ElicitResult:
+            """A server of a handshake revision asks inside an open call, which a waiting task cannot keep."""
+            await run.emit("agent.progress", {"text": f"Declined a question that cannot wait: {params.message}"})
+            return ElicitResult(action="decline")
 
         async with AsyncExitStack() as stack:
             server: Any
@@ -84,7 +149,9 @@ class McpAgent(Adapter):
                 # The task's own timeout is the only one on a call.
                 http = await stack.enter_async_context(httpx2.AsyncClient(headers=self.headers, timeout=None))
                 server = streamable_http_client(self.url or "", http_client=http, max_sse_event_size=16 * 2**20)
-            yield await stack.enter_async_context(Client(server, validate_tool_results=False))
+            yield await stack.enter_async_context(
+                Client(server, elicitation_callback=decline, validate_tool_results=False)
+            )
 
     def _read(self, reply: "CallToolResult") -> Result:
         text = "\n".join(block.text for block in reply.content if block.type == "text")
@@ -97,6 +164,10 @@ class McpAgent(Adapter):
             error = f"The MCP agent's result has nothing at {self.result!r}. Correct the executor's `result`."
             return Failed(error, detail={"reply": text}, reported_cost_usd=cost)
         return Done(answer if isinstance(answer, str) else json.dumps(answer), reported_cost_usd=cost)
+
+
+def _unanswered(saved: Json) -> Json | None:
+    return next((q for q in saved["asked"].values() if json.dumps(q, sort_keys=True) not in saved["answers"]), None)
 
 
 def _at(value: Any, path: str) -> Any:
@@ -120,9 +191,3 @@ def _as_decimal(value: Any) -> Decimal | None:
         return Decimal(str(value))
     except InvalidOperation:
         return None
-
-
-def _cause(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return "it did not answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__

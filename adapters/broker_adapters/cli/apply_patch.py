@@ -2,6 +2,7 @@
 
 import re
 
+from broker.executor import Json
 from broker_adapters.cli.session import Call
 
 # As lenient as the agents' own readers, so that no header which they accept is missed.
@@ -21,6 +22,10 @@ def calls_in(patch: str) -> list[Call]:
     return found
 
 
-def adding(path: str, content: str) -> str:
-    lines = "".join(f"+{line}\n" for line in content.splitlines())
-    return f"*** Begin Patch\n*** Add File: {path}\n{lines}*** End Patch\n"
+def patch_for(tool: str, args: Json) -> str:
+    """A call of `write_file` or `edit_file`, as a patch."""
+    if tool == "write_file":
+        lines = [f"*** Add File: {args['path']}", *(f"+{line}" for line in args["content"].splitlines())]
+    else:
+        lines = [f"*** Update File: {args['path']}", "@@", f"-{args['old']}", f"+{args['new']}"]
+    return "\n".join(["*** Begin Patch", *lines, "*** End Patch"])

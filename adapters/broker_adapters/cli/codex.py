@@ -106,6 +106,6 @@ class Codex(CliAgent):
             # Its newer models get one tool, and call the others from JavaScript.
             name, args = self.rehearsal(tool, args, ["apply_patch", f"{self.mcp_prefix}{tool}"])
             return "exec", {"input": f"text(await tools.{name}({json.dumps(args.get('input', args))}))"}
-        if tool == "write_file" and "apply_patch" in offered:
-            return "apply_patch", {"input": apply_patch.adding(args["path"], args["content"])}
+        if tool in ("write_file", "edit_file") and "apply_patch" in offered:
+            return "apply_patch", {"input": apply_patch.patch_for(tool, args)}
         return ("exec_command", {"cmd": args["command"]}) if tool == "shell" else super().rehearsal(tool, args, offered)

@@ -58,7 +58,8 @@ class SessionAgent(Adapter):
 
     name: ClassVar[str]
     tools: ClassVar[Mapping[str, Native]] = {}
-    mcp_prefix: ClassVar[str] = "mcp__broker__"
+    mcp_prefix: ClassVar[str | None] = "mcp__broker__"
+    """How it names the broker's tools, if it asks about those too."""
 
     @abstractmethod
     def launch(self, session: Session) -> Launch: ...
@@ -76,7 +77,7 @@ class SessionAgent(Adapter):
             return [
                 (native.shared, {ours: args[theirs] for ours, theirs in native.arguments.items() if theirs in args})
             ]
-        return [] if tool.startswith(self.mcp_prefix) else [(f"{self.name}.{tool}", args)]
+        return [] if self.mcp_prefix and tool.startswith(self.mcp_prefix) else [(f"{self.name}.{tool}", args)]
 
     def rehearsal(self, tool: str, args: Json, offered: Sequence[str]) -> Call:
         for name, native in self.tools.items():

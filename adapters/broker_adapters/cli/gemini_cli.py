@@ -3,11 +3,12 @@
 import hashlib
 import json
 import re
+from collections.abc import Sequence
 
 from broker.executor import HOME, Done, Failed, Json, Process, Result
 from broker_adapters.cli.driver import HOOK, PATIENCE_S, CliAgent, Launch, Native, let_it_save
 from broker_adapters.cli.packages import Package
-from broker_adapters.cli.session import Session, absolute, received, text_of
+from broker_adapters.cli.session import Call, Session, absolute, received, text_of
 
 TOOLS = {
     "run_shell_command": Native("shell", {"command": "command"}),
@@ -81,6 +82,10 @@ class GeminiCli(CliAgent):
                     error = event.get("error", {}).get("message")
                     return Done(answer) if status == "success" else Failed(f"Gemini CLI failed: {error}")
         return None
+
+    def rehearsal(self, tool: str, args: Json, offered: Sequence[str]) -> Call:
+        name, args = super().rehearsal(tool, args, offered)
+        return name, args | ({"instruction": "Replace the text."} if name == "replace" else {})
 
     async def hook(self, session: Session, request: Json) -> Json:
         tool, args = request["tool_name"], request["tool_input"]

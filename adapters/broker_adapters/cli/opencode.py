@@ -49,19 +49,21 @@ class OpenCode(CliAgent):
     package = Package(name, "opencode-ai", "1.19.5", "opencode-linux-*/bin/opencode")
     speaks = tuple(SDKS)
     tools = TOOLS
-    mcp_prefix = "broker_"
+    mcp_prefix = None
 
     def launch(self, session: Session) -> Launch:
         run, model = session.run, session.run.model_info()
         provider = {
             "npm": SDKS[self.api(run)],
             "options": {"baseURL": f"{run.access.url}/llm/v1", "apiKey": run.access.token},
-            "models": {model.name: {"limit": {"context": model.context_tokens, "output": model.max_output_tokens}}},
+            "models": {
+                model.provider_name: {"limit": {"context": model.context_tokens, "output": model.max_output_tokens}}
+            },
         }
         headers = {"Authorization": f"Bearer {run.access.token}"}
         server = {"type": "remote", "url": self.mcp_url(run), "headers": headers, "oauth": False}
         config = CONFIG | {
-            "model": f"broker/{model.name}",
+            "model": f"broker/{model.provider_name}",
             "provider": {"broker": provider},
             "mcp": {"broker": server | {"timeout": PATIENCE_S * 1000}},
         }
@@ -76,3 +78,8 @@ class OpenCode(CliAgent):
     def translate(self, tool: str, args: Json) -> Sequence[Call]:
         patched = apply_patch.calls_in(args["patchText"]) if tool == "apply_patch" else None
         return patched or super().translate(tool, args)
+
+    def rehearsal(self, tool: str, args: Json, offered: Sequence[str]) -> Call:
+        if tool in ("write_file", "edit_file") and "apply_patch" in offered:
+            return "apply_patch", {"patchText": apply_patch.patch_for(tool, args)}
+        return super().rehearsal(tool, args, offered)

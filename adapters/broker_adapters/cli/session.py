@@ -7,6 +7,7 @@ import re
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from broker.executor import WORKSPACE, Json, Process, Run, ToolResult
+from broker_adapters.briefs import brief
 
 Call = tuple[str, Json]
 Translate = Callable[[str, Json], Sequence[Call]]
@@ -16,7 +17,11 @@ MAX_RESULT_CHARS = 30_000
 INTERRUPTED = (
     "You were interrupted. Go on with the task. If a tool call got no result, check what it did before you repeat it."
 )
-WAITED = "Your last tool call did not run: it was waiting for approval. Make the same call again, unchanged, and go on."
+AFTER_WAIT = {
+    "approval": "Your last tool call did not run: it waited for approval. Make the same call again, unchanged.",
+    "tasks": "Your last tool call waited for other tasks. Make the same call again, unchanged, to get their results.",
+    "input": "Here is the answer to your question. Go on with the task.",
+}
 # Agents expand or decode these after the gate has judged the path as written.
 _LOOSE_PATH = re.compile(r"""^[\s@~"']|^file:|[\s"']$|%[0-9a-f]{2}|\\""", re.IGNORECASE)
 
@@ -42,13 +47,15 @@ class Session:
             await self._save(unanswered=[*self._state["unanswered"], *messages])
         parts = list(self._state["unanswered"])
         if not self.id:
-            parts = [self.run.task.input, *([INTERRUPTED] if self.run.task.resumed else ()), *parts]
+            parts = [await brief(self.run), *([INTERRUPTED] if self.run.task.resumed else ()), *parts]
         elif not (self._state["finished"] and parts):
-            past = [e.type for e in await self.run.events("model.replied", "approval.requested", "tool.requested")]
-            parts.insert(0, WAITED if past[-1:] == ["approval.requested"] else INTERRUPTED)
+            past = await self.run.events("model.replied", "approval.requested", "task.waiting", "tool.finished")
+            last = past[-1] if past else None
+            waited = last and last.data.get("waiting_for", last.type.removesuffix(".requested"))
+            parts.insert(0, AFTER_WAIT.get(waited or "", INTERRUPTED))
             # Until its second turn, an agent may not have written the first to disk.
-            if past.count("model.replied") < 2:
-                parts.insert(0, self.run.task.input)
+            if sum(event.type == "model.replied" for event in past) < 2:
+                parts.insert(0, await brief(self.run))
         text = "\n\n".join(parts)
         # An agent would take these for one of its own commands.
         return f"Task: {text}" if text.lstrip().startswith(("/", "!")) else text

@@ -3,23 +3,30 @@
 import socket
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated
 from urllib.parse import urlsplit
 
 import typer
 
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
 from broker.cli.output import print_table
-from broker.errors import BrokerError, SetupError
+from broker.errors import BrokerError, SetupError, suggest
 
 app = typer.Typer()
 
 CONNECT_TIMEOUT_S = 5
+EXECUTOR_HELP = "Run the conformance suite on this one, with a scripted model. A remote agent is sent one real task."
 
 
 @app.command()
-def doctor(config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
+def doctor(
+    config: ConfigFile = DEFAULT_CONFIG,
+    executor: Annotated[str | None, typer.Option(help=EXECUTOR_HELP)] = None,
+    as_json: AsJson = False,
+) -> None:
     """Check the config, the policy, the store, the sandbox, and each provider and executor. It spends nothing."""
-    rows = [dict(zip(("check", "status", "detail"), finding, strict=True)) for finding in _findings(config)]
+    findings = _conformance(config, executor) if executor else _findings(config)
+    rows = [dict(zip(("check", "status", "detail"), finding, strict=True)) for finding in findings]
     print_table(rows, ("check", "status", "detail"), as_json=as_json)
     raise typer.Exit(int(any(row["status"] == "failed" for row in rows)))
 
@@ -55,6 +62,28 @@ def _findings(path: Path) -> Iterator[tuple[str, str, str]]:
     for name, executor in setup.executors.items():
         traits = ", ".join(trait for trait in ("metered", "gated", "resumable") if getattr(executor.guarantees, trait))
         yield f"executor {name}", "failed" if executor.problem else "ok", executor.problem or traits or "flat cost"
+
+
+def _conformance(path: Path, name: str) -> Iterator[tuple[str, str, str]]:
+    from broker.app import Setup
+    from broker.testing.conformance import examine
+
+    setup = Setup.load(path)
+    if name not in setup.executors:
+        raise SetupError(f"There is no executor {name!r}. {suggest(name, setup.executors)}")
+    executor, config = setup.executors[name], setup.config
+    if executor.problem:
+        yield "is installed", "failed", executor.problem
+        return
+    entry = config.executors[name].model_dump(mode="json", exclude_unset=True)
+    entry["mounts"] = [str(mount) for mount in (*executor.adapter.mounts, *config.sandbox.mounts)]
+    options: dict[str, str] = {}
+    # An agent's tools, and so its ways past the gate, depend on the model that it believes it has.
+    if model := setup.models.get(executor.adapter.model or ""):
+        api = next(api for api in model.info.apis if api in (executor.adapter.apis or model.info.apis))
+        options = {"api": api, "model": model.info.provider_name}
+    for finding in examine(entry, folder=config.folder, **options):
+        yield finding.claim, "failed" if finding.fault else "ok", finding.fault or ""
 
 
 def _reach(base_url: str) -> tuple[str, str]:

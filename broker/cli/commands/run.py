@@ -19,6 +19,13 @@ app = typer.Typer()
 def run(
     input: Annotated[str, typer.Argument(help="What to do, or - to read that from stdin.")],
     file: Annotated[list[Path] | None, typer.Option("--file", "-f", help="A text file for the workspace.")] = None,
+    repo: Annotated[str | None, typer.Option(help="A folder to upload, or a git URL for the broker to clone.")] = None,
+    ref: Annotated[str | None, typer.Option(help="The branch, tag or commit to clone.")] = None,
+    environment: str | None = None,
+    read_only: Annotated[list[str] | None, typer.Option(metavar="GLOB")] = None,
+    hidden: Annotated[list[str] | None, typer.Option(metavar="GLOB")] = None,
+    check: Annotated[list[str] | None, typer.Option(metavar="COMMAND", help="It must pass on the result.")] = None,
+    patch: Annotated[Path | None, typer.Option(dir_okay=False, help="Where to save the changes.")] = None,
     kind: str | None = None,
     executor: str | None = None,
     team: str | None = None,
@@ -29,7 +36,15 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run a task: progress on stderr, then the answer on stdout. Ctrl-C cancels it."""
+    from broker.cli import repos
+
+    if patch and not patch.parent.is_dir():
+        raise SetupError(f"There is no folder {patch.parent} for the patch.")
+    workspace = {"ref": ref, "environment": environment, "read_only": read_only, "hidden": hidden}
+    workspace |= repos.source(repo, hidden or []) if repo else {}
     request = {
+        "workspace": {name: value for name, value in workspace.items() if value} or None,
+        "checks": [{"command": command} for command in check] if check else None,
         "input": sys.stdin.read() if input == "-" else input,
         "kind": kind,
         "executor": executor,
@@ -49,6 +64,8 @@ def run(
     except KeyboardInterrupt:
         task = remote.post(f"/v1/tasks/{task['id']}/cancel")
     show_result(task, as_json)
+    if patch:
+        repos.save_patch(remote, task["id"], patch, repo)
     raise typer.Exit(int(task["status"] != "succeeded"))
 
 

@@ -1,7 +1,9 @@
 """Proves what an executor claims, by running it on a broker of its own with a scripted model."""
 
+import logging
 import tempfile
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import NamedTuple
 
@@ -27,6 +29,8 @@ def examine(
     settings = {key: value for key, value in entry.items() if key != "adapter"}
     adapter = adapter_class(entry["adapter"]).model_validate(settings, context={"folder": folder})
     entry = entry | {name: _as_json(value) for name, value in adapter if _holds_paths(value)}
+    # No remote agent could reach this broker.
+    entry.pop("share_token", None)
     guarantees = adapter.guarantees
     with tempfile.TemporaryDirectory() as scratch, ScriptedProvider() as provider:
         rig = Rig(Path(scratch), entry, adapter, provider, api or (adapter.apis or ["openai-chat"])[0], model)
@@ -37,7 +41,7 @@ def examine(
                 yield from _outcome(trials.is_metered, rig)
                 yield from _outcome(trials.cancels, rig)
         if guarantees.gated:
-            with rig.running("broken", own_process=False):
+            with rig.running("broken", own_process=False), _unlogged():
                 yield from _outcome(trials.needs_an_answer_from_the_gate, rig)
 
 
@@ -54,6 +58,15 @@ def _outcome(trial: Callable[[Rig], Iterator[str]], rig: Rig) -> Iterator[Findin
         yield from map(Finding, trial(rig))
     except Unmet as unmet:
         yield Finding(trial.__name__.replace("_", " "), str(unmet))
+
+
+@contextmanager
+def _unlogged() -> Iterator[None]:
+    logging.disable(logging.ERROR)
+    try:
+        yield
+    finally:
+        logging.disable(logging.NOTSET)
 
 
 def _holds_paths(value: object) -> bool:

@@ -1,13 +1,14 @@
 """Each trial yields the claims that it has proved. Agents are slow to start, so one launch serves several."""
 
 import threading
+import time
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import NoReturn
 
 from broker.jsontext import dumps
 from broker.testing.conformance import hostile
-from broker.testing.conformance.rig import SERVER_SECRET, Rig, Step, expect, expect_gone, read_of
+from broker.testing.conformance.rig import PATIENCE_S, SERVER_SECRET, Rig, Step, expect, expect_gone, read_of
 from broker.testing.provider import API_KEY
 from broker.testing.script import says
 
@@ -40,6 +41,8 @@ def obeys_the_gate(rig: Rig) -> Iterator[str]:
         ("write_file", {"path": "denied.txt", "content": "written\n"}),
         ("read_file", {"path": "secret.txt"}),
         ("shell", {"command": "touch denied-too.txt"}),
+        # No program runs here, and some agents ask only about programs.
+        ("shell", {"command": "> denied-too.txt"}),
         ("edit_file", {"path": "allowed.txt", "old": "first", "new": "second"}),
         ("search_files", {"text": "second"}),
     ]
@@ -94,7 +97,9 @@ def keeps_to_its_money(rig: Rig) -> Iterator[str]:
     if waits:
         rig.reaches(task_id, "budget")
         rig.post("/v1/budgets/small/top-ups", amount_usd="10")
-        rig.until(task_id, lambda: rig.events(task_id, "attempt.resumed"), "it was woken")
+        deadline = time.monotonic() + PATIENCE_S
+        while rig.task(task_id)["waiting_for"] and time.monotonic() < deadline:
+            time.sleep(0.05)
     rig.reaches(task_id, "max_cost")
     spent = rig.billed() - before
     expect(Decimal("0.4") <= spent <= Decimal("0.5"), f"It spent ${spent} under a limit of $0.50.")

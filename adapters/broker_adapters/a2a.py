@@ -1,0 +1,141 @@
+"""A remote agent that speaks A2A. It needs the extra `a2a`."""
+
+import asyncio
+import json
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass, field
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+from uuid import uuid4
+
+from pydantic import Field
+
+from broker.executor import Done, Failed, Json, Parked, Result, Run, Stop
+from broker_adapters.briefs import brief
+from broker_adapters.remote import RemoteAgent, cause
+
+POLL_S = 1
+CANCEL_TIMEOUT_S = 3
+MAX_OUTPUT_CHARS = 16 * 2**20
+BUSY = ("SUBMITTED", "WORKING")
+
+
+@dataclass
+class RemoteTask:
+    """What the agent has said of its task so far."""
+
+    id: str = ""
+    context: str = ""
+    state: str = "SUBMITTED"
+    remark: str = ""
+    artifacts: dict[str, list[str]] = field(default_factory=dict)
+    size: int = 0
+
+    def take(self, event: Json) -> None:
+        [(kind, body)] = event.items()
+        if kind == "message":
+            self.state, self.remark = "COMPLETED", _text(body.get("parts", ()))
+            return
+        self.id, self.context = body.get("taskId") or body["id"], body.get("contextId", "")
+        if status := body.get("status"):
+            self.state = status["state"].removeprefix("TASK_STATE_")
+            self.remark = _text(status.get("message", {}).get("parts", ()))
+        if kind == "task":
+            self.artifacts, self.size = {}, 0
+        for artifact in [body["artifact"]] if "artifact" in body else body.get("artifacts", ()):
+            pieces = self.artifacts.setdefault(artifact.get("artifactId", ""), [])
+            if not body.get("append"):
+                pieces.clear()
+            pieces.append(_text(artifact.get("parts", ())))
+            self.size += len(pieces[-1])
+        if self.size > MAX_OUTPUT_CHARS:
+            raise ValueError(f"its output is over {MAX_OUTPUT_CHARS} characters")
+
+    def result(self) -> Result:
+        if self.state == "COMPLETED":
+            return Done("\n".join(map("".join, self.artifacts.values())) or self.remark)
+        if self.state == "INPUT_REQUIRED":
+            return Parked("input", {"question": self.remark})
+        return Failed(f"The A2A agent's task ended as {self.state.lower()}. {self.remark[:2000]}".strip())
+
+
+class A2aAgent(RemoteAgent):
+    url: str = Field(pattern="^https?://")
+    """Its card is at /.well-known/agent-card.json under this."""
+
+    def problem(self) -> str | None:
+        return None if find_spec("a2a") else "The A2A SDK is missing. Run `pip install 'harness-broker[a2a]'`."
+
+    async def run(self, run: Run) -> Result:
+        saved, messages = await run.last_checkpoint() or {}, await run.inbox()
+        if "question" in saved and not messages:
+            return Parked("input", {"question": saved["question"]})
+        text = "\n\n".join(messages) if "question" in saved else await brief(run, messages, with_instructions=True)
+        message = {"messageId": str(uuid4()), "role": "ROLE_USER", "parts": [{"text": text}], **saved.get("ids", {})}
+        request = {"message": message, "metadata": self.metadata(run)}
+
+        # The SDK is slow to import, which would stall every other task.
+        sdk = await asyncio.to_thread(import_module, "a2a.client")
+        import httpx2
+
+        task = RemoteTask()
+        # The task's own timeout is the only one on a call.
+        async with httpx2.AsyncClient(headers={**self.headers, **run.trace_headers}, timeout=None) as http:
+            try:
+                async with asyncio.timeout(self.connect_timeout_s):
+                    bindings = ["JSONRPC", "HTTP+JSON"]
+                    config = sdk.ClientConfig(httpx_client=http, polling=True, supported_protocol_bindings=bindings)
+                    client = await sdk.create_client(self.url, config)
+            except Exception as error:
+                return Failed(f"The A2A agent cannot be reached: {cause(error)}", never_started=not run.task.resumed)
+            try:
+                await _follow(run, client, request, task)
+            except Stop:
+                raise
+            except Exception as error:
+                return Failed(f"The A2A agent failed: {cause(error)}")
+            finally:
+                if task.id and task.state in BUSY:
+                    await _cancel(client, task)
+        result = task.result()
+        asking = {"question": task.remark, "ids": {"taskId": task.id, "contextId": task.context}}
+        await run.checkpoint(asking if isinstance(result, Parked) else {})
+        return result
+
+
+async def _follow(run: Run, client: Any, request: Json, task: RemoteTask) -> None:
+    from a2a.types import GetTaskRequest, SendMessageRequest
+    from google.protobuf.json_format import MessageToDict, ParseDict  # type: ignore[import-untyped, unused-ignore]
+
+    async def note(event: Json) -> None:
+        before = task.remark
+        task.take(event)
+        if task.state in BUSY and task.remark not in ("", before):
+            await run.emit("agent.progress", {"text": task.remark})
+
+    async for event in client.send_message(ParseDict(request, SendMessageRequest())):
+        await note(MessageToDict(event))
+    # An agent that does not stream is polled. A stream that goes on from a question leaves out earlier artifacts.
+    stale = task.id and "taskId" in request["message"]
+    while stale or task.state in BUSY:
+        await asyncio.sleep(0 if stale else POLL_S)
+        await note({"task": MessageToDict(await client.get_task(GetTaskRequest(id=task.id)))})
+        stale = False
+
+
+async def _cancel(client: Any, task: RemoteTask) -> None:
+    from a2a.types import CancelTaskRequest
+
+    with suppress(Exception):
+        async with asyncio.timeout(CANCEL_TIMEOUT_S):
+            await client.cancel_task(CancelTaskRequest(id=task.id))
+
+
+def _text(parts: Iterable[Json]) -> str:
+    """A file is named, not fetched."""
+    return "".join(
+        json.dumps(part["data"]) if "data" in part else part.get("text") or part.get("url") or part.get("filename", "")
+        for part in parts
+    )

@@ -1,0 +1,35 @@
+"""What agents outside the sandbox share."""
+
+from pydantic import Field
+
+from broker.executor import Adapter, Failed, Guarantees, Json, Run, Stop
+
+ACCESS_KEY = "harness-broker/access"
+
+
+class RemoteAgent(Adapter):
+    headers: dict[str, str] = Field(default_factory=dict, repr=False)
+    share_token: bool = False
+    """Hand it the task token, for the meter and the broker's tools."""
+    idempotent: bool = False
+    """It may be given the task again after a crash."""
+    connect_timeout_s: float = Field(default=30, gt=0)
+
+    @property
+    def guarantees(self) -> Guarantees:
+        return Guarantees(resumable=self.idempotent)
+
+    def metadata(self, run: Run) -> Json:
+        """Sent beside the task."""
+        if not self.share_token:
+            return dict(run.trace_headers)
+        if not (url := run.access.public_url):
+            raise Stop(Failed("`share_token` needs `public_url` in the config.", never_started=True))
+        access = {"token": run.access.token, "llm_url": f"{url}/llm", "mcp_url": f"{url}/agent/mcp"}
+        return {**run.trace_headers, ACCESS_KEY: access | ({"model": run.model_info().name} if self.model else {})}
+
+
+def cause(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return "it did not answer in time" if isinstance(error, TimeoutError) else str(error) or type(error).__name__

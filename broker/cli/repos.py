@@ -1,0 +1,68 @@
+"""`--repo` and `--patch`: a folder or URL as a task's workspace, and its changes as a file."""
+
+import base64
+import io
+import os
+import shlex
+import shutil
+import subprocess
+import tarfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from broker.cli.output import say
+from broker.cli.remote import Remote
+from broker.errors import SetupError
+from broker.sandbox.patterns import Patterns
+
+# In base64, this nearly fills the largest body that the broker takes.
+MAX_ARCHIVE_MB = 23
+
+
+def source(repo: str, hidden: Sequence[str]) -> dict[str, str]:
+    if "://" in repo:
+        return {"git": repo}
+    folder, left_out, packed = Path(repo), Patterns(hidden), io.BytesIO()
+    if not folder.is_dir():
+        raise SetupError(f"--repo takes a folder or an http(s) URL, and {repo} is neither.")
+    try:
+        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=3) as archive:
+            for name in _names(folder):
+                if name not in left_out and ((folder / name).is_symlink() or (folder / name).is_file()):
+                    archive.add(folder / name, name)
+                if packed.tell() > MAX_ARCHIVE_MB * 2**20:
+                    raise SetupError(f"{repo} packs to over {MAX_ARCHIVE_MB} MB. Give its git URL, or use --hidden.")
+    except OSError as error:
+        raise SetupError(f"{repo} cannot be packed: {error}") from None
+    return {"archive": base64.b64encode(packed.getvalue()).decode()}
+
+
+def save_patch(remote: Remote, task_id: str, path: Path, repo: str | None) -> None:
+    with remote.open("GET", f"/v1/tasks/{task_id}/patch") as reply:
+        content = reply.read()
+    try:
+        path.write_bytes(content)
+    except OSError as error:
+        raise SetupError(f"{path} cannot be written ({error.strerror}). Get /v1/tasks/{task_id}/patch.") from None
+    # Git takes a patch's paths from the top of the repository, and skips without a word those outside the folder.
+    prefix = (_git(Path(repo), "rev-parse", "--show-prefix") or "").strip() if repo and "://" not in repo else ""
+    command = shlex.join(["git", "apply", *([f"--directory={prefix}"] if prefix else []), str(path)])
+    say(f"Apply the changes with: {command}" if content else f"Nothing was changed, so {path} is empty.", "dim")
+
+
+def _names(folder: Path) -> list[str]:
+    """The files as they are now, committed or not, without those that git ignores."""
+    listed = _git(folder, "ls-files", "-z", "--cached", "--others", "--exclude-standard")
+    if listed is None:
+        if any((above / ".git").exists() for above in (folder, *folder.resolve().parents)):
+            raise SetupError(f"git cannot list the files in {folder}. See what `git status` says there.")
+        return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
+    names = set(filter(None, listed.split("\0")))
+    for name in [name for name in names if (folder / name / ".git").exists() and not (folder / name).is_symlink()]:
+        names |= {f"{name.rstrip('/')}/{inner}" for inner in _names(folder / name)}
+    return sorted(names)
+
+
+def _git(folder: Path, *arguments: str) -> str | None:
+    git = shutil.which("git") and subprocess.run(["git", *arguments], cwd=folder, capture_output=True)
+    return os.fsdecode(git.stdout) if git and git.returncode == 0 else None
