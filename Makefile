@@ -4,7 +4,7 @@ BIN := .venv/bin
 .PHONY: demo test lint bench agents lock
 
 demo: .venv/runtime
-	@$(BIN)/broker install >/dev/null || true
+	@$(BIN)/broker install claude-code >/dev/null || true
 	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
 
 test: lint agents tests/oidc/node_modules

@@ -41,7 +41,9 @@ class Remote:
             query["cursor"] = page["next"]
 
     def events(self, task_id: str) -> Iterator[Any]:
-        with self.open("GET", f"/v1/tasks/{task_id}/events", headers={"Accept": "text/event-stream"}) as reply:
+        """All but the submission, which may hold a whole repository."""
+        headers = {"Accept": "text/event-stream", "Last-Event-ID": "1"}
+        with self.open("GET", f"/v1/tasks/{task_id}/events", headers=headers) as reply:
             pending = b""
             for chunk in reply.iter_bytes():
                 *lines, pending = (pending + chunk).split(b"\n")

@@ -63,6 +63,8 @@ CALL_GRACE_S = 2
 # A notice of an approval can be lost.
 RECHECK_S = 60
 WORKSPACE_TOOLS = ("shell", "read_file", "write_file", "edit_file", "search_files")
+# An agent that cannot resume would start again from nothing after these.
+WAITING_TOOLS = ("ask_user", "run_tasks")
 
 
 @dataclass
@@ -196,14 +198,23 @@ class TaskRun:
         return await self._patiently(lambda: self._plant.gate.authorize(self.bench, call_id, tool, args))
 
     async def served_tools(self) -> list[ToolSpec]:
-        """An agent with no workspace has no use for the tools that work in one."""
-        offered = await self.tools()
-        return [spec for spec in offered if self.executor.guarantees.workspace or spec.name not in WORKSPACE_TOOLS]
+        return [spec for spec in await self.tools() if self._can_serve(spec.name)]
 
     async def serve_tool(self, tool: str, args: Json) -> ToolResult:
         """A call that the agent makes over MCP with its task token."""
+        if not self._can_serve(tool):
+            return ToolResult(f"There is no tool {tool!r} for this executor.", is_error=True)
         call_id = new_id("call")
-        return await self._serve(self._patiently(lambda: self._plant.gate.call(self.bench, call_id, tool, args)))
+        try:
+            return await self._serve(self._patiently(lambda: self._plant.gate.call(self.bench, call_id, tool, args)))
+        except Stop as stop:
+            # Given time, the agent would take this for a failed call and go on spending.
+            self._brake.pull(stop.result)
+            raise
+
+    def _can_serve(self, tool: str) -> bool:
+        guarantees = self.executor.guarantees
+        return guarantees.workspace if tool in WORKSPACE_TOOLS else guarantees.resumable or tool not in WAITING_TOOLS
 
     async def serve_hook(self, body: Json) -> Json:
         if self._hook is None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from itertools import count
 
 from broker.executor import WORKSPACE, Done, Failed, Json, Process, Result
-from broker_adapters.cli.session import Call, Session, received, send, text_of
+from broker_adapters.cli.session import CUT_OFF, Call, Session, received, send, text_of
 
 METHOD_NOT_FOUND = -32601
 
@@ -42,6 +42,8 @@ class AcpClient:
         answer = await self._flush()
         if reply.get("stopReason") == "end_turn":
             return Done(answer)
+        if reply.get("stopReason") == "max_tokens" and able.get("loadSession"):
+            return CUT_OFF
         return Failed(f"The agent stopped early: {reply.get('stopReason')}.", detail={"partial_output": answer})
 
     async def _ask(self, method: str, **params: object) -> Json:

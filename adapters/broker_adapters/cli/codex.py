@@ -7,7 +7,7 @@ from broker.executor import WORKSPACE, Done, Failed, Json, Process, Result
 from broker_adapters.cli import apply_patch
 from broker_adapters.cli.driver import HOOK, PATIENCE_S, CliAgent, Launch, Native, let_it_save
 from broker_adapters.cli.packages import Package
-from broker_adapters.cli.session import Call, Session, received, text_of
+from broker_adapters.cli.session import CUT_OFF, Call, Session, received, text_of
 
 # Its own sandbox and approvals give way to the broker's.
 OPTIONS = ("--json", "--skip-git-repo-check", "--dangerously-bypass-approvals-and-sandbox", "--ignore-user-config")
@@ -86,7 +86,9 @@ class Codex(CliAgent):
                     return Done(answer)
                 case {"type": "turn.failed", "error": {"message": message}}:
                     await let_it_save(process)
-                    return Failed(f"Codex failed: {message}")
+                    return (
+                        CUT_OFF if message.endswith("reason: max_output_tokens") else Failed(f"Codex failed: {message}")
+                    )
         return None
 
     async def hook(self, session: Session, request: Json) -> Json:

@@ -10,13 +10,14 @@ from typing import ClassVar, NamedTuple
 
 from broker.executor import Adapter, Api, Done, Failed, Guarantees, Json, Process, Result, Run, Stop
 from broker_adapters.cli.packages import Package
-from broker_adapters.cli.session import Call, Session, absolute
+from broker_adapters.cli.session import CUT_OFF, Call, Session, absolute
 
 INSTRUCTIONS = "/run/agent/instructions.md"
 HOOK = "/run/agent/hook"
 # The broker ends every wait itself, and some agents let a call run when its hook times out.
 PATIENCE_S = 2_000_000
 SAVE_GRACE_S = 2
+RETRIES_WHEN_CUT_OFF = 2
 # These agents run a call whose hook has failed, unless it exits with 2.
 HOOK_SCRIPT = r"""
 trap 'echo "The broker did not answer, so this call did not run." >&2; exit 2' EXIT HUP INT TERM PIPE
@@ -91,13 +92,17 @@ class SessionAgent(Adapter):
 
     async def run(self, run: Run) -> Result:
         session = Session(run, self.translate, await run.last_checkpoint() if run.task.resumed else None)
-        messages = await run.inbox()
+        messages, retries = await run.inbox(), RETRIES_WHEN_CUT_OFF
         while True:
             result = await self._turn(session, await session.prompt(messages))
             if isinstance(result, Failed) and session.id and not session.has_begun:
                 # It was stopped before it had saved anything to go on from.
                 session.forget()
                 result = await self._turn(session, await session.prompt(()))
+            # The meter shortens a reply when money is short. Its next call tells which limit that was.
+            if result is CUT_OFF and retries:
+                messages, retries = (), retries - 1
+                continue
             if not isinstance(result, Done):
                 return result
             await session.answered()

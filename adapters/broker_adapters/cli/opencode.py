@@ -10,8 +10,8 @@ from broker_adapters.cli.driver import INSTRUCTIONS, PATIENCE_S, CliAgent, Launc
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import Call, Session
 
+# Its own shell does not ask about a command that names no program, such as `> file`, so it gets the broker's.
 TOOLS = {
-    "bash": Native("shell", {"command": "command"}),
     "read": Native("read_file", {"path": "filePath"}),
     "write": Native("write_file", {"path": "filePath", "content": "content"}),
     "edit": Native(
@@ -37,8 +37,7 @@ CONFIG = {
     "snapshot": False,
     "instructions": [INSTRUCTIONS],
     # `external_directory` is a second question about a call that is asked about anyway.
-    "permission": {"*": "deny", "bash": "ask", "read": "ask", "edit": "ask"}
-    | {"broker_*": "allow", "external_directory": "allow"},
+    "permission": {"*": "deny", "read": "ask", "edit": "ask"} | {"broker_*": "allow", "external_directory": "allow"},
     "experimental": {"continue_loop_on_deny": True},
     "agent": {"title": {"disable": True}},
 }

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from broker.executor import HOME, Api, Done, Failed, Json, Process, Result
 from broker_adapters.cli.driver import HOOK, INSTRUCTIONS, CliAgent, Launch, Native, let_it_save
 from broker_adapters.cli.packages import Package
-from broker_adapters.cli.session import Call, Session, received, text_of
+from broker_adapters.cli.session import CUT_OFF, Call, Session, received, text_of
 
 TOOLS = {
     "bash": Native("shell", {"command": "command"}),
@@ -79,6 +79,8 @@ class Pi(CliAgent):
                     await session.finished(call_id, text_of(result.get("content")), bool(event.get("isError")))
                 case {"type": "agent_settled"}:
                     await let_it_save(process)
+                    if last.get("stopReason") == "length":
+                        return CUT_OFF
                     # It exits with 0 after an error too.
                     if last.get("stopReason") != "stop":
                         return Failed(f"Pi failed: {last.get('errorMessage') or last.get('stopReason')}")

@@ -6,7 +6,7 @@ import posixpath
 import re
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from broker.executor import WORKSPACE, Json, Process, Run, ToolResult
+from broker.executor import WORKSPACE, Failed, Json, Process, Run, ToolResult
 from broker_adapters.briefs import brief
 
 Call = tuple[str, Json]
@@ -14,6 +14,7 @@ Translate = Callable[[str, Json], Sequence[Call]]
 """A native call as the calls that policy judges. None at all means that the broker runs and judges it over MCP."""
 
 MAX_RESULT_CHARS = 30_000
+CUT_OFF = Failed("The model's replies were cut off. Raise its max_output_tokens.")
 INTERRUPTED = (
     "You were interrupted. Go on with the task. If a tool call got no result, check what it did before you repeat it."
 )
