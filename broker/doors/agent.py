@@ -104,7 +104,7 @@ async def _answer(run: TaskRun, message: Json, left_out: list[str]) -> Json:
                 result = await run.serve_tool(name, args)
             except Stop:
                 result = ToolResult(STOPPING, is_error=True)
-            images = [{"type": "image", "data": image.data, "mimeType": image.media_type} for image in result.images]
+            images = [{"type": "image", "data": image.base64, "mimeType": image.media_type} for image in result.images]
             return {"result": {"content": [{"type": "text", "text": result.text}, *images], "isError": result.is_error}}
     return {"error": {"code": METHOD_NOT_FOUND, "message": "Method not found"}}
 

@@ -38,6 +38,7 @@ stream_max_retries = 0
 url = "{mcp_url}"
 bearer_token_env_var = "BROKER_TOKEN"
 required = true
+omit_tools_from = ["deferred"]
 tool_timeout_sec = {patience_s}
 default_tools_approval_mode = "approve"
 """

@@ -41,7 +41,7 @@ def examine(
                 yield from _outcome(trials.is_metered, rig)
                 yield from _outcome(trials.cancels, rig)
         if guarantees.gated:
-            with rig.running("broken", own_process=False), _unlogged():
+            with _unlogged(), rig.running("broken", own_process=False):
                 yield from _outcome(trials.needs_an_answer_from_the_gate, rig)
 
 
