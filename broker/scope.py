@@ -46,7 +46,8 @@ class Scope:
 
     @classmethod
     def of_task(cls, live: Live, task: Task) -> "Scope":
-        actor = Actor(task.principal, tuple(task.terms.groups), task.team, task.terms.on_behalf_of)
+        terms = task.terms
+        actor = Actor(task.principal, tuple(terms.groups), task.team, terms.on_behalf_of, tuple(terms.person_groups))
         return cls(live, actor, task.terms.labels, task=task)
 
     @property

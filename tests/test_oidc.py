@@ -8,6 +8,7 @@ import httpx2
 import jwt
 import pytest
 
+from broker import clock
 from tests.support import need
 
 FOLDER = Path(__file__).parent / "oidc"
@@ -26,7 +27,10 @@ def issuer():
 @pytest.fixture
 def broker(start, issuer):
     groups = {"Help Desk": "team:support", "Contractors": ["role:outside"]}
-    return start("p, role:outside, submit, *, deny", oidc={"issuer": issuer, "audience": AUDIENCE, "groups": groups})
+    return start(
+        "p, role:outside, submit, *, deny\np, app, impersonate, oidc:*, allow",
+        oidc={"issuer": issuer, "audience": AUDIENCE, "groups": groups},
+    )
 
 
 def token(issuer, subject="alice", audience=AUDIENCE, **claims):
@@ -48,6 +52,19 @@ def test_groups_give_the_mapped_roles_and_no_others(broker, issuer):
     assert (
         ask(broker, token(issuer, groups=["Help Desk", "Contractors"]), "/v1/tasks", {"input": "x"}).status_code == 403
     )
+
+
+def test_work_on_a_persons_behalf_is_bound_by_the_groups_of_their_last_token(broker, issuer, monkeypatch):
+    def on_her_behalf():
+        return broker.client("app").post("/v1/tasks", json={"input": "x", "on_behalf_of": "oidc:alice"})
+
+    assert on_her_behalf().status_code == 403
+    for groups, status in ((["Help Desk", "Contractors"], 403), (["Help Desk"], 201)):
+        ask(broker, token(issuer, groups=groups))
+        assert on_her_behalf().status_code == status
+    later = clock.now_ms() + 31 * 86_400_000
+    monkeypatch.setattr(clock, "now_ms", lambda: later)
+    assert on_her_behalf().json()["code"] == "sign_in_needed"
 
 
 @pytest.mark.parametrize("subject", ["admin", "role:admin"])

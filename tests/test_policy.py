@@ -121,9 +121,11 @@ def test_anything_else_is_refused_with_its_place_and_the_fix(line, said):
         parse_policy({"policy.csv": f"# Ours\n{line}\n"})
 
 
-def test_every_fault_is_named_at_once_and_another_encoding_is_refused(tmp_path):
+def test_every_fault_is_named_at_once_and_an_unreadable_file_is_refused(tmp_path):
     with pytest.raises(SetupError, match=r"a\.csv:1: .*\nb\.csv:2: "):
         parse_policy({"a.csv": "p, x", "b.csv": OPEN + "A title below a rule"})
+    with pytest.raises(SetupError, match=r"denials\.csv:1: the file is empty"):
+        parse_policy({"a.csv": OPEN, "denials.csv": ""})
     (tmp_path / "policy.csv").write_text(OPEN, "utf-16")
     with pytest.raises(SetupError, match="Save it as CSV UTF-8"):
         load_policy(tmp_path)

@@ -13,10 +13,10 @@ from broker.config.oidc import OidcConfig, is_secure
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.identity import Caller
+from broker.identity.people import PREFIX
 
 log = logging.getLogger(__name__)
 
-PREFIX = "oidc:"
 ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
 MAX_TOKEN_CHARS = 32_768
 CLOCK_SKEW_S = 30

@@ -64,6 +64,7 @@ class Terms:
     ancestors: list[tuple[str, int]] = field(default_factory=list)
     """The id and cost limit of its parent, and of that one's parents."""
     on_behalf_of: str = ""
+    person_groups: list[str] = field(default_factory=list)
     has_webhook: bool = False
 
 

@@ -9,13 +9,13 @@ from broker import clock
 from broker.executor import Json
 from broker.journal import outbox
 from broker.ledger.budgets import window
+from broker.ledger.holds import SPENT
 from broker.live import Live
 from broker.money import to_nano, to_usd
 from broker.store import Db, Store
 
 log = logging.getLogger(__name__)
 
-SPENT = "budget_spent"
 PAUSE_S = 1.0
 # A notice can be lost, and a reload can lower a limit.
 RECHECK_S = 30.0

@@ -78,8 +78,9 @@ class Policy:
         """Work on someone's behalf gets only what both may do, and counts against both."""
         if not actor.on_behalf_of:
             return (actor,)
-        shared_team = actor.team if actor.team in self.standing(Actor(actor.on_behalf_of)).teams else ""
-        return Actor(actor.principal, actor.groups, actor.team), Actor(actor.on_behalf_of, (), shared_team)
+        person = actor.on_behalf_of, actor.person_groups
+        shared_team = actor.team if actor.team in self.standing(Actor(*person)).teams else ""
+        return Actor(actor.principal, actor.groups, actor.team), Actor(*person, shared_team)
 
     def data_classes(self, actor: Actor) -> list[str]:
         return sorted({name for party in self.parties(actor) for name in self.standing(party).data})

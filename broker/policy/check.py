@@ -15,8 +15,8 @@ MAX_WARNINGS = 200
 _ROLE_PREFIXES = ("team:", "role:", "org:")
 
 
-def warnings(policy: Policy, config: Config) -> list[str]:
-    checker, found = _Checker(policy, config), list[str]()
+def warnings(policy: Policy, config: Config, tools: Collection[str]) -> list[str]:
+    checker, found = _Checker(policy, config, tools), list[str]()
     for rule in policy.rules:
         found += (f"{rule.place}: {text}" for text in checker.faults(rule))
         if len(found) >= MAX_WARNINGS:
@@ -25,13 +25,13 @@ def warnings(policy: Policy, config: Config) -> list[str]:
 
 
 class _Checker:
-    def __init__(self, policy: Policy, config: Config) -> None:
+    def __init__(self, policy: Policy, config: Config, tools: Collection[str]) -> None:
         self._policy, self._config = policy, config
         self._roles = set(policy.roles.names)
         self._roles.update(role for roles in (config.oidc.groups.values() if config.oidc else ()) for role in roles)
-        self._known = {"model": set(config.models), "executor": set(config.executors), "tool": {*names.BUILT_IN_TOOLS}}
+        self._known = {"model": set(config.models), "executor": set(config.executors), "tool": set(tools)}
         adapters = (entry.adapter for entry in config.executors.values())
-        self._tool_prefixes = [f"{name}." for name in (*getattr(config, "connectors", ()), *adapters)]
+        self._tool_prefixes = [f"{name}." for name in ("provider", *config.connectors, *adapters)]
         self._condition_faults = cache(lambda *key: list(self._find_condition_faults(*key)))
         self._shell_users = cache(self._find_shell_users)
 

@@ -69,7 +69,7 @@ def _decisions(db: Db, start_ms: int, end_ms: int) -> Iterator[Row]:
 @lru_cache(MEMO_SIZE)
 def _actor(detail: str) -> Actor:
     recorded = orjson.loads(detail)
-    return Actor(**recorded | {"groups": tuple(recorded["groups"])})
+    return Actor(**recorded | {name: tuple(recorded[name]) for name in ("groups", "person_groups")})
 
 
 def _ms(moment: datetime) -> int:

@@ -45,6 +45,8 @@ def parse_policy(files: Mapping[str, str]) -> Policy:
     reader, faults, version = _Reader(), [], hashlib.sha256()
     for name, text in sorted(files.items()):
         version.update(f"{name}\0{text}\0".encode())
+        if not text.strip("\ufeff\0 \t\r\n"):
+            faults.append(f"{name}:1: the file is empty, as after a failed save. Restore it, or delete it.")
         at_top = True
         for number, line in enumerate(io.StringIO(text, newline=None), 1):
             try:
@@ -54,7 +56,7 @@ def parse_policy(files: Mapping[str, str]) -> Policy:
                     reader.read(line, f"{name}:{number}")
             except ValueError as error:
                 faults.append(f"{name}:{number}: {error}")
-            if len(faults) == MAX_FAULTS:
+            if len(faults) >= MAX_FAULTS:
                 raise SetupError("\n".join([*faults, "There may be more."]))
     if faults:
         raise SetupError("\n".join(faults))

@@ -17,6 +17,8 @@ class Actor:
     team: str = ""
     """The team that the work belongs to. Without one, the allow rules of all the principal's teams apply."""
     on_behalf_of: str = ""
+    person_groups: tuple[str, ...] = ()
+    """The groups of the one on whose behalf it works."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -4,7 +4,8 @@ from typing import TYPE_CHECKING, Any
 
 from broker import clock
 from broker.errors import BrokerError
-from broker.identity import Caller, keys, rates, teams
+from broker.executor import Json
+from broker.identity import Caller, keys, people, rates, teams
 from broker.ledger import audit
 from broker.live import Live
 from broker.policy import Actor, Decision
@@ -24,6 +25,7 @@ class Authority:
         self._live = live
         self._oidc: OidcProvider | None = None
         self._use_noted_ms: dict[str, int] = {}
+        self._sign_in_noted: dict[str, tuple[object, ...]] = {}
 
     @property
     def oidc(self) -> "OidcProvider | None":
@@ -39,7 +41,8 @@ class Authority:
     async def authenticate(self, credential: str) -> Caller:
         """Also counts the request against the caller's rate limits."""
         if credential.count(".") == 2 and (oidc := self.oidc):
-            caller = oidc.caller(await oidc.verify(credential))
+            claims = await oidc.verify(credential)
+            await self.note_sign_in(caller := oidc.caller(claims), claims)
         else:
             caller = await self._key_holder(credential)
         if self._live.config.rate_limits:
@@ -47,6 +50,13 @@ class Authority:
             if allowances := scope.allowances("requests_per_minute"):
                 await self._store.write(rates.take, allowances)
         return caller
+
+    async def note_sign_in(self, caller: Caller, claims: Json) -> None:
+        """Writes once for each token."""
+        token = (caller.groups, caller.expires_ms)
+        if self._sign_in_noted.get(caller.principal) != token:
+            await self._store.write(people.note, caller, int(claims.get("iat", 0)) * 1000 or clock.now_ms())
+            self._sign_in_noted[caller.principal] = token
 
     async def is_current(self, caller: Caller) -> bool:
         """For a stream or a session, which may outlive the credential that opened it."""

@@ -8,7 +8,7 @@ from broker import clock
 from broker.errors import BrokerError, SetupError
 from broker.identity import Caller
 from broker.live import Live
-from broker.policy import check, diff
+from broker.policy import diff
 from broker.policy.explain import explain
 from broker.policy.load import parse_policy
 from broker.routing.router import Router
@@ -16,6 +16,7 @@ from broker.services.authority import Authority
 from broker.shapes import Page
 from broker.shapes.policy import AuditEntry, AuditQuery, Draft, Explanation, PolicyDiff, PolicyView, Question
 from broker.store import Row, Store, Where
+from broker.tasks import policy_check
 
 
 class Policies:
@@ -31,7 +32,7 @@ class Policies:
             reload_error=live.reload_error,
             rules=len(policy.rules),
             files=dict(policy.files),
-            warnings=await asyncio.to_thread(check.warnings, policy, live.config),
+            warnings=await asyncio.to_thread(policy_check.warnings, policy, live.config),
         )
 
     async def explain(self, caller: Caller, question: Question) -> Explanation:
@@ -50,7 +51,7 @@ class Policies:
         except SetupError as error:
             raise BrokerError(422, "invalid_policy", str(error)) from None
         found = await self._store.report(diff.compare, policy, draft.start, draft.end)
-        found.warnings = await asyncio.to_thread(check.warnings, policy, self._live.config)
+        found.warnings = await asyncio.to_thread(policy_check.warnings, policy, self._live.config)
         return found
 
     async def audit(self, caller: Caller, query: AuditQuery) -> Page[AuditEntry]:

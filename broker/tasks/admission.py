@@ -10,7 +10,7 @@ from opentelemetry.trace import SpanKind
 from broker import clock
 from broker.errors import BrokerError
 from broker.executor import Json
-from broker.identity import Caller, rates
+from broker.identity import Caller, people, rates
 from broker.journal import tasks
 from broker.journal.tasks import Task
 from broker.ledger import audit, holds
@@ -88,6 +88,8 @@ class Admission:
     async def _plan(self, caller: Caller, request: TaskRequest, payload: Json, parent: Task | None) -> Plan:
         asking = Scope.of_caller(self._live, caller, request.team, request.on_behalf_of or "")
         task = drafting.draft(asking, request, payload, self.playbooks)
+        if task.terms.on_behalf_of.startswith(people.PREFIX):
+            task.terms.person_groups = await self._store.read(people.groups_of, task.terms.on_behalf_of)
         if parent:
             lineage.adopt(task, parent)
         if request.follows:

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from broker import outbound
 from broker.errors import BrokerError
-from broker.identity import keys
+from broker.identity import keys, people
 from broker.policy import Decision
 from broker.scope import Scope
 from broker.shapes.tasks import TaskRequest
@@ -13,7 +13,7 @@ from broker.shapes.tasks import TaskRequest
 def permissions(scope: Scope, request: TaskRequest) -> list[Decision]:
     decisions = []
     if person := scope.actor.on_behalf_of:
-        is_signed_in = person.startswith("oidc:") and " " not in person and len(person) > len("oidc:")
+        is_signed_in = person.startswith(people.PREFIX) and " " not in person and person != people.PREFIX
         if not (is_signed_in or keys.is_principal(person)):
             detail = f"on_behalf_of: {person!r} is not a principal. Name a person or an app, and not a role."
             raise BrokerError(422, "invalid_principal", detail)

@@ -10,9 +10,9 @@ from broker.errors import SetupError
 from broker.ledger import audit
 from broker.live import Live
 from broker.notifications import notify
-from broker.policy import check
 from broker.redaction import redact
 from broker.store import Store
+from broker.tasks import policy_check
 from broker.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -74,5 +74,5 @@ class Reloader:
         return await asyncio.to_thread(watch.snapshot, self._path, self._live.config)
 
     async def _warn(self) -> None:
-        for warning in await asyncio.to_thread(check.warnings, self._live.policy, self._live.config):
+        for warning in await asyncio.to_thread(policy_check.warnings, self._live.policy, self._live.config):
             log.warning("a policy rule may be wrong", extra={"warning": warning})

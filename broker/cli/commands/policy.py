@@ -32,7 +32,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Load the policy, and warn of rules that are unlikely to do what was meant."""
-    from broker.policy.check import warnings
+    from broker.tasks.policy_check import warnings
 
     try:
         settings, policy = _load(config, draft)
@@ -134,10 +134,10 @@ def diff(
     """Judge the recorded decisions of a period against a draft: who would gain or lose what."""
     import asyncio
 
-    from broker.policy.check import warnings
     from broker.policy.diff import compare
     from broker.shapes.policy import PolicyDiff
     from broker.store import open_store
+    from broker.tasks.policy_check import warnings
 
     settings, policy = _load(config, draft)
     period = _moment(start), _moment(end)

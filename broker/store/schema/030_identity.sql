@@ -17,3 +17,6 @@ CREATE TABLE rates (account TEXT PRIMARY KEY, whole_us BIGINT NOT NULL);
 
 -- The tasks that count against a concurrency limit. Those that have ended are cleared when it looks full.
 CREATE TABLE task_slots (account TEXT NOT NULL, task_id TEXT NOT NULL, PRIMARY KEY (account, task_id));
+
+-- The roles that each person's newest OIDC token brought.
+CREATE TABLE people (principal TEXT PRIMARY KEY, roles TEXT NOT NULL, issued_ms BIGINT NOT NULL);
