@@ -1,6 +1,6 @@
 """Who gets through each route. Every route of the app needs a line here, and test_routes.py holds it to that.
 
-The path's parameters name things of `app`: a task that waits for approval, that approval, one of its files and a key.
+The path's parameters name things of `app`: a task that waits for approval, its approval, a file, a memory and a key.
 A caller who is not listed must get 401, 403 or 404. A listed one must get a 2xx, or the status given as `answers`.
 """
 
@@ -25,6 +25,8 @@ class Access(NamedTuple):
     body: Any = None
     query: str = ""
     answers: int | None = None
+    ended: bool = False
+    """It needs a task that has ended."""
 
 
 ACCESS = {
@@ -44,6 +46,19 @@ ACCESS = {
     "GET /v1/tasks/{id}/patch": Access(OWNER),
     "POST /v1/tasks/{id}/cancel": Access(OWNER),
     "POST /v1/tasks/{id}/messages": Access(OWNER, {"text": "x"}),
+    "GET /v1/tasks/{id}/todos": Access(OWNER),
+    "PUT /v1/tasks/{id}/todos": Access(OWNER, {"todos": []}),
+    "GET /v1/tasks/{id}/steps": Access(OWNER),
+    "POST /v1/tasks/{id}/feedback": Access(OWNER, {"accepted": True}, ended=True),
+    "POST /v1/tasks/{id}/rerun": Access(OWNER, ended=True),
+    "GET /v1/memories": Access(KEYS),
+    "DELETE /v1/memories/{id}": Access(OWNER),
+    # Routing
+    "POST /v1/routes/preview": Access(WORKERS, {"input": "x"}),
+    "GET /v1/outcomes": Access(KEYS),
+    "GET /v1/playbooks": Access(KEYS),
+    "GET /v1/executors": Access(KEYS),
+    "GET /v1/schedules": Access(KEYS),
     # Approvals and notifications
     "GET /v1/approvals": Access(KEYS),
     "GET /v1/approvals/count": Access(KEYS),

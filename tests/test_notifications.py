@@ -73,13 +73,13 @@ def test_targets_hear_once_of_an_approval_each_in_its_format(start):
 def test_text_cannot_mention_a_slack_channel(start):
     with Receiver() as slack:
         broker = start(notifications={"ops": {"url": slack.url, "format": "slack"}})
-        data = {"executor": "triage", "reason": "<!channel>"}
+        data = {"executor": "<!channel>"}
 
         async def announce():
             await broker.services.store.write(notify, broker.services.live, "executor.unhealthy", data)
 
         broker.run(announce())
-        assert eventually(lambda: slack.messages)[0]["text"] == "The executor triage is unhealthy. &lt;!channel&gt;"
+        assert eventually(lambda: slack.messages)[0]["text"] == "The executor &lt;!channel&gt; is unhealthy."
 
 
 def test_each_budget_threshold_is_told_once(start, provider, monkeypatch):

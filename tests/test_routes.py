@@ -10,10 +10,14 @@ from broker.app import web_app
 from broker.testing import calls, says
 from tests.agents import shell_agent
 from tests.route_access import ACCESS, EVERYONE, KEYS
-from tests.support import eventually, file_of, need_sandbox, submit
+from tests.support import eventually, file_of, items, need_sandbox, submit
 
 RULES = "p, *, submit, kind/held, ask\np, *, call, tool/write_file, ask\n"
 REFUSALS = (401, 403, 404)
+FIRST_TURNS = {
+    "Write.": calls("write_file", {"path": "a.txt", "content": ""}),
+    "Remember.": calls("remember", {"text": "It is red.", "reason": "It was asked."}),
+}
 
 
 def routes_of(routes, prefix=""):
@@ -27,8 +31,11 @@ def routes_of(routes, prefix=""):
 
 @pytest.fixture
 def broker(start, provider):
-    writing = calls("write_file", {"path": "a.txt", "content": ""})
-    provider.script = lambda asked: writing if "Write." in asked.prompt else says("ok")
+    def script(asked):
+        wanted = (turn for word, turn in FIRST_TURNS.items() if word in asked.prompt and not asked.step)
+        return next(wanted, says("ok"))
+
+    provider.script = script
     providers = {api: provider.config(api) for api in ("anthropic", "gemini")}
     providers["fast"] = provider.config("openai-chat") | {"api": ["openai-chat", "openai-responses"]}
     agent = shell_agent("echo -n $BROKER_TOKEN > t; mv t token; sleep 600", model="fast")
@@ -46,13 +53,16 @@ def new_key(broker):
     return broker.client("admin").post("/v1/keys", json={"principal": "app"}).json()
 
 
-def filled(broker, path):
+def filled(broker, path, access):
     """With things of its own for each request, since a request may use them up."""
-    values = {"path": "a.txt", "model": "gemini", "name": "all"}
+    values = {"path": "a.txt", "model": "fast" if path == "/llm/v1/models/{model:path}" else "gemini", "name": "all"}
     if path.startswith("/v1/keys/"):
         values["id"] = new_key(broker)["id"]
+    elif path.startswith("/v1/memories/"):
+        submit(broker, "Remember.")
+        values["id"] = items(broker.client("app"), "/v1/memories")[0]["id"]
     elif "{id}" in path:
-        task = submit(broker, "Write.", files={"a.txt": "a"})
+        task = submit(broker, "Answer." if access.ended else "Write.", files={"a.txt": "a"})
         values["id"] = task["waiting"]["approval_id"] if "/approvals/" in path else task["id"]
     return re.sub(r"\{(\w+)(:\w+)?\}", lambda parameter: values[parameter[1]], path)
 
@@ -77,7 +87,7 @@ def test_each_route_lets_through_only_its_callers(broker):
     with httpx2.Client(base_url=broker.url, trust_env=False, timeout=60) as client:
         for route, access in ACCESS.items():
             method, pattern = route.split()
-            path = filled(broker, pattern)
+            path = filled(broker, pattern, access)
             for caller, credential in credentials.items():
                 headers = {"Authorization": f"Bearer {credential}"} if credential else {}
                 reply = client.request(method, f"{path}?{access.query}", json=access.body, headers=headers)
@@ -85,5 +95,5 @@ def test_each_route_lets_through_only_its_callers(broker):
                 if not (passed if caller in access.callers else reply.status_code in REFUSALS):
                     wrong.append(f"{route} as {caller}: {reply.status_code} {reply.text[:150]}")
                 if passed and method != "GET":
-                    path = filled(broker, pattern)
+                    path = filled(broker, pattern, access)
     assert not wrong, "\n".join(wrong)

@@ -43,4 +43,4 @@ def sentence(topic: str, data: Json) -> str:
     if topic == "reload.failed":
         return f"An edit to the config or policy was refused, and the last good version stays.\n{data['error']}"
     state = "is unhealthy" if topic == "executor.unhealthy" else "works again"
-    return f"The executor {data.get('executor')} {state}. {data.get('reason', '')}".strip()
+    return f"The executor {data['executor']} {state}."
