@@ -77,13 +77,12 @@ class Connector:
         repeatable = effect == "reads" or among(config.idempotent)
 
         def prepare(bench: Bench, args: Json) -> Json:
-            if fault := misfit(listed.input_schema, args):
-                raise ToolError(f"The arguments are wrong {fault}. Correct them and call again.")
             # Policy has to see a default that the server would fill in.
             properties = listed.input_schema.get("properties", {}).items()
-            return {
-                k: v["default"] for k, v in properties if isinstance(v, dict) and v.get("default") is not None
-            } | args
+            defaults = {k: v["default"] for k, v in properties if isinstance(v, dict) and v.get("default") is not None}
+            if fault := misfit(listed.input_schema, defaults | args):
+                raise ToolError(f"The arguments are wrong {fault}. Correct them and call again.")
+            return defaults | args
 
         async def run(bench: Bench, args: Json) -> ToolResult:
             session = await self._own_session(bench) if config.per_task else self._shared
