@@ -17,13 +17,23 @@ from broker.errors import SetupError
 MAX_BYTES = 100 * 2**20
 HEADER_WITHIN = 50
 USUAL_HEADINGS = {
-    "day": ("day", "date", "usagedate", "usagedateutc", "starttimeiso", "starttime", "usagestartdate", "createdat"),
+    "day": (
+        "day",
+        "date",
+        "usagedate",
+        "usagedateutc",
+        "starttimeiso",
+        "starttime",
+        "usagestartdate",
+        "createdat",
+        "chargeperiodstart",
+    ),
     "cost": ("costusd", "amountusd", "cost", "amount", "amountvalue", "billedcost", "totalcost", "costtotal", "usd"),
     "model": ("model", "modelname", "modelid", "lineitem", "modelpermaslug", "servicename"),
     "currency": ("currency", "amountcurrency", "billingcurrency"),
 }
-USUAL_HEADINGS["day"] += ("chargeperiodstart",)
 NAMED_MONTHS = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
+DOLLARS = ("USD", "$", "US$")
 SPREADSHEET_EPOCH = date(1899, 12, 30)
 _TOTAL = re.compile(r"(grand |sub-?)?(total|sum)s?\b", re.IGNORECASE)
 _NUMERIC_DATE = re.compile(r"(\d{1,4})([./-]) ?(\d{1,2})\2 ?(\d{1,4})(?:[ T,].*)?")
@@ -117,11 +127,12 @@ def _entry(line: int, cells: list[str], header: Sequence[str], columns: Mapping[
         return None
     if any(cells[len(header) :]):
         raise ValueError(f"line {line} has more cells than there are headings. Put quotes round values with commas.")
-    if not cost and not model:
+    is_units = not any(map(str.isdigit, day + cost)) and cost.strip("()[]").upper() in DOLLARS
+    if is_units or not (cost or model):
         return None
-    if currency and currency.upper() not in ("USD", "$", "US$"):
+    if currency and currency.upper() not in DOLLARS:
         raise ValueError(f"line {line} is in {currency!r}, and the ledger is in US dollars. Convert it first.")
-    return Entry(line, day, " ".join(model.split()), cost)
+    return Entry(line, day, " ".join(model.replace("\0", "").split()), cost)
 
 
 def _date_order(entries: Sequence[Entry]) -> str:

@@ -1,5 +1,6 @@
 """One model call: its worst case beforehand, and its ledger row and events afterwards."""
 
+import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -24,6 +25,8 @@ from broker.scope import Scope
 from broker.store import Db
 
 EXPIRY_MARGIN_S = 60
+HIDDEN_TOKENS_PER_S = 300
+"""Reasoning is billed but not streamed, so an estimate goes by how long the model had."""
 LONG_CACHE_MARKS = (b'"ttl"', b'"prompt_cache_retention"')
 
 
@@ -115,19 +118,22 @@ class Call:
         is_metered = reported is not None and exchange.complete and not reply.get("error")
         usage = reported if reported and is_metered else self._estimate(exchange, reply, reported, cap)
         tier = self.wire.tier(reply) or self.demand.tier
-        rates = self.model.price.rates(usage.all_input, tier)
+        # A request can name other models for the provider to fall back on.
+        served = self._clearance.helpers.get(_printable(reply.get("model")), self.model)
+        rates = served.price.rates(usage.all_input, tier)
         detail: Json = {"call_id": self.id, "purpose": self.purpose, "usd_per_million": rates.in_usd, **tier}
         cost = rates.cost(usage) + self._side_costs(usage, is_metered, detail)
         passes = [usage, *(side for _, side in usage.side_passes)]
         row = self.hold.fallback._replace(
             basis="metered" if is_metered else "estimated",
+            model=served.info.name,
             cost=cost,
             input_tokens=sum(p.all_input for p in passes),
             cache_read_tokens=sum(p.cache_read for p in passes),
             cache_write_tokens=sum(p.cache_write + p.cache_write_1h for p in passes),
             output_tokens=sum(p.all_output for p in passes),
             reasoning_tokens=sum(p.reasoning for p in passes),
-            request_id=(exchange.request_id or _printable(reply.get("id") or reply.get("responseId")))[:200],
+            request_id=_printable(exchange.request_id or reply.get("id") or reply.get("responseId"))[:200],
             detail=dumps(detail),
         )
         return Settlement(row, reply)
@@ -157,7 +163,8 @@ class Call:
         usage = reported or Usage(input=self._input_bound)
         most = cap * self.demand.choices
         # A provider stops when its stream is closed, but finishes and bills a plain call that nobody waits for.
-        seen = len(encode(reply)) if exchange.assembler or exchange.complete else most
+        hidden = int((time.monotonic() - exchange.sent_at) * HIDDEN_TOKENS_PER_S)
+        seen = len(encode(reply)) + hidden if exchange.assembler or exchange.complete else most
         return replace(usage, output=max(usage.output, min(seen, most)))
 
     def outcome_event(self, settlement: Settlement | None, error: str | None) -> NewEvent:

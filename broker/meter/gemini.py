@@ -64,6 +64,8 @@ class Gemini:
 
     def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing:
         body = _fields(request)
+        if body.get("tools"):
+            body["tools"] = _each(body["tools"])
         body["generationConfig"] = _fields(body.get("generationConfig")) | {"maxOutputTokens": cap}
         return _to(model, "streamGenerateContent?alt=sse" if request.get("stream") else "generateContent", body)
 
@@ -134,7 +136,7 @@ def _parts(holders: list[Json]) -> Iterator[Json]:
 
 def _tier(source: Json) -> Tier:
     tier = source.get("serviceTier")
-    return {"service_tier": tier.lower()} if isinstance(tier, str) else {}
+    return {"service_tier": tier[:32].lower()} if isinstance(tier, str) else {}
 
 
 def _to(model: Model, method: str, body: Json) -> Outgoing:

@@ -2,6 +2,7 @@
 
 import math
 import re
+import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -60,6 +61,8 @@ class Exchange:
     assembler: Assembler | None
     may_be_billed: bool = False
     complete: bool = False
+    sent_at: float = 0
+    """By the monotonic clock."""
     request_id: str = ""
     body: Json = field(default_factory=dict)
     unsent: bytes = b""
@@ -82,7 +85,7 @@ class Upstream:
         self, provider: str, timeout_s: float, call: Outgoing, exchange: Exchange, sink: Sink | None
     ) -> None:
         data = encode(call.body)
-        exchange.may_be_billed = True
+        exchange.may_be_billed, exchange.sent_at = True, time.monotonic()
         try:
             async with self._session.post(
                 call.url,

@@ -127,4 +127,4 @@ def tool_name(kind: Any) -> str:
 
 
 def tier_of(source: Any, *keys: str) -> Tier:
-    return {key: source[key] for key in keys if isinstance(source, dict) and isinstance(source.get(key), str)}
+    return {key: source[key][:32] for key in keys if isinstance(source, dict) and isinstance(source.get(key), str)}

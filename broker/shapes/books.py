@@ -166,10 +166,16 @@ class InvoiceLine(Incoming):
     cost_usd: Decimal = Field(ge=-(10**7), le=10**7)
 
 
+def _bookable(lines: list[InvoiceLine]) -> list[InvoiceLine]:
+    if sum(abs(line.cost_usd) for line in lines) > 10**8:
+        raise ValueError("they come to over $100,000,000; check that these are costs")
+    return lines
+
+
 class ReconcileRequest(Incoming):
     provider: Name | None = None
     """Needed if there are several."""
-    lines: list[InvoiceLine] = Field(min_length=1, max_length=50_000)
+    lines: Annotated[list[InvoiceLine], AfterValidator(_bookable)] = Field(min_length=1, max_length=50_000)
     tz: ZoneInfo = Field(default_factory=lambda: ZoneInfo("UTC"))
     """Of the invoice's days."""
     tolerance_usd: Decimal = Field(default=Decimal("0.005"), ge=0, le=10**7)
