@@ -147,6 +147,9 @@ def test_a_spent_budget_stops_every_door_but_not_a_free_model(start, provider):
 def test_a_misspelt_budget_key_is_named(start, broker):
     with pytest.raises(SetupError, match=r"budgets\.all\.pre"):
         start(budgets={"all": {"for": "*", "limit_usd": 1, "pre": "day"}})
+    for subject in ("team:*", "label:project"):
+        with pytest.raises(SetupError, match=r"budgets\.all\.for"):
+            start(budgets={"all": {"for": subject, "limit_usd": 1}})
     assert "max_cost" in broker.client("app").post("/v1/tasks", json={"input": "x", "limits": {"max_cost": 1}}).text
 
 

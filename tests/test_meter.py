@@ -13,7 +13,7 @@ from broker.identity import Caller
 from broker.scope import Scope
 from broker.testing import Turn, calls, fails, says
 from broker.testing.provider import API_KEY
-from tests.support import PRICE, assert_nothing_held, billed, events_of, eventually, ledger, submit, total
+from tests.support import PRICE, assert_nothing_held, billed, events_of, eventually, ledger, need_sandbox, submit, total
 
 HELLO = [{"role": "user", "content": "Hello"}]
 USAGE = {"input_tokens": 3, "cache_read_tokens": 900, "cache_write_tokens": 70, "output_tokens": 11}
@@ -239,3 +239,26 @@ def test_fallback_models_are_tried_in_order_and_each_is_judged(start, provider):
     assert [asked.model for asked in provider.asked] == ["fast", "spare", "fast"]
     assert [row["model"] for row in ledger(broker, "model")] == ["spare"]
     assert_nothing_held(broker)
+
+
+AGENT = """
+import json, os, urllib.request as web
+def post(path, header, body):
+    request = web.Request(os.environ["ANTHROPIC_BASE_URL"] + path, json.dumps(body).encode())
+    request.add_header(header, os.environ["BROKER_TOKEN"])
+    return web.urlopen(request).read().decode()
+print(post("/v1/messages/count_tokens?beta=true", "x-api-key", {"model": "its-own-default", "messages": []}))
+print(post("/v1beta/models/its-own-default:streamGenerateContent?alt=sse", "x-goog-api-key", {"contents": []}))
+"""
+
+
+def test_a_task_token_counts_tokens_and_speaks_gemini(start, provider):
+    need_sandbox()
+    broker = start(
+        providers={"scripted": provider.config("gemini") | {"api": ["anthropic", "gemini"]}},
+        executors={"agent": {"adapter": "command", "command": ["python3", "-c", AGENT], "model": "fast"}},
+    )
+    task = submit(broker)
+    assert "input_tokens" in task["output"]
+    assert "STOP" in task["output"]
+    assert (provider.counted[0]["model"], Decimal(task["cost_usd"])) == ("scripted-1", billed(provider))

@@ -1,9 +1,10 @@
 """`budgets:`."""
 
+import re
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, field_validator
 
 from broker.config.base import Section
 from broker.money import Usd
@@ -21,3 +22,13 @@ class BudgetConfig(Section):
     per: Period = "month"
     each: Literal["principal"] | None = None
     timezone: ZoneInfo = ZoneInfo("UTC")
+
+    @field_validator("subject")
+    @classmethod
+    def _can_cover_something(cls, subject: str) -> str:
+        if subject.startswith("label:"):
+            if not re.fullmatch(r"label:[\w.-]+=.+", subject):
+                raise ValueError("write a label as label:KEY=VALUE")
+        elif "*" in subject and subject != "*":
+            raise ValueError("a budget takes no pattern; name one principal or role, or write * alone")
+        return subject

@@ -13,11 +13,11 @@ from starlette.types import Receive, Send
 from starlette.types import Scope as AsgiScope
 
 from broker.doors.http import credential, error_response, read_json
-from broker.errors import BrokerError, describe, suggest
+from broker.errors import BrokerError, describe
 from broker.executor import Api, Json
 from broker.jsontext import dumps, encode
 from broker.meter import WIRES, Answer
-from broker.meter.models import Model
+from broker.meter.listing import listing
 from broker.meter.upstream import ProviderRefusal, Sink
 from broker.meter.wire import Wire
 from broker.scope import Scope
@@ -49,6 +49,7 @@ LISTS: dict[str, Api] = {
     GEMINI: "gemini",
     GEMINI + "/{model:path}": "gemini",
 }
+SDK_HEADERS: dict[str, Api] = {"x-goog-api-key": "gemini", "anthropic-version": "anthropic"}
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
 
 ModelCall = Callable[[Sink | None], Awaitable[Answer]]
@@ -130,52 +131,9 @@ class CountDoor(MeterDoor):
 class ListDoor(MeterDoor):
     async def _answer(self, request: Request, send: Send) -> bytes:
         scope, _, _ = await self._open(request)
-        is_gemini = self._wire.api == "gemini" or "x-goog-api-key" in request.headers
-        entries = {
-            model.info.name: _gemini_entry(model) if is_gemini else _entry(model)
-            for model in self._services.meter.offered(scope)
-            if set(model.info.apis) & _listed_formats(is_gemini, request)
-        }
-        if (name := request.path_params.get("model")) is not None:
-            if name not in entries:
-                raise BrokerError(404, "model_not_found", f"There is no model {name[:100]!r}. {suggest(name, entries)}")
-            return encode(entries[name])
-        if is_gemini:
-            return encode({"models": list(entries.values())})
-        ends = {"first_id": next(iter(entries), None), "last_id": next(reversed(entries), None)}
-        return encode({"object": "list", "data": list(entries.values()), "has_more": False, **ends})
-
-
-def _listed_formats(is_gemini: bool, request: Request) -> set[Api]:
-    if is_gemini:
-        return {"gemini"}
-    return {"anthropic"} if "anthropic-version" in request.headers else {"openai-chat", "openai-responses"}
-
-
-def _entry(model: Model) -> Json:
-    """OpenAI and Anthropic list models at the same path, so it has the fields of both."""
-    info = model.info
-    return {
-        "id": info.name,
-        "object": "model",
-        "created": 0,
-        "owned_by": model.provider_name,
-        "type": "model",
-        "display_name": info.name,
-        "created_at": "1970-01-01T00:00:00Z",
-        "max_input_tokens": info.context_tokens,
-        "max_tokens": info.max_output_tokens,
-    }
-
-
-def _gemini_entry(model: Model) -> Json:
-    return {
-        "name": f"models/{model.info.name}",
-        "displayName": model.info.name,
-        "inputTokenLimit": model.info.context_tokens,
-        "outputTokenLimit": model.info.max_output_tokens,
-        "supportedGenerationMethods": ["generateContent", "countTokens"],
-    }
+        # Three vendors list models at one path, and only the headers tell their SDKs apart.
+        api = next((api for header, api in SDK_HEADERS.items() if header in request.headers), self._wire.api)
+        return encode(listing(self._services.meter.offered(scope), api, request.path_params.get("model")))
 
 
 class CallDoor(MeterDoor):
