@@ -1,5 +1,6 @@
 """Whom a model call or a tool call is for: whose authority it uses, who pays, and where it is recorded."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -57,6 +58,15 @@ class Scope:
     def decide(self, action: str, object: str, **facts: Any) -> Decision:
         known = {"task": self._task_facts(), "executor": self.executor_facts or NO_EXECUTOR}
         return self.live.policy.decide(self.actor, action, object, known | facts)
+
+    def objection_to(self, data: Sequence[str]) -> Decision | None:
+        """The denial, if the executor at work could not have been given the task with these data classes in it."""
+        if not self.task or set(data) <= set(self.task.progress.data):
+            return None
+        facts = self._task_facts()
+        facts["data"] = sorted({*facts["data"], *data})
+        decision = self.decide("run", f"executor/{self.task.executor}", task=facts)
+        return None if decision.allowed else decision
 
     def _task_facts(self) -> Json:
         actor = self.actor

@@ -3,7 +3,8 @@
 import json
 
 from broker import clock
-from broker.testing import calls, says
+from broker.testing import calls, fails, says
+from tests.agents import MCP_COMMAND
 from tests.support import PRICE, items, sql, submit
 from tests.test_cli import broker_command
 
@@ -99,3 +100,33 @@ def test_one_rule_keeps_a_data_class_off_a_provider(start, provider):
     direct = {"model": "cloud", "messages": [{"role": "user", "content": "x"}]}
     assert broker.client("other").post("/llm/v1/chat/completions", json=direct).status_code == 403
     assert [asked.model for asked in provider.asked] == ["cloud", "local", "local"]
+
+
+def test_that_rule_also_binds_fallbacks_and_graders(start, provider):
+    provider.script = lambda asked: fails(503, headers={"retry-after": "0"}) if "Break." in asked.prompt else says("ok")
+    models = {name: {"provider": name, "price": PRICE} for name in ("local", "cloud")}
+    models["local"]["fallbacks"] = ["cloud"]
+    broker = start(
+        "p, *, call, model/*, deny, 'customer' in task.data && model.provider == 'cloud'",
+        providers={name: provider.config("openai-chat") for name in models},
+        models=models,
+        executors={name: {"adapter": "loop", "model": name} for name in models},
+        checks={"grader": "cloud"},
+    )
+    for request in ({"input": "Fine.", "checks": [{"rubric": "It is polite."}]}, {"input": "Break."}):
+        for data, reaches_cloud in (([], True), (["customer"], False)):
+            provider.asked.clear()
+            broker.client("app").post("/v1/tasks?wait=60", json=request | {"data": data})
+            assert ("cloud" in {asked.model for asked in provider.asked}) is reaches_cloud
+
+
+def test_a_connector_cannot_bring_data_to_an_executor_that_may_not_have_it(start, provider):
+    broker = start(
+        "p, *, run, executor/outside, deny, 'customer' in task.data",
+        connectors={"crm": {"command": MCP_COMMAND, "data": ["customer"]}},
+        executors={name: {"adapter": "loop", "model": "fast"} for name in ("inside", "outside")},
+    )
+    provider.script = [calls("crm.run", {"prompt": "x"}), says("ok")]
+    assert submit(broker, executor="inside")["data"] == ["customer"]
+    assert submit(broker, executor="outside")["data"] == []
+    assert "executor/outside" in provider.asked[-1].tool_results[0]

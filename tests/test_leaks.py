@@ -59,7 +59,7 @@ def test_a_secret_is_known_wherever_the_config_holds_it_and_however_it_is_escape
         "adapter": "mcp",
         "url": "https://ann:made-up-password@agent.example/?api_key=made-up-parameter",
         "headers": {"Authorization": 'Bearer made-up/"header"'},
-        "env": {"MODE": "production"},
+        "env": {"TURKEY": "production"},
     }
     (tmp_path / "broker.yaml").write_text(json.dumps({"executors": {"remote": settings}}))
     load_config(tmp_path / "broker.yaml")

@@ -15,7 +15,7 @@ from broker.redaction import protect
 
 _REFERENCE = re.compile(r"\$\{(file:)?([^}]+)\}")
 _SECRET_PLACE = re.compile(r"key|token|secret|password|headers|\benv\b", re.IGNORECASE)
-_SECRET_NAME = re.compile(r"(key|token|secret|password|authorization|cookie)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(?i:(?<![a-z])(api)?key|token|secret|password|authorization|cookie)$|[a-z]Key$")
 _IN_ADDRESS = re.compile(r"://[^/@:\s]*:([^/@\s]+)@|[?&][\w-]*(?:key|token|secret|password)=([^&\s]+)", re.IGNORECASE)
 
 

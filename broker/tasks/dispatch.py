@@ -77,7 +77,7 @@ class EmbeddedDispatcher:
             self._arrived[task_id] = None
             self._sorter = self._sorter or asyncio.create_task(self._sort_arrivals())
 
-    def fill_slots(self) -> None:
+    def _fill_slots(self) -> None:
         while self._lanes and self._has_room():
             self._queued.remove(task_id := self._lanes.pop())
             self._begin(task_id)
@@ -97,7 +97,7 @@ class EmbeddedDispatcher:
             for task_id in arrived:
                 del self._arrived[task_id]
                 self._lanes.add(lanes.get(task_id, ""), task_id)
-            self.fill_slots()
+            self._fill_slots()
         self._sorter = None
 
     async def _see_through(self, task_id: str) -> None:
@@ -114,7 +114,7 @@ class EmbeddedDispatcher:
         if task_id in self._again:
             self._again.remove(task_id)
             self.dispatch(task_id)
-        self.fill_slots()
+        self._fill_slots()
 
 
 def _lanes_of(db: Db, task_ids: list[str]) -> dict[str, str]:

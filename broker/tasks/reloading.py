@@ -30,11 +30,13 @@ class Reloader:
 
     async def keep_current(self) -> None:
         metrics.reload_failing.set(0)
-        await self._warn()
-        last = self._tried
+        last, checked = self._tried, None
         while True:
             await asyncio.sleep(POLL_S)
             try:
+                if checked is not self._live.policy:
+                    checked = self._live.policy
+                    await self._warn()
                 earlier, last = last, await self._look()
                 if last != self._tried and watch.is_settled(earlier, last):
                     await self._reload(last)
@@ -56,7 +58,6 @@ class Reloader:
             metrics.reloads.labels("loaded").inc()
             log.info("config and policy reloaded", extra={"policy": version})
             self._store.write_behind(audit.record_admin, "local:files", "policy.reload", version, {})
-            await self._warn()
 
     def _refuse(self, error: Exception) -> None:
         live, expected = self._live, isinstance(error, SetupError)

@@ -133,6 +133,8 @@ class Gate:
         for judged, judged_args in calls:
             facts = {"name": judged, "effect": tools[judged].spec.effect if judged in tools else spec.effect}
             passage.decisions.append(bench.scope.decide("call", f"tool/{judged}", tool=facts, args=judged_args))
+        if tool and tool.data and (objection := bench.scope.objection_to(tool.data)):
+            passage.decisions.append(objection)
         if passage.deciding and passage.deciding.effect == "deny":
             passage.refusal = f"{passage.deciding.reason} Do not retry it."
         return passage
