@@ -24,6 +24,8 @@ def test_no_secret_or_token_is_stored_logged_traced_or_answered(start, provider)
     }
     with Receiver((500, {}, b"")) as receiver:
         target = {"url": f"{receiver.url}/made-up-path-secret", "secret": SIGNING_SECRET}
+        headers = {"Authorization": "Bearer made-up-agent-secret"}
+        executors["remote"] = {"adapter": "mcp", "url": receiver.url, "headers": headers, "cost_usd": 0}
         broker = start(
             "p, *, call, tool/write_file, ask",
             executors=executors,
@@ -43,14 +45,15 @@ def test_no_secret_or_token_is_stored_logged_traced_or_answered(start, provider)
         admin = broker.client("admin")
         eventually(lambda: items(admin, "/v1/notifications")[0]["attempts"])
         paths = {e.path.replace("{id}", task["id"]) for e in rest.endpoints() if e.method == "GET" for task in tasks}
-        seen = [admin.get(path).content for path in paths] + [body for _, body in receiver.received]
+        seen = [broker.client(who).get(path).content for path in paths for who in ("admin", "app")]
+        seen += [body for _, body in receiver.received]
     broker.stop()
     seen += [
         path.read_bytes() for path in (broker.log_path, *load_config(broker.config_path).data_dir.glob("broker.db*"))
     ]
     everything = b"".join(seen)
     assert b"gen_ai.operation.name" in everything
-    for secret in (API_KEY, SIGNING_SECRET, MARKER, "made-up-path-secret", "hbt_", "hbk_"):
+    for secret in (API_KEY, SIGNING_SECRET, MARKER, "made-up-path-secret", "made-up-agent-secret", "hbt_", "hbk_"):
         assert secret.encode() not in everything
 
 
