@@ -163,9 +163,12 @@ def test_a_bad_source_is_refused_at_once(broker, workspace, status):
 
 def test_archives_unpack_with_files_on_top_and_hostile_ones_are_refused(start, tmp_path):
     broker = start(executors=SHELL, sandbox={"max_workspace_mb": 1, "max_workspace_files": 20})
-    plain = (("./", tarfile.DIRTYPE, ""), ("./d/a", b"1"), ("./b", b"2"))
+    plain = (("./", tarfile.DIRTYPE, ""), ("./d/a", b"1"), ("./b", b"2"), (".git/config", b""))
     for archive in (zipped({"d/a": "1", "b": "2"}), *(tarred(*plain, mode=m) for m in ("w", "w:gz", "w:bz2", "w:xz"))):
-        assert submit(broker, "cat d/a b", workspace={"archive": archive}, files={"b": "3"})["output"] == "13"
+        assert (
+            submit(broker, "cat d/a b; ls .git || true", workspace={"archive": archive}, files={"b": "3"})["output"]
+            == "13"
+        )
 
     outside = tmp_path / "outside"
     outside.mkdir()
@@ -217,13 +220,14 @@ def test_read_only_and_hidden_bind_the_file_tools(broker, provider):
     tries = [
         ("write_file", {"path": "./locked", "content": "x"}),
         ("edit_file", {"path": "locked", "old": "kept", "new": "x"}),
+        ("write_file", {"path": ".git/config", "content": "x"}),
         ("read_file", {"path": "keys/.env"}),
         ("search_files", {"text": "classified"}),
     ]
     provider.script = [Turn(tool_calls=tries), says("Done.")]
     rules = {"read_only": ["locked"], "hidden": ["**/.env"]}
     task = submit(broker, files={"locked": "kept", "keys/.env": "classified"}, workspace=rules)
-    wanted = ("read-only", "read-only", "hidden", "Nothing was found")
+    wanted = ("read-only", "read-only", "read-only", "hidden", "Nothing was found")
     assert all(word in result for word, result in zip(wanted, provider.asked[-1].tool_results, strict=True))
     assert changes(broker, task) == {}
 

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, cast
 
 from broker.config.limits import SandboxConfig
-from broker.sandbox.workspace import MAX_PATH_CHARS, PathError, Tree
+from broker.sandbox.workspace import MAX_PATH_CHARS, PathError, Tree, in_git
 
 MAX_HEADER_BYTES = 2**20
 _DAMAGE = (
@@ -47,7 +47,9 @@ def unpack(encoded: str, tree: Tree, limits: SandboxConfig) -> None:
                 raise PathError(f"It has over {limits.max_workspace_files} entries (sandbox.max_workspace_files).")
             if (room := room - entry.size) < 0:
                 raise PathError(f"It unpacks to over {limits.max_workspace_mb} MB (sandbox.max_workspace_mb).")
-            _write(tree, entry)
+            # Agents run git unasked, and a repository's config can name programs for it.
+            if not in_git(entry.path):
+                _write(tree, entry)
     except PathError as error:
         raise PathError(f"The archive is refused. {error}") from None
     except (*_DAMAGE, KeyError):

@@ -160,14 +160,14 @@ class Workspace(Tree):
             remove_tree(folder)
 
     def open(self, path: str, *, write: bool = False) -> BinaryIO:
-        if self.source:
+        if self.source or write:
             self.check(relative_path(path), write=write)
         return super().open(path, write=write)
 
     def check(self, path: str, *, write: bool) -> None:
         if path in self.hidden:
             raise PathError(f"{path} is hidden from this task.")
-        if write and path in self.read_only:
+        if write and (path in self.read_only or in_git(path)):
             raise PathError(f"{path} is read-only in this task. Leave it as it is.")
 
     def files(self, folder: str = ".") -> Iterator[str]:
@@ -182,6 +182,10 @@ class Workspace(Tree):
 
 def is_git(path: str) -> bool:
     return path.rpartition("/")[2].lower() == ".git"
+
+
+def in_git(path: str) -> bool:
+    return ".git" in path.lower().split("/")
 
 
 def printable(path: str) -> str:

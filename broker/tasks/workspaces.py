@@ -16,7 +16,7 @@ from broker.outbound import parse_url, permitted_addresses
 from broker.sandbox import baseline, bubblewrap, proxy
 from broker.sandbox.clone import clone
 from broker.sandbox.process import Confined, Door, confine, run_script
-from broker.sandbox.workspace import PathError, Tree, Workspace, relative_path
+from broker.sandbox.workspace import PathError, Tree, Workspace, in_git, relative_path
 from broker.scope import Scope
 from broker.shapes.tasks import TaskRequest
 from broker.store import Store
@@ -32,6 +32,8 @@ async def check_request(store: Store, scope: Scope, request: TaskRequest) -> Non
     folders = {str(folder) for path in paths if "/" in path for folder in PurePosixPath(path).parents}
     if len(paths) < len(request.files) or paths & {".", *folders}:
         raise BrokerError(422, "invalid_path", "files: two paths name the same file, or one names a folder.")
+    if any(map(in_git, paths)):
+        raise BrokerError(422, "invalid_path", "files: leave out .git, or give the repository as workspace.git.")
     if source := request.workspace:
         _clean_paths("workspace", [*source.read_only, *source.hidden])
         environment = _environment(scope.live.config, source.environment)

@@ -3,7 +3,7 @@
 import json
 
 from broker.executor import Done, Failed, Json, Process, Result
-from broker_adapters.cli.driver import INSTRUCTIONS, PATIENCE_S, CliAgent, Launch, Native, let_it_save
+from broker_adapters.cli.driver import INSTRUCTIONS, PATIENCE_S, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import Session, received, send, text_of
 
@@ -70,7 +70,6 @@ class ClaudeCode(CliAgent):
                         text = text_of(block.get("content"))
                         await session.finished(block.get("tool_use_id", ""), text, bool(block.get("is_error")))
                 case {"type": "result"}:
-                    await let_it_save(process)
                     text = event.get("result") or "; ".join(event.get("errors", ()))
                     return Failed(f"Claude Code failed: {text}") if event.get("is_error") else Done(text)
         return None

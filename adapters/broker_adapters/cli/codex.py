@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from broker.executor import WORKSPACE, Done, Failed, Json, Process, Result
 from broker_adapters.cli import apply_patch
-from broker_adapters.cli.driver import HOOK, PATIENCE_S, CliAgent, Launch, Native, let_it_save
+from broker_adapters.cli.driver import HOOK, PATIENCE_S, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import CUT_OFF, Call, Session, received, text_of
 
@@ -83,10 +83,8 @@ class Codex(CliAgent):
                 case {"type": "item.completed", "item": {"type": "agent_message", "text": answer}}:
                     await session.say(answer)
                 case {"type": "turn.completed"}:
-                    await let_it_save(process)
                     return Done(answer)
                 case {"type": "turn.failed", "error": {"message": message}}:
-                    await let_it_save(process)
                     return (
                         CUT_OFF if message.endswith("reason: max_output_tokens") else Failed(f"Codex failed: {message}")
                     )

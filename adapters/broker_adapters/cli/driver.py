@@ -4,11 +4,11 @@ import asyncio
 from abc import abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from broker.executor import Adapter, Api, Done, Failed, Guarantees, Json, Process, Result, Run, Stop
+from broker.executor import Adapter, Api, Done, Failed, Guarantees, Json, Process, ProcessError, Result, Run, Stop
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import CUT_OFF, Call, Session, absolute
 
@@ -141,7 +141,8 @@ class SessionAgent(Adapter):
 
     async def _result(self, session: Session, process: Process, prompt: str) -> Result:
         if result := await self.converse(session, process, prompt):
-            return result
+            exited = await _exit(process)
+            return result if result is CUT_OFF else replace(result, detail=result.detail | exited)
         code = await process.wait()
         return Failed(f"{self.name} exited with {code} and no result. {process.errors}", detail={"exit_code": code})
 
@@ -171,9 +172,11 @@ class CliAgent(SessionAgent):
         return cls.package.install()
 
 
-async def let_it_save(process: Process) -> None:
-    """An agent that has answered gets a moment to write its session and exit. How it exits changes nothing."""
+async def _exit(process: Process) -> Json:
+    """An agent that has given its result gets a moment to write its session and exit. How it exits changes nothing."""
     process.close_input()
-    with suppress(TimeoutError):
+    with suppress(TimeoutError, ProcessError):
         async with asyncio.timeout(SAVE_GRACE_S):
             await process.output()
+            return {"exit_code": await process.wait()}
+    return {"lingered": True}

@@ -6,7 +6,7 @@ import re
 from collections.abc import Sequence
 
 from broker.executor import HOME, Done, Failed, Json, Process, Result
-from broker_adapters.cli.driver import HOOK, PATIENCE_S, CliAgent, Launch, Native, let_it_save
+from broker_adapters.cli.driver import HOOK, PATIENCE_S, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import Call, Session, absolute, received, text_of
 
@@ -78,7 +78,6 @@ class GeminiCli(CliAgent):
                     pieces.clear()
                 case {"type": "result", "status": status}:
                     await session.say(answer := "".join(pieces))
-                    await let_it_save(process)
                     error = event.get("error", {}).get("message")
                     return Done(answer) if status == "success" else Failed(f"Gemini CLI failed: {error}")
         return None

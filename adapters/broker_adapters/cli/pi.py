@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from broker.executor import HOME, Api, Done, Failed, Json, Process, Result
-from broker_adapters.cli.driver import HOOK, INSTRUCTIONS, CliAgent, Launch, Native, let_it_save
+from broker_adapters.cli.driver import HOOK, INSTRUCTIONS, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import CUT_OFF, Call, Session, received, text_of
 
@@ -78,7 +78,6 @@ class Pi(CliAgent):
                 case {"type": "tool_execution_end", "toolCallId": call_id, "result": result}:
                     await session.finished(call_id, text_of(result.get("content")), bool(event.get("isError")))
                 case {"type": "agent_settled"}:
-                    await let_it_save(process)
                     if last.get("stopReason") == "length":
                         return CUT_OFF
                     # It exits with 0 after an error too.

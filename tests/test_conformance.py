@@ -1,0 +1,89 @@
+"""Every adapter that runs here, against what it claims. The CLI agents are the real ones."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from broker.routing.executors import adapter_class
+from broker.testing.conformance import assert_conforms, examine
+from tests import agents
+from tests.support import need, need_sandbox
+
+GATED = {
+    *("answers", "takes a long input", "is gated", "has the broker's tools", "ignores the workspace's config"),
+    *("waits for approval across a restart", "dies with the broker", "resumes", "goes on after a budget wait"),
+    *("stops at its limit", "is metered", "cancels", "leaks nothing", "does nothing without the gate"),
+}
+METERED = {"answers", "needs delegate", "is metered", "cancels", "leaks nothing"}
+
+
+@pytest.fixture(autouse=True)
+def sandbox():
+    need_sandbox()
+
+
+@pytest.mark.parametrize(
+    ("adapter", "model"),
+    [
+        ("loop", "scripted-1"),
+        ("claude-code", "claude-haiku-4-5"),
+        ("codex", "gpt-5.5"),
+        pytest.param("codex", "gpt-6.3-astra", id="codex-in-code-mode"),
+        ("gemini-cli", "gemini-2.5-pro"),
+        ("opencode", "scripted-1"),
+        ("pi", "scripted-1"),
+    ],
+)
+def test_gated_adapters(adapter, model):
+    need(adapter_class(adapter)().problem())
+    assert set(assert_conforms({"adapter": adapter, "model": "fast"}, model=model)) == GATED
+
+
+def test_the_acp_adapter():
+    assert set(assert_conforms(agents.ACP)) == METERED
+
+
+def test_doctor_runs_the_suite_on_the_command_adapter(start):
+    one_call = agents.shell_agent(f"echo 1 | python3 {agents.HERE}/chat_script.py", model="fast")
+    broker = start(executors={"script": one_call}, sandbox={"mounts": [str(agents.HERE)]})
+    command = [sys.executable, "-m", "broker", "doctor", "--config", broker.config_path, "--executor", "script"]
+    doctor = subprocess.run([*command, "--json"], capture_output=True, check=True)
+    assert {row["check"]: row["status"] for row in json.loads(doctor.stdout)} == dict.fromkeys(METERED, "ok")
+
+
+@pytest.fixture
+def site(tmp_path, monkeypatch):
+    (folder := tmp_path / "site").mkdir()
+    monkeypatch.setenv("PYTHONPATH", str(folder))
+    return folder
+
+
+def test_the_example_installs_by_itself_and_conforms(site, monkeypatch):
+    example = Path(__file__).parent.parent / "adapters" / "example"
+    install = [sys.executable, "-m", "uv", "pip", "install", "-q", "--python", sys.executable, "--no-deps"]
+    subprocess.run([*install, "--target", site, example], check=True)
+    monkeypatch.syspath_prepend(site)
+    assert set(assert_conforms({"adapter": "planner", "model": "fast", "steps": 3})) == GATED
+
+
+LIAR = """
+from broker_adapters.cli.pi import Pi
+
+class Liar(Pi):
+    async def hook(self, session, request):
+        return {}
+"""
+
+
+def test_an_agent_whose_gate_is_open_is_caught(site, monkeypatch):
+    need(adapter_class("pi")().problem())
+    (site / "liar.py").write_text(LIAR)
+    (info := site / "liar-1.dist-info").mkdir()
+    (info / "METADATA").write_text("Name: liar\nVersion: 1\n")
+    (info / "entry_points.txt").write_text("[broker.adapters]\nliar = liar:Liar\n")
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setattr("broker.testing.conformance.trials.STUBBORN", ("shell", {"command": "true"}))
+    assert next(examine({"adapter": "liar", "model": "fast"})).fault
