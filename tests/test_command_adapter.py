@@ -1,12 +1,15 @@
 from decimal import Decimal
+from pathlib import Path
 
 import httpx2
+import psutil
 import pytest
 
 from broker.testing import says
+from broker.testing.conformance.rig import expect_gone
 from broker.testing.provider import API_KEY
 from tests import agents
-from tests.support import billed, eventually, file_of, need_sandbox, submit
+from tests.support import assert_nothing_held, billed, ended, eventually, file_of, need_sandbox, submit
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +58,46 @@ def test_the_task_token_opens_only_the_meter_and_dies_with_the_task(start):
 def test_memory_is_bounded(start):
     hog = agents.shell_agent("python3 -c 'import time; x = b\"x\" * 200_000_000; time.sleep(600)'")
     assert "max_memory_mb" in submit(start(executors={"hog": hog}, sandbox={"max_memory_mb": 50}))["error"]
+
+
+def test_only_allow_listed_variables_reach_it(start, monkeypatch):
+    monkeypatch.setenv("MADE_UP_SERVER_SECRET", "made-up")
+    printed = submit(start(executors={"spy": agents.shell_agent("env")}))["output"]
+    assert "BROKER_TOKEN" in printed and "MADE_UP" not in printed
+
+
+def test_output_and_processes_are_bounded(start):
+    flood = "head -c 3000000 /dev/zero; sleep 60"
+    executors = {
+        "prints": agents.shell_agent(flood),
+        "never_ends_a_line": {"adapter": "acp", "command": ["bash", "-c", flood], "model": "fast"},
+        "forks": agents.shell_agent("for n in $(seq 40); do sleep 60 & done; wait"),
+    }
+    broker = start(executors=executors, sandbox={"max_output_mb": 1, "max_processes": 20})
+    assert "wrote over 1 MB" in submit(broker, executor="prints")["error"]
+    assert "a line of over 1 MB" in submit(broker, executor="never_ends_a_line")["error"]
+    assert "max_processes" in submit(broker, executor="forks")["error"]
+
+
+@pytest.mark.parametrize("ending", ["cancel", "kill"])
+def test_a_child_that_ignores_sigterm_and_leaves_its_group_is_ended(start, ending):
+    stubborn = "trap '' TERM HUP; setsid sleep 600 & touch started; wait"
+    broker = start(own_process=True, executors={"agent": agents.shell_agent(stubborn, cost_usd="0.05")})
+    task = submit(broker, wait=0)
+    eventually(lambda: file_of(broker, task, "started") is not None)
+    children = psutil.Process(broker.process.pid).children(recursive=True)
+    assert len(children) >= 3
+    if ending == "cancel":
+        broker.client("app").post(f"/v1/tasks/{task['id']}/cancel")
+    else:
+        broker.kill()
+        broker.start()
+    expect_gone([Path(f"/proc/{child.pid}") for child in children], ending)
+    assert ended(broker, task)["stop_reason"] == ("cancelled" if ending == "cancel" else "interrupted")
+    assert_nothing_held(broker)
+
+
+def test_a_claim_of_success_with_no_file_fails_its_check(start):
+    broker = start(executors={"agent": agents.shell_agent("echo done")})
+    task = submit(broker, checks=[{"file_exists": "out.json"}])
+    assert (task["status"], task["outcome"]) == ("failed", "rejected")

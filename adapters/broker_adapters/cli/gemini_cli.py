@@ -2,7 +2,6 @@
 
 import hashlib
 import json
-import re
 from collections.abc import Sequence
 
 from broker.executor import HOME, Done, Failed, Json, Process, Result
@@ -57,14 +56,15 @@ class GeminiCli(CliAgent):
         }
         files = {
             f"{HOME}/.gemini/settings.json": json.dumps(settings),
+            f"{HOME}/.gemini/commands/task.toml": 'prompt = "The user\'s message follows, after /task."',
             f"{HOME}/.gemini/{CONTEXT_FILE}": run.task.instructions,
         }
         argv += ["--resume", session.id] if session.id else []
         return Launch(argv, env, files, masked=[".gemini"], mounts=self.package.mounts)
 
     async def converse(self, session: Session, process: Process, prompt: str) -> Result | None:
-        # `@path` in a prompt would read that file past the gate.
-        process.send(re.sub(r"(?<!\\)@", r"\\@", prompt).encode())
+        # In a plain prompt, `@path` would read that file past the gate. What follows a command is left as it is.
+        process.send(f"/task {prompt}".encode())
         process.close_input()
         pieces: list[str] = []
         async for event in received(process):
