@@ -1,6 +1,7 @@
 """The one way to an action: validate, ask policy, wait for approval, record the intent, run."""
 
 import re
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from broker.errors import suggest
@@ -93,13 +94,23 @@ class Gate:
 
     async def authorize(self, bench: Bench, call_id: str, name: str, args: Json) -> str | None:
         """Judges a tool that an agent runs itself. Returns the reason if it must not run."""
-        with traces.tool_span(name[:200], call_id, bench.scope.trace) as span:
+        with ExitStack() as stack:
+            span = stack.enter_context(traces.tool_span(name[:200], call_id, bench.scope.trace))
+            traces.capture(span, "gen_ai.tool.call.arguments", args)
             if refusal := await self._admit(await self._examine(bench, call_id, name, args, is_native=True)):
                 traces.fail(span, "refused")
-            traces.capture(span, "gen_ai.tool.call.arguments", args)
+            else:
+                # The span lasts until the agent reports the result, or the stretch ends.
+                bench.sessions[f"span of {call_id}"] = span, bench.resources.enter_context(stack.pop_all())
             return refusal
 
     async def report(self, bench: Bench, call_id: str, result: ToolResult) -> None:
+        if running := bench.sessions.pop(f"span of {call_id}", None):
+            span, stack = running
+            if result.is_error:
+                traces.fail(span, "tool_error")
+            traces.capture(span, "gen_ai.tool.call.result", result.text)
+            stack.close()
         if task := bench.scope.task:
             await self._store.write(tasks.record, task, _finished(bench, call_id, result))
 
