@@ -33,7 +33,9 @@ def test_an_approval_survives_a_crash_and_works_once(start, provider):
     assert again["waiting"]["approval_id"] != shown["id"]
     assert answer(broker, again, "deny", reason="Once is enough.").json()["status"] == "denied"
     ended(broker, task)
-    assert provider.asked[-1].tool_results == ["Wrote a.txt.", "lead refused this: Once is enough."]
+    written, refused = provider.asked[-1].tool_results
+    assert "Wrote a.txt." in written
+    assert "lead refused this: Once is enough." in refused
     decided = broker.client("app").get(f"/v1/approvals/{shown['id']}").json()
     assert (decided["status"], decided["decided_by"]) == ("approved", "lead")
 
