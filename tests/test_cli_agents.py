@@ -24,6 +24,7 @@ from tests.support import (
     ledger,
     need,
     need_sandbox,
+    refresh,
     submit,
 )
 
@@ -63,14 +64,46 @@ def approve_next(broker):
 def test_it_gets_the_instructions_and_a_failed_check_and_reports_a_refused_call(start_agent, provider, adapter, api):
     broker = start_agent(adapter, api=api)
     provider.script = in_order(says("First try."), *[fails(400, "No more today.")] * 9)
-    files = {"AGENTS.md": "Always sign as Quill."}
-    task = submit(broker, "Write to me@example.com.", files=files, checks=[{"file_exists": "out.json"}])
+    files, checks = {"AGENTS.md": "Always sign as Quill."}, [{"file_exists": "out.json"}]
+    task = submit(broker, "Write to me@example.com.", files=files, checks=checks, workspace={"read_only": ["."]})
 
     assert "Always sign as Quill." in json.dumps(provider.asked[0].body)
     assert "Write to me@example.com." in provider.asked[0].prompt
     assert provider.asked[1].step == 1 and "out.json" in provider.asked[1].prompt
     assert events_of(broker, task, "agent.text")[0]["data"] == {"text": "First try."}
     assert task["status"] == "failed" and "No more today." in task["error"]
+
+
+def test_a_slow_connector_and_a_slow_mcp_agent_meet_no_inner_timeout(start, provider):
+    """The tool takes 70 s, so all wait for it at once."""
+    need_sandbox()
+    adapters = {name: adapter_class(name)() for name in ("claude-code", "codex", "gemini-cli", "opencode", "pi")}
+    for adapter in adapters.values():
+        need(adapter.problem())
+    apis = {adapter.apis[0] for adapter in adapters.values()}
+
+    def script(asked):
+        [tool] = [name for name in asked.tools if "crm" in name and name.endswith("run")]
+        return says(asked.tool_results[0]) if asked.tool_results else calls(tool, {"prompt": "slow"})
+
+    provider.script = script
+    with agents.served("mcp_agent.py") as url:
+        executors = {name: {"adapter": name, "model": adapter.apis[0]} for name, adapter in adapters.items()}
+        broker = start(
+            providers={api: provider.config(api) for api in apis},
+            models={api: {"provider": api, "name": "scripted-1", "price": PRICE} for api in apis},
+            connectors={"crm": {"url": f"{url}/mcp", "timeout_s": 120}},
+            executors=executors | {"remote": {"adapter": "mcp", "url": f"{url}/mcp", "cost_usd": 0}},
+        )
+        tasks = [
+            submit(broker, "slow", executor=name, wait=0, limits={"timeout_s": 150}) for name in (*adapters, "remote")
+        ]
+        results = {task["executor"]: refresh(broker, task, wait=150) for task in tasks}
+    assert {
+        name: r["error"] or r["output"] for name, r in results.items() if "echo: slow" not in (r["output"] or "")
+    } == {}
+    for name in adapters:
+        assert [event["data"]["tool"] for event in events_of(broker, results[name], "tool.requested")] == ["crm.run"]
 
 
 def test_a_question_parks_the_agent_until_it_is_answered(start_agent, provider):

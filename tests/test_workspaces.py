@@ -237,6 +237,7 @@ def test_read_only_and_hidden_bind_the_file_tools(broker, provider):
     [
         ("tests/", "tests/a/b.py", "tests2"),
         ("/workspace/a", "a", "b/a"),
+        (".*", ".env", "."),
         ("*.pem", "x/y.pem", "pem"),
         ("**/.env", ".env", "a.env"),
         ("app/[id].tsx", "app/[id].tsx", "app/x.tsx"),
@@ -265,7 +266,11 @@ def test_an_environment_sets_up_the_workspace_and_reaches_only_allowed_hosts(sta
         assert "refused" in submit(broker, get, workspace={"environment": "sealed"})["error"]
         assert "no such package" in submit(broker, workspace={"environment": "broken"})["error"]
         assert "403" in submit(broker, get, by="other")["error"]
-    assert seen == ["/p"] * 3
+        tunnel = f"c = h.HTTPConnection('127.0.0.1', 3128); c.set_tunnel('{url[7:]}'); c.request('GET', '/p')"
+        tunnelled = f'python3 -c "import http.client as h; {tunnel}; print(c.getresponse().status)"'
+        assert submit(broker, tunnelled)["output"] == "200"
+        assert "403" in submit(broker, tunnelled, by="other")["error"]
+    assert seen == ["/p"] * 4
 
 
 def test_reset_copy_and_continue(tmp_path):

@@ -18,7 +18,7 @@ from broker_adapters.cli.pi import Pi
 ROUNDS = 9
 FILES = 5000
 MODEL = "claude-haiku-4-5"
-POLICY = "p, app, *, *, allow\np, app, delegate, *, allow\n"
+POLICY = "".join(f"p, app, {action}, *, allow\n" for action in ("submit", "run", "delegate", "call"))
 
 
 def measure() -> Iterator[Figure]:

@@ -33,10 +33,11 @@ class Change(NamedTuple):
 @contextmanager
 def staging(workspace: Workspace) -> Iterator[Tree]:
     """A folder in which to build the baseline. A build that is cut off never passes for one."""
-    staged = Tree(workspace.baseline.with_name(f"{workspace.task_id}.{new_id('new')}"))
+    staged = Tree(workspace.scratch / new_id("new"))
     staged.root.mkdir(parents=True)
     try:
         yield staged
+        workspace.baseline.parent.mkdir(exist_ok=True)
         try:
             staged.root.rename(workspace.baseline)
         except OSError:
@@ -76,7 +77,7 @@ def reset(workspace: Workspace) -> None:
 def copy(workspace: Workspace) -> Workspace:
     """The start with the changes made to it, under the same rules. The caller must `remove` it."""
     twin = copying.copy(workspace)
-    twin.root = workspace.root.with_name(f"{workspace.task_id}.{new_id('copy')}")
+    twin.root = workspace.scratch / new_id("copy")
     try:
         _write_result(workspace, Tree(twin.root))
     except BaseException:
@@ -114,7 +115,7 @@ def changes(workspace: Workspace) -> list[Change]:
 def read_only_paths(workspace: Workspace) -> list[str]:
     """What to mount. It is found in the baseline, where an agent cannot have put a link."""
     rule = workspace.read_only
-    if not rule or "." in rule:
+    if not rule or rule.covers_all:
         return ["."] if rule else []
     entries = original(workspace).walk(lambda path: path not in rule and not is_git(path))
     paths = [path for path, facts in entries if path in rule and not stat.S_ISLNK(facts.st_mode)]

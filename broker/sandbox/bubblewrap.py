@@ -77,11 +77,11 @@ def read_only(workspace: Path, paths: Sequence[str]) -> list[str]:
 
 
 def masked(workspace: Path, paths: Sequence[str]) -> list[str]:
-    """Each path shows as empty, and stays so. One that does not exist becomes a folder."""
+    """Each path shows as empty, and stays so."""
     result = []
     for path in paths:
         inside = f"{WORKSPACE}/{path}"
-        is_file = (workspace / path).exists() and not (workspace / path).is_dir()
+        is_file = not (workspace / path).is_dir()
         result += (
             ["--ro-bind", str(HERE / "etc" / "empty"), inside]
             if is_file

@@ -15,6 +15,7 @@ class Patterns:
             glob = posixpath.normpath(pattern).removeprefix(f"{WORKSPACE}/").removesuffix("/**").removesuffix("/*")
             # `**/` also stands for no folder at all, and a name such as `[id].tsx` for itself.
             globs += ["*"] if glob in (".", WORKSPACE) else [glob, glob.replace("**/", ""), glob.replace("[", "[[]")]
+        self.covers_all = "*" in globs or "**" in globs
         either = (translate(glob + below) for glob in set(globs) for below in ("", "/*"))
         self._expression = re.compile("|".join(either)) if globs else None
 
@@ -22,4 +23,4 @@ class Patterns:
         return self._expression is not None
 
     def __contains__(self, path: str) -> bool:
-        return bool(self._expression and self._expression.match(path))
+        return path != "." and bool(self._expression and self._expression.match(path))

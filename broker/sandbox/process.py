@@ -139,6 +139,8 @@ async def confine(
         raise ProcessError(problem)
     doors, files = doors or {}, files or {}
     _refuse_links(workspace, [*read_only, *masked])
+    for path in masked:
+        Tree(workspace).make_folder(path)
     if home:
         _refuse_links(home, [path.removeprefix(f"{HOME}/") for path in files if path.startswith(HOME)])
     loop = asyncio.get_running_loop()

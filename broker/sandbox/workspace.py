@@ -154,9 +154,14 @@ class Workspace(Tree):
         """How it started, out of every agent's reach. For a task of `files` alone, it is made on first use."""
         return self.data_dir / "baselines" / self.task_id
 
+    @property
+    def scratch(self) -> Path:
+        """Copies and half-built baselines, where `remove` finds what a crash has left."""
+        return self.data_dir / "scratch" / self.task_id
+
     def remove(self) -> None:
         is_copy = self.root.name != self.task_id
-        for folder in (self.root, self.home) if is_copy else (self.root, self.home, self.baseline):
+        for folder in (self.root, self.home) if is_copy else (self.root, self.home, self.baseline, self.scratch):
             remove_tree(folder)
 
     def open(self, path: str, *, write: bool = False) -> BinaryIO:

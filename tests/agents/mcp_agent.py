@@ -21,6 +21,8 @@ async def run(prompt: str, context: Context) -> str:
     await context.report_progress(1, 2, "half way")
     if prompt == "hang":
         await asyncio.sleep(600)
+    if prompt == "slow":
+        await asyncio.sleep(70)
     if prompt == "fail":
         raise RuntimeError("no")
     return f"echo: {prompt}"

@@ -27,7 +27,7 @@ SETTINGS = {
     "context": {"fileName": CONTEXT_FILE},
     "experimental": {"enableAgents": False},
     "skills": {"enabled": False},
-    "tools": {"core": [*TOOLS, "mcp_broker_*"], "useRipgrep": False},
+    "tools": {"core": [*TOOLS, "mcp_broker_*", "mcp_broker_ask_user"], "useRipgrep": False},
 }
 
 
@@ -53,6 +53,7 @@ class GeminiCli(CliAgent):
             "GOOGLE_GEMINI_BASE_URL": f"{run.access.url}/llm",
             "GEMINI_CLI_TRUST_WORKSPACE": "true",
             "GEMINI_CLI_NO_RELAUNCH": "true",
+            "NODE_COMPILE_CACHE": str(self.package.compile_cache),
         }
         files = {
             f"{HOME}/.gemini/settings.json": json.dumps(settings),

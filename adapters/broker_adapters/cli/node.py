@@ -1,13 +1,17 @@
 """The Node.js that runs agents written for it: the broker's own if it has installed one, or else the machine's."""
 
+import os
 import re
 import shutil
 import subprocess
+import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 from broker.executor import ProcessError
 
 INSTALLED = "22"
+SANDBOX_UID = 1000
 
 
 def find(agents: Path, least: tuple[int, int]) -> Path | None:
@@ -20,6 +24,17 @@ def find(agents: Path, least: tuple[int, int]) -> Path | None:
 def mounts(node: Path) -> list[Path]:
     """The program and its libraries, but not the rest of a prefix such as ~/.local."""
     return [path for path in (node, node.parent.parent / "lib") if path.exists() and not path.is_relative_to("/usr")]
+
+
+def warm(command: list[str], cache: Path) -> None:
+    """Compiles a program once. Tasks share the cache read-only, so that none can leave code there for another."""
+    with tempfile.TemporaryDirectory() as home:
+        env = {"HOME": home, "NODE_COMPILE_CACHE": str(cache), "PI_OFFLINE": "1", "GEMINI_CLI_NO_RELAUNCH": "true"}
+        subprocess.run([*command, "--version"], cwd=home, env=env, capture_output=True)
+    # Node.js names the cache for the user, who is another in the sandbox.
+    for made in list(cache.glob(f"*-{os.getuid()}")):
+        with suppress(FileExistsError):
+            made.with_name(f"{made.name.rpartition('-')[0]}-{SANDBOX_UID}").symlink_to(made.name)
 
 
 def advice(least: tuple[int, int]) -> str:

@@ -69,6 +69,8 @@ class OpenCode(CliAgent):
         env = {f"OPENCODE_DISABLE_{part}": "1" for part in SWITCHED_OFF} | {
             "OPENCODE_CONFIG_CONTENT": json.dumps(config)
         }
+        # It would fetch a plugin library that nothing here uses.
+        env["npm_config_offline"] = "true"
         return Launch([*self.package.command, "acp"], env, masked=[".opencode"], mounts=self.package.mounts)
 
     async def converse(self, session: Session, process: Process, prompt: str) -> Result | None:

@@ -32,6 +32,10 @@ class Package:
     def folder(self) -> Path:
         return agents_folder() / f"{self.adapter}-{self.version}"
 
+    @property
+    def compile_cache(self) -> Path:
+        return self.folder / "compile-cache"
+
     def find(self) -> Path | None:
         return min((self.folder / "node_modules").glob(self.program), default=None)
 
@@ -65,8 +69,13 @@ class Package:
     def install(self) -> str:
         if self.least_node and not node.find(agents_folder(), self.least_node):
             node.install(agents_folder(), self.least_node)
-        if not self._fault():
-            return f"{self.version} is already installed"
+        if missing := self._fault():
+            self._fetch()
+        if self.least_node and not self.compile_cache.exists():
+            node.warm([str(node.find(agents_folder(), self.least_node)), str(self.find())], self.compile_cache)
+        return f"installed {self.version}" if missing else f"{self.version} is already installed"
+
+    def _fetch(self) -> None:
         if not shutil.which("npm"):
             raise ProcessError("npm is needed to install CLI agents. It comes with Node.js.")
         self.folder.parent.mkdir(parents=True, exist_ok=True)
@@ -81,4 +90,3 @@ class Package:
                 raise ProcessError(f"npm could not install {self.npm_name}: {npm.stderr.strip()[-1000:]}")
             shutil.rmtree(self.folder, ignore_errors=True)
             staged.rename(self.folder)
-        return f"installed {self.version}"

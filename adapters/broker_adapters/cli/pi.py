@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from broker.executor import HOME, Api, Done, Failed, Json, Process, Result
-from broker_adapters.cli.driver import HOOK, INSTRUCTIONS, CliAgent, Launch, Native
+from broker_adapters.cli.driver import HOOK, INSTRUCTIONS, PATIENCE_S, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import CUT_OFF, Call, Session, received, text_of
 
@@ -31,7 +31,7 @@ export default (pi) => pi.on("tool_call", (call) => {
 });
 """.replace("HOOK", HOOK)
 OPTIONS = (
-    *("-p", "--mode", "json", "-e", "/run/agent/gate.js", "--append-system-prompt", INSTRUCTIONS),
+    *("-p", "--mode", "json", "-e", "/run/agent/gate.mjs", "--append-system-prompt", INSTRUCTIONS),
     *("--no-approve", "--no-context-files", "--no-skills"),
 )
 
@@ -55,12 +55,15 @@ class Pi(CliAgent):
         provider = {"baseUrl": f"{run.access.url}/llm{path}", "api": api, "apiKey": "$BROKER_TOKEN", "models": [listed]}
         server = {"url": self.mcp_url(run), "headers": {"Authorization": f"Bearer {run.access.token}"}}
         files = {
-            "/run/agent/gate.js": EXTENSION,
+            "/run/agent/gate.mjs": EXTENSION,
             f"{HOME}/.pi/agent/models.json": json.dumps({"providers": {"broker": provider}}),
-            f"{HOME}/.pi/agent/mcp.json": json.dumps({"mcpServers": {"broker": server | {"exposure": "direct"}}}),
+            f"{HOME}/.pi/agent/mcp.json": json.dumps(
+                {"mcpServers": {"broker": server | {"exposure": "direct", "timeout": PATIENCE_S}}}
+            ),
         }
         argv = [*self.package.command, *OPTIONS, "--model", f"broker/{model.name}"]
         env = {"PI_OFFLINE": "1", "PI_TELEMETRY": "0", "BROKER_TOKEN": run.access.token}
+        env["NODE_COMPILE_CACHE"] = str(self.package.compile_cache)
         return Launch(
             [*argv, *(("--session", session.id) if session.id else ())], env, files, mounts=self.package.mounts
         )
