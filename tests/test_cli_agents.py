@@ -68,6 +68,7 @@ def test_it_gets_the_instructions_and_a_failed_check_and_reports_a_refused_call(
     task = submit(broker, "Write to me@example.com.", files=files, checks=checks, workspace={"read_only": ["."]})
 
     assert "Always sign as Quill." in json.dumps(provider.asked[0].body)
+    assert any(name.endswith("_ask_user") for name in provider.asked[0].tools)
     assert "Write to me@example.com." in provider.asked[0].prompt
     assert provider.asked[1].step == 1 and "out.json" in provider.asked[1].prompt
     assert events_of(broker, task, "agent.text")[0]["data"] == {"text": "First try."}

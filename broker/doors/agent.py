@@ -1,5 +1,6 @@
 """What an agent can reach by task token: the meter, the gate and the broker's tools, and nothing else."""
 
+from collections.abc import Mapping
 from functools import partial
 
 import uvicorn
@@ -72,13 +73,13 @@ async def _mcp(services: Services, request: Request) -> Response:
         run, message = await _read(services, request)
         if "id" not in message or "method" not in message:
             return Response(status_code=202)
-        left_out = request.query_params.get("except", "").split(",")
-        return _json({"jsonrpc": "2.0", "id": message["id"], **await _answer(run, message, left_out)})
+        return _json({"jsonrpc": "2.0", "id": message["id"], **await _answer(run, message, request.query_params)})
     except BrokerError as error:
         return problem(error)
 
 
-async def _answer(run: TaskRun, message: Json, left_out: list[str]) -> Json:
+async def _answer(run: TaskRun, message: Json, options: Mapping[str, str]) -> Json:
+    left_out, prefix = options.get("except", "").split(","), options.get("prefix", "")
     params = message.get("params")
     params = params if isinstance(params, dict) else {}
     match message["method"]:
@@ -91,7 +92,7 @@ async def _answer(run: TaskRun, message: Json, left_out: list[str]) -> Json:
             return {"result": {}}
         case "tools/list":
             listed = [
-                {"name": spec.name, "description": spec.description, "inputSchema": spec.parameters}
+                {"name": prefix + spec.name, "description": spec.description, "inputSchema": spec.parameters}
                 for spec in await run.served_tools()
                 if spec.name not in left_out
             ]
@@ -101,7 +102,7 @@ async def _answer(run: TaskRun, message: Json, left_out: list[str]) -> Json:
             if not isinstance(name, str) or not isinstance(args, dict):
                 return {"error": {"code": INVALID_PARAMS, "message": "Give the tool's name and its arguments."}}
             try:
-                result = await run.serve_tool(name, args)
+                result = await run.serve_tool(name.removeprefix(prefix), args)
             except Stop:
                 result = ToolResult(STOPPING, is_error=True)
             images = [{"type": "image", "data": image.base64, "mimeType": image.media_type} for image in result.images]

@@ -27,7 +27,7 @@ SETTINGS = {
     "context": {"fileName": CONTEXT_FILE},
     "experimental": {"enableAgents": False},
     "skills": {"enabled": False},
-    "tools": {"core": [*TOOLS, "mcp_broker_*", "mcp_broker_ask_user"], "useRipgrep": False},
+    "tools": {"core": [*TOOLS, "mcp_broker_*"], "useRipgrep": False},
 }
 
 
@@ -43,9 +43,11 @@ class GeminiCli(CliAgent):
         command = {"type": "command", "command": f"bash {HOOK}", "timeout": PATIENCE_S * 1000}
         hook = [{"matcher": ".*", "hooks": [command]}]
         headers = {"Authorization": f"Bearer {run.access.token}"}
+        # Headless, it drops any tool that is called ask_user.
+        mcp_url = f"{self.mcp_url(run)}&prefix=do_"
         settings = SETTINGS | {
             "hooks": {"BeforeTool": hook, "AfterTool": hook},
-            "mcpServers": {"broker": {"httpUrl": self.mcp_url(run), "headers": headers, "timeout": PATIENCE_S * 1000}},
+            "mcpServers": {"broker": {"httpUrl": mcp_url, "headers": headers, "timeout": PATIENCE_S * 1000}},
         }
         argv = [*self.package.command, "-o", "stream-json", "--yolo", "-m", run.model_info().provider_name]
         env = {
