@@ -17,6 +17,8 @@ HOOK = "/run/agent/hook"
 # The broker ends every wait itself, and some agents let a call run when its hook times out.
 PATIENCE_S = 2_000_000
 SAVE_GRACE_S = 2
+# Agents write their session a little behind, so one that is held at a call is not ended at once.
+FLUSH_S = 1
 RETRIES_WHEN_CUT_OFF = 2
 # These agents run a call whose hook has failed, unless it exits with 2.
 HOOK_SCRIPT = r"""
@@ -135,6 +137,8 @@ class SessionAgent(Adapter):
                 finally:
                     talking.cancel()
                     await asyncio.wait([talking])
+                if talking.cancelled() or isinstance(talking.exception(), Stop):
+                    await asyncio.sleep(FLUSH_S)
                 return Failed("It was stopped.", "interrupted") if talking.cancelled() else talking.result()
         finally:
             gone.set()
