@@ -60,6 +60,7 @@ AGENT_PORT = 8080
 EXIT_GRACE_S = 5
 # A call that its agent has left behind gets this long to finish, so that it is metered and not estimated.
 CALL_GRACE_S = 2
+FLUSH_S = 1
 # A notice of an approval can be lost.
 RECHECK_S = 60
 WORKSPACE_TOOLS = ("shell", "read_file", "write_file", "edit_file", "search_files")
@@ -208,7 +209,8 @@ class TaskRun:
         try:
             return await self._serve(self._patiently(lambda: self._plant.gate.call(self.bench, call_id, tool, args)))
         except Stop as stop:
-            # Given time, the agent would take this for a failed call and go on spending.
+            # Answered, the agent would go on spending. Held for a moment, it writes its session.
+            await asyncio.sleep(FLUSH_S)
             self._brake.pull(stop.result)
             raise
 
