@@ -284,8 +284,11 @@ class Run(Protocol):
     async def call(self, call_id: str, tool: str, args: Json) -> ToolResult:
         """Runs a tool through the gate. A refusal is a result. An id seen before gets its recorded result."""
 
-    async def authorize(self, call_id: str, tool: str, args: Json) -> str | None:
-        """Asks the gate about a tool that the agent runs itself. Returns the reason if it must not run."""
+    async def authorize(self, call_id: str, tool: str, args: Json, *, again: bool = False) -> str | None:
+        """Asks the gate about a tool that the agent runs itself. Returns the reason if it must not run.
+
+        `again` is for a call that was allowed and has not run: it can still be denied, but needs no second approval.
+        """
 
     async def report(self, call_id: str, result: ToolResult) -> None:
         """Records what came of an authorized call."""

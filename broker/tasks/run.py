@@ -195,8 +195,8 @@ class TaskRun:
         results[call_id] = result
         return result
 
-    async def authorize(self, call_id: str, tool: str, args: Json) -> str | None:
-        return await self._patiently(lambda: self._plant.gate.authorize(self.bench, call_id, tool, args))
+    async def authorize(self, call_id: str, tool: str, args: Json, *, again: bool = False) -> str | None:
+        return await self._patiently(lambda: self._plant.gate.authorize(self.bench, call_id, tool, args, again=again))
 
     async def served_tools(self) -> list[ToolSpec]:
         return [spec for spec in await self.tools() if self._can_serve(spec.name)]

@@ -92,12 +92,14 @@ class Gate:
             traces.capture(span, "gen_ai.tool.call.result", result.text)
             return result
 
-    async def authorize(self, bench: Bench, call_id: str, name: str, args: Json) -> str | None:
+    async def authorize(self, bench: Bench, call_id: str, name: str, args: Json, *, again: bool = False) -> str | None:
         """Judges a tool that an agent runs itself. Returns the reason if it must not run."""
         with ExitStack() as stack:
             span = stack.enter_context(traces.tool_span(name[:200], call_id, bench.scope.trace))
             traces.capture(span, "gen_ai.tool.call.arguments", args)
-            if refusal := await self._admit(await self._examine(bench, call_id, name, args, is_native=True)):
+            passage = await self._examine(bench, call_id, name, args, is_native=True)
+            passage.is_repeat = again
+            if refusal := await self._admit(passage):
                 traces.fail(span, "refused")
             else:
                 # The span lasts until the agent reports the result, or the stretch ends.

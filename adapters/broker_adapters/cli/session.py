@@ -85,15 +85,14 @@ class Session:
             part_id = f"{call_id}/{number}" if number else call_id
             digest = hashlib.sha256(json.dumps([calls, number]).encode()).hexdigest()
             # A patch of many files may wait for several approvals, and each can be used only once.
-            if digest in self._state["cleared"]:
-                continue
-            if refusal := await self.run.authorize(part_id, *call):
+            cleared = set(self._state["cleared"])
+            if refusal := await self.run.authorize(part_id, *call, again=digest in cleared):
                 for earlier in allowed:
                     await self.run.report(earlier, ToolResult("Not run: another part of it was refused.", True))
                 await self._save(cleared=[])
                 return refusal
             allowed.append(part_id)
-            await self._save(cleared=[*self._state["cleared"], digest] if number + 1 < len(calls) else [])
+            await self._save(cleared=sorted({*cleared, digest}) if number + 1 < len(calls) else [])
         self._allowed[call_id] = allowed
         return None
 
