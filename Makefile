@@ -7,7 +7,7 @@ demo: .venv/runtime
 	@$(BIN)/broker install claude-code >/dev/null || true
 	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
 
-test: lint agents tests/oidc/node_modules
+test: lint agents tests/oidc/node_modules tests/node/node_modules
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: .venv/development
@@ -23,8 +23,8 @@ bench: .venv/development agents
 agents: .venv/development
 	$(BIN)/broker install || true
 
-tests/oidc/node_modules: tests/oidc/package-lock.json
-	cd tests/oidc && npm ci --silent --ignore-scripts || true
+%/node_modules: %/package-lock.json
+	cd $* && npm ci --silent --ignore-scripts || true
 
 lock: .venv/development
 	$(BIN)/uv pip compile -q --universal --python-version 3.11 --all-extras --no-header --no-annotate pyproject.toml -o requirements.lock

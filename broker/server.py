@@ -28,14 +28,11 @@ DESCRIPTORS = 65_536
 def serve(config_path: Path, host: str, port: int, log_level: str) -> None:
     start_logging(log_level)
     setup = Setup.load(config_path)
-    _allow_many_connections()
+    allow_many_connections()
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise SetupError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from None
-    # uvicorn raises a signal again once it has stopped serving, which would cut the rest of the shutdown short.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
     uvloop.run(_serve(setup, listener))
 
 
@@ -47,9 +44,13 @@ async def _serve(setup: Setup, listener: socket.socket) -> None:
         # What start-up made lives for good, so the collector need not walk it again.
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
+        server = http_server(services)
+        # uvicorn listens for signals only while it serves, and raises them again afterwards.
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
         host, port = listener.getsockname()[:2]
         log.info("serving", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
-        await http_server(services).serve([listener])
+        await server.serve([listener])
 
 
 def http_server(services: Services) -> uvicorn.Server:
@@ -69,7 +70,7 @@ def http_server(services: Services) -> uvicorn.Server:
     return uvicorn.Server(config)
 
 
-def _allow_many_connections() -> None:
+def allow_many_connections() -> None:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         ceiling = DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, DESCRIPTORS)

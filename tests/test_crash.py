@@ -9,6 +9,7 @@ from broker.errors import SetupError
 from broker.testing import LocalBroker, calls, says
 from tests import agents
 from tests.support import (
+    OPEN_POLICY,
     assert_nothing_held,
     billed,
     ended,
@@ -73,6 +74,6 @@ def test_a_remote_agent_ends_as_interrupted_and_is_still_charged(start):
 
 
 def test_a_second_server_on_the_same_data_is_refused(broker, tmp_path):
-    second = LocalBroker(tmp_path / "second", {"data_dir": str(broker.services.live.config.data_dir)}, "")
+    second = LocalBroker(tmp_path / "second", {"data_dir": str(broker.services.live.config.data_dir)}, OPEN_POLICY)
     with pytest.raises(SetupError, match="Another broker"):
         second.start()

@@ -19,7 +19,9 @@ def measure() -> Iterator[Figure]:
     allow_many_connections()
     with stage.provider(PROVIDER_DELAY_S) as provider, stage.broker(provider) as broker:
         peak_mb, most_streams, finished = uvloop.run(_load(broker.url, broker.key("app"), broker.process.pid))
-    yield Figure(f"Peak memory with {most_streams:,} tasks in flight, each with a live stream", peak_mb, "MB", at_most=400)
+    yield Figure(
+        f"Peak memory with {most_streams:,} tasks in flight, each with a live stream", peak_mb, "MB", at_most=400
+    )
     yield Figure("Errors among them", TASKS - finished, "tasks", at_most=0)
 
 

@@ -47,7 +47,15 @@ def measure() -> Iterator[Figure]:
         upstream = {"model": "openai/gpt-5-mini", "api_base": provider, "api_key": "made-up"}
         config = {"model_list": [{"model_name": "fast", "litellm_params": upstream}]}
         (litellm / "config.yaml").write_text(json.dumps(config))
-        command = [litellm / "bin/litellm", "--config", litellm / "config.yaml", "--host", "127.0.0.1", "--port", "{port}"]
+        command = [
+            litellm / "bin/litellm",
+            "--config",
+            litellm / "config.yaml",
+            "--host",
+            "127.0.0.1",
+            "--port",
+            "{port}",
+        ]
         started = time.perf_counter()
         with stage.peer(command, OFFLINE | {"LITELLM_MASTER_KEY": KEY}) as (url, pid):
             theirs = {"ready": time.perf_counter() - started, "idle": resident_mb(pid)}
@@ -69,14 +77,18 @@ def measure() -> Iterator[Figure]:
 
 def _costs(base_url: str, pid: int, headers: dict[str, str], loads, count_at: int) -> dict[str, float]:
     def target(body: dict[str, object]) -> Target:
-        return Target(f"{base_url}/v1/chat/completions", pid, body, b"[DONE]" if body["stream"] else b"word word", headers)
+        return Target(
+            f"{base_url}/v1/chat/completions", pid, body, b"[DONE]" if body["stream"] else b"word word", headers
+        )
 
     return {load: cpu_ms_each(target(LOADS[load][0]), LOADS[load][count_at]) for load in loads}
 
 
 def _install_portkey() -> Path:
     folder = stage.CACHE / "portkey"
-    subprocess.run(["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, PORTKEY], check=True, stdout=sys.stderr)
+    subprocess.run(
+        ["npm", "install", "--silent", "--ignore-scripts", "--prefix", folder, PORTKEY], check=True, stdout=sys.stderr
+    )
     return folder / "node_modules/@portkey-ai/gateway/build/start-server.js"
 
 
