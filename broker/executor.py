@@ -239,8 +239,8 @@ class Process(Protocol):
     async def line(self) -> bytes:
         """The next line of stdout, or nothing at its end."""
 
-    async def output(self) -> bytes:
-        """The rest of stdout."""
+    async def output(self, so_far: bytearray | None = None) -> bytes:
+        """The rest of stdout. `so_far` grows as it arrives."""
 
     async def wait(self) -> int: ...
 

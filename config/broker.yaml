@@ -17,6 +17,9 @@ models:
     # price: {input: 0, output: 0}    # USD per million tokens; default: the provider's list price
     max_output_tokens: 16000
 
+# connectors:                  # MCP servers whose tools join the catalogue as NAME.TOOL
+#   crm: {command: [python, crm_server.py], reads: [get_*], data: [customer]}
+
 executors:
   loop: {adapter: loop, model: fast}
   # claude: {adapter: claude-code, model: fast}    # needs an Anthropic model, and `broker install claude-code`

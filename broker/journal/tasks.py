@@ -4,6 +4,7 @@ Whoever claims a task raises its epoch. Every write by an owner names that epoch
 """
 
 import time
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -94,6 +95,9 @@ class Progress:
     """The event with an answer that is still to be checked."""
     spent_before: int = 0
     active_before_ms: int = 0
+
+    def take_data(self, classes: Iterable[str]) -> None:
+        self.data = list(dict.fromkeys([*self.data, *classes]))
 
     def for_next_attempt(self, spent: int) -> "Progress":
         """Attempts share the task's limits and data classes, and nothing else."""

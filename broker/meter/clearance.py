@@ -7,7 +7,7 @@ from broker.errors import BrokerError
 from broker.ledger import audit, stored_ids
 from broker.meter.models import Model
 from broker.meter.wire import Demand
-from broker.policy import Decision, acts_as
+from broker.policy import Decision
 from broker.scope import Scope
 from broker.store import Store
 
@@ -54,12 +54,13 @@ async def _clear_tool(store: Store, scope: Scope, model: Model, tool: str) -> De
     decision = scope.decide("call", object, model=model.facts, tool=facts, args={})
     if decision.allowed:
         policy = scope.live.policy
-        standing = policy.standing(scope.actor)
-        naming = (r for r in policy.rules if (r.action, r.object, r.effect) == ("call", object, "allow"))
-        decision.rule = next(
-            (r for r in naming if acts_as(standing, r.subject, "allow") and r.is_met(decision.facts)), None
-        )
-        decision.effect = "allow" if decision.rule else "deny"
+        for party in policy.parties(scope.actor):
+            rules, seen = policy.relevant(party, "call", object), policy.with_caller(party, decision.facts)
+            naming = (rule for rule in rules if (rule.object, rule.effect) == (object, "allow") and rule.is_met(seen))
+            decision.rule = next(naming, None)
+            if decision.rule is None:
+                decision.effect = "deny"
+                break
     if not decision.allowed:
         await store.write(audit.record_decisions, scope.task_id, decision)
         fix = f"Remove that tool, or have an admin allow `call, {object}` by name."

@@ -21,7 +21,7 @@ def warnings(policy: Policy, config: Config, tools: Collection[str]) -> list[str
         found += (f"{rule.place}: {text}" for text in checker.faults(rule))
         if len(found) >= MAX_WARNINGS:
             return [*found, "There may be more."]
-    return found
+    return [*found, *checker.idle_budgets()]
 
 
 class _Checker:
@@ -51,6 +51,12 @@ class _Checker:
                 f"{user} may also call tool/shell, which can read any file in the workspace. "
                 "Deny the shell too, or list the files under the task's `hidden`."
             )
+
+    def idle_budgets(self) -> Iterator[str]:
+        for name, budget in self._config.budgets.items():
+            if budget.subject.startswith(_ROLE_PREFIXES) and budget.subject not in self._roles:
+                advice = suggest(budget.subject, self._roles)
+                yield f"budgets.{name}: it covers nobody, since nobody holds {budget.subject}. {advice}"
 
     def _unknown_object(self, rule: Rule) -> Iterator[str]:
         family, _, name = rule.object.partition("/")

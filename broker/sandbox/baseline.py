@@ -15,9 +15,11 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from broker.executor import ARTIFACTS
 from broker.ids import new_id
 from broker.sandbox.workspace import PathError, Tree, Workspace, is_git, remove_tree
 
+CACHES = {"__pycache__", ".pytest_cache"}
 CHUNK_BYTES = 2**20
 MAX_READ_ONLY_MOUNTS = 500
 FILE, PROGRAM, LINK = 0o100644, 0o100755, 0o120000
@@ -28,6 +30,12 @@ class Change(NamedTuple):
     kind: Literal["added", "changed", "deleted"]
     old_mode: int | None
     new_mode: int | None
+
+    @property
+    def is_incidental(self) -> bool:
+        """The broker's own artifacts, and what running tests leaves behind. No check or patch takes them in."""
+        *folders, _ = self.path.split("/")
+        return folders[:1] == [ARTIFACTS] or not CACHES.isdisjoint(folders)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ MAX_PATCHED_MB = 512
 
 def patch(workspace: Workspace, *, with_ignored: bool = False) -> BinaryIO:
     """Blocks. Raises `PathError`."""
-    made = baseline.changes(workspace)
+    made = [change for change in baseline.changes(workspace) if not change.is_incidental]
     result = tempfile.TemporaryFile()  # noqa: SIM115
     if not made:
         return result

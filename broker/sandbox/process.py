@@ -53,15 +53,14 @@ class Confined:
         self._check()
         return line
 
-    async def output(self) -> bytes:
-        most = self._limits.max_output_mb
-        try:
-            output = await self._stdout.readexactly(most * MEBIBYTE + 1)
-            self._break_off(f"wrote over {most} MB (sandbox.max_output_mb)")
-        except asyncio.IncompleteReadError as whole:
-            output = whole.partial
+    async def output(self, so_far: bytearray | None = None) -> bytes:
+        output, most = bytearray() if so_far is None else so_far, self._limits.max_output_mb
+        while not self._breach and (chunk := await self._stdout.read(MEBIBYTE)):
+            output += chunk
+            if len(output) > most * MEBIBYTE:
+                self._break_off(f"wrote over {most} MB (sandbox.max_output_mb)")
         self._check()
-        return output
+        return bytes(output)
 
     async def wait(self) -> int:
         code = await self._process.wait()

@@ -12,7 +12,7 @@ from typing import Any
 import orjson
 
 from broker import schemas
-from broker.executor import ARTIFACTS, Json, ProcessError
+from broker.executor import Json, ProcessError
 from broker.jsontext import encode
 from broker.meter import Meter
 from broker.routing.executors import Executor
@@ -30,8 +30,6 @@ OUTPUT_SHOWN_CHARS = 3000
 MAX_SCHEMA_BYTES = 100_000
 SCHEMA_TIMEOUT_S = 20
 MAX_JUDGED_BYTES = 2**20
-# Running tests leaves these behind. They are no change to hold against an agent, and no check trusts them.
-CACHES = {"__pycache__", ".pytest_cache"}
 _FENCED = re.compile(r"```(?:json)?\s*\n(.*)\n\s*```", re.DOTALL)
 
 
@@ -55,10 +53,6 @@ def find_fault(checks: Sequence[Check]) -> str | None:
     return None
 
 
-def is_cache(path: str) -> bool:
-    return not CACHES.isdisjoint(path.split("/")[:-1])
-
-
 @dataclass
 class Inspection:
     store: Store
@@ -74,8 +68,7 @@ class Inspection:
 
     @cached_property
     def changed_paths(self) -> list[str]:
-        paths = (printable(change.path) for change in self.changes)
-        return [path for path in paths if not is_cache(path) and not path.startswith(f"{ARTIFACTS}/")]
+        return [printable(change.path) for change in self.changes if not change.is_incidental]
 
     async def forbidden_writes(self) -> CheckResult | None:
         """A shell can write what `write_file` may not, so every changed file is put to policy afterwards."""
@@ -152,7 +145,7 @@ class Inspection:
         copy = baseline.copy(self.workspace)
         try:
             for change in self.changes:
-                if change.new_mode and is_cache(change.path):
+                if change.new_mode and change.is_incidental:
                     remove_tree(copy.root / change.path)
             copy.fill(check.files)
         except BaseException:

@@ -8,6 +8,7 @@ from broker.executor import Child, Earlier, Json, Reply
 from broker.journal import conversation, events, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Task
+from broker.scope import Scope
 from broker.shapes.tasks import ENDED
 from broker.store import Db
 from broker.tasks import briefing
@@ -28,7 +29,7 @@ def adopt(child: Task, parent: Task) -> None:
     terms.max_steps = min(terms.max_steps, max(inherited.max_steps - parent.progress.steps, 1))
     terms.timeout_s = min(terms.timeout_s, max(inherited.timeout_s - parent.count_time() / 1000, 1))
     terms.teaches_routing = False
-    _take_data(child, parent)
+    child.progress.take_data(parent.progress.data)
 
 
 def record_birth(db: Db, child: Task, parent: Task) -> None:
@@ -38,16 +39,21 @@ def record_birth(db: Db, child: Task, parent: Task) -> None:
     tasks.record(db, parent, events.new(EventType.TASK_SPAWNED, {"task_id": child.id}), is_intent=True)
 
 
-def children(db: Db, parent: Task, ids: Sequence[str]) -> list[Child]:
+def children(db: Db, scope: Scope, ids: Sequence[str]) -> list[Child]:
     """Whatever data a child has touched, its parent has touched once it sees the result."""
+    assert scope.task
     found = []
     for task_id in ids:
-        row = db.one("SELECT * FROM tasks WHERE id = ? AND parent_id = ?", task_id, parent.id)
+        row = db.one("SELECT * FROM tasks WHERE id = ? AND parent_id = ?", task_id, scope.task_id)
         if row is None:
             raise BrokerError(404, "task_not_found", f"{task_id} is not a child of this task.")
         result = events.data_at(db, task_id, row["result_seq"]) if row["result_seq"] else {}
+        data = Task.from_row(row).progress.data
+        if objection := scope.objection_to(data):
+            result = {"error": f"Its result is withheld, because of the data that it has touched. {objection.reason}"}
+        else:
+            scope.task.progress.take_data(data)
         found.append(Child(task_id, row["status"], row["status"] in ENDED, result.get("output"), result.get("error")))
-        _take_data(parent, Task.from_row(row))
     return found
 
 
@@ -66,7 +72,7 @@ def follow(db: Db, task: Task, earlier_id: str, request: Json) -> None:
     if rules := {key: source[key] for key in ("environment", "read_only", "hidden") if key in source} | own:
         request["workspace"] = rules
     task.terms.teaches_routing = False
-    _take_data(task, earlier)
+    task.progress.take_data(earlier.progress.data)
 
 
 def earlier(db: Db, task_id: str) -> Earlier:
@@ -103,7 +109,3 @@ def last_call(db: Db, task_id: str, after: int, purpose: str) -> tuple[Any, Json
 
 def _owner(task: Task) -> tuple[str, ...]:
     return task.principal, task.team, task.terms.on_behalf_of
-
-
-def _take_data(task: Task, source: Task) -> None:
-    task.progress.data += [name for name in source.progress.data if name not in task.progress.data]

@@ -104,6 +104,9 @@ class RecordedRun:
     async def last_call(self, purpose: str = "main") -> None:
         return None
 
+    async def checkpoint(self, state: Json) -> None:
+        return None
+
     async def emit(self, type: str, data: Json) -> None:
         return None
 

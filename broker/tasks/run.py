@@ -181,7 +181,7 @@ class TaskRun:
         )
 
     async def children(self, ids: Sequence[str]) -> Sequence[Child]:
-        return await self._store.read(lineage.children, self._record, ids)
+        return await self._store.read(lineage.children, self.scope, ids)
 
     async def tools(self) -> Sequence[ToolSpec]:
         return await self._plant.gate.catalogue.offered(self.scope)

@@ -66,7 +66,7 @@ async def recall(bench: Bench, args: RecallArguments) -> ToolResult:
         scored = [(sum(word in text for word in words), row) for row in rows for text in [row["text"].casefold()]]
         return [row for score, row in sorted(scored, key=lambda pair: -pair[0]) if score][:RECALLED]
 
-    found = await bench.store.report(search)
+    found = [row for row in await bench.store.report(search) if not bench.scope.objection_to(orjson.loads(row["data"]))]
     bench.touch_data([name for row in found for name in orjson.loads(row["data"])])
     return ToolResult("\n".join(f"- {row['text']}" for row in found) or "Nothing is remembered about that.")
 

@@ -31,11 +31,7 @@ async def shell(bench: Bench, args: ShellArguments) -> ToolResult:
         async with asyncio.timeout(args.timeout_s), bench.confine(SHELL) as process:
             process.send(args.command.encode())
             process.close_input()
-            most = bench.scope.live.config.sandbox.max_output_mb
-            while line := await process.line():
-                output += line
-                if len(output) > most * 2**20:
-                    raise ProcessError(f"The command was stopped: it wrote over {most} MB (sandbox.max_output_mb).")
+            await process.output(so_far=output)
             code = await process.wait()
         fault = f"\n[exit code {code}]" if code else ""
     except TimeoutError:

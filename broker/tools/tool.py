@@ -70,7 +70,7 @@ class Bench:
 
     def touch_data(self, classes: Sequence[str]) -> None:
         if task := self.scope.task:
-            task.progress.data += [name for name in dict.fromkeys(classes) if name not in task.progress.data]
+            task.progress.take_data(classes)
 
 
 @dataclass(frozen=True, slots=True)

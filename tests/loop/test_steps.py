@@ -4,7 +4,7 @@ import json
 import threading
 
 from broker.testing import Turn, calls, says
-from tests.support import events_of, eventually, file_of, items, need_sandbox, refresh, submit
+from tests.support import ended, events_of, eventually, file_of, items, need_sandbox, refresh, submit
 
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 
@@ -97,6 +97,7 @@ def test_a_long_command_streams_and_its_large_output_goes_to_a_file(start, provi
     assert path in provider.asked[1].tool_results[0]
     assert len(provider.asked[1].tool_results[0]) < 9000
     assert events_of(broker, task, "tool.output")[-1]["data"]["text"].endswith("20000\n")
+    assert broker.client("app").get(f"/v1/tasks/{task['id']}/patch").content == b""
 
 
 def test_an_image_reaches_the_model(start_each, provider):
@@ -200,3 +201,36 @@ def test_memory_is_written_on_purpose_shared_only_as_asked_and_deleted_by_people
     assert broker.client("finance").delete(f"/v1/memories/{shared['id']}").status_code == 404
     assert broker.client("other").delete(f"/v1/memories/{shared['id']}").status_code == 200
     assert [memory["text"] for memory in items(broker.client("app"), "/v1/memories")] == ["Invoices bore me"]
+
+
+def test_a_message_is_not_lost_when_the_task_waits_before_the_model_has_seen_it(start, provider):
+    release = threading.Event()
+    provider.script = [calls("search_files", {}, output_tokens=2500, wait_for=release), says("ok")]
+    broker = start(budgets={"all": {"for": "*", "limit_usd": 0.018}})
+    task = submit(broker, wait=0)
+    eventually(lambda: provider.asked)
+    broker.client("app").post(f"/v1/tasks/{task['id']}/messages", json={"text": "In French."})
+    release.set()
+    assert refresh(broker, task)["waiting_for"] == "budget"
+    broker.client("admin").post("/v1/budgets/all/top-ups", json={"amount_usd": 1})
+    eventually(lambda: len(provider.asked) == 2)
+    assert provider.asked[1].prompt.count("In French.") == 1
+
+
+def test_memory_and_children_bring_no_data_that_the_executor_may_not_have(start, provider):
+    loop = {"adapter": "loop", "model": "fast"}
+    rule = "p, *, run, executor/public, deny, \"'customer' in task.data\""
+    broker = start(rule, executors={"public": loop, "private": loop})
+    provider.script = [calls("remember", {"text": "Kim owes 40", "reason": "Asked to."}), says("ok")]
+    submit(broker, data=["customer"])
+
+    def model(asked):
+        if asked.step == 0:
+            return calls("recall", {"query": "Kim"})
+        if asked.prompt == "Lead" and asked.step == 1:
+            return calls("run_tasks", {"tasks": [{"input": "Look", "executor": "private"}]})
+        return says(" ".join(asked.tool_results))
+
+    provider.script = model
+    output = ended(broker, submit(broker, "Lead", executor="public"))["output"]
+    assert ("owes" in output, "withheld" in output) == (False, True)

@@ -7,6 +7,7 @@ from pydantic import Field
 from broker.executor import Adapter, Api, Done, Failed, Guarantees, Json, ModelError, Reply, Result, Run
 from broker_adapters.loop.context import BYTES_PER_TOKEN, Context, is_overflow, usable_tokens
 from broker_adapters.loop.formats import FORMATS, Format, user_says
+from broker_adapters.loop.mail import Mail
 from broker_adapters.loop.progress import Progress, Stuck
 from broker_adapters.loop.toolbox import DATA_TAG, Toolbox
 
@@ -44,9 +45,9 @@ class Loop(Adapter):
         toolbox = Toolbox(run, wire, await run.tools(), int(usable_tokens(model) * BYTES_PER_TOKEN * RESULT_SHARE))
         request, reply = await run.last_call() or (await self._opening(run, api, toolbox), None)
         context, progress = Context(run, wire, request, self.summary_model), Progress(toolbox.spec)
-        cut_offs = 0
+        mail, cut_offs = Mail(run), 0
         while True:
-            reply = reply or await self._ask(run, api, context)
+            reply = reply or await self._ask(run, api, context, mail)
             try:
                 turn = wire.read(reply.body)
             except (LookupError, TypeError, AttributeError):
@@ -59,7 +60,7 @@ class Loop(Adapter):
                     context.say(*filter(None, [progress.review(results)]))
                 except Stuck as stuck:
                     return Failed(str(stuck), "stuck")
-            elif said := await run.inbox():
+            elif said := await mail.collect():
                 context.say(*said)
             elif turn.cut_off:
                 # Money may have lowered the cap. Asking again lets the meter park or end the task for that reason.
@@ -71,9 +72,10 @@ class Loop(Adapter):
                 return Done(turn.text)
             reply = None
 
-    async def _ask(self, run: Run, api: Api, context: Context) -> Reply:
+    async def _ask(self, run: Run, api: Api, context: Context, mail: Mail) -> Reply:
         await context.make_room()
-        context.say(*await run.inbox())
+        context.say(*await mail.collect())
+        mail.mark_sent()
         options = self.parameters | ({"stream": True} if run.task.stream else {})
         while True:
             try:
