@@ -18,7 +18,7 @@ from broker.ledger.rows import LedgerRow
 from broker.meter.clearance import Clearance
 from broker.meter.models import ADDED_INPUT_TOKENS, LEAST_USEFUL_CAP, Model
 from broker.meter.prices import Usage
-from broker.meter.upstream import Exchange
+from broker.meter.upstream import MALFORMED, Exchange
 from broker.meter.wire import Demand, Wire
 from broker.money import to_usd
 from broker.scope import Scope
@@ -34,6 +34,7 @@ LONG_CACHE_MARKS = (b'"ttl"', b'"prompt_cache_retention"')
 class Settlement:
     row: LedgerRow
     reply: Json
+    stored_ids: list[str]
 
 
 class Call:
@@ -113,8 +114,12 @@ class Call:
 
     def price(self, exchange: Exchange, cap: int) -> Settlement:
         """From the provider's own count if it arrived whole. Otherwise an estimate that errs high."""
-        reply = exchange.reply()
-        reported = self.wire.usage(reply)
+        try:
+            reply = exchange.reply()
+            reported, kept = self.wire.usage(reply), self.wire.stored_ids(self._request, reply)
+        except MALFORMED:
+            # Nothing of it can be trusted, so it is charged like a reply that was lost.
+            exchange, reply, reported, kept = Exchange(None), {}, None, []
         is_metered = reported is not None and exchange.complete and not reply.get("error")
         usage = reported if reported and is_metered else self._estimate(exchange, reply, reported, cap)
         tier = self.wire.tier(reply) or self.demand.tier
@@ -136,7 +141,7 @@ class Call:
             request_id=_printable(exchange.request_id or reply.get("id") or reply.get("responseId"))[:200],
             detail=dumps(detail),
         )
-        return Settlement(row, reply)
+        return Settlement(row, reply, kept)
 
     def _side_costs(self, usage: Usage, is_metered: bool, detail: Json) -> int:
         """Of the provider's own tools and further passes, each of which is noted in `detail`."""
@@ -179,7 +184,7 @@ class Call:
 
     def settle(self, db: Db, settlement: Settlement | None, error: str | None) -> None:
         holds.settle(db, self.id, settlement.row if settlement else None)
-        if settlement and (kept := self.wire.stored_ids(self._request, settlement.reply)):
+        if settlement and (kept := settlement.stored_ids):
             row = settlement.row
             stored_ids.record(db, row.provider, row.principal, kept, row.input_tokens + row.output_tokens)
         if self.scope.task:

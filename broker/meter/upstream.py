@@ -22,6 +22,8 @@ Sink = Callable[[bytes], Awaitable[None]]
 
 CONNECT_TIMEOUT_S = 10
 MAX_REPLY_BYTES = 64 * 2**20
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+"""What reading a reply of the wrong shape raises."""
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
 _RETRY_DELAY = re.compile(r'"retryDelay":\s*"([\d.]+)s"')
@@ -108,7 +110,7 @@ class Upstream:
             exchange.may_be_billed = False
             detail = f"Provider {provider!r} cannot be reached ({error}). Check that it is up, and its base_url."
             raise BrokerError(502, "provider_unreachable", redact(detail)) from error
-        except (aiohttp.ClientError, TimeoutError, ValueError, LookupError, TypeError, AttributeError) as error:
+        except (aiohttp.ClientError, TimeoutError, *MALFORMED) as error:
             cause = f"no answer in {timeout_s:g} s" if isinstance(error, TimeoutError) else str(error)
             detail = f"The reply of provider {provider!r} was lost or unreadable ({cause})."
             raise BrokerError(502, "reply_lost", redact(detail)) from error

@@ -141,7 +141,7 @@ async def received(process: Process) -> AsyncIterator[Json]:
     while line := await process.line():
         try:
             message = json.loads(line)
-        except ValueError:
+        except (ValueError, RecursionError):
             continue
         if isinstance(message, dict):
             yield message
