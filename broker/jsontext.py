@@ -6,6 +6,9 @@ import orjson
 
 from broker.errors import BrokerError
 
+# Each object or list takes some thirty times its text in memory.
+MAX_CONTAINERS = 1_000_000
+
 
 def encode(value: Any) -> bytes:
     try:
@@ -19,7 +22,11 @@ def dumps(value: Any) -> str:
     return encode(value).decode()
 
 
-def parse_object(text: bytes | str) -> dict[str, Any]:
+def parse_object(text: bytes) -> dict[str, Any]:
+    if len(text) > MAX_CONTAINERS and text.count(b"{") + text.count(b"[") > MAX_CONTAINERS:
+        raise BrokerError(
+            413, "too_many_values", f"The body has over {MAX_CONTAINERS:,} brackets. Send less at a time."
+        )
     try:
         value = orjson.loads(text)
     except orjson.JSONDecodeError as error:

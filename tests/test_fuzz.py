@@ -128,7 +128,7 @@ def test_a_damaged_stream_or_request_leaves_no_hold_open_and_nothing_free(start,
     def post(body, stream):
         ending = ["[DONE]"] * (api == "openai-chat")
         raw_provider.reply = "".join(f"data: {text}\n\n" for text in [*map(json.dumps, stream), *ending])
-        reply = broker.client("app").post("/llm" + path.format(model="fast"), json=body)
+        reply = broker.client("app").post("/llm" + path.format(model="fast") + "?alt=sse", json=body)
         assert reply.status_code != 500
         return reply
 
