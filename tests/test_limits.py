@@ -28,7 +28,7 @@ def test_every_limit_refuses_under_a_memory_cap(start):
     broker = start(
         own_process=True,
         executors={"loop": {"adapter": "loop", "model": "fast"}, "flood": agents.shell_agent("cat /dev/zero")},
-        sandbox={"max_archive_mb": 50},
+        sandbox={"max_workspace_mb": 50},
         rate_limits={"slow": {"for": "other", "tasks_per_minute": 1}},
     )
     resource.prlimit(broker.process.pid, resource.RLIMIT_DATA, (MEMORY_CAP, MEMORY_CAP))
@@ -47,7 +47,7 @@ def test_every_limit_refuses_under_a_memory_cap(start):
     for field, many in (("files", 200_000), ("labels", 200_000), ("fields", 200_000)):
         assert code(json={"input": "x", field: dict.fromkeys(map(str, range(many)), "")}) == "invalid_request"
     assert code(json={"input": "x", "files": {"a/" * 100_000 + "b": ""}}) == "invalid_path"
-    assert "max_archive_mb" in submit(broker, workspace={"archive": zipped_zeros(200)}, executor="loop")["error"]
+    assert "max_workspace_mb" in submit(broker, workspace={"archive": zipped_zeros(200)}, executor="loop")["error"]
     assert "max_output_mb" in submit(broker, executor="flood")["error"]
     assert [broker.client("other").post("/v1/tasks", json={"input": "x"}).status_code for _ in range(2)] == [201, 429]
     assert submit(broker)["status"] == "succeeded"
