@@ -1,0 +1,141 @@
+"""Any route, as JSON or bytes, with errors and retries."""
+
+import asyncio
+import json
+import os
+import time
+from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
+from typing import Any, Self
+
+import httpx2
+
+from broker.errors import BrokerError, SetupError
+
+DEFAULT_URL = "http://127.0.0.1:8080"
+# A report over the whole ledger can take minutes.
+TIMEOUT = httpx2.Timeout(600, connect=10)
+# The broker pings a quiet stream, so one that is silent for this long is dead.
+STREAM_SILENCE_S = 60
+FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 2.0
+GATEWAY_ERRORS = (502, 503, 504)
+
+
+class Unreachable(SetupError):
+    """No answer came. A request that changes something may or may not have arrived."""
+
+
+class Connection:
+    """`url` and `key` default to `BROKER_URL` and `BROKER_KEY`. A lost broker is waited for during `patience_s`."""
+
+    def __init__(
+        self,
+        url: str | None = None,
+        key: str | None = None,
+        *,
+        patience_s: float = 60,
+        transport: httpx2.AsyncBaseTransport | None = None,
+    ) -> None:
+        key = (key or os.getenv("BROKER_KEY") or "").strip()
+        self.url = url or os.getenv("BROKER_URL") or DEFAULT_URL
+        if not (key and key.isascii() and key.isprintable()):
+            raise SetupError("Set BROKER_KEY to a key. `broker keys create PRINCIPAL` makes one.")
+        if not self.url.lower().startswith(("http://", "https://")):
+            raise SetupError(f"{self.url!r} is not a broker's address. Set BROKER_URL to one such as {DEFAULT_URL}.")
+        headers = {"Authorization": f"Bearer {key}"}
+        self._http = httpx2.AsyncClient(base_url=self.url, headers=headers, timeout=TIMEOUT, transport=transport)
+        self._patience_s, self._has_connected = patience_s, False
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def close(self) -> None:
+        await self._http.aclose()
+
+    async def request(
+        self, method: str, path: str, body: Any = None, headers: Mapping[str, str] | None = None, /, **query: Any
+    ) -> Any:
+        """Raises `BrokerError` for a refusal. Only what is safe to repeat is sent again."""
+        may_repeat, outage = method == "GET" or "Idempotency-Key" in (headers or {}), Outage(self)
+        while True:
+            try:
+                async with aclosing(await self._open(method, path, query, json=body, headers=headers)) as reply:
+                    return json.loads(await reply.aread())
+            except httpx2.TransportError as error:
+                await outage.bear(error, may_repeat)
+            except ValueError:
+                raise SetupError(f"{self.url} did not answer {path} with JSON. Is it a broker?") from None
+
+    async def get(self, path: str, /, **query: Any) -> Any:
+        return await self.request("GET", path, **query)
+
+    async def post(self, path: str, body: Any = None) -> Any:
+        return await self.request("POST", path, body)
+
+    async def items(self, path: str, /, **query: Any) -> AsyncGenerator[Any]:
+        """From every page."""
+        while True:
+            page = await self.get(path, **query)
+            for item in page["items"]:
+                yield item
+            if not page["next"]:
+                return
+            query["cursor"] = page["next"]
+
+    async def chunks(self, path: str, /, **query: Any) -> AsyncGenerator[bytes]:
+        """A download. One that breaks off raises `Unreachable`."""
+        try:
+            async with aclosing(await self._open("GET", path, query)) as reply:
+                async for chunk in reply.aiter_bytes():
+                    yield chunk
+        except httpx2.TransportError as error:
+            await Outage(self).bear(error, may_repeat=False)
+
+    async def _events(self, path: str, after: int) -> AsyncGenerator[str]:
+        headers = {"Accept": "text/event-stream", "Last-Event-ID": str(after)}
+        async with aclosing(await self._open("GET", path, {}, headers=headers, timeout=STREAM_SILENCE_S)) as reply:
+            async for event in httpx2.EventSource(reply, max_event_size=None):
+                if event.data:
+                    yield event.data
+
+    async def _open(self, method: str, path: str, query: Mapping[str, Any], **options: Any) -> httpx2.Response:
+        given = {name: value for name, value in query.items() if value is not None}
+        reply = await self._http.send(
+            self._http.build_request(method, path, params=given or None, **options), stream=True
+        )
+        self._has_connected = True
+        if reply.is_success:
+            return reply
+        body = await reply.aread()
+        if reply.headers.get("content-type") == "application/problem+json":
+            problem, after = json.loads(body), reply.headers.get("retry-after", "")
+            extra = {name: value for name, value in problem.items() if name not in ("title", "status")}
+            raise BrokerError(reply.status_code, retry_after_s=int(after) if after.isdecimal() else None, **extra)
+        if reply.status_code in GATEWAY_ERRORS:
+            raise httpx2.ProxyError(reply.reason_phrase)
+        raise BrokerError(reply.status_code, "", f"{self.url} answered {reply.status_code} {reply.reason_phrase}.")
+
+    async def _pause(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+
+class Outage:
+    """Paces the tries of one request."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection, self._pause_s = connection, FIRST_PAUSE_S
+        self._since: float | None = None
+
+    async def bear(self, error: httpx2.TransportError, may_repeat: bool = True) -> None:
+        connection, self._since = self._connection, self._since or time.monotonic()
+        # An address that has never taken a connection is more likely wrong than down.
+        never_there = isinstance(error, httpx2.ConnectError | httpx2.ConnectTimeout) and not connection._has_connected
+        if not may_repeat or never_there or time.monotonic() - self._since >= connection._patience_s:
+            cause = str(error) or type(error).__name__
+            raise Unreachable(f"No answer from {connection.url} ({cause}). Start `broker serve`, or set BROKER_URL.")
+        connection._has_connected = True
+        await connection._pause(self._pause_s)
+        self._pause_s = min(2 * self._pause_s, LONGEST_PAUSE_S)

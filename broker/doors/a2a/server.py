@@ -1,0 +1,219 @@
+"""The official SDK's JSON-RPC binding, over the broker's own tasks."""
+
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import contextmanager
+from typing import Any, NoReturn, TypeVar
+
+from a2a import types
+from a2a.server.context import ServerCallContext
+from a2a.server.request_handlers import RequestHandler
+from a2a.server.routes.common import DefaultServerCallContextBuilder
+from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
+from a2a.utils import errors
+from google.protobuf.json_format import MessageToDict, ParseDict  # type: ignore[import-untyped, unused-ignore]
+from starlette.requests import Request
+from starlette.routing import request_response
+from starlette.types import ASGIApp
+
+from broker.doors.a2a import translation
+from broker.doors.a2a.card import card
+from broker.doors.visit import Visit
+from broker.doors.wording import checked
+from broker.errors import BrokerError
+from broker.executor import Json
+from broker.journal.events import EventType
+from broker.redaction import redact
+from broker.services import Services, threads
+from broker.shapes import PageQuery
+from broker.shapes.narration import describe_event
+from broker.shapes.tasks import Message, TaskView
+from broker.store import marks
+
+Proto = TypeVar("Proto")
+
+DEFAULT_PAGE, LARGEST_PAGE = 50, 100
+ERRORS: dict[int, type[errors.A2AError]] = {
+    404: errors.TaskNotFoundError,
+    409: errors.UnsupportedOperationError,
+    415: errors.ContentTypeNotSupportedError,
+    422: errors.InvalidParamsError,
+    503: errors.InternalError,
+}
+NO_PUSH = "Push notifications are not supported. Give a `webhook` in metadata.broker."
+
+
+async def start(services: Services) -> ASGIApp:
+    return request_response(JsonRpcDispatcher(Handler(), _Contexts(), enable_v0_3_compat=True).handle_requests)
+
+
+class _Contexts(DefaultServerCallContextBuilder):
+    def build(self, request: Request) -> ServerCallContext:
+        context = super().build(request)
+        context.state["visit"] = Visit.of(request)
+        return context
+
+
+@contextmanager
+def _visiting(context: ServerCallContext) -> Iterator[Visit]:
+    try:
+        if context.tenant:
+            raise BrokerError(422, "unsupported", "`tenant` is not supported. Give a `team` in metadata.broker.")
+        yield context.state["visit"]
+    except BrokerError as error:
+        fault = ERRORS.get(error.status, errors.InvalidRequestError)
+        raise fault(redact(error.detail), {"code": error.code, "status": str(error.status)}) from None
+
+
+class Handler(RequestHandler):
+    async def on_message_send(self, params: types.SendMessageRequest, context: ServerCallContext) -> types.Task:
+        with _visiting(context) as visit:
+            task_id, context_id, _ = await _send(visit, params, stream=False)
+            wait_s = 0 if params.configuration.return_immediately else float("inf")
+            return _task(visit, await threads.settled(visit.services, visit.caller, task_id, wait_s), context_id)
+
+    async def on_message_send_stream(
+        self, params: types.SendMessageRequest, context: ServerCallContext
+    ) -> AsyncGenerator[Any]:
+        with _visiting(context) as visit:
+            async for update in _updates(visit, *await _send(visit, params, stream=True)):
+                yield update
+
+    async def on_subscribe_to_task(
+        self, params: types.SubscribeToTaskRequest, context: ServerCallContext
+    ) -> AsyncGenerator[Any]:
+        with _visiting(context) as visit:
+            row = await visit.services.tasks.readable(visit.caller, params.id)
+            if row["ended_ms"]:
+                raise BrokerError(409, "task_ended", "The task has ended. Read it with GetTask.")
+            context_id = translation.context_of(row["id"], row["idempotency_key"])
+            async for update in _updates(visit, params.id, context_id, row["last_seq"]):
+                yield update
+
+    async def on_get_task(self, params: types.GetTaskRequest, context: ServerCallContext) -> types.Task:
+        with _visiting(context) as visit:
+            context_id = await _context_of(visit, params.id)
+            return _task(visit, await visit.services.tasks.get(visit.caller, params.id), context_id)
+
+    async def on_cancel_task(self, params: types.CancelTaskRequest, context: ServerCallContext) -> types.Task:
+        with _visiting(context) as visit:
+            task = await visit.services.tasks.cancel(visit.caller, params.id)
+            if task.status in ("succeeded", "failed"):
+                raise errors.TaskNotCancelableError(f"The task has already {task.status}.")
+            return _task(visit, task, await _context_of(visit, task.id))
+
+    async def on_list_tasks(
+        self, params: types.ListTasksRequest, context: ServerCallContext
+    ) -> types.ListTasksResponse:
+        with _visiting(context) as visit:
+            services, caller = visit.services, visit.caller
+            size = params.page_size if params.HasField("page_size") else DEFAULT_PAGE
+            if not 0 < size <= LARGEST_PAGE:
+                raise BrokerError(422, "invalid_request", f"pageSize must be from 1 to {LARGEST_PAGE}.")
+            before = checked(PageQuery, {"cursor": params.page_token or None}).cursor
+            rows, total = await threads.search(services, caller, list(_filters(params)), before, size + 1)
+            page = types.ListTasksResponse(page_size=size, total_size=total)
+            for row in rows[:size]:
+                context_id = translation.context_of(row["id"], row["idempotency_key"])
+                page.tasks.append(_task(visit, await services.tasks.get(caller, row["id"]), context_id))
+            page.next_page_token = rows[size - 1]["id"] if len(rows) > size else ""
+            return page
+
+    async def on_get_extended_agent_card(self, params: object, context: ServerCallContext) -> types.AgentCard:
+        with _visiting(context) as visit:
+            return _proto(types.AgentCard, card(visit.base_url, visit.services.outcomes.playbooks(visit.caller)))
+
+    async def _refuse_push(self, params: object, context: ServerCallContext) -> NoReturn:
+        raise errors.PushNotificationNotSupportedError(NO_PUSH)
+
+    on_create_task_push_notification_config = on_get_task_push_notification_config = _refuse_push
+    on_list_task_push_notification_configs = on_delete_task_push_notification_config = _refuse_push
+
+
+async def _send(visit: Visit, params: types.SendMessageRequest, *, stream: bool) -> tuple[str, str, int]:
+    """Returns the task, its context, and the last event from before this message."""
+    services, caller, message = visit.services, visit.caller, params.message
+    if params.configuration.HasField("task_push_notification_config"):
+        raise errors.PushNotificationNotSupportedError(NO_PUSH)
+    if not message.message_id or not message.parts:
+        raise BrokerError(422, "invalid_request", "A message needs a `messageId` and at least one part.")
+    sent = MessageToDict(params)
+    request = translation.as_request(sent, services.admission.playbooks)
+    if message.task_id:
+        row = await services.tasks.readable(caller, message.task_id)
+        context_id = translation.context_of(row["id"], row["idempotency_key"])
+        if message.context_id not in ("", context_id):
+            raise BrokerError(422, "invalid_request", "That task belongs to another `contextId`.")
+        if request.files:
+            raise BrokerError(415, "unsupported", "A task that has started takes only text, not files.")
+        await services.tasks.tell(caller, row["id"], checked(Message, {"text": request.input}).text)
+        return row["id"], context_id, row["last_seq"]
+
+    context_id = message.context_id or translation.digest(message.message_id)
+    first_key, last_key = translation.key_range(context_id)
+    key = first_key + translation.digest(message.message_id)
+    if len(message.reference_task_ids) > 1:
+        raise BrokerError(422, "unsupported", "referenceTaskIds: a task can go on from only one other.")
+    request.follows = request.follows or next(iter(message.reference_task_ids), None)
+    if message.context_id and not request.follows:
+        if repeated := await threads.newest_keyed(services, caller, key, key):
+            return repeated, context_id, 1
+        newest = await threads.newest_keyed(services, caller, first_key, last_key)
+        request.follows = newest or (context_id if context_id.startswith("task_") else None)
+    request.stream |= stream
+    request.team = request.team or visit.team
+    metadata = sent.get("metadata", {})
+    trace = {name: metadata[name] for name in ("traceparent", "tracestate") if isinstance(metadata.get(name), str)}
+    task_id = await services.admission.submit(
+        caller, request, idempotency_key=key, trace_headers=trace or visit.request.headers
+    )
+    return task_id, context_id, 1
+
+
+async def _updates(visit: Visit, task_id: str, context_id: str, after: int) -> AsyncGenerator[Any]:
+    """Each model call's text replaces the last one's in the artifact, and the checked answer replaces them all."""
+    services, caller, ids = visit.services, visit.caller, {"taskId": task_id, "contextId": context_id}
+
+    def written(text: str, **flags: bool) -> types.TaskArtifactUpdateEvent:
+        return _proto(types.TaskArtifactUpdateEvent, ids | {"artifact": translation.artifact(text), **flags})
+
+    yield _task(visit, await services.tasks.get(caller, task_id), context_id)
+    is_drafting = has_draft = False
+    async for event in threads.until_settled(services, caller, task_id, after):
+        if event.type == EventType.MODEL_TEXT:
+            yield written(event.data["text"], append=is_drafting)
+            is_drafting = has_draft = True
+        elif event.type == EventType.MODEL_REQUESTED:
+            is_drafting = False
+        elif line := describe_event({"type": event.type, "data": event.data}):
+            yield _proto(types.TaskStatusUpdateEvent, ids | {"status": translation.status("WORKING", line, event.at)})
+    task = await threads.settled(services, caller, task_id)
+    if has_draft or task.status == "succeeded":
+        yield written(task.output or "" if task.status == "succeeded" else "", lastChunk=bool(task.ended_at))
+    whole = translation.as_task(task, context_id, visit.base_url)
+    yield _proto(types.TaskStatusUpdateEvent, ids | {"status": whole["status"], "metadata": whole["metadata"]})
+
+
+def _filters(params: types.ListTasksRequest) -> Iterator[tuple[object, ...]]:
+    if params.context_id:
+        own = params.context_id if params.context_id.isidentifier() else ""
+        yield "id = ? OR idempotency_key BETWEEN ? AND ?", own, *translation.key_range(params.context_id)
+    if params.status:
+        wanted = MessageToDict(params)["status"]
+        names = [name for name, state in translation.STATES.items() if f"TASK_STATE_{state}" == wanted] or [""]
+        yield f"COALESCE(waiting_for, status) IN ({marks(names)})", *names
+    if params.HasField("status_timestamp_after"):
+        yield "ended_ms IS NULL OR ended_ms >= ?", params.status_timestamp_after.ToMilliseconds()
+
+
+async def _context_of(visit: Visit, task_id: str) -> str:
+    row = await visit.services.tasks.readable(visit.caller, task_id)
+    return translation.context_of(task_id, row["idempotency_key"])
+
+
+def _task(visit: Visit, task: TaskView, context_id: str) -> types.Task:
+    return _proto(types.Task, translation.as_task(task, context_id, visit.base_url))
+
+
+def _proto(shape: type[Proto], value: Json) -> Proto:
+    parsed: Proto = ParseDict(value, shape())
+    return parsed

@@ -1,0 +1,87 @@
+"""Chat Completions. It has no way to say that there is no answer, so a task that fails or is held up is an error."""
+
+from collections.abc import AsyncIterator
+from datetime import datetime
+
+from pydantic import Field
+from sse_starlette import EventSourceResponse
+from starlette.responses import Response
+
+from broker.doors.http import read_json
+from broker.doors.openai import requests
+from broker.doors.openai.commentary import commentary
+from broker.doors.visit import Visit
+from broker.doors.wording import checked, notice, summary
+from broker.errors import BrokerError
+from broker.executor import Json
+from broker.jsontext import encode
+from broker.meter.openai_chat import error_body
+from broker.services import threads
+from broker.shapes.tasks import TaskView
+
+
+class Creation(requests.Body):
+    messages: list[Json] = Field(min_length=1)
+    response_format: Json = Field(default_factory=dict)
+    stream_options: Json = Field(default_factory=dict)
+
+
+async def create(visit: Visit) -> Json | Response:
+    body = checked(Creation, requests.honoured(await read_json(visit.request), Creation.model_fields))
+    text = requests.transcript(body.messages, "messages")
+    task_id = await requests.submit_once(visit, requests.as_request(visit, body, text, body.response_format))
+    if body.stream:
+        return EventSourceResponse(_frames(visit, task_id, bool(body.stream_options.get("include_usage"))), sep="\n")
+    task = await _answered(visit, task_id)
+    choice = {"index": 0, "message": {"role": "assistant", "content": task.output or ""}, "finish_reason": "stop"}
+    extras = {"usage": await _usage(visit, task), "broker": summary(task, visit.base_url)}
+    return _outline(task, "chat.completion") | {"choices": [choice]} | extras
+
+
+async def _answered(visit: Visit, task_id: str) -> TaskView:
+    task = await threads.settled(visit.services, visit.caller, task_id)
+    if task.status == "succeeded":
+        return task
+    status, code = (424, f"task_{task.status}") if task.ended_at else (409, "task_waiting")
+    raise BrokerError(status, code, notice(task, visit.base_url), broker=summary(task, visit.base_url))
+
+
+async def _frames(visit: Visit, task_id: str, with_usage: bool) -> AsyncIterator[bytes]:
+    def frame(data: Json) -> bytes:
+        return b"data: %b\n\n" % encode(data)
+
+    def chunk(delta: Json, finish_reason: str | None = None, **extras: Json) -> bytes:
+        return frame(outline | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}], **extras})
+
+    try:
+        outline = _outline(await visit.services.tasks.get(visit.caller, task_id), "chat.completion.chunk")
+        yield chunk({"role": "assistant", "content": ""})
+        async for piece in commentary(visit, task_id):
+            yield chunk({"reasoning_content": piece})
+        task = await _answered(visit, task_id)
+        yield chunk({"content": task.output or ""})
+        yield chunk({}, "stop", broker=summary(task, visit.base_url))
+        if with_usage:
+            yield frame(outline | {"choices": [], "usage": await _usage(visit, task)})
+    except BrokerError as error:
+        yield frame({"error": error_body(error)["error"] | error.extra})
+    yield b"data: [DONE]\n\n"
+
+
+def _outline(task: TaskView, object: str) -> Json:
+    created = int(datetime.fromisoformat(task.created_at).timestamp())
+    return {"id": task.id, "object": object, "created": created, "model": task.executor}
+
+
+async def _usage(visit: Visit, task: TaskView) -> Json | None:
+    """Unknown for an executor that calls models on its own account."""
+    if not task.steps:
+        return None
+    used = await threads.tokens(visit.services, task)
+    return {
+        "prompt_tokens": used["input_tokens"],
+        "completion_tokens": used["output_tokens"],
+        "total_tokens": used["input_tokens"] + used["output_tokens"],
+        "prompt_tokens_details": {"cached_tokens": used["cache_read_tokens"]},
+        "completion_tokens_details": {"reasoning_tokens": used["reasoning_tokens"]},
+    }

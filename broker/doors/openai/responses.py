@@ -1,0 +1,179 @@
+"""The Responses API."""
+
+from collections.abc import AsyncIterator
+from datetime import datetime
+
+from pydantic import Field
+from sse_starlette import EventSourceResponse
+from starlette.responses import Response
+
+from broker.doors.http import read_json
+from broker.doors.openai import requests
+from broker.doors.openai.commentary import commentary
+from broker.doors.visit import Visit
+from broker.doors.wording import checked, notice, summary
+from broker.errors import BrokerError
+from broker.executor import Json
+from broker.jsontext import encode
+from broker.services import threads
+from broker.shapes import Incoming
+from broker.shapes.tasks import Message, TaskView
+
+LIMITS = ("max_cost", "max_steps", "timeout")
+STATUSES = {"queued": "queued", "succeeded": "completed", "failed": "failed", "cancelled": "cancelled"}
+
+
+class Text(Incoming):
+    format: Json = Field(default_factory=dict)
+
+
+class Creation(requests.Body):
+    input: str | list[Json] = ""
+    instructions: str = ""
+    background: bool = False
+    previous_response_id: str | None = None
+    text: Text = Text()
+
+
+class Retrieval(Incoming):
+    stream: bool = False
+    starting_after: int = -1
+
+
+async def create(visit: Visit) -> Json | Response:
+    body = checked(Creation, requests.honoured(await read_json(visit.request), Creation.model_fields))
+    items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
+    instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
+    text, earlier = requests.transcript([*instructions, *items], "input"), body.previous_response_id
+    if earlier and await _answer(visit, earlier, text):
+        task_id = earlier
+    else:
+        follows = {"follows": earlier} if earlier else {}
+        task_id = await requests.submit_once(visit, requests.as_request(visit, body, text, body.text.format, **follows))
+    if body.stream:
+        return EventSourceResponse(_frames(visit, task_id, -1), sep="\n")
+    task = await threads.settled(visit.services, visit.caller, task_id, 0 if body.background else float("inf"))
+    return await _response(visit, task, is_polled=body.background) | {"background": body.background}
+
+
+async def retrieve(visit: Visit) -> Json | Response:
+    query = checked(Retrieval, dict(visit.request.query_params))
+    task = await visit.services.tasks.get(visit.caller, visit.request.path_params["id"])
+    if query.stream:
+        return EventSourceResponse(_frames(visit, task.id, query.starting_after), sep="\n")
+    return await _response(visit, task, is_polled=True)
+
+
+async def cancel(visit: Visit) -> Json:
+    task = await visit.services.tasks.cancel(visit.caller, visit.request.path_params["id"])
+    return await _response(visit, task, is_polled=True)
+
+
+async def _answer(visit: Visit, task_id: str, text: str) -> bool:
+    """A response that follows a question is the answer to it, and stays the same task."""
+    services, caller = visit.services, visit.caller
+    if requests.retries_taken(visit) and await threads.was_last_told(services, caller, task_id, text):
+        return True
+    if (await services.tasks.get(caller, task_id)).waiting_for != "input":
+        return False
+    await services.tasks.tell(caller, task_id, checked(Message, {"text": text}).text)
+    return True
+
+
+def _outline(task: TaskView) -> Json:
+    return {
+        "id": task.id,
+        "object": "response",
+        "created_at": int(datetime.fromisoformat(task.created_at).timestamp()),
+        "status": "in_progress",
+        "model": task.executor,
+        "output": [],
+        "error": None,
+        "incomplete_details": None,
+        "usage": None,
+        "metadata": task.labels,
+        "parallel_tool_calls": True,
+        "tool_choice": "auto",
+        "tools": [],
+    }
+
+
+async def _response(visit: Visit, task: TaskView, *, is_polled: bool) -> Json:
+    response = _outline(task) | {"status": STATUSES.get(task.status, "in_progress")}
+    response["broker"] = summary(task, visit.base_url)
+    if task.status == "succeeded":
+        response["output"] = [_message(task, task.output or "", "completed")]
+    elif threads.is_held_up(task):
+        response["output"] = [_message(task, notice(task, visit.base_url), "incomplete")]
+        # A poller should go on polling while someone else decides, but a question is for the poller itself.
+        if task.waiting_for == "input" or not is_polled:
+            response.update(status="incomplete", incomplete_details={"reason": f"waiting_for_{task.waiting_for}"})
+    elif task.ended_at:
+        response["error"] = {"code": task.stop_reason, "message": notice(task, visit.base_url)}
+        if task.stop_reason in LIMITS:
+            response.update(status="incomplete", incomplete_details={"reason": task.stop_reason})
+    if task.steps:
+        used = await threads.tokens(visit.services, task)
+        cached = {"cached_tokens": used["cache_read_tokens"], "cache_write_tokens": used["cache_write_tokens"]}
+        response["usage"] = {
+            "input_tokens": used["input_tokens"],
+            "input_tokens_details": cached,
+            "output_tokens": used["output_tokens"],
+            "output_tokens_details": {"reasoning_tokens": used["reasoning_tokens"]},
+            "total_tokens": used["input_tokens"] + used["output_tokens"],
+        }
+    return response
+
+
+def _message(task: TaskView, text: str, status: str) -> Json:
+    part = {"type": "output_text", "text": text, "annotations": []}
+    return {"id": f"msg_{task.id}", "type": "message", "role": "assistant", "status": status, "content": [part]}
+
+
+async def _frames(visit: Visit, task_id: str, starting_after: int) -> AsyncIterator[bytes]:
+    number = 0
+
+    def frame(type: str, data: Json) -> bytes:
+        return b"event: %b\ndata: %b\n\n" % (type.encode(), encode({"type": type, "sequence_number": number, **data}))
+
+    try:
+        async for type, data in _events(visit, task_id):
+            # The end of a stream that was held up has numbers that the task, once it goes on, uses for other events.
+            if number > starting_after or (data.get("response", {}).get("status") or "in_progress") != "in_progress":
+                yield frame(f"response.{type}", data)
+            number += 1
+    except BrokerError as error:
+        yield frame("error", {"code": error.code, "message": error.detail, "param": None})
+
+
+async def _events(visit: Visit, task_id: str) -> AsyncIterator[tuple[str, Json]]:
+    outline = _outline(await visit.services.tasks.get(visit.caller, task_id))
+    yield "created", {"response": outline}
+    yield "in_progress", {"response": outline}
+
+    reasoning: Json = {"id": f"rs_{task_id}", "type": "reasoning", "summary": []}
+    place: Json = {"item_id": reasoning["id"], "output_index": 0, "summary_index": 0}
+    yield "output_item.added", {"output_index": 0, "item": reasoning}
+    yield "reasoning_summary_part.added", place | {"part": {"type": "summary_text", "text": ""}}
+    pieces = []
+    async for piece in commentary(visit, task_id):
+        pieces.append(piece)
+        yield "reasoning_summary_text.delta", place | {"delta": piece}
+    part = {"type": "summary_text", "text": "".join(pieces)}
+    reasoning["summary"] = [part]
+    yield "reasoning_summary_text.done", place | {"text": part["text"]}
+    yield "reasoning_summary_part.done", place | {"part": part}
+    yield "output_item.done", {"output_index": 0, "item": reasoning}
+
+    response = await _response(visit, await threads.settled(visit.services, visit.caller, task_id), is_polled=False)
+    for message in response["output"]:
+        [part], place = message["content"], {"item_id": message["id"], "output_index": 1, "content_index": 0}
+        yield "output_item.added", {"output_index": 1, "item": message | {"status": "in_progress", "content": []}}
+        yield "content_part.added", place | {"part": part | {"text": ""}}
+        yield "output_text.delta", place | {"delta": part["text"], "logprobs": []}
+        yield "output_text.done", place | {"text": part["text"], "logprobs": []}
+        yield "content_part.done", place | {"part": part}
+        yield "output_item.done", {"output_index": 1, "item": message}
+    response["output"].insert(0, reasoning)
+    # The protocol has no event for a cancel.
+    yield "failed" if response["status"] == "cancelled" else response["status"], {"response": response}

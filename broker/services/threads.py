@@ -1,0 +1,83 @@
+"""What protocols with conversations need to know of tasks, beyond `Tasks`.
+
+A door that has to find a task again by something other than its id puts that in the task's idempotency key. Such keys
+have only lower-case letters and digits, which every database collation sorts alike.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Sequence
+from contextlib import aclosing
+
+from broker.identity import Caller
+from broker.journal import events
+from broker.journal.events import EventType
+from broker.services import Services
+from broker.shapes.tasks import MAX_WAIT_S, EventView, TaskView
+from broker.store import Db, Row, Where
+
+CHILDREN_POLL_S = 0.25
+TOKENS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "reasoning_tokens")
+
+
+def is_held_up(task: TaskView) -> bool:
+    """It goes on only once someone acts."""
+    return task.waiting_for not in (None, "tasks")
+
+
+async def settled(services: Services, caller: Caller, task_id: str, wait_s: float = float("inf")) -> TaskView:
+    """Waits until the task has ended or is held up."""
+    deadline = time.monotonic() + wait_s
+    while True:
+        task = await services.tasks.get(caller, task_id, min(deadline - time.monotonic(), MAX_WAIT_S))
+        if task.ended_at or is_held_up(task) or time.monotonic() >= deadline:
+            return task
+        if task.waiting_for:
+            await asyncio.sleep(CHILDREN_POLL_S)
+
+
+async def until_settled(services: Services, caller: Caller, task_id: str, after: int = 1) -> AsyncIterator[EventView]:
+    """The events after the submission, until the task has ended or is held up."""
+    async with aclosing(services.tasks.follow(caller, task_id, after)) as following:  # type: ignore[type-var]
+        async for event in following:
+            yield event
+            is_wait = event.type == EventType.TASK_WAITING and event.data["waiting_for"] != "tasks"
+            if is_wait and (await services.tasks.readable(caller, task_id))["waiting_seq"] == event.seq:
+                return
+    await services.authority.confirm(caller)
+
+
+async def newest_keyed(services: Services, caller: Caller, first_key: str, last_key: str) -> str | None:
+    """The caller's newest task whose idempotency key is in this range."""
+    sql = "SELECT MAX(id || '') AS id FROM tasks WHERE principal = ? AND idempotency_key BETWEEN ? AND ?"
+    [row] = await services.store.read(lambda db: db.all(sql, caller.principal, first_key, last_key))
+    return row["id"] or None
+
+
+async def was_last_told(services: Services, caller: Caller, task_id: str, text: str) -> bool:
+    await services.tasks.readable(caller, task_id)
+    last = await services.store.read(events.latest, task_id, 0, EventType.TASK_MESSAGE)
+    return last is not None and last.data["text"] == text
+
+
+async def tokens(services: Services, task: TaskView) -> Row:
+    sums = ", ".join(f"CAST(COALESCE(SUM({name}), 0) AS BIGINT) AS {name}" for name in TOKENS)
+    [row] = await services.store.read(lambda db: db.all(f"SELECT {sums} FROM ledger WHERE task_id = ?", task.id))
+    return row
+
+
+async def search(
+    services: Services, caller: Caller, conditions: Sequence[Sequence[object]], before: str | None, limit: int
+) -> tuple[list[Row], int]:
+    """The ids and keys of a page of the tasks that the caller may read, newest first, and how many there are in all."""
+    where = await services.authority.visible(caller, "tasks")
+    for condition, *values in conditions:
+        where.add(str(condition), *values)
+    return await services.store.report(_search, where, before, limit)
+
+
+def _search(db: Db, where: Where, before: str | None, limit: int) -> tuple[list[Row], int]:
+    [count] = db.all(f"SELECT COUNT(*) AS found FROM tasks WHERE {where}", *where.params)
+    where.add("id < ?", before)
+    sql = f"SELECT id, idempotency_key FROM tasks WHERE {where} ORDER BY id DESC LIMIT ?"
+    return db.all(sql, *where.params, limit), count["found"]
