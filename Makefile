@@ -7,7 +7,7 @@ demo: .venv/runtime
 	@$(BIN)/broker install claude-code >/dev/null || true
 	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
 
-test: lint agents tests/oidc/node_modules tests/node/node_modules
+test: lint agents tests/doors/node/node_modules tests/oidc/node_modules tests/node/node_modules
 	$(BIN)/pytest -n 2 $(ARGS)
 
 lint: .venv/development

@@ -15,7 +15,7 @@ from starlette.responses import Response
 
 from broker.config import Config, watch
 from broker.config.load import load_config
-from broker.doors import agent, health, llm, rest
+from broker.doors import a2a, agent, health, llm, mcp, openai, rest
 from broker.doors.http import problem
 from broker.errors import BrokerError, SetupError
 from broker.executor import Json
@@ -162,6 +162,9 @@ def web_app(services: Services) -> Starlette:
     routes = [
         *llm.routes(services, accept_keys=True),
         *rest.routes(services),
+        *openai.routes(services),
+        *mcp.routes(services),
+        *a2a.routes(services),
         *agent.routes(services),
         *health.routes(services),
     ]

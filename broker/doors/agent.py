@@ -13,6 +13,7 @@ from uvicorn.server import ServerState
 
 from broker.doors import llm
 from broker.doors.http import credential, problem, read_json
+from broker.doors.mcp import content
 from broker.errors import BrokerError
 from broker.executor import Json, Stop, ToolResult
 from broker.jsontext import dumps
@@ -91,11 +92,7 @@ async def _answer(run: TaskRun, message: Json, options: Mapping[str, str]) -> Js
         case "ping":
             return {"result": {}}
         case "tools/list":
-            listed = [
-                {"name": prefix + spec.name, "description": spec.description, "inputSchema": spec.parameters}
-                for spec in await run.served_tools()
-                if spec.name not in left_out
-            ]
+            listed = [content.listed(spec, prefix) for spec in await run.served_tools() if spec.name not in left_out]
             return {"result": {"tools": listed}}
         case "tools/call":
             name, args = params.get("name"), params.get("arguments") or {}
@@ -105,8 +102,7 @@ async def _answer(run: TaskRun, message: Json, options: Mapping[str, str]) -> Js
                 result = await run.serve_tool(name.removeprefix(prefix), args)
             except Stop:
                 result = ToolResult(STOPPING, is_error=True)
-            images = [{"type": "image", "data": image.base64, "mimeType": image.media_type} for image in result.images]
-            return {"result": {"content": [{"type": "text", "text": result.text}, *images], "isError": result.is_error}}
+            return {"result": content.called(result)}
     return {"error": {"code": METHOD_NOT_FOUND, "message": "Method not found"}}
 
 

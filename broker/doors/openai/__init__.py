@@ -47,7 +47,7 @@ def routes(services: Services) -> list[Route]:
         return Route(f"/openai/v1{path}", respond, methods=methods.split(","))
 
     served = [route(*line.partition(" ")[::2], handler) for line, handler in ROUTES.items()]
-    return [*served, route("GET,POST,DELETE", "/{other:path}", _unsupported)]
+    return [*served, route("GET,POST,DELETE", "/{path:path}", _unsupported)]
 
 
 def _refusal(request: Request, error: BrokerError) -> Response:
