@@ -134,7 +134,7 @@ class AsyncClient(Connection):
             partial.unlink(missing_ok=True)
 
     async def spend(
-        self, by: str = "team", *, start: str | None = None, end: str | None = None, **filters: str
+        self, /, by: str = "team", *, start: str | None = None, end: str | None = None, **filters: str
     ) -> SpendReport:
         period: Mapping[str, str | None] = {"from": start, "to": end}
         return SpendReport.model_validate(await self.get("/v1/spend", by=by, **period, **filters))
