@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec
 
 from broker.config import Config
+from broker.errors import needs_extra
 from broker.store.db import Db, Driver, Notice, Row, StoreUnavailable, T, Unit, Where, marks
 from broker.store.migrations import migrate
 from broker.store.sqlite import SqliteDriver
@@ -38,6 +39,8 @@ class Store:
         self._committer: asyncio.Task[None] | None = None
         self._signals: dict[Notice, set[Signal]] = {}
         self._subscribers: dict[str, list[Callable[[str], None]]] = {}
+        self._subscribers_to_others: dict[str, list[Callable[[str], None]]] = {}
+        self._write_failed = False
 
     def write(self, unit: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
         """Queues a unit. Units run in the order queued, even if nobody waits or the waiter is cancelled."""
@@ -72,13 +75,35 @@ class Store:
             if not signals:
                 del self._signals[topic, key]
 
-    def subscribe(self, topic: str, listener: Callable[[str], None]) -> None:
+    def subscribe(self, topic: str, listener: Callable[[str], None], *, own_only: bool = False) -> None:
+        """With `own_only`, what other nodes announce is left to them."""
         self._subscribers.setdefault(topic, []).append(listener)
+        if not own_only:
+            self._subscribers_to_others.setdefault(topic, []).append(listener)
 
-    def deliver(self, notice: Notice) -> None:
+    async def join(self, *, alone: bool) -> None:
+        """Counts as a server from now on, and hears the others. Raises `SetupError` if one cannot be alone."""
+        await self._driver.join(self, alone=alone)
+
+    def hear(self, notice: Notice) -> None:
+        self._deliver(notice, self._subscribers_to_others)
+
+    def wake_all(self) -> None:
+        for signals in self._signals.values():
+            for signal in signals:
+                signal.set()
+
+    async def check(self) -> None:
+        """Raises `StoreUnavailable`. A full disk still reads, so after a failed write it takes a write to pass."""
+        if self._write_failed:
+            await self.write(_rewrite_head)
+            self._write_failed = False
+        await self.read(lambda db: db.all("SELECT seq FROM chain_head"))
+
+    def _deliver(self, notice: Notice, subscribers: dict[str, list[Callable[[str], None]]]) -> None:
         for signal in self._signals.get(notice, ()):
             signal.set()
-        for listener in self._subscribers.get(notice[0], ()):
+        for listener in subscribers.get(notice[0], ()):
             listener(notice[1])
 
     async def close(self) -> None:
@@ -100,6 +125,7 @@ class Store:
             outcomes, notices = batch.outcomes, batch.notices
         except Exception as failure:
             log.error("a commit failed", exc_info=failure)
+            self._write_failed = True
             outcomes, notices = [(None, failure)] * len(group), []
         for (_, future), (value, error) in zip(group, outcomes, strict=True):
             if future.cancelled():
@@ -109,7 +135,12 @@ class Store:
             else:
                 future.set_exception(error)
         for notice in dict.fromkeys(notices):
-            self.deliver(notice)
+            self._deliver(notice, self._subscribers)
+
+
+def _rewrite_head(db: Db) -> None:
+    for step in (1, -1):
+        db.run("UPDATE chain_head SET seq = seq + ?", step)
 
 
 def _log_failure(future: asyncio.Future[Any]) -> None:
@@ -117,9 +148,17 @@ def _log_failure(future: asyncio.Future[Any]) -> None:
         log.warning("a record was not written", extra={"error": repr(error)})
 
 
+def _driver(config: Config) -> Driver:
+    if config.database is None:
+        return SqliteDriver(config.data_dir / "broker.db")
+    with needs_extra("cluster", "`database`"):
+        from broker.store.postgres import PostgresDriver
+    return PostgresDriver(config.database.get_secret_value())
+
+
 async def open_store(config: Config) -> Store:
     config.data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    store = Store(SqliteDriver(config.data_dir / "broker.db"))
+    store = Store(_driver(config))
     try:
         await store.write(migrate)
     except Exception:

@@ -1,7 +1,7 @@
 """What a unit of work sees: one connection, and SQL that SQLite and PostgreSQL both run."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -16,8 +16,13 @@ Notice = tuple[str, str]
 
 class StoreUnavailable(BrokerError):
     def __init__(self, cause: Exception) -> None:
-        detail = f"The store is not available ({cause}). Check its disk or server, then try again."
+        # The cause may name hosts and users, so it is for the log and the operator's terminal.
+        detail = "The store is not available. Check its disk or server, then try again."
+        self.cause = cause
         super().__init__(503, "store_unavailable", detail, retry_after_s=1)
+
+    def __str__(self) -> str:
+        return f"{self.detail} ({self.cause})"
 
 
 @dataclass(slots=True)
@@ -29,8 +34,8 @@ class Batch:
 class Db(ABC):
     """Parameters are written `?`. Columns are read by name."""
 
-    outage: type[Exception]
-    """The driver's error for a database that cannot do its work. It fails the whole batch."""
+    outage: tuple[type[Exception], ...]
+    """The driver's errors for a database that cannot do its work. They fail the whole batch."""
 
     def __init__(self) -> None:
         self._deferred: list[tuple[Flush, Any]] = []
@@ -45,6 +50,14 @@ class Db(ABC):
 
     @abstractmethod
     def many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None: ...
+
+    @abstractmethod
+    def scan(self, sql: str, page: int) -> Iterator[list[Row]]:
+        """For a result too large for memory. It needs a transaction."""
+
+    def savepoint(self, sql: str) -> None:
+        """A driver may put this off until its next statement."""
+        self.run(sql)
 
     def one(self, sql: str, *params: Any) -> Row | None:
         rows = self.all(sql, *params)
@@ -74,17 +87,25 @@ class Db(ABC):
     def _apply_one(self, unit: Unit) -> tuple[Any, Exception | None]:
         deferred, notices = len(self._deferred), len(self._notices)
         outcome: tuple[Any, Exception | None]
-        self.run("SAVEPOINT unit")
+        self.savepoint("SAVEPOINT unit")
         try:
             outcome = unit(self), None
         except self.outage:
             raise
         except Exception as error:
-            self.run("ROLLBACK TO SAVEPOINT unit")
+            self.savepoint("ROLLBACK TO SAVEPOINT unit")
             del self._deferred[deferred:], self._notices[notices:]
             outcome = None, error
-        self.run("RELEASE SAVEPOINT unit")
+        self.savepoint("RELEASE SAVEPOINT unit")
         return outcome
+
+
+class Listener(Protocol):
+    def hear(self, notice: Notice) -> None:
+        """A notice from another node."""
+
+    def wake_all(self) -> None:
+        """Notices may have been missed."""
 
 
 class Driver(Protocol):
@@ -98,6 +119,9 @@ class Driver(Protocol):
 
     async def report(self, unit: Callable[[Db], T]) -> T:
         """Runs a long read on one snapshot, away from the event loop and from tasks."""
+
+    async def join(self, listener: Listener, *, alone: bool) -> None:
+        """Counts as a server until closed. Raises `SetupError` if this one or another has to be alone and is not."""
 
     async def close(self) -> None: ...
 

@@ -5,14 +5,16 @@ would queue for the interpreter lock after each one.
 """
 
 import asyncio
+import fcntl
 import sqlite3
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from broker.store.db import Batch, Db, Row, StoreUnavailable, T, Unit
+from broker.errors import SetupError
+from broker.store.db import Batch, Db, Listener, Row, StoreUnavailable, T, Unit
 
 BUSY_WAIT_S = 10
 BUSY_POLL_S = 0.005
@@ -20,7 +22,7 @@ WAL_BYTES = 32 * 2**20
 
 
 class SqliteDb(Db):
-    outage = sqlite3.OperationalError
+    outage = (sqlite3.OperationalError,)
 
     def __init__(self, path: Path, *pragmas: str) -> None:
         super().__init__()
@@ -40,6 +42,11 @@ class SqliteDb(Db):
     def many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
         self.connection.executemany(sql, rows)
 
+    def scan(self, sql: str, page: int) -> Iterator[list[Row]]:
+        cursor = self.connection.execute(sql)
+        while rows := cursor.fetchmany(page):
+            yield rows
+
     def close(self) -> None:
         self.connection.close()
 
@@ -51,6 +58,7 @@ class SqliteDriver:
             path,
             "journal_mode = WAL",
             "synchronous = FULL",
+            "secure_delete = ON",
             "temp_store = MEMORY",
             "cache_size = -16000",
             "wal_autocheckpoint = 4000",
@@ -60,6 +68,7 @@ class SqliteDriver:
         self._reader = SqliteDb(path, "query_only = ON")
         self._commits = ThreadPoolExecutor(1, "commit")
         self._reports = ThreadPoolExecutor(2, "report")
+        self._presence = ExitStack()
 
     async def commit(self, units: Sequence[Unit]) -> Batch:
         try:
@@ -97,11 +106,20 @@ class SqliteDriver:
             db.run("BEGIN")
             return _reading(db, unit)
 
+    async def join(self, listener: Listener, *, alone: bool) -> None:
+        lock = self._presence.enter_context(self._path.with_name("server.lock").open("w"))
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            folder = self._path.parent
+            raise SetupError(f"Another broker is serving {folder}. Stop it, or use another data_dir.") from None
+
     async def close(self) -> None:
         self._commits.shutdown()
         self._reports.shutdown(wait=False, cancel_futures=True)
         self._reader.close()
         self._writer.close()
+        self._presence.close()
 
 
 def _reading(db: Db, unit: Callable[[Db], T]) -> T:

@@ -1,0 +1,66 @@
+"""Settings for many machines, and for how long things are kept."""
+
+from typing import Annotated
+from urllib.parse import unquote, urlsplit
+
+from pydantic import AfterValidator, Field, SecretStr, field_validator
+
+from broker.config.base import Name, Secret, Section
+from broker.executor import ConfigPath
+from broker.redaction import protect
+
+Days = Annotated[float, Field(gt=0, le=10**5)]
+
+
+def _postgres_url(url: SecretStr) -> SecretStr:
+    if not url.get_secret_value().startswith(("postgresql://", "postgres://")):
+        raise ValueError("write it as postgresql://USER@HOST/NAME, or leave it out for SQLite")
+    if password := urlsplit(url.get_secret_value()).password:
+        protect(password)
+        protect(unquote(password))
+    return url
+
+
+DatabaseUrl = Annotated[SecretStr, AfterValidator(_postgres_url)]
+
+
+class StorageConfig(Section):
+    """What is left out comes from the standard AWS environment."""
+
+    url: str = Field(pattern="^s3://[^/]+")
+    endpoint: str | None = Field(default=None, pattern="^https?://")
+    region: str | None = None
+    access_key_id: str | None = None
+    secret_access_key: Secret | None = None
+
+
+class TemporalTls(Section):
+    ca: ConfigPath | None = None
+    certificate: ConfigPath | None = None
+    key: ConfigPath | None = None
+
+
+class ClusterConfig(Section):
+    temporal: str = Field(pattern=r"^[^/]+:\d+$")
+    namespace: str = "default"
+    api_key: Secret | None = None
+    tls: TemporalTls | None = None
+    name: Name = "broker"
+    """Keeps apart installations that share a Temporal namespace."""
+    storage: StorageConfig | None = None
+    """Without it, all nodes must share data_dir."""
+    node_url: str | None = Field(default=None, pattern="^https?://.*[^/]$")
+    """Where remote agents reach this very node, which alone knows the tokens of its tasks."""
+    heartbeat_timeout_s: float = Field(default=8, ge=1, le=3600)
+
+    @field_validator("storage", mode="before")
+    @classmethod
+    def _from_url(cls, storage: object) -> object:
+        return {"url": storage} if isinstance(storage, str) else storage
+
+
+class RetentionConfig(Section):
+    """Counted from a task's end. What has no period is kept."""
+
+    payload_days: Days | None = None
+    workspace_days: Days | None = None

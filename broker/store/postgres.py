@@ -1,0 +1,198 @@
+"""The PostgreSQL driver.
+
+Units run on threads. A batch holds one advisory lock, so writers on all nodes take turns as they do on SQLite. A batch
+whose connection is lost counts as failed, though it may have committed: its callers go on as after a crash.
+"""
+
+import asyncio
+import re
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import lru_cache
+from itertools import count
+from typing import Any
+
+import psycopg
+from psycopg.rows import dict_row
+from psycopg.types.numeric import Int8Dumper, IntLoader
+
+from broker.errors import BrokerError
+from broker.ids import new_id
+from broker.store import postgres_notices
+from broker.store.db import Batch, Db, Listener, Row, StoreUnavailable, T, Unit
+
+WRITE_LOCK = 0x62726F6B6572
+CONNECTING: dict[str, Any] = {
+    "autocommit": True,
+    "client_encoding": "UTF8",
+    "connect_timeout": 5,
+    "keepalives_idle": 5,
+    "keepalives_interval": 2,
+    "tcp_user_timeout": 10_000,
+    "fallback_application_name": "broker",
+}
+# The server ends the session of a node that freezes or vanishes while it holds the lock.
+WRITING = (
+    "SET idle_in_transaction_session_timeout = '5s'; SET tcp_user_timeout = '5s'; SET lock_timeout = '15s'; "
+    "SET default_transaction_isolation = 'read committed'; SET jit = off; "
+    "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
+)
+READING = "SET default_transaction_read_only = on; SET jit = off"
+OUTAGES = (psycopg.OperationalError, psycopg.InternalError)
+
+
+@lru_cache(1024)
+def _dialect(sql: str) -> str:
+    if sql.lstrip().startswith(("CREATE TABLE", "ALTER TABLE")):
+        # As in SQLite, text sorts by its bytes and every integer has 64 bits.
+        return re.sub(r"\bINTEGER\b", "BIGINT", re.sub(r"\bTEXT\b", 'TEXT COLLATE "C"', sql))
+    numbers = count(1)
+    return re.sub(r"'[^']*'|\?", lambda found: f"${next(numbers)}" if found[0] == "?" else found[0], sql)
+
+
+class _BoolAsInteger(Int8Dumper):
+    def dump(self, obj: Any) -> bytes:
+        return b"1" if obj else b"0"
+
+
+class PostgresDb(Db):
+    outage = OUTAGES
+
+    def __init__(self, url: str, settings: str) -> None:
+        super().__init__()
+        self.connection = psycopg.connect(url, row_factory=dict_row, prepare_threshold=1, **CONNECTING)
+        self.connection.prepared_max = 512
+        self.connection.adapters.register_dumper(int, Int8Dumper)
+        self.connection.adapters.register_dumper(bool, _BoolAsInteger)
+        self.connection.adapters.register_loader("numeric", IntLoader)
+        self._cursors: dict[str, psycopg.RawCursor[Any]] = {}
+        self._postponed: list[str] = []
+        self.script(settings)
+
+    def script(self, *statements: str) -> None:
+        """Sends statements without parameters in one round trip, after any that were postponed."""
+        text, self._postponed = "; ".join([*self._postponed, *statements]), []
+        result = self.connection.pgconn.exec_(text.encode())
+        if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
+            raise psycopg.OperationalError(result.get_error_message())
+
+    def savepoint(self, sql: str) -> None:
+        self._postponed.append(sql)
+
+    def run(self, sql: str, *params: Any) -> int:
+        return self._execute(sql, params).rowcount
+
+    def all(self, sql: str, *params: Any) -> list[Row]:
+        cursor = self._execute(sql, params)
+        return cursor.fetchall() if cursor.rownumber is not None else []
+
+    def many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        if len(rows := list(rows)) == 1:
+            self._execute(sql, rows[0])
+        elif rows:
+            self._cursor(sql).executemany(_dialect(sql), rows)
+
+    def scan(self, sql: str, page: int) -> Iterator[list[Row]]:
+        with self.connection.cursor(new_id("scan")) as cursor:
+            cursor.execute(sql)
+            while rows := cursor.fetchmany(page):
+                yield list(rows)
+
+    def _execute(self, sql: str, params: Sequence[Any]) -> psycopg.RawCursor[Any]:
+        try:
+            return self._cursor(sql).execute(_dialect(sql), params)
+        except psycopg.DataError:
+            if any(isinstance(value, str) and "\0" in value for value in params):
+                raise BrokerError(422, "invalid_request", "This text may not contain a NUL character.") from None
+            raise
+        except psycopg.errors.ProgramLimitExceeded:
+            raise BrokerError(422, "invalid_request", "A name is too long to be stored. Shorten it.") from None
+
+    def _cursor(self, sql: str) -> psycopg.RawCursor[Any]:
+        if self._postponed:
+            self.script()
+        # A cursor keeps what it has worked out about its last statement, so each statement has its own.
+        if sql not in self._cursors:
+            if len(self._cursors) >= 512:
+                self._cursors.clear()
+            self._cursors[sql] = psycopg.RawCursor(self.connection, row_factory=dict_row)
+        return self._cursors[sql]
+
+
+class _Pool:
+    """Threads with a connection each."""
+
+    def __init__(self, url: str, settings: str, size: int, name: str) -> None:
+        self._url, self._settings = url, settings
+        self._threads = ThreadPoolExecutor(size, name)
+        self._open: dict[int, PostgresDb] = {}
+
+    async def run(self, opening: str | None, work: Callable[[PostgresDb], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, opening, work)
+
+    def _run(self, opening: str | None, work: Callable[[PostgresDb], T]) -> T:
+        thread, repeatable = threading.get_ident(), True
+        was_open = thread in self._open
+        try:
+            db = self._open[thread] = self._open.get(thread) or PostgresDb(self._url, self._settings)
+            if opening:
+                db.script(opening)
+                repeatable = False
+            return work(db)
+        except Exception as error:
+            is_outage = isinstance(error, OUTAGES)
+            # Closing is the one sure way out of a transaction in any state.
+            if (is_outage or opening) and (used := self._open.pop(thread, None)):
+                was_open &= used.connection.broken
+                used.connection.close()
+            if not is_outage:
+                raise
+            # The server may have restarted since this connection was last used.
+            if was_open and repeatable:
+                return self._run(opening, work)
+            raise StoreUnavailable(error) from error
+
+    def close(self) -> None:
+        self._threads.shutdown(cancel_futures=True)
+        for db in self._open.values():
+            db.connection.close()
+
+
+class PostgresDriver:
+    def __init__(self, url: str) -> None:
+        self._url, self._node = url, new_id("node")
+        self._writer = _Pool(url, WRITING, 1, "commit")
+        self._readers = _Pool(url, READING, 4, "read")
+        self._reporters = _Pool(url, READING, 4, "report")
+        self._listening: asyncio.Task[None] | None = None
+
+    async def commit(self, units: Sequence[Unit]) -> Batch:
+        def apply(db: PostgresDb) -> Batch:
+            batch = db.apply(units)
+            db.script(*postgres_notices.statements(db.connection, self._node, batch.notices), "COMMIT")
+            return batch
+
+        return await self._writer.run(f"BEGIN; SELECT pg_advisory_xact_lock({WRITE_LOCK})", apply)
+
+    async def read(self, unit: Callable[[Db], T]) -> T:
+        return await self._readers.run(None, unit)
+
+    async def report(self, unit: Callable[[Db], T]) -> T:
+        def read(db: PostgresDb) -> T:
+            result = unit(db)
+            db.script("COMMIT")
+            return result
+
+        return await self._reporters.run("BEGIN ISOLATION LEVEL REPEATABLE READ", read)
+
+    async def join(self, listener: Listener, *, alone: bool) -> None:
+        line = postgres_notices.Line(self._url, CONNECTING, self._node, alone)
+        self._listening = asyncio.create_task(line.keep_listening(await line.connect(), listener))
+
+    async def close(self) -> None:
+        if self._listening:
+            self._listening.cancel()
+            await asyncio.wait([self._listening])
+        for pool in (self._writer, self._readers, self._reporters):
+            await asyncio.to_thread(pool.close)
