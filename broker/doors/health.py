@@ -12,7 +12,8 @@ def routes(services: Services) -> list[Route]:
         return JSONResponse({"status": "ok"})
 
     async def ready(request: Request) -> Response:
-        await services.store.read(lambda db: db.all("SELECT seq FROM chain_head"))
+        services.admission.intake.require_open()
+        await services.store.check()
         return JSONResponse({"status": "ready"})
 
     return [Route("/healthz", alive), Route("/readyz", ready)]

@@ -59,6 +59,9 @@ class Db(ABC):
         """A driver may put this off until its next statement."""
         self.run(sql)
 
+    def be_patient(self) -> None:  # noqa: B027
+        """Says that this unit may pause for long between statements, and is not to be taken for a frozen node."""
+
     def one(self, sql: str, *params: Any) -> Row | None:
         rows = self.all(sql, *params)
         return rows[0] if rows else None

@@ -80,6 +80,9 @@ class PostgresDb(Db):
     def savepoint(self, sql: str) -> None:
         self._postponed.append(sql)
 
+    def be_patient(self) -> None:
+        self.script("SET LOCAL idle_in_transaction_session_timeout = 0")
+
     def run(self, sql: str, *params: Any) -> int:
         return self._execute(sql, params).rowcount
 

@@ -5,6 +5,7 @@ import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
 from itertools import islice
+from typing import Protocol
 
 from broker.journal import tasks
 from broker.ledger import holds
@@ -17,6 +18,12 @@ log = logging.getLogger(__name__)
 FIRST_RETRY_S = 0.5
 LONGEST_RETRY_S = 30
 SORTED_AT_ONCE = 500
+
+
+class Dispatcher(Protocol):
+    async def start(self) -> None: ...
+    async def drain(self) -> None: ...
+    async def stop(self) -> None: ...
 
 
 class FairQueue:
@@ -57,6 +64,12 @@ class EmbeddedDispatcher:
         self._store.subscribe(tasks.QUEUED, self.dispatch)
         for task_id in await self._store.report(_unfinished):
             self.dispatch(task_id)
+
+    async def drain(self) -> None:
+        """Starts no more tasks, and returns once none is running."""
+        self._stopping = True
+        if self._running:
+            await asyncio.wait(self._running.values())
 
     async def stop(self) -> None:
         """Leaves running tasks as a crash would, for the next start to resume."""

@@ -3,12 +3,13 @@
 import asyncio
 import json
 import os
+import signal
 import socket
 import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Coroutine, Mapping
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -40,6 +41,7 @@ class LocalBroker:
         *,
         own_process: bool = False,
         env: Mapping[str, str] | None = None,
+        command: Sequence[str] = ("serve",),
     ) -> None:
         self.config_path = folder / "config" / "broker.yaml"
         self.policy_path = folder / "policies" / "policy.csv"
@@ -51,7 +53,7 @@ class LocalBroker:
         self.process: subprocess.Popen[bytes] | None = None
         self.services: Services
         """Only on a thread. Use it through `run`."""
-        self._own_process, self._env = own_process, env or {}
+        self._own_process, self._env, self._command = own_process, env or {}, command
         self._stop: Callable[[], None] | None = None
         self._keys: dict[str, str] = {}
         self._clients: dict[str, httpx2.Client] = {}
@@ -126,13 +128,14 @@ class LocalBroker:
         return stop
 
     def _start_process(self) -> Callable[[], None]:
-        command = [sys.executable, "-m", "broker", "serve", "--config", str(self.config_path), "--port", str(self.port)]
+        options = ["--config", str(self.config_path), "--port", str(self.port)]
+        command = [sys.executable, "-m", "broker", *self._command, *options]
         with self.log_path.open("ab") as log:
             already_logged = log.tell()
             self.process = process = subprocess.Popen(command, env={**os.environ, **self._env}, stdout=log, stderr=log)
 
         def stop() -> None:
-            process.terminate()
+            process.send_signal(signal.SIGINT)
             process.wait()
 
         deadline = time.monotonic() + START_TIMEOUT_S

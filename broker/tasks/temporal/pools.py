@@ -76,7 +76,7 @@ class Pools:
             task_queue=queue_of(self._cluster, name),
             workflows=[Stretch],
             activities=[self._stretch],
-            max_concurrent_activities=min(most, (executor and executor.max_concurrent) or most),
+            max_concurrent_activities=min(most, (executor and executor.max_running) or most),
             max_heartbeat_throttle_interval=timedelta(seconds=self._beat_s / 2),
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
             graceful_shutdown_timeout=timedelta(days=1),

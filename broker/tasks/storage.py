@@ -1,0 +1,112 @@
+"""Where workspaces are kept: in `data_dir`, or in a bucket from which they follow their tasks between nodes.
+
+A task's progress names its latest snapshot. That name is saved by the owner's next write, so files and journal agree,
+and a deposed owner's snapshots are never used.
+"""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import TypeVar
+
+from broker.config import Config
+from broker.errors import BrokerError, needs_extra
+from broker.executor import Json
+from broker.ids import new_id
+from broker.journal.tasks import Task
+from broker.sandbox.snapshots import Bucket, Snapshots
+from broker.sandbox.workspace import PathError, Workspace, remove_tree
+from broker.store import StoreUnavailable
+
+T = TypeVar("T")
+
+COPY_LIFETIME_S = 600
+
+
+class Storage:
+    def __init__(self, config: Config) -> None:
+        self.data_dir = config.data_dir
+        self.bucket: Bucket | None = None
+        self._held: set[str] = set()
+        if config.cluster and config.cluster.storage:
+            with needs_extra("cluster", "`cluster.storage`"):
+                from broker.store.bucket import S3Bucket
+            self.bucket = S3Bucket(config.cluster.storage)
+
+    @asynccontextmanager
+    async def holding(self, task: Task, workspace: Workspace) -> AsyncIterator[None]:
+        """Has the workspace on this node for a stretch of work. Raises `StoreUnavailable` and `BrokerError`."""
+        assert self.bucket
+        snapshots, saving = Snapshots(self.bucket, workspace), asyncio.Lock()
+
+        async def keep() -> None:
+            # Until then, the request is the durable copy.
+            if task.progress.touched_workspace or workspace.baseline.exists():
+                async with saving:
+                    task.progress.snapshot = await _on_thread(snapshots.save)
+
+        try:
+            await _on_thread(lambda: _start_afresh(workspace, snapshots, task.progress.snapshot))
+            self._held.add(task.id)
+            workspace.keep = keep
+            yield
+        finally:
+            self._held.discard(task.id)
+            await _on_thread(workspace.remove)
+
+    def readable(self, task_id: str, request: Json, snapshot: str) -> Workspace:
+        """Blocks. Unless the task is running here, a bucket's workspace is read from a copy."""
+        if self.bucket is None or task_id in self._held:
+            return Workspace(self.data_dir, task_id, request)
+        copy = self.data_dir / "copies" / task_id / (snapshot or "given")
+        if not copy.exists():
+            draft = Workspace(copy.with_name(new_id("new")), task_id, request)
+            draft.data_dir.mkdir(parents=True)
+            try:
+                _start_afresh(draft, Snapshots(self.bucket, draft), snapshot)
+                if not snapshot and not draft.source:
+                    draft.fill(draft.given_files)
+                draft.data_dir.rename(copy)
+            except OSError as error:
+                if not copy.exists():
+                    raise StoreUnavailable(error) from error
+            finally:
+                remove_tree(draft.data_dir)
+        copy.touch()
+        return Workspace(copy, task_id, request)
+
+    def remove(self, task_id: str) -> None:
+        """Blocks."""
+        Workspace(self.data_dir, task_id).remove()
+        remove_tree(self.data_dir / "copies" / task_id)
+        if self.bucket:
+            self.bucket.remove(task_id)
+
+    def drop_unused_copies(self) -> None:
+        """Blocks."""
+        for folder in self.data_dir.glob("copies/*"):
+            for path in (*folder.iterdir(), folder):
+                if path.stat().st_mtime < time.time() - COPY_LIFETIME_S and not (path is folder and any(path.iterdir())):
+                    remove_tree(path)
+
+
+def _start_afresh(workspace: Workspace, snapshots: Snapshots, name: str) -> None:
+    workspace.remove()
+    try:
+        if name:
+            snapshots.restore(name)
+    except FileNotFoundError:
+        detail = "The task's workspace is not in the bucket. Check cluster.storage and the bucket's lifecycle rules."
+        raise BrokerError(410, "workspace_removed", detail) from None
+
+
+async def _on_thread(work: Callable[[], T]) -> T:
+    """A thread cannot be cancelled, and the next stretch must not meet it in the same folders."""
+    thread = asyncio.ensure_future(asyncio.to_thread(work))
+    try:
+        return await asyncio.shield(thread)
+    except (OSError, PathError) as error:
+        raise StoreUnavailable(error) from error
+    finally:
+        await asyncio.wait([thread])
