@@ -1,9 +1,8 @@
 """Wires the broker together. No other module knows all the parts."""
 
 import asyncio
-import fcntl
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -17,7 +16,7 @@ from broker.config import Config, watch
 from broker.config.load import load_config
 from broker.doors import a2a, agent, health, llm, mcp, openai, rest
 from broker.doors.http import problem
-from broker.errors import BrokerError, SetupError
+from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
 from broker.identity import Caller
 from broker.ledger.queue import HoldQueue
@@ -42,14 +41,16 @@ from broker.services.policies import Policies
 from broker.services.replays import Replays
 from broker.services.tasks import Tasks
 from broker.shapes.playbooks import PlaybookView
-from broker.store import open_store
+from broker.store import Store, open_store
 from broker.tasks.admission import Admission
-from broker.tasks.dispatch import EmbeddedDispatcher
+from broker.tasks.dispatch import Dispatcher, EmbeddedDispatcher
+from broker.tasks.erasure import keep_pruning
 from broker.tasks.playbooks import load_playbooks
 from broker.tasks.reloading import Reloader
 from broker.tasks.run import Plant
 from broker.tasks.runner import Runner
 from broker.tasks.schedules import keep_ticking
+from broker.tasks.storage import Storage
 from broker.tasks.sweeper import keep_sweeping
 from broker.telemetry import traces
 from broker.tools.catalogue import Catalogue
@@ -97,13 +98,15 @@ def put_in_force(setup: Setup, services: Services) -> None:
 
 
 @asynccontextmanager
-async def running(setup: Setup) -> AsyncIterator[Services]:
-    """A broker that works on tasks for as long as the block lasts."""
+async def running(setup: Setup, executors: Collection[str] | None = None) -> AsyncIterator[Services]:
+    """A broker that works on tasks for as long as the block lasts. In a cluster, it may keep to some executors."""
     async with AsyncExitStack() as stack:
-        stack.enter_context(_sole_server(setup.config.data_dir))
         stack.enter_context(traces.exporting())
         store = await open_store(setup.config)
         stack.push_async_callback(store.close)
+        # Outside a cluster, a second server would take the first one's running tasks for those of a crashed one.
+        await store.join(alone=setup.config.cluster is None)
+        storage = Storage(setup.config)
         live = Live(setup.config, setup.policy)
         queue = HoldQueue(store)
         meter = Meter(store, queue, setup.models)
@@ -111,9 +114,12 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
         router = Router(store, meter, setup.executors)
         admission, catalogue = Admission(store, live, router), Catalogue()
         stack.push_async_callback(catalogue.close)
-        plant = Plant(store, meter, Gate(store, catalogue), admission, cache(lambda: agent.agent_door(services)))
+        plant = Plant(
+            store, meter, Gate(store, catalogue), admission, cache(lambda: agent.agent_door(services)), storage
+        )
         authority = Authority(store, live)
-        tasks = Tasks(store, live, authority)
+        tasks = Tasks(store, live, authority, storage)
+        dispatcher = _dispatcher(store, live, router, Runner(plant, live, router, queue), executors)
         services: Services = Services(
             store=store,
             live=live,
@@ -126,7 +132,8 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
             outcomes=Outcomes(store, live, router, admission, authority, tasks),
             replays=Replays(plant, live, router, tasks),
             notes=Notes(store, live, authority, tasks),
-            approvals=Approvals(store, live),
+            approvals=Approvals(store, live, storage),
+            dispatcher=dispatcher,
             keys=Keys(store, authority),
             policies=Policies(store, live, router, authority),
             notifications=Notifications(store, authority),
@@ -134,11 +141,11 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
         )
         put_in_force(setup, services)
 
-        dispatcher = EmbeddedDispatcher(store, live, Runner(plant, live, router, queue).work)
         stack.push_async_callback(dispatcher.stop)
         await dispatcher.start()
         for chore in (
             keep_sweeping(store, live),
+            keep_pruning(store, live, storage),
             keep_ticking(store, live, admission),
             Reloader(store, live, setup.path, setup.files, partial(_prepare_reload, setup, services)).keep_current(),
             Courier(store, live, partial(_describe_task, services)).keep_delivering(),
@@ -146,6 +153,14 @@ async def running(setup: Setup) -> AsyncIterator[Services]:
         ):
             stack.callback(asyncio.create_task(chore).cancel)
         yield services
+
+
+def _dispatcher(store: Store, live: Live, router: Router, runner: Runner, only: Collection[str] | None) -> Dispatcher:
+    if live.config.cluster is None:
+        return EmbeddedDispatcher(store, live, runner.work)
+    with needs_extra("cluster", "`cluster`"):
+        from broker.tasks.temporal import TemporalDispatcher
+    return TemporalDispatcher(store, live, router, runner.work, live.config.cluster, only)
 
 
 def _prepare_reload(first: Setup, services: Services) -> Callable[[], None]:
@@ -180,15 +195,3 @@ def _as_problem(request: Request, error: Exception) -> Response:
         response.headers.update(error.headers or {})
         return response
     return problem(BrokerError(500, "internal_error", "The broker failed. Its log has the details."))
-
-
-@contextmanager
-def _sole_server(data_dir: Path) -> Iterator[None]:
-    """A second server would take the first one's running tasks for those of a crashed one."""
-    data_dir.mkdir(mode=0o700, parents=True, exist_ok=True)
-    with open(data_dir / "server.lock", "w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise SetupError(f"Another broker is serving {data_dir}. Stop it, or use another data_dir.") from None
-        yield

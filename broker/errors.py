@@ -1,6 +1,7 @@
 """Refusals that reach a person. Each says what happened and what to do about it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from difflib import get_close_matches
 from typing import Any
 
@@ -21,6 +22,15 @@ class BrokerError(Exception):
 
 class SetupError(Exception):
     """A config file, policy file or installation that the broker will not run with."""
+
+
+@contextmanager
+def needs_extra(extra: str, feature: str) -> Iterator[None]:
+    """Around imports that only an extra installs."""
+    try:
+        yield
+    except ImportError as error:
+        raise SetupError(f"{feature} needs more ({error}). Run: pip install 'harness-broker[{extra}]'") from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,18 +1,21 @@
 """The server process."""
 
+import asyncio
 import gc
 import logging
 import resource
 import signal
 import socket
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
+from types import FrameType
 
 import uvicorn
 import uvloop
 
 from broker.app import Setup, running, web_app
-from broker.errors import SetupError
+from broker.errors import SetupError, suggest
 from broker.services import Services
 from broker.telemetry.logs import start_logging
 
@@ -25,19 +28,31 @@ BACKLOG = 4096
 DESCRIPTORS = 65_536
 
 
-def serve(config_path: Path, host: str, port: int, log_level: str) -> None:
+def serve(
+    config_path: Path,
+    host: str,
+    port: int,
+    log_level: str,
+    *,
+    executors: Collection[str] | None = None,
+    needs_cluster: bool = False,
+) -> None:
     start_logging(log_level)
     setup = Setup.load(config_path)
+    if needs_cluster and setup.config.cluster is None:
+        raise SetupError(f"Separate workers need `cluster` in {config_path}. On one machine, run `broker serve`.")
+    for name in set(executors or ()) - setup.executors.keys():
+        raise SetupError(f"--executors: {name!r} is not defined. {suggest(name, setup.executors)}")
     allow_many_connections()
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise SetupError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from None
-    uvloop.run(_serve(setup, listener))
+    uvloop.run(_serve(setup, listener, executors))
 
 
-async def _serve(setup: Setup, listener: socket.socket) -> None:
-    async with running(setup) as services:
+async def _serve(setup: Setup, listener: socket.socket, executors: Collection[str] | None) -> None:
+    async with running(setup, executors) as services:
         for executor in setup.executors.values():
             if executor.problem:
                 log.warning("executor unavailable", extra={"executor": executor.name, "reason": executor.problem})
@@ -45,12 +60,35 @@ async def _serve(setup: Setup, listener: socket.socket) -> None:
         gc.freeze()
         gc.set_threshold(20_000, 20, 100)
         server = http_server(services)
-        # uvicorn listens for signals only while it serves, and raises them again afterwards.
+        # uvicorn listens for signals only while it serves.
         for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, lambda *_: setattr(server, "should_exit", True))
+            signal.signal(number, server.handle_exit)
         host, port = listener.getsockname()[:2]
         log.info("serving", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
         await server.serve([listener])
+
+
+class _DrainingServer(uvicorn.Server):
+    """SIGTERM lets running tasks finish, and their callers hear of it. SIGINT, or a second signal, does not wait."""
+
+    def __init__(self, config: uvicorn.Config, services: Services) -> None:
+        super().__init__(config)
+        self._services, self._loop = services, asyncio.get_running_loop()
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        intake = self._services.admission.intake
+        if sig == signal.SIGTERM and not intake.draining:
+            intake.draining = True
+            self._draining = asyncio.run_coroutine_threadsafe(self._drain(), self._loop)
+        else:
+            self.should_exit = True
+
+    async def _drain(self) -> None:
+        log.info("draining")
+        with suppress(TimeoutError):
+            async with asyncio.timeout(self._services.live.config.drain_s):
+                await self._services.dispatcher.drain()
+        self.should_exit = True
 
 
 def http_server(services: Services) -> uvicorn.Server:
@@ -67,7 +105,7 @@ def http_server(services: Services) -> uvicorn.Server:
         timeout_keep_alive=KEEP_ALIVE_S,
         timeout_graceful_shutdown=SHUTDOWN_GRACE_S,
     )
-    return uvicorn.Server(config)
+    return _DrainingServer(config, services)
 
 
 def allow_many_connections() -> None:

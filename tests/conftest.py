@@ -1,10 +1,53 @@
+import os
 from contextlib import ExitStack
 from itertools import count
 
 import pytest
 
+from broker.ids import new_id
 from broker.testing import LocalBroker, ScriptedProvider
-from tests.support import OPEN_POLICY, PRICE
+from tests import servers
+from tests.support import OPEN_POLICY, PRICE, need
+
+
+def _running(kind):
+    need(kind.problem())
+    with kind() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def postgres():
+    yield from _running(servers.Postgres)
+
+
+@pytest.fixture(scope="session")
+def temporal():
+    yield from _running(servers.Temporal)
+
+
+@pytest.fixture(scope="session")
+def s3():
+    yield from _running(servers.S3)
+
+
+@pytest.fixture
+def backend(request):
+    """Makes the config sections for a new store. BROKER_TEST_BACKEND is sqlite, postgresql or cluster."""
+    chosen = os.getenv("BROKER_TEST_BACKEND") or "sqlite"
+
+    def sections(kind=chosen):
+        if kind == "sqlite":
+            return {}
+        database = {"database": request.getfixturevalue("postgres").new_database()}
+        if kind == "postgresql":
+            return database
+        assert kind == "cluster", f"BROKER_TEST_BACKEND cannot be {kind}"
+        temporal, s3 = map(request.getfixturevalue, ("temporal", "s3"))
+        cluster = {"temporal": temporal.address, "name": new_id("test"), "storage": s3.config()}
+        return database | {"cluster": cluster | {"heartbeat_timeout_s": 3}}
+
+    return sections
 
 
 @pytest.fixture
@@ -14,19 +57,31 @@ def provider():
 
 
 @pytest.fixture
-def start(tmp_path, provider):
+def start(tmp_path, provider, backend):
     """Starts a broker. `rules` go after the open policy, and keyword arguments replace sections of the config."""
     with ExitStack() as stack:
         numbers = count()
 
-        def start(rules="", *, api="openai-chat", policy=OPEN_POLICY, own_process=False, env=None, **sections):
+        def start(
+            rules="",
+            *,
+            api="openai-chat",
+            policy=OPEN_POLICY,
+            own_process=False,
+            env=None,
+            command=("serve",),
+            **sections,
+        ):
             config = {
                 "providers": {"scripted": provider.config(api)},
                 "models": {"fast": {"provider": "scripted", "name": "scripted-1", "price": PRICE}},
                 "executors": {"loop": {"adapter": "loop", "model": "fast"}},
             } | sections
+            config |= {} if "database" in config else backend()
             folder = tmp_path / f"broker{next(numbers)}"
-            return stack.enter_context(LocalBroker(folder, config, policy + rules, own_process=own_process, env=env))
+            return stack.enter_context(
+                LocalBroker(folder, config, policy + rules, own_process=own_process, env=env, command=command)
+            )
 
         yield start
 

@@ -45,6 +45,8 @@ ACCESS = {
     "GET /v1/tasks/{id}/changes": Access(OWNER),
     "GET /v1/tasks/{id}/patch": Access(OWNER),
     "POST /v1/tasks/{id}/cancel": Access(OWNER),
+    "POST /v1/tasks/{id}/resume": Access(ADMIN, answers=409),
+    "POST /v1/erasures": Access(ADMIN, {"labels": {"customer": "none"}}),
     "POST /v1/tasks/{id}/messages": Access(OWNER, {"text": "x"}),
     "GET /v1/tasks/{id}/todos": Access(OWNER),
     "PUT /v1/tasks/{id}/todos": Access(OWNER, {"todos": []}),

@@ -144,7 +144,9 @@ class S3(Server):
     def probe(self):
         socket.create_connection(("127.0.0.1", self.port)).close()
         # A folder under /buckets is a bucket.
-        request = urllib.request.Request(f"http://127.0.0.1:{self.other_ports[4]}/buckets/broker/made", b"x", method="PUT")
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{self.other_ports[4]}/buckets/broker/made", b"x", method="PUT"
+        )
         urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=20).close()
 
     def config(self):

@@ -1,5 +1,6 @@
 """After `kill -9`."""
 
+import json
 import threading
 from collections import Counter
 
@@ -74,6 +75,9 @@ def test_a_remote_agent_ends_as_interrupted_and_is_still_charged(start):
 
 
 def test_a_second_server_on_the_same_data_is_refused(broker, tmp_path):
-    second = LocalBroker(tmp_path / "second", {"data_dir": str(broker.services.live.config.data_dir)}, OPEN_POLICY)
+    first = json.loads(broker.config_path.read_text())
+    second = LocalBroker(
+        tmp_path / "second", first | {"data_dir": str(broker.services.live.config.data_dir)}, OPEN_POLICY
+    )
     with pytest.raises(SetupError, match="Another broker"):
         second.start()

@@ -14,8 +14,13 @@ from broker.store import open_store
 
 
 @pytest.fixture
-async def store(tmp_path):
-    store = await open_store(Config(data_dir=tmp_path))
+def config(tmp_path, backend):
+    return Config(data_dir=tmp_path, **backend())
+
+
+@pytest.fixture
+async def store(config):
+    store = await open_store(config)
     yield store
     await store.close()
 
@@ -43,10 +48,10 @@ async def test_a_failing_unit_is_undone_alone_with_all_that_it_deferred(store):
     assert (flushed, heard) == ([["a", "c"]], ["a", "c"])
 
 
-async def test_a_database_from_a_newer_release_is_refused(store, tmp_path):
+async def test_a_database_from_a_newer_release_is_refused(store, config):
     await store.write(lambda db: db.run("INSERT INTO migrations (name, at_ms) VALUES ('999_later', 0)"))
     with pytest.raises(SetupError, match="newer release"):
-        await open_store(Config(data_dir=tmp_path))
+        await open_store(config)
 
 
 def journal(requests):

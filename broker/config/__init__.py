@@ -12,6 +12,7 @@ from broker.config.limits import Limits, MaxLimits, SandboxConfig
 from broker.config.models import ModelConfig, ProviderConfig
 from broker.config.notifications import TargetConfig
 from broker.config.oidc import OidcConfig
+from broker.config.operations import ClusterConfig, DatabaseUrl, RetentionConfig
 from broker.config.rates import RateLimitConfig
 from broker.config.routes import ChecksConfig, ExecutorConfig, RouteConfig
 from broker.config.schedules import ScheduleConfig
@@ -27,6 +28,10 @@ class Config(Section):
     policies: ConfigPath = Path("../policies")
     public_url: str | None = Field(default=None, pattern="^https?://.*[^/]$")
     """Where other machines reach this broker, with no closing slash."""
+
+    database: DatabaseUrl | None = None
+    cluster: ClusterConfig | None = None
+    retention: RetentionConfig = RetentionConfig()
 
     providers: dict[Name, ProviderConfig] = Field(default_factory=dict)
     models: dict[Name, ModelConfig] = Field(default_factory=dict)
@@ -54,6 +59,9 @@ class Config(Section):
     limits: Limits = Limits()
     max_limits: MaxLimits = MaxLimits()
     max_running_tasks: PositiveInt = 4096
+    max_queued_tasks: PositiveInt = 100_000
+    drain_s: float = Field(default=20, ge=0, le=86_400)
+    """How long running tasks get to finish after SIGTERM."""
     max_wait_s: float = Field(default=7 * 86_400, gt=0, le=10**9)
     """How long a task may wait for an approval, an answer or money."""
     approval_grace_s: float = Field(default=10, ge=0)
@@ -69,9 +77,16 @@ class Config(Section):
         """Where the file is. Its paths are relative to this."""
         return self._folder
 
+    @property
+    def url_for_agents(self) -> str | None:
+        """A task's token is known only to the node that runs it."""
+        return self.cluster.node_url if self.cluster else self.public_url
+
     @model_validator(mode="after")
     def _check_references(self, info: ValidationInfo) -> Self:
         self._folder = (info.context or {}).get("folder", Path.cwd())
+        if self.cluster and not self.database:
+            raise ValueError("cluster: nodes share their state through PostgreSQL. Set `database` too.")
         for name, model in self.models.items():
             require(f"models.{name}.provider", model.provider, self.providers)
         if self.checks.grader:

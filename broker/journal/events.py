@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import orjson
 
 from broker import clock
+from broker.errors import BrokerError
 from broker.executor import Event, Json
 from broker.jsontext import dumps
 from broker.redaction import redact
@@ -23,6 +24,7 @@ class EventType(StrEnum):
     TASK_SPAWNED = "task.spawned"
     TASK_FEEDBACK = "task.feedback"
     TASK_ENDED = "task.ended"
+    TASK_ERASED = "task.erased"
     ATTEMPT_STARTED = "attempt.started"
     ATTEMPT_RESUMED = "attempt.resumed"
     ATTEMPT_CHECKPOINT = "attempt.checkpoint"
@@ -79,7 +81,9 @@ def latest(db: Db, task_id: str, after: int, type: str) -> Event | None:
 
 
 def data_at(db: Db, task_id: str, seq: int) -> Any:
-    [row] = db.all("SELECT data FROM events WHERE task_id = ? AND seq = ?", task_id, seq)
+    row = db.one("SELECT data FROM events WHERE task_id = ? AND seq = ?", task_id, seq)
+    if row is None:
+        raise BrokerError(410, "task_erased", f"The content of {task_id} has been erased. Only its ledger rows remain.")
     return orjson.loads(row["data"])
 
 

@@ -6,6 +6,7 @@ Whoever claims a task raises its epoch. Every write by an owner names that epoch
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import Any
 
 import orjson
@@ -31,6 +32,12 @@ WOKEN = "woken"
 """Something arrived for it while it was running."""
 
 TITLE_CHARS = 120
+
+
+class Erased(IntEnum):
+    NOTHING = 0
+    WORKSPACE = 1
+    ALL = 2
 
 
 class Deposed(BrokerError):
@@ -85,6 +92,8 @@ class Progress:
     charged: bool = False
     """This attempt's flat cost is paid."""
     touched_workspace: bool = False
+    snapshot: str = ""
+    """Of the workspace, where workspaces are kept in a bucket."""
     changed_outside: bool = False
     ran_processes: bool = False
     had_tool_errors: bool = False
@@ -160,6 +169,15 @@ def submitted(db: Db, task_id: str) -> Any:
     return events.data_at(db, task_id, 1)
 
 
+def workspace_source(db: Db, task_id: str) -> tuple[Json, str]:
+    """The request and the snapshot from which a task's workspace is read."""
+    request, [row] = submitted(db, task_id), db.all("SELECT erased, progress FROM tasks WHERE id = ?", task_id)
+    if row["erased"]:
+        detail = f"The workspace of {task_id} was removed after retention.workspace_days. Submit a new task."
+        raise BrokerError(410, "workspace_removed", detail)
+    return request, orjson.loads(row["progress"]).get("snapshot", "")
+
+
 def claim(db: Db, row: Row) -> Task:
     """Makes the caller the owner of a task whose row it has read in this unit."""
     db.run(
@@ -224,7 +242,7 @@ def wake(db: Db, task_id: str) -> None:
     """Has a task look again at what it waits for. A needless wake is harmless."""
     requeued = db.run(
         "UPDATE tasks SET status = 'queued', waiting_for = NULL, waiting_seq = NULL, expires_ms = NULL "
-        "WHERE id = ? AND status = 'waiting'",
+        "WHERE id = ? AND status = 'waiting' AND waiting_for <> 'operator'",
         task_id,
     )
     if not requeued:

@@ -6,7 +6,7 @@ import posixpath
 import shutil
 import stat
 import subprocess
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
@@ -143,6 +143,8 @@ class Workspace(Tree):
         self.source: Json = (request or {}).get("workspace") or {}
         self.read_only = Patterns(self.source.get("read_only", ()))
         self.hidden = Patterns(self.source.get("hidden", ()))
+        self.keep: Callable[[], Awaitable[None]] | None = None
+        """Set where workspaces move between nodes. Call it before a record that rests on the files."""
 
     @property
     def home(self) -> Path:

@@ -17,6 +17,7 @@ from broker.services.replays import Replays
 from broker.services.tasks import Tasks
 from broker.store import Store
 from broker.tasks.admission import Admission
+from broker.tasks.dispatch import Dispatcher
 from broker.tasks.run import Plant
 
 
@@ -38,3 +39,4 @@ class Services:
     outcomes: Outcomes
     replays: Replays
     notes: Notes
+    dispatcher: Dispatcher

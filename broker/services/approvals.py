@@ -15,11 +15,11 @@ from broker.live import Live
 from broker.policy import Actor, Decision, Facts, Policy
 from broker.policy.roles import TEAM
 from broker.redaction import redact
-from broker.sandbox.workspace import Workspace
 from broker.services import diffs
 from broker.shapes import Page, PageQuery
 from broker.shapes.approvals import ApprovalAnswer, ApprovalCount, ApprovalView
 from broker.store import Db, Row, Store
+from broker.tasks.storage import Storage
 
 SCANNED_AT_ONCE = 2000
 # A page of large calls ends early.
@@ -83,8 +83,8 @@ class Approver:
 
 
 class Approvals:
-    def __init__(self, store: Store, live: Live) -> None:
-        self._store, self._live = store, live
+    def __init__(self, store: Store, live: Live, storage: Storage) -> None:
+        self._store, self._live, self._storage = store, live, storage
 
     async def pending(self, caller: Caller, query: PageQuery) -> Page[ApprovalView]:
         """Those that the caller may decide, oldest first."""
@@ -129,7 +129,7 @@ class Approvals:
         status = "expired" if row["status"] == "pending" and row["expires_ms"] <= clock.now_ms() else row["status"]
         workspace = None
         if status == "pending" and tool == "write_file":
-            workspace = Workspace(self._live.config.data_dir, row["task_id"], tasks.submitted(db, row["task_id"]))
+            workspace = self._storage.readable(row["task_id"], *tasks.workspace_source(db, row["task_id"]))
         return ApprovalView(
             **{name: row[name] for name in ("id", "task_id", "title", "kind", "principal", "decided_by")},
             **{name: row[name] or None for name in ("on_behalf_of", "team", "reason")},

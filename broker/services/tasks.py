@@ -22,6 +22,7 @@ from broker.shapes import NumberedPageQuery, Page, PageQuery
 from broker.shapes.tasks import ENDED, AppliedLimits, EventView, FileView, TaskQuery, TaskView
 from broker.store import Db, Row, Store, Where
 from broker.tasks import endings
+from broker.tasks.storage import Storage
 
 # A notice can be lost, so a waiter also looks for itself now and then.
 RECHECK_S = 5.0
@@ -46,8 +47,8 @@ LEFT JOIN events ON events.task_id = tasks.id AND events.seq = COALESCE(tasks.re
 
 
 class Tasks:
-    def __init__(self, store: Store, live: Live, authority: Authority) -> None:
-        self._store, self._live, self._authority = store, live, authority
+    def __init__(self, store: Store, live: Live, authority: Authority, storage: Storage) -> None:
+        self._store, self._live, self._authority, self._storage = store, live, authority, storage
 
     async def get(self, caller: Caller, task_id: str, wait_s: float = 0) -> TaskView:
         """Waits, if asked, until the task has ended or is itself waiting."""
@@ -138,7 +139,8 @@ class Tasks:
 
     async def workspace(self, caller: Caller, task_id: str) -> Workspace:
         await self.readable(caller, task_id)
-        return Workspace(self._live.config.data_dir, task_id, await self._store.report(tasks.submitted, task_id))
+        source = await self._store.report(tasks.workspace_source, task_id)
+        return await asyncio.to_thread(self._storage.readable, task_id, *source)
 
     def _cancel(self, db: Db, caller: Caller, task_id: str) -> None:
         row = tasks.find(db, task_id)
@@ -196,6 +198,7 @@ def view(row: Row) -> TaskView:
         ),
         trace_id=terms["trace_id"],
         created_at=clock.to_iso(row["created_ms"]),
+        erased=row["erased"] == tasks.Erased.ALL,
         ended_at=row["ended_ms"] and clock.to_iso(row["ended_ms"]),
     )
 

@@ -91,7 +91,7 @@ class AppliedLimits(Outgoing):
 class TaskView(Outgoing):
     id: str
     status: Status
-    waiting_for: WaitingFor | None
+    waiting_for: WaitingFor | Literal["operator"] | None
     waiting: dict[str, Any] | None
     """What it waits for, such as the approval's id."""
     outcome: Outcome | None
@@ -128,6 +128,8 @@ class TaskView(Outgoing):
     trace_id: str
     created_at: str
     ended_at: str | None
+    erased: bool = False
+    """Its payloads and files are gone."""
 
 
 class EventView(Outgoing):

@@ -22,6 +22,7 @@ from broker.shapes.playbooks import PlaybookView
 from broker.shapes.tasks import TaskRequest
 from broker.store import Db, Store
 from broker.tasks import drafting, lineage, workspaces
+from broker.tasks.intake import Intake
 from broker.tasks.permissions import permissions
 from broker.telemetry import traces
 
@@ -48,6 +49,7 @@ class Plan:
 class Admission:
     def __init__(self, store: Store, live: Live, router: Router) -> None:
         self.playbooks: Mapping[str, PlaybookView] = {}
+        self.intake = Intake(live)
         self._store = store
         self._live = live
         self._router = router
@@ -109,6 +111,9 @@ class Admission:
         """Returns a refusal instead of raising it, so that its decisions stay on record."""
         if earlier := key.earlier_task(db):
             return earlier
+        # Children belong to work that has been accepted.
+        if parent is None:
+            self.intake.admit(db)
         plan.settle_route(db)
         task, candidates = plan.task, plan.candidates
         decisions = [*plan.submitting, *(decision for candidate in candidates for decision in candidate.decisions)]

@@ -25,6 +25,7 @@ from broker.tasks.checks import CannotCheck, Inspection
 from broker.tasks.endings import Ending
 from broker.tasks.run import Plant, TaskRun
 from broker.tasks.stops import stop_for
+from broker.tasks.storage import WorkspaceLost
 
 log = logging.getLogger(__name__)
 
@@ -63,11 +64,23 @@ class Attempt:
 
     async def run(self, brake: Brake) -> Ending | Parked | Repair:
         """Raises `StoreUnavailable`."""
+        if self.plant.storage.bucket is None:
+            return await self._run(brake)
+        async with AsyncExitStack() as stack:
+            try:
+                await stack.enter_async_context(self.plant.storage.holding(self.task, self.workspace))
+            except WorkspaceLost as lost:
+                return Ending(Failed(lost.detail))
+            return await self._run(brake)
+
+    async def _run(self, brake: Brake) -> Ending | Parked | Repair:
         progress = self.task.progress
         if progress.answer_seq:
             result: Result = Done(**await self._store.read(events.data_at, self.task.id, progress.answer_seq))
         else:
             result = await self._work(brake)
+            if self.workspace.keep:
+                await self.workspace.keep()
             if isinstance(result, Done) and self._checks:
                 # If the checks are interrupted, they are taken up again without the agent.
                 answer = events.new(EventType.ATTEMPT_ANSWERED, {"output": result.output, "detail": result.detail})
@@ -114,7 +127,7 @@ class Attempt:
                 with brake.paused(task.skip_time):
                     await slot.enter_async_context(slots)
             # Until something has changed the workspace, the request is its durable copy.
-            if executor.guarantees.workspace and not task.progress.touched_workspace:
+            if executor.guarantees.workspace and not (task.progress.touched_workspace and self.workspace.root.exists()):
                 await self._lay_out()
             run.task = await self._briefed(run)
             work = partial(executor.adapter.run, run)
@@ -132,7 +145,8 @@ class Attempt:
         elif workspace.baseline.exists():
             await asyncio.to_thread(baseline.reset, workspace)
         else:
-            earlier = Workspace(workspace.data_dir, follows, await self._store.report(tasks.submitted, follows))
+            source = await self._store.report(tasks.workspace_source, follows)
+            earlier = await asyncio.to_thread(self.plant.storage.readable, follows, *source)
             await asyncio.to_thread(baseline.continue_from, earlier, workspace)
 
     async def _briefed(self, run: TaskRun) -> TaskInfo:

@@ -1,11 +1,10 @@
 """Backing up, restoring and moving an installation. A backup is a folder with a SQLite file, whatever the database."""
 
-import asyncio
 import os
 import sqlite3
 import subprocess
 from collections.abc import AsyncIterator, Callable
-from contextlib import aclosing, asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
 from broker.config import Config

@@ -68,7 +68,7 @@ def follow(db: Db, task: Task, earlier_id: str, request: Json) -> None:
     own = request.get("workspace", {})
     if own.get("git") or own.get("archive"):
         raise BrokerError(422, "invalid_request", "A follow-up keeps its workspace. Leave out `git` and `archive`.")
-    source = tasks.submitted(db, earlier_id).get("workspace") or {}
+    source = tasks.workspace_source(db, earlier_id)[0].get("workspace") or {}
     if rules := {key: source[key] for key in ("environment", "read_only", "hidden") if key in source} | own:
         request["workspace"] = rules
     task.terms.teaches_routing = False
@@ -87,6 +87,8 @@ def gist(db: Db, task_id: str | None) -> str:
     """What was asked and answered in a task and those before it."""
     exchanges: list[str] = []
     while task_id and len(exchanges) < MAX_FOLLOWED_IN_GIST and (row := tasks.find(db, task_id)):
+        if row["erased"] == tasks.Erased.ALL:
+            break
         request, result = tasks.submitted(db, task_id), events.data_at(db, task_id, row["result_seq"])
         answer = result.get("output") or f"(It ended as {row['stop_reason']}. {result.get('error') or ''})"
         exchanges.append(f"Earlier, you were asked:\n{briefing.task_input(request)}\n\nThe answer was:\n{answer}")

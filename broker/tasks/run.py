@@ -49,6 +49,7 @@ from broker.tasks.admission import Admission
 from broker.tasks.brake import Brake
 from broker.tasks.live_text import LiveText
 from broker.tasks.stops import stop_for
+from broker.tasks.storage import Storage
 from broker.telemetry import traces
 from broker.tools.gate import ApprovalNeeded, Gate
 from broker.tools.tool import Bench
@@ -78,6 +79,7 @@ class Plant:
     admission: Admission
     agent_door: Callable[[], Door]
     """Serves the meter and the gate inside a sandbox."""
+    storage: Storage
     by_token: dict[str, "TaskRun"] = field(default_factory=dict)
 
     def run_for(self, token: str) -> "TaskRun | None":
@@ -120,7 +122,7 @@ class TaskRun:
     def access(self) -> Access:
         if self._access is None:
             self._access = Access(
-                f"http://127.0.0.1:{AGENT_PORT}", new_credential("hbt"), self.scope.live.config.public_url
+                f"http://127.0.0.1:{AGENT_PORT}", new_credential("hbt"), self.scope.live.config.url_for_agents
             )
             self._plant.by_token[digest(self._access.token)] = self
         return self._access
@@ -150,6 +152,7 @@ class TaskRun:
     async def serve_model(self, api: Api, request: Json, headers: Mapping[str, str], sink: Sink | None) -> Answer:
         """A call that the agent makes over HTTP with its task token. A model that is not ours means the executor's."""
         model = self._plant.meter.find(request.get("model"), self._record.progress.model)
+        await self._keep_session()
         call = asyncio.create_task(self._plant.meter.call(self.scope, model, api, request, headers=headers, sink=sink))
         self._calls.add(call)
         call.add_done_callback(self._calls.discard)
@@ -236,6 +239,7 @@ class TaskRun:
         return await self._store.report(events.of_types, self.task.id, self._record.progress.attempt_seq, types)
 
     async def checkpoint(self, state: Json) -> None:
+        await self._keep_session()
         await self._append(EventType.ATTEMPT_CHECKPOINT, state)
 
     async def last_event(self, type: str) -> Event | None:
@@ -327,6 +331,14 @@ class TaskRun:
                 # An approval that is used now would be spent on an agent that is being stopped.
                 if self._brake.result:
                     raise Stop(self._brake.result)
+
+    async def _keep_session(self) -> None:
+        if self._files.keep and self._record.progress.ran_processes:
+            try:
+                await self._files.keep()
+            except StoreUnavailable as outage:
+                self._note(outage)
+                raise
 
     async def _append(self, type: str, data: Json) -> None:
         with self._stopping():

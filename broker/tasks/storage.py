@@ -24,6 +24,12 @@ T = TypeVar("T")
 COPY_LIFETIME_S = 600
 
 
+class WorkspaceLost(BrokerError):
+    def __init__(self) -> None:
+        detail = "The task's workspace is not in the bucket. Check cluster.storage and the bucket's lifecycle rules."
+        super().__init__(410, "workspace_removed", detail)
+
+
 class Storage:
     def __init__(self, config: Config) -> None:
         self.data_dir = config.data_dir
@@ -36,7 +42,7 @@ class Storage:
 
     @asynccontextmanager
     async def holding(self, task: Task, workspace: Workspace) -> AsyncIterator[None]:
-        """Has the workspace on this node for a stretch of work. Raises `StoreUnavailable` and `BrokerError`."""
+        """Has the workspace on this node for a stretch of work. Raises `StoreUnavailable` and `WorkspaceLost`."""
         assert self.bucket
         snapshots, saving = Snapshots(self.bucket, workspace), asyncio.Lock()
 
@@ -87,7 +93,9 @@ class Storage:
         """Blocks."""
         for folder in self.data_dir.glob("copies/*"):
             for path in (*folder.iterdir(), folder):
-                if path.stat().st_mtime < time.time() - COPY_LIFETIME_S and not (path is folder and any(path.iterdir())):
+                if path.stat().st_mtime < time.time() - COPY_LIFETIME_S and not (
+                    path is folder and any(path.iterdir())
+                ):
                     remove_tree(path)
 
 
@@ -97,8 +105,7 @@ def _start_afresh(workspace: Workspace, snapshots: Snapshots, name: str) -> None
         if name:
             snapshots.restore(name)
     except FileNotFoundError:
-        detail = "The task's workspace is not in the bucket. Check cluster.storage and the bucket's lifecycle rules."
-        raise BrokerError(410, "workspace_removed", detail) from None
+        raise WorkspaceLost from None
 
 
 async def _on_thread(work: Callable[[], T]) -> T:

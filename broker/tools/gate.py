@@ -114,6 +114,8 @@ class Gate:
             traces.capture(span, "gen_ai.tool.call.result", result.text)
             stack.close()
         if task := bench.scope.task:
+            if bench.workspace.keep:
+                await bench.workspace.keep()
             await self._store.write(tasks.record, task, _finished(bench, call_id, result))
 
     async def _examine(self, bench: Bench, call_id: str, name: str, args: Json, *, is_native: bool) -> Passage:

@@ -45,11 +45,12 @@ def serve(
     host: str = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free one.")] = 8080,
     log_level: Literal["debug", "info", "warning", "error"] = "info",
+    work: Annotated[bool, typer.Option(help="In a cluster, --no-work leaves tasks to `broker worker`.")] = True,
 ) -> None:
     """Serve the API and work on tasks."""
     from broker import server
 
-    server.serve(config, host, port, log_level)
+    server.serve(config, host, port, log_level, executors=None if work else (), needs_cluster=not work)
 
 
 @app.command()
