@@ -1,8 +1,8 @@
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Literal, Self
 
 from pydantic import Field, StringConstraints, model_validator
 
-from broker.shapes import Incoming, Outgoing
+from broker.shapes import Incoming, JsonObject, Outgoing
 
 MAX_CHECKS = 20
 MAX_REPAIRS = 5
@@ -25,7 +25,7 @@ class Check(Incoming):
     """Files, folders or globs in which nothing may be added, changed or deleted."""
     contains: str | None = Field(default=None, min_length=1, max_length=10_000)
     """Text that the output must have."""
-    json_schema: dict[str, Any] | None = None
+    json_schema: JsonObject | None = None
     """The output must be JSON that fits it, and is returned parsed too."""
     rubric: str | None = Field(default=None, min_length=1, max_length=20_000)
     """A model judges the output by it, at the task's cost."""

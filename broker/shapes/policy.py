@@ -3,7 +3,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
-from broker.shapes import Incoming, NumberedPageQuery, Outgoing, ShortText
+from broker.shapes import Incoming, JsonObject, NumberedPageQuery, Outgoing, ShortText
 
 Effect = Literal["allow", "deny", "ask"]
 Action = Literal["submit", "run", "delegate", "call", "connect", "approve", "read", "impersonate", "admin"]
@@ -28,7 +28,7 @@ class Question(Incoming):
     groups: list[ShortText] = Field(default_factory=list, max_length=100)
     """Roles that an OIDC token would bring."""
     on_behalf_of: ShortText | None = None
-    context: dict[str, Any] = Field(default_factory=dict)
+    context: JsonObject = Field(default_factory=dict)
     """What conditions see, laid over what the config says: such as {"args": {"amount": 500}}."""
 
 
