@@ -262,3 +262,10 @@ def test_a_task_token_counts_tokens_and_speaks_gemini(start, provider):
     assert "input_tokens" in task["output"]
     assert "STOP" in task["output"]
     assert (provider.counted[0]["model"], Decimal(task["cost_usd"])) == ("scripted-1", billed(provider))
+
+
+def test_calls_go_through_the_environments_proxy(start, provider):
+    behind = {"api": "openai-chat", "base_url": "http://models.invalid/v1"}
+    broker = start(own_process=True, env={"http_proxy": provider.url, "no_proxy": ""}, providers={"scripted": behind})
+    assert submit(broker)["output"] == "Done."
+    assert provider.asked[0].headers["host"] == "models.invalid"

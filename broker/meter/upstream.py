@@ -7,6 +7,9 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
+from functools import lru_cache
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import orjson
@@ -22,6 +25,12 @@ Sink = Callable[[bytes], Awaitable[None]]
 
 CONNECT_TIMEOUT_S = 10
 MAX_REPLY_BYTES = 64 * 2**20
+NEVER_SENT = (
+    aiohttp.ClientConnectorError,
+    aiohttp.ClientHttpProxyError,
+    aiohttp.ConnectionTimeoutError,
+    aiohttp.InvalidURL,
+)
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 """What reading a reply of the wrong shape raises."""
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
@@ -87,12 +96,17 @@ class Upstream:
         self, provider: str, timeout_s: float, call: Outgoing, exchange: Exchange, sink: Sink | None
     ) -> None:
         data = encode(call.body)
+        headers = {"Content-Type": "application/json", **call.headers}
+        if exchange.assembler and call.url.startswith("http:"):
+            # llama.cpp drops a connection after a stream, and a call lost on it would be charged as an estimate.
+            headers["Connection"] = "close"
         exchange.may_be_billed, exchange.sent_at = True, time.monotonic()
         try:
             async with self._session.post(
                 call.url,
                 data=data,
-                headers={"Content-Type": "application/json", **call.headers},
+                headers=headers,
+                proxy=_proxy_for(call.url),
                 timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=CONNECT_TIMEOUT_S),
                 allow_redirects=False,
             ) as response:
@@ -106,7 +120,7 @@ class Upstream:
                     exchange.unsent = await _whole(response)
                     exchange.body = dict(orjson.loads(exchange.unsent))
                 exchange.complete = True
-        except (aiohttp.ClientConnectorError, aiohttp.ConnectionTimeoutError, aiohttp.InvalidURL) as error:
+        except NEVER_SENT as error:
             exchange.may_be_billed = False
             detail = f"Provider {provider!r} cannot be reached ({error}). Check that it is up, and its base_url."
             raise BrokerError(502, "provider_unreachable", redact(detail)) from error
@@ -114,6 +128,14 @@ class Upstream:
             cause = f"no answer in {timeout_s:g} s" if isinstance(error, TimeoutError) else str(error)
             detail = f"The reply of provider {provider!r} was lost or unreadable ({cause})."
             raise BrokerError(502, "reply_lost", redact(detail)) from error
+
+
+@lru_cache(256)
+def _proxy_for(url: str) -> str | None:
+    """aiohttp's own look at the environment would cost a thread for every call."""
+    parts = urlsplit(url)
+    is_direct = parts.hostname in ("localhost", "127.0.0.1", "::1") or proxy_bypass(parts.netloc)
+    return None if is_direct else getproxies().get(parts.scheme)
 
 
 async def _whole(response: aiohttp.ClientResponse) -> bytes:

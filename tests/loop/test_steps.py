@@ -234,3 +234,11 @@ def test_memory_and_children_bring_no_data_that_the_executor_may_not_have(start,
     provider.script = model
     output = ended(broker, submit(broker, "Lead", executor="public"))["output"]
     assert ("owes" in output, "withheld" in output) == (False, True)
+
+
+def test_a_lost_reply_is_asked_for_once_more(start_each, provider):
+    replies = iter([says("lost", drop_after=0), says("ok")])
+    provider.script = lambda asked: next(replies, says("lost", drop_after=0))
+    broker = start_each()
+    assert submit(broker)["output"] == "ok"
+    assert (submit(broker)["stop_reason"], len(provider.asked)) == ("error", 4)

@@ -17,6 +17,7 @@ SYSTEM = (
 )
 ANSWER_AGAIN = "Your answer was cut off by the token limit. Give it again, whole, and shorter if you can."
 MOST_CUT_OFFS = 2
+MOST_LOST_REPLIES = 1
 # One step's results may fill this share of the context.
 RESULT_SHARE = 0.25
 
@@ -77,10 +78,14 @@ class Loop(Adapter):
         context.say(*await mail.collect())
         mail.mark_sent()
         options = self.parameters | ({"stream": True} if run.task.stream else {})
+        lost = 0
         while True:
             try:
                 return await run.model(context.request | options, api=api)
             except ModelError as error:
+                # The meter retries only what is free. A lost reply is charged, but long work should outlive one.
+                if error.code == "reply_lost" and (lost := lost + 1) <= MOST_LOST_REPLIES:
+                    continue
                 if not (is_overflow(error) and await context.recover_from_overflow()):
                     raise
 
