@@ -13,13 +13,15 @@ from broker.store.db import Db, Driver, Notice, Row, StoreUnavailable, T, Unit, 
 from broker.store.migrations import migrate
 from broker.store.sqlite import SqliteDriver
 
-__all__ = ["Db", "Row", "Signal", "Store", "StoreUnavailable", "Where", "marks", "open_store", "write_once"]
+__all__ = ["IN_DOUBT", "Db", "Row", "Signal", "Store", "StoreUnavailable", "Where", "marks", "open_store", "write_once"]
 
 P = ParamSpec("P")
 log = logging.getLogger(__name__)
 
 # Bounds how long one batch keeps the event loop.
 MAX_BATCH = 256
+IN_DOUBT = "in_doubt"
+"""The topic for a batch that failed. If only its answer was lost, so were its notices."""
 
 
 class Signal(asyncio.Event):
@@ -126,7 +128,7 @@ class Store:
         except Exception as failure:
             log.error("a commit failed", exc_info=failure)
             self._write_failed = True
-            outcomes, notices = [(None, failure)] * len(group), []
+            outcomes, notices = [(None, failure)] * len(group), [(IN_DOUBT, "")]
         for (_, future), (value, error) in zip(group, outcomes, strict=True):
             if future.cancelled():
                 continue

@@ -4,6 +4,7 @@ import asyncio
 import logging
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from itertools import islice
 from typing import Protocol
 
@@ -11,7 +12,7 @@ from broker.journal import tasks
 from broker.ledger import holds
 from broker.ledger.budgets import FOREVER_MS
 from broker.live import Live
-from broker.store import Db, Store, StoreUnavailable, marks
+from broker.store import IN_DOUBT, Db, Store, StoreUnavailable, marks
 
 log = logging.getLogger(__name__)
 
@@ -54,6 +55,7 @@ class EmbeddedDispatcher:
         """Queued, but not yet in a lane. A task's team is looked up only when it has to wait for a slot."""
         self._lanes = FairQueue()
         self._sorter: asyncio.Task[None] | None = None
+        self._searcher: asyncio.Task[None] | None = None
         self._running: dict[str, asyncio.Task[None]] = {}
         self._again: set[str] = set()
         self._stopping = False
@@ -62,6 +64,7 @@ class EmbeddedDispatcher:
         """This is the only server on its store, so whatever is unfinished was left by a dead one."""
         await self._store.write(holds.abandon, expired_by_ms=FOREVER_MS)
         self._store.subscribe(tasks.QUEUED, self.dispatch)
+        self._store.subscribe(IN_DOUBT, self._on_doubt)
         for task_id in await self._store.report(_unfinished):
             self.dispatch(task_id)
 
@@ -74,8 +77,8 @@ class EmbeddedDispatcher:
     async def stop(self) -> None:
         """Leaves running tasks as a crash would, for the next start to resume."""
         self._stopping = True
-        if self._sorter:
-            self._sorter.cancel()
+        for chore in filter(None, (self._sorter, self._searcher)):
+            chore.cancel()
         for running in self._running.values():
             running.cancel()
         await asyncio.gather(*self._running.values(), return_exceptions=True)
@@ -89,6 +92,19 @@ class EmbeddedDispatcher:
             self._queued.add(task_id)
             self._arrived[task_id] = None
             self._sorter = self._sorter or asyncio.create_task(self._sort_arrivals())
+
+    def _on_doubt(self, _: str) -> None:
+        if not self._stopping:
+            self._searcher = self._searcher or asyncio.create_task(self._find_unannounced())
+
+    async def _find_unannounced(self) -> None:
+        while self._searcher:
+            await asyncio.sleep(FIRST_RETRY_S)
+            with suppress(StoreUnavailable):
+                # As a write, it comes after the batch in doubt.
+                for task_id in await self._store.write(_unfinished):
+                    self.dispatch(task_id)
+                self._searcher = None
 
     def _fill_slots(self) -> None:
         while self._lanes and self._has_room():
