@@ -1,14 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+SERVERS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/harness-broker/servers
+ON_BOTH_DATABASES := $(patsubst %,tests/test_%.py,store books meter rest admission approvals rate_limits)
 
-.PHONY: demo test lint bench agents lock
+.PHONY: demo test lint bench agents lock servers
 
 demo: .venv/runtime
 	@$(BIN)/broker install claude-code >/dev/null || true
 	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
 
-test: lint agents tests/doors/node/node_modules tests/oidc/node_modules tests/node/node_modules
+test: lint agents servers tests/doors/node/node_modules tests/oidc/node_modules tests/node/node_modules
 	$(BIN)/pytest -n 2 $(ARGS)
+	BROKER_TEST_BACKEND=postgresql $(BIN)/pytest -n 2 $(ON_BOTH_DATABASES)
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -16,12 +19,17 @@ lint: .venv/development
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/development agents
+bench: .venv/development agents servers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Tests that need a missing program skip and say how to get it. With CI=true they fail.
 agents: .venv/development
 	$(BIN)/broker install || true
+
+servers: $(SERVERS)/bin/weed
+
+$(SERVERS)/bin/weed:
+	micromamba create -q -y -p $(SERVERS) -c conda-forge temporalio-cli seaweedfs || true
 
 %/node_modules: %/package-lock.json
 	cd $* && npm ci --silent --ignore-scripts || true

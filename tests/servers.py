@@ -137,7 +137,7 @@ class S3(Server):
         names += ["filer.port.grpc", "s3.port.grpc"]
         ports = [f"-{name}={port}" for name, port in zip(names, self.other_ports, strict=False)]
         quiet = ["-master.telemetry=false", "-s3.port.iceberg=0"]
-        small = ["-master.volumeSizeLimitMB=64", "-volume.max=64", "-master.raftHashicorp"]
+        small = ["-master.volumeSizeLimitMB=64", "-volume.max=64", "-master.peers=none"]
         place = ["-dir=.", "-ip=127.0.0.1", "-ip.bind=127.0.0.1", f"-s3.port={self.port}"]
         return ["server", "-s3", *place, *ports, *quiet, *small]
 

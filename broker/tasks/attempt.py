@@ -1,6 +1,7 @@
 """One stretch of one attempt: lay out the workspace, run the adapter, and check what it says is done."""
 
 import asyncio
+import errno
 import logging
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, field, replace
@@ -31,6 +32,7 @@ log = logging.getLogger(__name__)
 
 # Each check has a timeout of its own.
 CHECKS_TIMEOUT_S = 86_400
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 @dataclass(slots=True)
@@ -112,6 +114,8 @@ class Attempt:
         except StoreUnavailable:
             raise
         except Exception as error:
+            if isinstance(error, OSError) and error.errno in DISK_FULL:
+                raise StoreUnavailable(error) from error
             result = self._result_of(error)
         finally:
             self.capacity.wanted[name] -= 1

@@ -4,7 +4,7 @@ import asyncio
 import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
@@ -109,6 +109,7 @@ class TaskRun:
         self._access: Access | None = None
         self._results: dict[str, ToolResult | None] | None = None if task.resumed else {}
         self._calls: set[asyncio.Task[Any]] = set()
+        self._keeping: asyncio.Task[None] | None = None
         self._hook: Hook | None = None
         self._exit = self.bench.resources
         self._woken = self._exit.enter_context(plant.store.watch(tasks.WOKEN, record.id))
@@ -152,7 +153,8 @@ class TaskRun:
     async def serve_model(self, api: Api, request: Json, headers: Mapping[str, str], sink: Sink | None) -> Answer:
         """A call that the agent makes over HTTP with its task token. A model that is not ours means the executor's."""
         model = self._plant.meter.find(request.get("model"), self._record.progress.model)
-        await self._keep_session()
+        if self._files.keep and not self._keeping:
+            self._keeping = asyncio.create_task(self._keep_session_soon())
         call = asyncio.create_task(self._plant.meter.call(self.scope, model, api, request, headers=headers, sink=sink))
         self._calls.add(call)
         call.add_done_callback(self._calls.discard)
@@ -239,7 +241,8 @@ class TaskRun:
         return await self._store.report(events.of_types, self.task.id, self._record.progress.attempt_seq, types)
 
     async def checkpoint(self, state: Json) -> None:
-        await self._keep_session()
+        if self._record.progress.ran_processes:
+            await self._keep_files()
         await self._append(EventType.ATTEMPT_CHECKPOINT, state)
 
     async def last_event(self, type: str) -> Event | None:
@@ -294,6 +297,8 @@ class TaskRun:
         """Kills the task token, and sees that every call made with it is settled."""
         if self._access:
             del self._plant.by_token[digest(self._access.token)]
+        if self._keeping:
+            self._keeping.cancel()
         if self._calls and not isinstance(self._brake.result, Failed):
             await asyncio.wait(self._calls, timeout=CALL_GRACE_S)
         for call in self._calls:
@@ -332,13 +337,20 @@ class TaskRun:
                 if self._brake.result:
                     raise Stop(self._brake.result)
 
-    async def _keep_session(self) -> None:
-        if self._files.keep and self._record.progress.ran_processes:
-            try:
+    async def _keep_files(self) -> None:
+        if self._files.keep:
+            with self._stopping():
                 await self._files.keep()
-            except StoreUnavailable as outage:
-                self._note(outage)
-                raise
+
+    async def _keep_session_soon(self) -> None:
+        """An agent writes its session a moment after it has asked the model."""
+        await asyncio.sleep(FLUSH_S)
+        try:
+            with suppress(Stop), self._stopping():
+                await self._keep_files()
+                await self._store.write(tasks.record, self._record)
+        finally:
+            self._keeping = None
 
     async def _append(self, type: str, data: Json) -> None:
         with self._stopping():

@@ -4,10 +4,10 @@ import asyncio
 import json
 import threading
 
-
 import pytest
 
 from broker.errors import SetupError
+from broker.identity import Caller
 from broker.routing.executors import adapter_class
 from broker.testing import calls, fails, says
 from tests.support import (
@@ -110,6 +110,12 @@ def test_a_cli_agents_session_moves_with_its_task(start, provider, shared):
     task = submit(first, "Remember the heron.", wait=0)
     eventually(lambda: not turns)
     second = start(**options)
+
+    def session_is_kept():
+        home = second.run(second.services.tasks.workspace(Caller("app"), task["id"])).home
+        return any(b"tool_result" in path.read_bytes() for path in home.rglob("*.jsonl"))
+
+    eventually(session_is_kept)
     first.kill()
     assert ended(second, task)["output"] == "Done."
     assert "Remember the heron." in provider.asked[-1].prompt and provider.asked[-1].step

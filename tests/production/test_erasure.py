@@ -6,7 +6,7 @@ from broker.ledger.verify import verify
 from broker.store.copying import _tables
 from broker.tasks import erasure
 from broker.testing import calls, says
-from tests.support import ended, events_of, eventually, file_of, items, ledger, refresh, sql, submit
+from tests.support import ended, events_of, file_of, items, ledger, refresh, sql, submit
 
 RULES = "p, *, call, tool/write_file, ask, args.content.contains('owes')\n"
 
