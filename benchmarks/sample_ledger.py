@@ -1,16 +1,19 @@
-"""A year of a company's ledger, written by the broker's own code and cached, since it takes minutes."""
+"""A year of a company's ledger and tasks, written by the broker's own code and cached, since it takes minutes."""
 
 import hashlib
 import random
+import re
 from datetime import UTC, datetime
 from pathlib import Path
 
+from benchmarks import sample_tasks
 from benchmarks.stage import CACHE
 from broker import clock
 from broker.jsontext import dumps
 from broker.ledger import holds, rows
 from broker.ledger.budgets import task_account
 from broker.ledger.rows import LedgerRow
+from broker.store import marks
 from broker.store.migrations import SCHEMA, migrate
 from broker.store.sqlite import SqliteDb
 
@@ -18,29 +21,35 @@ ROWS = 5_000_000
 TASKS = ROWS // 4
 BATCH = 5000
 START_MS, END_MS = (clock.to_ms(datetime(year, 1, 1, tzinfo=UTC)) for year in (2026, 2027))
+HASTY = ("journal_mode = MEMORY", "synchronous = OFF", "cache_size = -200000")
 PRICES = {"input": "1.00", "cache_read": "0.10", "cache_write": "1.25", "cache_write_1h": "2.00", "output": "5.00"}
 
 
-def data_dir() -> Path:
-    """Tables that are added later are made when the broker starts, so only the ledger's own schema names the cache."""
-    version = hashlib.sha256((SCHEMA / "020_ledger.sql").read_bytes()).hexdigest()[:12]
-    folder = CACHE / f"ledger-{version}"
+def data_dir(tasks: int = TASKS) -> Path:
+    """Only a change to the ledger's own schema builds it all again."""
+    folder = CACHE / f"ledger-{_version('020_ledger')}{'' if tasks == TASKS else f'-{tasks}'}"
     if not (folder / "broker.db").exists():
         folder.mkdir(parents=True, exist_ok=True)
         (draft := folder / "draft.db").unlink(missing_ok=True)
-        _build(draft)
+        _build(draft, tasks)
         draft.rename(folder / "broker.db")
-    _renew_other_tables(folder / "broker.db")
+    stamp, version = folder / "tasks.version", _version(*sample_tasks.SCHEMAS)
+    _renew_other_tables(folder / "broker.db", keep_tasks=stamp.exists() and stamp.read_text() == version)
+    stamp.write_text(version)
     return folder
 
 
-def _build(path: Path) -> None:
-    db, chance = SqliteDb(path, "journal_mode = MEMORY", "synchronous = OFF", "cache_size = -200000"), random.Random(1)
+def _version(*schemas: str) -> str:
+    return hashlib.sha256(b"".join((SCHEMA / f"{name}.sql").read_bytes() for name in schemas)).hexdigest()[:12]
+
+
+def _build(path: Path, tasks: int) -> None:
+    db, chance = SqliteDb(path, *HASTY), random.Random(1)
     migrate(db)
-    for first in range(0, TASKS, BATCH):
+    for first in range(0, tasks, BATCH):
         db.run("BEGIN")
         [(_, error)] = db.apply(
-            [lambda db, first=first: [_task(db, n, chance) for n in range(first, first + BATCH)]]
+            [lambda db, first=first: [_task(db, n, tasks, chance) for n in range(first, first + BATCH)]]
         ).outcomes
         if error:
             raise error
@@ -48,25 +57,28 @@ def _build(path: Path) -> None:
     db.close()
 
 
-def _renew_other_tables(path: Path) -> None:
-    kept = ("chain_head", "ledger", "rollups", "audit", "balances", "budget_terms", "holds", "abandoned_holds")
-    db = SqliteDb(path)
+def _renew_other_tables(path: Path, keep_tasks: bool) -> None:
+    schemas = ("020_ledger", *(sample_tasks.SCHEMAS if keep_tasks else ()))
+    kept = re.findall(r"CREATE TABLE (\w+)", "".join((SCHEMA / f"{name}.sql").read_text() for name in schemas))
+    db = SqliteDb(path, *HASTY)
     teams = [(row["team"],) for row in db.all("SELECT DISTINCT team FROM rollups WHERE grain = 'month'")]
     for table in db.all("SELECT name FROM sqlite_master WHERE type = 'table'"):
-        if table["name"] not in (*kept, "stored_ids", "migrations") and not table["name"].startswith("sqlite_"):
+        if table["name"] not in (*kept, "migrations") and not table["name"].startswith("sqlite_"):
             db.run(f"DROP TABLE {table['name']}")
-    db.run("DELETE FROM migrations WHERE name <> '020_ledger'")
+    db.run(f"DELETE FROM migrations WHERE name NOT IN ({marks(schemas)})", *schemas)
     migrate(db)
     db.many("INSERT INTO teams (name) VALUES (?)", teams)
+    if not keep_tasks:
+        sample_tasks.fill(db)
     db.close()
 
 
-def _task(db: SqliteDb, number: int, chance: random.Random) -> None:
+def _task(db: SqliteDb, number: int, tasks: int, chance: random.Random) -> None:
     """200 principals in 20 teams, each with 3 kinds of task on 2 of 6 models. A third of tasks have a label."""
     person, kind = chance.randrange(200), chance.randrange(3)
     principal, team, model = f"person{person}", f"team{person % 20}", (person + chance.randrange(2)) % 6
     labels = {"project": f"project{person % 50}"} if chance.random() < 1 / 3 else {}
-    at_ms = START_MS + (END_MS - START_MS) * number // TASKS
+    at_ms = START_MS + (END_MS - START_MS) * number // tasks
     outcome = LedgerRow(
         *(at_ms, "outcome", "metered", principal, team, dumps(labels), f"{chance.getrandbits(128):032x}"),
         *(f"task_{number:026}", 1, f"kind{kind}", f"executor{kind}"),

@@ -1,0 +1,16 @@
+"""The web console: every `@page` in `pages`. Like a door, it calls the services and decides nothing."""
+
+from starlette.routing import Route
+
+from broker.console import assets
+from broker.console.pages import admin, approvals, new_task, outcomes, policy, sign_in, spend, task, tasks
+from broker.console.visit import Page, PageRoute
+from broker.services import Services
+
+# A fixed path comes before a pattern that would match it.
+_MODULES = (sign_in, spend, outcomes, tasks, new_task, task, approvals, admin, policy, assets)
+
+
+def routes(services: Services) -> list[Route]:
+    pages = [value for module in _MODULES for value in vars(module).values() if isinstance(value, Page)]
+    return [PageRoute(page, services) for page in pages]

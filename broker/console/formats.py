@@ -1,0 +1,104 @@
+"""Figures and text as people read them. Exports keep the exact values."""
+
+import json
+import re
+from datetime import datetime
+from decimal import ROUND_HALF_UP, Decimal
+from typing import Any
+
+from broker import clock
+
+MOST_CHARS = 200_000
+MOST_DIFF_LINES = 5000
+CENT, SMALLEST = Decimal("0.01"), Decimal("0.0001")
+_INVISIBLE = re.compile("[\u200b-\u200f\u202a-\u202e\u2060-\u2069\U000e0000-\U000e007f]")
+_UNITS = ((86_400, "d"), (3600, "h"), (60, "min"))
+
+
+def money(usd: str | Decimal | None) -> str:
+    """To the cent, but what one call costs keeps four places. Something never shows as nothing."""
+    if usd is None:
+        return "\N{EN DASH}"
+    size, sign = abs(amount := Decimal(usd)), "\N{MINUS SIGN}" if amount < 0 else ""
+    if 0 < size < SMALLEST:
+        return f"{sign}<${SMALLEST}"
+    step = SMALLEST if size < Decimal("0.1") and size % CENT else CENT
+    return f"{sign}${size.quantize(step, ROUND_HALF_UP):,}"
+
+
+def share(part: Any, whole: Any) -> float:
+    """In percent, from 0 to 100."""
+    return round(min(max(float(part) / float(whole) * 100, 0), 100), 2) if float(whole) else 0
+
+
+def percent(value: float) -> str:
+    return "<1%" if 0 < value < 1 else ">99%" if 99 < value < 100 else f"{value:.0f}%"
+
+
+def change(now: Decimal, before: Decimal) -> str:
+    if before <= 0:
+        return "new" if now else "\N{EN DASH}"
+    return f"{(now - before) / before:+,.0%}".replace("-", "\N{MINUS SIGN}")
+
+
+def compact(number: int) -> str:
+    sizes = ((10**9, "B"), (10**6, "M"), (10**4, "k"))
+    unit = next(((1000 if name == "k" else size, name) for size, name in sizes if number >= size), None)
+    return f"{number / unit[0]:.1f}{unit[1]}" if unit else f"{number:,}"
+
+
+def duration(seconds: float | None) -> str:
+    if seconds is None:
+        return "\N{EN DASH}"
+    return next((f"{seconds / size:.0f} {name}" for size, name in _UNITS if seconds >= size), f"{seconds:.2g} s")
+
+
+def since(later: str, earlier: str) -> str:
+    return duration((datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).total_seconds())
+
+
+def ago(moment: str) -> str:
+    at = datetime.fromisoformat(moment)
+    seconds = (clock.now_ms() - clock.to_ms(at)) / 1000
+    if abs(seconds) > 8 * 86_400:
+        return f"{at.day} {at:%b %Y}"
+    if abs(seconds) < 60:
+        return "just now" if seconds > -1 else "in a moment"
+    return f"{duration(seconds)} ago" if seconds > 0 else f"in {duration(-seconds)}"
+
+
+def words(name: str) -> str:
+    return name.replace("_", " ").replace(".", " ").capitalize()
+
+
+def as_json(value: Any, indent: int | None = 2) -> str:
+    return json.dumps(value, indent=indent, ensure_ascii=False)
+
+
+def unmasked(text: str) -> str:
+    """Spells out the characters that would hide or reorder what an approver reads."""
+    return _INVISIBLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def clipped(text: str, most: int = MOST_CHARS) -> str:
+    return text if len(text) <= most else f"{text[:most]}\n… and {len(text) - most:,} more characters"
+
+
+def diff_lines(diff: str) -> list[tuple[str, str]]:
+    """Each line with its kind. Inside a hunk, a line that starts with `+++` is an addition like any other."""
+    lines, in_hunk = [], False
+    for line in diff.removesuffix("\n").split("\n")[:MOST_DIFF_LINES]:
+        in_hunk = line.startswith("@@") or (in_hunk and not line.startswith("diff "))
+        kind = {"+": "added", "-": "removed", "@": "hunk"}.get(line[:1], "") if in_hunk else "header"
+        lines.append((kind, line))
+    left_out = diff.removesuffix("\n").count("\n") + 1 - len(lines)
+    return [*lines, ("hunk", f"… and {left_out:,} more lines")] if left_out else lines
+
+
+FILTERS: dict[str, Any] = {
+    show.__name__: show
+    for show in (
+        *(money, share, percent, change, compact, duration, since, ago),
+        *(words, as_json, unmasked, clipped, diff_lines),
+    )
+}

@@ -1,0 +1,186 @@
+"""Spend and budgets. They hold no prompts."""
+
+import asyncio
+import csv
+import io
+from collections import defaultdict
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from starlette.responses import Response, StreamingResponse
+
+from broker.console import charts
+from broker.console.formats import words
+from broker.console.periods import PRESETS, Period
+from broker.console.visit import Visit, page, redirect
+from broker.errors import BrokerError, suggest
+from broker.ledger.exports import as_text
+from broker.shapes.books import (
+    CostliestQuery,
+    ExportQuery,
+    LedgerQuery,
+    SpendQuery,
+    SpendReport,
+    SpendRow,
+    TopUpRequest,
+)
+
+DIMENSIONS = ("team", "cost_centre", "executor", "model", "kind", "principal", "label")
+FILTERS = (*DIMENSIONS, "basis")
+DRILL_ORDER = ("team", "executor", "model", "task")
+MOST_ROWS, MOST_TASKS = 200, 20
+
+
+@dataclass
+class Slice:
+    value: str
+    figures: SpendRow | None = None
+    cost: Decimal = Decimal()
+    before: Decimal = Decimal()
+
+
+class View:
+    """What the address asks for."""
+
+    def __init__(self, visit: Visit) -> None:
+        self.visit = visit
+        self.period = Period.asked(visit.filled("period", "first", "last", "tz"))
+        self.filters = {name: visit.query[name] for name in FILTERS if name in visit.query}
+        self.by = visit.query.get("by", "team")
+        self.label_keys: list[str] = []
+        if self.by not in (*DIMENSIONS, "task") and not self.by.startswith("label:"):
+            detail = f"by: spend is not shown by {self.by[:100]!r}. {suggest(self.by, DIMENSIONS)}"
+            raise BrokerError(422, "invalid_request", detail)
+
+    def selection(self, period: Period | None = None) -> dict[str, Any]:
+        return self.filters | (period or self.period).bounds() | {"tz": self.period.zone}
+
+    async def report(self, by: str, period: Period | None = None) -> SpendReport:
+        query = SpendQuery.model_validate(self.selection(period) | {"by": by})
+        return await self.visit.services.books.spend(self.visit.caller, query)
+
+    async def settle_label(self) -> None:
+        """A row can have many labels, so shares add up only within one key."""
+        if self.by.startswith("label"):
+            pairs = (pair for row in (await self.report("label")).items for pair in _value(row, "label").split(", "))
+            self.label_keys = list(dict.fromkeys(pair.partition("=")[0] for pair in pairs if "=" in pair))[:20]
+            if self.by == "label" and self.label_keys:
+                self.by = f"label:{self.label_keys[0]}"
+
+    async def slices(self) -> tuple[list[Slice], SpendRow, SpendRow]:
+        """With the total of this period and of the one before."""
+        by = "" if self.by == "task" else self.by
+        now, before = await asyncio.gather(self.report(by), self.report(by, self.period.before))
+        found = {_value(row, by): Slice(_value(row, by), row, Decimal(row.cost_usd)) for row in now.items}
+        for row in before.items:
+            found.setdefault(_value(row, by), Slice(_value(row, by))).before = Decimal(row.cost_usd)
+        return list(found.values()), now.total, before.total
+
+    async def costliest(self) -> list[Any]:
+        query = CostliestQuery.model_validate(self.selection() | {"limit": MOST_TASKS})
+        return (await self.visit.services.books.costliest(self.visit.caller, query)).items
+
+    def name(self, value: str) -> str:
+        return value or ("All spend" if self.by == "task" else f"No {words(self.by.split(':')[-1]).lower()}")
+
+    def drill(self, value: str) -> str:
+        narrower = {self.by: value}
+        if self.by.startswith("label"):
+            pairs = (self.filters.get("label"), f"{self.by[6:]}={value}" if self.by != "label" else None)
+            narrower = {"label": ",".join(filter(None, pairs))} if any(pairs) else {}
+        by = next(name for name in DRILL_ORDER if name not in self.filters | narrower)
+        return self.visit.link(**narrower, by=by)
+
+
+@page("GET /spend")
+async def show(visit: Visit) -> Response:
+    view = View(visit)
+    await view.settle_label()
+    is_tasks, grain = view.by == "task", view.period.grain
+    over_time, (slices, total, before) = await asyncio.gather(
+        view.report(grain if is_tasks else f"{grain},{view.by}"), view.slices()
+    )
+    return await visit.render(
+        "spend",
+        view=view,
+        presets=PRESETS,
+        dimensions=(*DIMENSIONS, "task"),
+        slices=slices[:MOST_ROWS],
+        left_out=slices[MOST_ROWS:],
+        total=total,
+        cost=Decimal(total.cost_usd),
+        before=Decimal(before.cost_usd),
+        chart=_chart(view, [part.value for part in slices if part.figures], over_time),
+        costliest=await view.costliest() if is_tasks else [],
+    )
+
+
+def _chart(view: View, largest_first: list[str], over_time: SpendReport) -> charts.Stacked:
+    colours = {value: index for index, value in enumerate(largest_first[: charts.COLOURS])}
+    series = [view.name(value) for value in colours] + ["Others"] * (len(largest_first) > len(colours))
+    amounts = defaultdict[tuple[str, int], Decimal](Decimal)
+    for row in over_time.items:
+        colour = colours.get(_value(row, view.by), charts.COLOURS)
+        amounts[_value(row, view.period.grain), colour] += Decimal(row.cost_usd)
+    labels = view.period.buckets()
+    return charts.stacked(series, {at: [amounts[at, n] for n in range(len(series))] for at in labels}, labels)
+
+
+def _value(row: SpendRow, dimension: str) -> str:
+    return str((row.model_extra or {}).get(dimension) or "")
+
+
+@page("GET /spend/table.csv")
+async def export_table(visit: Visit) -> Response:
+    view = View(visit)
+    await view.settle_label()
+    table = csv.writer(text := io.StringIO())
+    if view.by == "task":
+        table.writerow(["task_id", "at", "principal", "team", "kind", "charges", "cost_usd"])
+        for task in await view.costliest():
+            names = (task.task_id, task.at, task.principal, task.team or "", task.kind)
+            table.writerow([*map(as_text, names), task.charges, task.cost_usd])
+    else:
+        table.writerow([view.by, *SpendRow.model_fields, "previous_cost_usd"])
+        for part in (await view.slices())[0]:
+            figures = [getattr(part.figures, name, 0) for name in SpendRow.model_fields]
+            table.writerow([as_text(part.value), *figures, f"{part.before:f}"])
+    return Response("\ufeff" + text.getvalue(), headers=_download(view, "spend", "csv"), media_type="text/csv")
+
+
+@page("GET /spend/export")
+async def export_rows(visit: Visit) -> Response:
+    view = View(visit)
+    query = ExportQuery.model_validate(view.selection() | visit.filled("format", "delimiter"))
+    headers = _download(view, "focus" if query.format == "focus" else "ledger", query.format.replace("focus", "csv"))
+    rows = await visit.services.books.export(visit.caller, query)
+    return StreamingResponse(rows, headers=headers, media_type="application/octet-stream")
+
+
+def _download(view: View, name: str, suffix: str) -> dict[str, str]:
+    return {"Content-Disposition": f'attachment; filename="{name}-{view.period.first}-{view.period.last}.{suffix}"'}
+
+
+@page("GET /spend/tasks/{id}")
+async def show_charges(visit: Visit) -> Response:
+    query = LedgerQuery.model_validate(visit.filled("cursor") | {"task": visit["id"], "limit": 200})
+    return await visit.render("charges", rows=await visit.services.books.ledger(visit.caller, query))
+
+
+@page("GET /budgets")
+async def show_budgets(visit: Visit) -> Response:
+    budgets = (await visit.services.books.budgets.list(visit.caller)).items
+    wanted = visit.query.get("q", "").strip().lower()
+    found = [
+        budget for budget in budgets if wanted in f"{budget.name} {budget.subject} {budget.principal or ''}".lower()
+    ]
+    found.sort(key=lambda budget: -float(budget.spent_usd) / (float(budget.limit_usd) or 1e-9))
+    return await visit.render("budgets", budgets=found[:MOST_ROWS], count=len(found))
+
+
+@page("POST /budgets/{name}/top-ups")
+async def top_up(visit: Visit) -> Response:
+    request = TopUpRequest.model_validate(visit.filled("amount_usd", "principal", "reason"))
+    await visit.services.books.budgets.top_up(visit.caller, visit["name"], request)
+    return redirect("/budgets", done="topped-up")

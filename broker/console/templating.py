@@ -1,0 +1,26 @@
+"""Templates. Everything that they print is escaped, and none of them marks anything as safe."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+from jinja2 import Environment, FileSystemLoader, StrictUndefined
+
+from broker.console import assets, formats
+from broker.console.visit import address
+
+_ENVIRONMENT = Environment(
+    loader=FileSystemLoader(Path(__file__).with_name("templates")),
+    autoescape=True,
+    undefined=StrictUndefined,
+    auto_reload=False,
+    trim_blocks=True,
+    lstrip_blocks=True,
+)
+_ENVIRONMENT.filters.update(formats.FILTERS)
+_ENVIRONMENT.globals.update(asset=assets.address, address=address)
+
+
+async def render(template: str, context: dict[str, Any]) -> str:
+    """On a thread, so that a long page does not hold up tasks."""
+    return await asyncio.to_thread(lambda: _ENVIRONMENT.get_template(f"{template}.html").render(context))

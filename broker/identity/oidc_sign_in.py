@@ -1,0 +1,66 @@
+"""A browser's sign-in at an OpenID provider: the authorization code flow, with PKCE."""
+
+import base64
+import hashlib
+import logging
+from urllib.parse import quote
+
+import aiohttp
+from yarl import URL
+
+from broker.config.oidc import is_secure
+from broker.errors import BrokerError
+from broker.executor import Json
+from broker.identity import digest
+from broker.identity.oidc import TIMEOUT_S, OidcProvider
+
+log = logging.getLogger(__name__)
+
+
+class SignIn:
+    """One attempt. The browser keeps its random secret, from which the state, the nonce and the verifier all come."""
+
+    def __init__(self, provider: OidcProvider, secret: str, redirect_uri: str) -> None:
+        self._provider, self._config = provider, provider.config
+        self._client = {"client_id": str(self._config.client_id), "redirect_uri": redirect_uri}
+        self.state, self._nonce, self._verifier = (digest(f"{use}:{secret}") for use in ("state", "nonce", "verifier"))
+
+    async def address(self) -> str:
+        challenge = base64.urlsafe_b64encode(hashlib.sha256(self._verifier.encode()).digest()).rstrip(b"=").decode()
+        asked = {"response_type": "code", "scope": " ".join(self._config.scopes), "state": self.state}
+        proof = {"nonce": self._nonce, "code_challenge": challenge, "code_challenge_method": "S256"}
+        return str(URL(await self._endpoint("authorization_endpoint")).update_query(self._client | asked | proof))
+
+    async def claims(self, code: str) -> Json:
+        claims = await self._provider.verify(await self._id_token(code), self._config.client_id)
+        if claims.get("nonce") != self._nonce:
+            raise BrokerError(401, "unauthenticated", "The provider's answer is for another sign-in. Try again.")
+        return claims
+
+    async def _id_token(self, code: str) -> str:
+        form = self._client | {"grant_type": "authorization_code", "code": code, "code_verifier": self._verifier}
+        headers = {}
+        if secret := self._config.client_secret:
+            pair = ":".join(quote(part, safe="") for part in (form["client_id"], secret.get_secret_value()))
+            headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+        address = await self._endpoint("token_endpoint")
+        try:
+            async with (
+                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT_S)) as session,
+                session.post(address, data=form, headers=headers, allow_redirects=False) as reply,
+            ):
+                answer = await reply.json(content_type=None)
+            if "id_token" in answer:
+                return str(answer["id_token"])
+            cause = str(answer.get("error"))
+        except (aiohttp.ClientError, TimeoutError, ValueError, TypeError, AttributeError) as error:
+            cause = repr(error)
+        log.error("a sign-in failed at the identity provider", extra={"issuer": self._config.issuer, "error": cause})
+        detail = "The identity provider did not confirm the sign-in. Try again; the broker's log has the cause."
+        raise BrokerError(401, "unauthenticated", detail)
+
+    async def _endpoint(self, name: str) -> str:
+        address = str((await self._provider.discovery()).get(name))
+        if not is_secure(address):
+            raise BrokerError(503, "identity_provider_unavailable", f"The provider lists no https:// {name}.")
+        return address
