@@ -12,6 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
+from broker import console
 from broker.config import Config, watch
 from broker.config.load import load_config
 from broker.doors import a2a, agent, health, llm, mcp, openai, rest
@@ -39,6 +40,7 @@ from broker.services.notifications import Notifications
 from broker.services.outcomes import Outcomes
 from broker.services.policies import Policies
 from broker.services.replays import Replays
+from broker.services.sessions import Sessions
 from broker.services.tasks import Tasks
 from broker.shapes.playbooks import PlaybookView
 from broker.store import Store, open_store
@@ -135,6 +137,7 @@ async def running(setup: Setup, executors: Collection[str] | None = None) -> Asy
             approvals=Approvals(store, live, storage),
             dispatcher=dispatcher,
             keys=Keys(store, authority),
+            sessions=Sessions(store, authority),
             policies=Policies(store, live, router, authority),
             notifications=Notifications(store, authority),
             books=Books(store, live, authority),
@@ -182,6 +185,7 @@ def web_app(services: Services) -> Starlette:
         *a2a.routes(services),
         *agent.routes(services),
         *health.routes(services),
+        *console.routes(services),
     ]
     return Starlette(routes=routes, exception_handlers=dict.fromkeys((HTTPException, BrokerError, 500), _as_problem))
 

@@ -7,6 +7,7 @@ import pytest
 from starlette.routing import Mount
 
 from broker.app import web_app
+from broker.console.visit import PageRoute
 from broker.testing import calls, says
 from tests.agents import shell_agent
 from tests.route_access import ACCESS, EVERYONE, KEYS
@@ -24,7 +25,7 @@ def routes_of(routes, prefix=""):
     for route in routes:
         if isinstance(route, Mount) and route.routes:
             yield from routes_of(route.routes, prefix + route.path)
-        else:
+        elif not isinstance(route, PageRoute):  # Pages take a cookie, and test_console.py walks them.
             methods = set(getattr(route, "methods", None) or ("GET", "POST")) - {"HEAD"}
             yield from (f"{method} {prefix}{route.path}" for method in methods)
 

@@ -28,6 +28,8 @@ class Config(Section):
     policies: ConfigPath = Path("../policies")
     public_url: str | None = Field(default=None, pattern="^https?://.*[^/]$")
     """Where other machines reach this broker, with no closing slash."""
+    console_banner: str | None = None
+    """A line at the top of every page of the console, such as "Staging"."""
 
     database: DatabaseUrl | None = None
     cluster: ClusterConfig | None = None

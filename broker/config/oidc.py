@@ -5,7 +5,7 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from broker.config.base import Section
+from broker.config.base import Secret, Section
 
 
 def is_secure(url: str) -> bool:
@@ -30,3 +30,9 @@ class OidcConfig(Section):
     """A claim's name, or a path with dots such as realm_access.roles."""
     groups: dict[str, Several] = Field(default_factory=dict)
     """The roles that each of the provider's groups gives. Any other group gives nothing."""
+    client_id: str | None = None
+    """Turns on single sign-on to the console."""
+    client_secret: Secret | None = None
+    scopes: Several = Field(default=["openid", "email", "profile"])
+    session_s: int = Field(default=3600, gt=0, le=86_400)
+    """How long a console session keeps the groups that it signed in with."""

@@ -101,8 +101,11 @@ class Call:
     def record_intent(self, db: Db, cap: int) -> None:
         audit.record_decisions(db, self.scope.task_id, *self._clearance.decisions)
         if task := self.scope.task:
+            allowed = self._clearance.decisions[0]
             requested = {
                 "call_id": self.id,
+                "effect": allowed.effect,
+                "rule": str(allowed.rule),
                 "model": self.model.info.name,
                 "api": self.wire.api,
                 "purpose": self.purpose,

@@ -82,6 +82,8 @@ class Courier:
                 secret = target.secret.get_secret_value() if target.secret else None
             else:
                 return "The target is no longer in the config.", True
+            if message["topic"] == "approval.requested" and (public_url := self._live.config.public_url):
+                data["url"] = f"{public_url}/approvals/{data['approval_id']}"
             body = messages.body(format, message["topic"], message["created_ms"], data)
             headers = messages.headers(message["id"], secret, body)
             reply = await outbound.request(

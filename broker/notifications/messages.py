@@ -32,10 +32,8 @@ def headers(message_id: str, secret: str | None, content: bytes) -> dict[str, st
 def sentence(topic: str, data: Json) -> str:
     if topic == "approval.requested":
         wish = f"call {data['tool']}" if data["tool"] else f"start a task of kind {data['kind']}"
-        return (
-            f"{data['principal']} needs approval to {wish}, until {data['expires_at']}.\n"
-            f"See it with: broker approvals show {data['approval_id']}"
-        )
+        where = f"at {data['url']}" if "url" in data else f"with: broker approvals show {data['approval_id']}"
+        return f"{data['principal']} needs approval to {wish}, until {data['expires_at']}.\nSee it {where}"
     if topic == "budget.threshold":
         whose = f" for {data['member']}" if data["member"] else ""
         spent = f"${data['spent_usd']} of ${data['limit_usd']}"

@@ -14,6 +14,7 @@ from broker.services.notifications import Notifications
 from broker.services.outcomes import Outcomes
 from broker.services.policies import Policies
 from broker.services.replays import Replays
+from broker.services.sessions import Sessions
 from broker.services.tasks import Tasks
 from broker.store import Store
 from broker.tasks.admission import Admission
@@ -33,6 +34,7 @@ class Services:
     tasks: Tasks
     approvals: Approvals
     keys: Keys
+    sessions: Sessions
     policies: Policies
     notifications: Notifications
     books: Books

@@ -1,5 +1,6 @@
 """Who a credential belongs to, and what they may do outside a task."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from broker import clock
@@ -45,11 +46,14 @@ class Authority:
             await self.note_sign_in(caller := oidc.caller(claims), claims)
         else:
             caller = await self._key_holder(credential)
+        await self.count_request(caller)
+        return caller
+
+    async def count_request(self, caller: Caller) -> None:
         if self._live.config.rate_limits:
             scope = Scope(self._live, Actor(caller.principal, caller.groups))
             if allowances := scope.allowances("requests_per_minute"):
                 await self._store.write(rates.take, allowances)
-        return caller
 
     async def note_sign_in(self, caller: Caller, claims: Json) -> None:
         """Writes once for each token."""
@@ -96,11 +100,15 @@ class Authority:
 
     async def visible(self, caller: Caller, records: str) -> Where:
         """Narrows rows with a `principal` and a `team` to the caller's own, and those of teams that they may read."""
+        parts = await self.visible_parts(caller, records)
+        return Where().add(" OR ".join(sql for sql, _ in parts), *(value for _, values in parts for value in values))
+
+    async def visible_parts(self, caller: Caller, records: str) -> list[tuple[str, Sequence[str]]]:
+        """The same as conditions with their parameters, of which a row must meet one."""
         known = await self._store.read(teams.names)
         readable = [team for team in known if self.decide(caller, "read", f"{records}/{team}").allowed]
-        own = ("principal = ?", "on_behalf_of = ?") if records == "tasks" else ("principal = ?",)
         if readable and len(readable) == len(known):
             # A team that appears meanwhile must not slip in. The `||` keeps the planner off the index by team.
-            return Where().add(f"team || '' IN ({marks(readable)})", *readable)
-        of_teams = [f"team IN ({marks(readable)})"] if readable else []
-        return Where().add(" OR ".join([*own, *of_teams]), *[caller.principal] * len(own), *readable)
+            return [(f"team || '' IN ({marks(readable)})", readable)]
+        own = ("principal = ?", "on_behalf_of = ?") if records == "tasks" else ("principal = ?",)
+        return [*((sql, [caller.principal]) for sql in own), *(("team = ?", [team]) for team in readable)]

@@ -29,6 +29,8 @@ from broker.store import Db, Row, Store
 from broker.tasks import schedules
 from broker.tasks.admission import Admission
 
+TYPICAL_DAYS = 30
+
 
 class Outcomes:
     def __init__(
@@ -54,7 +56,9 @@ class Outcomes:
 
     async def preview(self, caller: Caller, request: TaskRequest) -> RoutePreview:
         task = await self._admission.preview(caller, request)
-        past = (await self.report(caller, OutcomeQuery(by="executor", kind=task.kind))).items
+        since = clock.to_datetime(clock.now_ms() - TYPICAL_DAYS * outcomes.DAY_MS).date()
+        recent = OutcomeQuery.model_validate({"by": "executor", "kind": task.kind, "from": since})
+        past = (await self.report(caller, recent)).items
         chosen = task.terms.executors[:1]
         typical = (row.mean_cost_usd for row in past if row.model_dump()["executor"] in chosen)
         return RoutePreview(

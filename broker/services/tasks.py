@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncGenerator
 from itertools import dropwhile, islice
 from typing import BinaryIO
 
@@ -11,7 +11,7 @@ import orjson
 from broker import clock
 from broker.errors import BrokerError
 from broker.identity import Caller
-from broker.journal import events, tasks
+from broker.journal import events, search, tasks
 from broker.journal.events import EventType
 from broker.ledger import audit
 from broker.live import Live
@@ -20,7 +20,7 @@ from broker.sandbox.workspace import PathError, Workspace
 from broker.services.authority import Authority
 from broker.shapes import NumberedPageQuery, Page, PageQuery
 from broker.shapes.tasks import ENDED, AppliedLimits, EventView, FileView, TaskQuery, TaskView
-from broker.store import Db, Row, Store, Where
+from broker.store import Db, Row, Store, marks
 from broker.tasks import endings
 from broker.tasks.storage import Storage
 
@@ -62,12 +62,7 @@ class Tasks:
                 await self._authority.confirm(caller)
 
     async def page(self, caller: Caller, query: TaskQuery) -> Page[TaskView]:
-        where = await self._authority.visible(caller, "tasks")
-        where.add("id < ?", query.cursor).add("status = ?", query.status).add("team = ?", query.team)
-        where.add("parent_id = ?", query.parent)
-        rows = await self._store.report(_newest, where, query.limit + 1)
-        items = [view(row) for row in rows[: query.limit]]
-        return Page(items=items, next=items[-1].id if len(rows) > query.limit else None)
+        return await self._store.report(_newest, await self._authority.visible_parts(caller, "tasks"), query)
 
     async def events(self, caller: Caller, task_id: str, query: NumberedPageQuery) -> Page[EventView]:
         after = min(query.cursor, (await self.readable(caller, task_id))["last_seq"])
@@ -75,7 +70,7 @@ class Tasks:
         items = [_event_view(row) for row in rows[: query.limit]]
         return Page(items=items, next=str(items[-1].seq) if len(rows) > query.limit else None)
 
-    async def follow(self, caller: Caller, task_id: str, after: int = 0) -> AsyncIterator[EventView]:
+    async def follow(self, caller: Caller, task_id: str, after: int = 0) -> AsyncGenerator[EventView, None]:
         """Every event after a number, as it happens, until the task has ended."""
         with self._store.watch(events.APPENDED, task_id) as appended:
             while True:
@@ -162,8 +157,10 @@ def _one(db: Db, task_id: str) -> Row | None:
     return db.one(f"{_VIEW} WHERE tasks.id = ?", task_id)
 
 
-def _newest(db: Db, where: Where, limit: int) -> list[Row]:
-    return db.all(f"{_VIEW} WHERE {where} ORDER BY tasks.id DESC LIMIT ?", *where.params, limit)
+def _newest(db: Db, visible: list[search.Condition], query: TaskQuery) -> Page[TaskView]:
+    ids, cursor = search.page(db, visible, query)
+    rows = db.all(f"{_VIEW} WHERE tasks.id IN ({marks(ids)}) ORDER BY tasks.id DESC", *ids) if ids else []
+    return Page(items=[view(row) for row in rows], next=cursor)
 
 
 def view(row: Row) -> TaskView:

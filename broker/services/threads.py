@@ -38,7 +38,7 @@ async def settled(services: Services, caller: Caller, task_id: str, wait_s: floa
 
 async def until_settled(services: Services, caller: Caller, task_id: str, after: int = 1) -> AsyncIterator[EventView]:
     """The events after the submission, until the task has ended or is held up."""
-    async with aclosing(services.tasks.follow(caller, task_id, after)) as following:  # type: ignore[type-var]
+    async with aclosing(services.tasks.follow(caller, task_id, after)) as following:
         async for event in following:
             yield event
             is_wait = event.type == EventType.TASK_WAITING and event.data["waiting_for"] != "tasks"

@@ -74,6 +74,14 @@ class WaitQuery(Incoming):
 
 class TaskQuery(PageQuery):
     status: Status | None = None
+    outcome: Outcome | None = None
+    q: ShortText | None = None
+    """Words that the title must have. A page reads 50,000 tasks at most, so a short one may still have a `next`."""
+    kind: ShortText | None = None
+    executor: ShortText | None = None
+    principal: ShortText | None = None
+    label: str | None = Field(default=None, max_length=400, pattern=r"^[\w.-]+=[^\x00-\x1f]*$")
+    """`KEY=VALUE`."""
     parent: ShortText | None = None
     team: ShortText | None = None
 

@@ -10,6 +10,7 @@ from broker.console import formats, timeline
 from broker.console.visit import Visit, page, redirect
 from broker.doors.rest.tasks import attachment
 from broker.errors import BrokerError
+from broker.executor import Json
 from broker.services import workspaces
 from broker.shapes import NumberedPageQuery, PageQuery
 from broker.shapes.outcomes import Feedback
@@ -44,11 +45,10 @@ async def show(visit: Visit) -> Response:
     task = await services.tasks.get(caller, task_id)
     skipped = max(min(last_seq, position.upto) - EVENTS_SHOWN, 0)
     events = await services.tasks.events(caller, task_id, NumberedPageQuery(cursor=skipped, limit=EVENTS_SHOWN))
-    [submitted] = (await services.tasks.events(caller, task_id, NumberedPageQuery(limit=1))).items
     return await visit.render(
         "task",
         task=task,
-        request=submitted.data,
+        request=await _submitted(visit),
         lines=timeline.lines(events.items),
         skipped=skipped,
         last_seq=last_seq,
@@ -131,12 +131,15 @@ async def give_feedback(visit: Visit) -> Response:
 @page("POST /tasks/{id}/follow-ups")
 async def follow_up(visit: Visit) -> Response:
     """It is the same work, so it keeps the kind, the payers and the labels that policy and budgets go by."""
-    tasks = visit.services.tasks
-    [first] = (await tasks.events(visit.caller, visit["id"], NumberedPageQuery(limit=1))).items
     same = ("kind", "fields", "executor", "team", "on_behalf_of", "labels", "mode", "tools", "limits")
-    kept = {name: first.data[name] for name in same if name in first.data}
+    kept = {name: value for name, value in (await _submitted(visit)).items() if name in same}
     request = TaskRequest.model_validate(kept | {"input": visit.field("text"), "follows": visit["id"]})
     return redirect(f"/tasks/{await visit.services.admission.submit(visit.caller, request)}")
+
+
+async def _submitted(visit: Visit) -> Json:
+    first = await visit.services.tasks.events(visit.caller, visit["id"], NumberedPageQuery(limit=1))
+    return first.items[0].data if first.items else {}
 
 
 def _back(visit: Visit, done: str | None) -> Response:
