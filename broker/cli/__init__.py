@@ -7,6 +7,7 @@ from importlib import import_module
 import typer
 
 from broker.cli import commands
+from broker.cli.following import FAILED, UNREACHABLE
 from broker.cli.output import say
 from broker.errors import BrokerError, SetupError
 from broker.executor import ProcessError
@@ -28,5 +29,7 @@ def main() -> None:
     try:
         build()(prog_name="broker")
     except (BrokerError, SetupError, ProcessError) as error:
+        from broker.client import Unreachable
+
         say(f"Error: {error}", "red")
-        sys.exit(1)
+        sys.exit(UNREACHABLE if isinstance(error, Unreachable) else FAILED)

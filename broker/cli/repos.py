@@ -10,8 +10,8 @@ import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from broker.cli.connection import download, route
 from broker.cli.output import say
-from broker.cli.remote import Remote
 from broker.errors import SetupError
 from broker.sandbox.patterns import Patterns
 
@@ -37,17 +37,15 @@ def source(repo: str, hidden: Sequence[str]) -> dict[str, str]:
     return {"archive": base64.b64encode(packed.getvalue()).decode()}
 
 
-def save_patch(remote: Remote, task_id: str, path: Path, repo: str | None) -> None:
-    with remote.open("GET", f"/v1/tasks/{task_id}/patch") as reply:
-        content = reply.read()
-    try:
-        path.write_bytes(content)
-    except OSError as error:
-        raise SetupError(f"{path} cannot be written ({error.strerror}). Get /v1/tasks/{task_id}/patch.") from None
+def save_patch(task_id: str, path: Path, repo: str | None) -> None:
+    download(route("tasks", task_id, "patch"), path)
     # Git takes a patch's paths from the top of the repository, and skips without a word those outside the folder.
     prefix = (_git(Path(repo), "rev-parse", "--show-prefix") or "").strip() if repo and "://" not in repo else ""
     command = shlex.join(["git", "apply", *([f"--directory={prefix}"] if prefix else []), str(path)])
-    say(f"Apply the changes with: {command}" if content else f"Nothing was changed, so {path} is empty.", "dim")
+    say(
+        f"Apply the changes with: {command}" if path.stat().st_size else f"Nothing was changed, so {path} is empty.",
+        "dim",
+    )
 
 
 def _names(folder: Path) -> list[str]:

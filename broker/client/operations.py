@@ -42,7 +42,7 @@ class AsyncClient(Connection):
         **fields: Any,
     ) -> TaskView:
         """Takes an input with the other fields of a `TaskRequest` as keywords, or a whole one."""
-        body = {"input": request} if isinstance(request, str) else request.model_dump(exclude_unset=True)
+        body = {"input": request} if isinstance(request, str) else request.model_dump(exclude_defaults=True)
         headers = {"Idempotency-Key": idempotency_key or uuid4().hex}
         headers |= {"traceparent": traceparent} if traceparent else {}
         made = await self.request("POST", "/v1/tasks", to_jsonable_python(body | fields), headers, wait=wait_s or None)

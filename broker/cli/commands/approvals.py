@@ -3,13 +3,12 @@
 import json
 from itertools import islice
 from typing import Annotated, Any
-from urllib.parse import quote
 
 import typer
 
+from broker.cli.connection import connect, route
 from broker.cli.options import AsJson
 from broker.cli.output import plain, print_json, print_table, say
-from broker.cli.remote import Remote
 
 app = typer.Typer()
 group = typer.Typer()
@@ -25,18 +24,25 @@ def list_approvals(
 ) -> None:
     """List the approvals that wait for you, or decide one."""
     if context.invoked_subcommand is None:
-        remote = Remote()
-        found = list(islice(remote.items("/v1/approvals", limit=min(limit, 1000)), limit))
+        client = connect()
+        found = list(islice(client.items("/v1/approvals", limit=min(limit, 1000)), limit))
         rows = found if as_json else [approval | {"wants": _summary(approval)} for approval in found]
         print_table(rows, ("id", "principal", "team", "wants", "expires_at"), as_json=as_json)
-        if len(found) == limit and (pending := remote.get("/v1/approvals/count")["pending"]) > limit:
+        if len(found) == limit and (pending := client.get("/v1/approvals/count")["pending"]) > limit:
             say(f"These are the oldest {limit} of {pending}. Raise --limit to see more.", "dim")
+
+
+@group.command()
+def count(as_json: AsJson = False) -> None:
+    """Count the approvals that wait for you."""
+    found = connect().get("/v1/approvals/count")
+    print_json(found if as_json else found["pending"])
 
 
 @group.command()
 def show(approval_id: str, as_json: AsJson = False) -> None:
     """Show the exact call, with a diff for an edit."""
-    approval = Remote().get(_path(approval_id))
+    approval = connect().get(route("approvals", approval_id))
     if as_json:
         print_json(approval)
         return
@@ -61,15 +67,11 @@ def deny(approval_id: str, reason: Reason = "", as_json: AsJson = False) -> None
 
 
 def _decide(approval_id: str, decision: str, reason: str, as_json: bool) -> None:
-    approval = Remote().post(_path(approval_id), {"decision": decision, "reason": reason})
+    approval = connect().post(route("approvals", approval_id), {"decision": decision, "reason": reason})
     if as_json:
         print_json(approval)
     else:
         say(f"{approval['status'].capitalize()}: {_summary(approval)}")
-
-
-def _path(approval_id: str) -> str:
-    return f"/v1/approvals/{quote(approval_id, safe='')}"
 
 
 def _summary(approval: dict[str, Any]) -> str:

@@ -8,9 +8,9 @@ from typing import Annotated
 import typer
 
 from broker.cli.commands.replay import submitted_request
+from broker.cli.connection import connect, route
 from broker.cli.options import AsJson
 from broker.cli.output import print_json, print_table, say
-from broker.cli.remote import Remote
 from broker.errors import SetupError
 
 app = typer.Typer()
@@ -44,7 +44,7 @@ def evaluate(
     for path in filter(None, (save, junit)):
         path.parent.mkdir(parents=True, exist_ok=True)
 
-    running = run_all(Remote(), suite, parallel)
+    running = run_all(connect(), suite, parallel)
     trials = list(track(running, "Running", len(plan(suite)), console=Console(stderr=True), transient=True))
     rows, worse = report.comparison(trials), report.regressions(trials, earlier)
     whole = {"comparison": rows, "regressions": worse, "trials": [asdict(trial) for trial in trials]}
@@ -74,10 +74,10 @@ def case(
     from broker.cli.evals.suite import load_suite
     from broker.cli.evals.trials import tools_called
 
-    remote = Remote()
-    task = remote.get(f"/v1/tasks/{task_id}")
-    expect = {"tools_called": tools_called(remote, task_id), "max_steps": 2 * task["steps"] + 1}
-    added = {"name": name or task_id, "task": submitted_request(remote, task_id), "expect": expect}
+    client = connect()
+    task = client.get(route("tasks", task_id))
+    expect = {"tools_called": tools_called(client, task_id), "max_steps": 2 * task["steps"] + 1}
+    added = {"name": name or task_id, "task": submitted_request(client, task_id), "expect": expect}
     yaml = YAML()
     document: dict[str, list[object]] = {"cases": []}
     if suite_file.exists():

@@ -1,11 +1,13 @@
-"""`broker keys`. It works on the store itself, so it needs no running server and no key."""
+"""`broker keys`. Beside a config it works on the store itself, with no server and no key. Elsewhere it asks one."""
 
 import getpass
 import re
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from broker.cli.connection import connect, is_remote, route
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
 from broker.cli.output import print_json, print_table, say
 
@@ -24,17 +26,12 @@ def create(
     as_json: AsJson = False,
 ) -> None:
     """Make a key for a person or an app. It is shown only this once."""
-    from broker.config.load import load_config
-    from broker.identity import keys
-    from broker.store import write_once
-
     lifetime_ms = None if expires_in is None else _duration_ms(expires_in)
-    _show_new(
-        write_once(
-            load_config(config, needs_secrets=False), keys.create, principal, by=_operator(), lifetime_ms=lifetime_ms
-        ),
-        as_json,
-    )
+    if is_remote(config):
+        made = connect().post("/v1/keys", {"principal": principal, "expires_in_s": lifetime_ms and lifetime_ms // 1000})
+    else:
+        made = _on_store(config, "create", principal, by=_operator(), lifetime_ms=lifetime_ms)
+    _show_new(made, as_json)
 
 
 @group.command()
@@ -45,39 +42,39 @@ def rotate(
     as_json: AsJson = False,
 ) -> None:
     """Make a key to replace another, which then expires."""
-    from broker.config.load import load_config
-    from broker.identity import keys
-    from broker.store import write_once
-
-    made = write_once(
-        load_config(config, needs_secrets=False), keys.rotate, key_id, by=_operator(), grace_ms=_duration_ms(grace)
-    )
+    if is_remote(config):
+        made = connect().post(route("keys", key_id, "rotate"), {"grace_s": _duration_ms(grace) // 1000})
+    else:
+        made = _on_store(config, "rotate", key_id, by=_operator(), grace_ms=_duration_ms(grace))
     _show_new(made, as_json)
 
 
 @group.command("list")
 def list_keys(config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
     """List keys, without their secrets."""
-    from broker.config.load import load_config
-    from broker.identity import keys
-    from broker.store import write_once
-
-    rows = write_once(load_config(config, needs_secrets=False), keys.listing)
+    rows = list(connect().items("/v1/keys")) if is_remote(config) else _on_store(config, "listing")
     print_table(rows, ("id", "principal", "status", "created_at", "expires_at", "last_used_at"), as_json=as_json)
 
 
 @group.command()
 def revoke(key_id: str, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
     """Revoke a key at once."""
-    from broker.config.load import load_config
-    from broker.identity import keys
-    from broker.store import write_once
-
-    write_once(load_config(config, needs_secrets=False), keys.revoke, key_id, by=_operator())
+    if is_remote(config):
+        connect().post(route("keys", key_id, "revoke"))
+    else:
+        _on_store(config, "revoke", key_id, by=_operator())
     if as_json:
         print_json({"id": key_id, "revoked": True})
     else:
         say(f"Revoked {key_id}.")
+
+
+def _on_store(config: Path, unit: str, *args: Any, **options: Any) -> Any:
+    from broker.config.load import load_config
+    from broker.identity import keys
+    from broker.store import write_once
+
+    return write_once(load_config(config, needs_secrets=False), getattr(keys, unit), *args, **options)
 
 
 def _show_new(made: dict[str, Any], as_json: bool) -> None:

@@ -3,23 +3,38 @@
 import asyncio
 import os
 import re
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from zoneinfo import ZoneInfo
 
 import typer
 
+from broker.cli import inputs
+from broker.cli.connection import connect, is_remote
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
 from broker.cli.output import print_json, print_table, print_text, say
-from broker.cli.remote import Remote
 from broker.errors import SetupError
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
-app.add_typer(group, name="ledger", help="Check the books against themselves, or against an invoice.")
+app.add_typer(group, name="ledger", help="Read the books, and check them against themselves or an invoice.")
 
 Heading = Annotated[str | None, typer.Option(metavar="HEADING")]
 _HEAD = re.compile(r"\b[1-9]\d{0,17}:[0-9a-f]{64}\b|(?<![^\s\"])0:(?![^\s\"])")
+
+
+@group.command()
+def rows(
+    task: Annotated[str | None, typer.Option(metavar="ID")] = None,
+    where: Annotated[list[str] | None, typer.Option(metavar="NAME=VALUE", help="Such as team=support.")] = None,
+    limit: Annotated[int, typer.Option(min=1, help="`broker export` gives them all.")] = 100,
+    as_json: AsJson = False,
+) -> None:
+    """List ledger rows, oldest first."""
+    found = connect().items("/v1/ledger", **{"task": task} | inputs.pairs(where) | {"limit": min(limit, 1000)})
+    columns = ("at", "type", "task_id", "model", "basis", "input_tokens", "output_tokens", "cost_usd")
+    print_table(list(islice(found, limit)), columns, as_json=as_json)
 
 
 @group.command()
@@ -27,7 +42,7 @@ def head(config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
     """Print the head of the hash chain. Keep it where the broker's operators cannot change it."""
     from broker.ledger import verify
 
-    found = Remote().get("/v1/ledger/head") if _is_remote(config) else {"head": _read(config, verify.head)}
+    found = connect().get("/v1/ledger/head") if is_remote(config) else {"head": _read(config, verify.head)}
     if as_json:
         print_json(found)
     else:
@@ -44,10 +59,8 @@ def verify(
     from broker.ledger.verify import verify
 
     kept = None if earlier is None else _head_in(earlier)
-    if _is_remote(config):
-        with Remote().open("GET", "/v1/ledger/verify", params={"head": kept} if kept else {}, timeout=None) as reply:
-            reply.read()
-            result = reply.json()
+    if is_remote(config):
+        result = connect().get("/v1/ledger/verify", head=kept)
     else:
         result = _read(config, verify, kept).model_dump()
     if as_json:
@@ -83,7 +96,7 @@ def reconcile(
         raise SetupError(f"--tz: {tz!r} is not a time zone. Give one such as Europe/Berlin.") from None
     layout = Layout({"day": day_column, "model": model_column, "cost": cost_column}, dates, decimal, encoding, zone)
     options = {"provider": provider, "tz": tz, "tolerance_usd": tolerance, "adjust": adjust}
-    result = Remote().post("/v1/ledger/reconcile", {"lines": read_invoice(invoice, layout), **options})
+    result = connect().post("/v1/ledger/reconcile", {"lines": read_invoice(invoice, layout), **options})
     if as_json:
         print_json(result)
         return
@@ -91,10 +104,6 @@ def reconcile(
     say(f"Invoice ${result['invoice_usd']}, ledger ${result['ledger_usd']}, variance ${result['variance_usd']}.")
     if any(item["status"] == "differs" for item in result["items"]):
         say("To book the differences, run it again with --adjust.", "dim")
-
-
-def _is_remote(config: Path) -> bool:
-    return config == DEFAULT_CONFIG and not config.exists() and bool(os.getenv("BROKER_KEY"))
 
 
 def _head_in(given: str) -> str:

@@ -4,9 +4,9 @@ from typing import Annotated
 
 import typer
 
+from broker.cli.connection import connect, route
 from broker.cli.options import AsJson
 from broker.cli.output import print_json, print_table, say
-from broker.cli.remote import Remote
 
 app = typer.Typer()
 memory = typer.Typer()
@@ -21,7 +21,7 @@ def outcomes(
     as_json: AsJson = False,
 ) -> None:
     """Show what succeeds, and what a success costs."""
-    rows = list(Remote().items("/v1/outcomes", by=by, **{"from": start, "to": end}))
+    rows = list(connect().items("/v1/outcomes", by=by, **{"from": start, "to": end}))
     figures = ("attempts", "verified", "success_rate", "cost_per_success_usd", "failed_cost_usd", "mean_duration_s")
     print_table(rows, (*(name.strip() for name in by.split(",")), *figures), as_json=as_json)
 
@@ -29,7 +29,7 @@ def outcomes(
 @app.command()
 def playbooks(as_json: AsJson = False) -> None:
     """List the playbooks. Run one with `broker run --kind KIND --field NAME=VALUE`."""
-    rows = list(Remote().items("/v1/playbooks"))
+    rows = list(connect().items("/v1/playbooks"))
     shown = rows if as_json else [row | {"fields": ", ".join(row["fields"])} for row in rows]
     print_table(shown, ("kind", "version", "fields", "description"), as_json=as_json)
 
@@ -38,28 +38,28 @@ def playbooks(as_json: AsJson = False) -> None:
 def executors(as_json: AsJson = False) -> None:
     """List the executors, with their health."""
     columns = ("name", "adapter", "model", "health", "running", "problem")
-    print_table(list(Remote().items("/v1/executors")), columns, as_json=as_json)
+    print_table(list(connect().items("/v1/executors")), columns, as_json=as_json)
 
 
 @app.command()
 def schedules(as_json: AsJson = False) -> None:
     """List the schedules."""
     columns = ("name", "cron", "principal", "kind", "next_at", "last_task_id", "last_error")
-    print_table(list(Remote().items("/v1/schedules")), columns, as_json=as_json)
+    print_table(list(connect().items("/v1/schedules")), columns, as_json=as_json)
 
 
 @memory.callback(invoke_without_command=True)
 def list_memories(context: typer.Context, as_json: AsJson = False) -> None:
     """List or delete what agents have remembered."""
     if context.invoked_subcommand is None:
-        print_table(list(Remote().items("/v1/memories")), ("id", "team", "text", "reason"), as_json=as_json)
+        print_table(list(connect().items("/v1/memories")), ("id", "team", "text", "reason"), as_json=as_json)
 
 
 @memory.command()
 def delete(memory_id: str, as_json: AsJson = False) -> None:
     """Delete a memory."""
-    with Remote().open("DELETE", f"/v1/memories/{memory_id}"):
-        if as_json:
-            print_json({"id": memory_id, "deleted": True})
-        else:
-            say(f"Deleted {memory_id}.")
+    connect().request("DELETE", route("memories", memory_id))
+    if as_json:
+        print_json({"id": memory_id, "deleted": True})
+    else:
+        say(f"Deleted {memory_id}.")

@@ -1,4 +1,4 @@
-"""`broker policy`. It reads the files and the store itself, so it needs no running server and no key."""
+"""`broker policy`. Beside a config it reads the files and the store itself. Elsewhere it asks a server."""
 
 import json
 from datetime import datetime
@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from broker.cli import inputs
+from broker.cli.connection import connect, is_remote
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
 from broker.cli.output import print_json, print_table, print_text, say
 from broker.errors import BrokerError, SetupError, describe
@@ -14,6 +16,7 @@ from broker.errors import BrokerError, SetupError, describe
 if TYPE_CHECKING:
     from broker.config import Config
     from broker.policy import Policy
+    from broker.shapes.policy import PolicyDiff
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
@@ -21,7 +24,22 @@ app.add_typer(group, name="policy", help="Check, test, explain and compare polic
 
 DRAFT_HELP = "A CSV file or a folder of them, in place of the config's policy."
 DraftOption = Annotated[Path | None, typer.Option("--policy", help=DRAFT_HELP)]
+Period = tuple[datetime | None, datetime | None]
 MOMENT_HELP = "A date or time in ISO 8601; UTC unless it says otherwise."
+
+
+@group.command()
+def show(as_json: AsJson = False) -> None:
+    """Print the policy that a running broker has in force. Fails if it refused the latest edit."""
+    found = connect().get("/v1/policy")
+    if as_json:
+        print_json(found)
+    else:
+        print_text("\n".join(f"# {name}\n{text}" for name, text in found["files"].items()))
+        for warning in found["warnings"]:
+            say(f"Warning: {warning}", "yellow")
+        say(found["reload_error"] or f"Version {found['version']}, in force since {found['loaded_at']}.")
+    raise typer.Exit(bool(found["reload_error"]))
 
 
 @group.command()
@@ -100,17 +118,21 @@ def explain(
     """Show which rule decides, and through which roles."""
     from pydantic import ValidationError
 
-    from broker.policy.explain import explain
-    from broker.shapes.policy import Question
+    from broker.shapes.policy import Explanation, Question
 
-    settings, policy = _load(config, draft)
     asked = {"principal": principal, "action": action, "object": object, "team": team, "on_behalf_of": on_behalf_of}
     try:
         question = Question.model_validate(asked | {"groups": role or [], "context": json.loads(context)})
     except ValueError as error:
         fault = describe(error) if isinstance(error, ValidationError) else f"--context is not JSON: {error}"
         raise SetupError(fault) from None
-    answer = explain(policy, settings, _executor_facts(settings), question)
+    if is_remote(config) and not draft:
+        answer = Explanation.model_validate(connect().post("/v1/policy/explain", question.model_dump()))
+    else:
+        from broker.policy.explain import explain
+
+        settings, policy = _load(config, draft)
+        answer = explain(policy, settings, _executor_facts(settings), question)
     if as_json:
         print_json(answer.model_dump())
         return
@@ -132,25 +154,8 @@ def diff(
     as_json: AsJson = False,
 ) -> None:
     """Judge the recorded decisions of a period against a draft: who would gain or lose what."""
-    import asyncio
-
-    from broker.policy.diff import compare
-    from broker.shapes.policy import PolicyDiff
-    from broker.store import open_store
-    from broker.tasks.policy_check import warnings
-
-    settings, policy = _load(config, draft)
     period = _moment(start), _moment(end)
-
-    async def judge() -> PolicyDiff:
-        store = await open_store(settings)
-        try:
-            return await store.report(compare, policy, *period)
-        finally:
-            await store.close()
-
-    found = asyncio.run(judge())
-    found.warnings = warnings(policy, settings)
+    found = _diff_on_server(draft, period) if draft and is_remote(config) else _diff_on_store(config, draft, period)
     if as_json:
         print_json(found.model_dump())
         return
@@ -161,6 +166,36 @@ def diff(
         say(f"Warning: {warning}", "yellow")
     erased = f" {found.skipped} more could not be judged, since their facts are erased." if found.skipped else ""
     print_text(f"{found.changed} of {found.judged} recorded decisions would change.{erased}")
+
+
+def _diff_on_server(draft: Path, period: Period) -> "PolicyDiff":
+    from broker.shapes.policy import PolicyDiff
+
+    paths = sorted(draft.glob("*.[cC][sS][vV]")) if draft.is_dir() else [draft]
+    start, end = (moment and moment.isoformat() for moment in period)
+    body = {"files": {path.name: inputs.read_text(path) for path in paths}, "from": start, "to": end}
+    return PolicyDiff.model_validate(connect().post("/v1/policy/diff", body))
+
+
+def _diff_on_store(config: Path, draft: Path | None, period: Period) -> "PolicyDiff":
+    import asyncio
+
+    from broker.policy.diff import compare
+    from broker.store import open_store
+    from broker.tasks.policy_check import warnings
+
+    settings, policy = _load(config, draft)
+
+    async def judge() -> "PolicyDiff":
+        store = await open_store(settings)
+        try:
+            return await store.report(compare, policy, *period)
+        finally:
+            await store.close()
+
+    found = asyncio.run(judge())
+    found.warnings = warnings(policy, settings)
+    return found
 
 
 def _load(config: Path, draft: Path | None) -> tuple["Config", "Policy"]:

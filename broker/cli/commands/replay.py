@@ -1,18 +1,19 @@
 """`broker replay`."""
 
 import json
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from broker.cli.commands.run import show_result
+from broker.cli.connection import connect, route
+from broker.cli.following import exit_code, show_result
 from broker.cli.options import AsJson
 from broker.cli.output import print_json, print_text, say
-from broker.cli.remote import Remote
+
+if TYPE_CHECKING:
+    from broker.client import Client
 
 app = typer.Typer()
-
-WAIT_S = 30
 
 
 @app.command()
@@ -24,30 +25,28 @@ def replay(
     as_json: AsJson = False,
 ) -> None:
     """Show the exact request and result of each step of a task, or run it again."""
-    remote = Remote()
+    client = connect()
     if rerun and (model or executor):
         raise typer.BadParameter("--rerun uses the recorded replies, so it takes no --model or --executor")
     if model or executor:
         changes = {name: value for name, value in {"model": model, "executor": executor}.items() if value}
-        task = remote.post("/v1/tasks", submitted_request(remote, task_id) | changes)
-        while task["status"] in ("queued", "running"):
-            task = remote.get(f"/v1/tasks/{task['id']}", wait=WAIT_S)
+        task = client.run(**submitted_request(client, task_id) | changes).model_dump(mode="json")
         show_result(task, as_json)
-        raise typer.Exit(int(task["status"] != "succeeded"))
+        raise typer.Exit(exit_code(task))
     if rerun:
-        _show_rerun(remote.post(f"/v1/tasks/{task_id}/rerun"), as_json)
+        _show_rerun(client.post(route("tasks", task_id, "rerun")), as_json)
     elif as_json:
-        print_json(list(remote.items(f"/v1/tasks/{task_id}/steps")))
+        print_json(list(client.items(route("tasks", task_id, "steps"))))
     else:
-        for step in remote.items(f"/v1/tasks/{task_id}/steps"):
+        for step in client.items(route("tasks", task_id, "steps")):
             note = step["rule"] or (f"${step['cost_usd']}" if step["cost_usd"] else "")
             print_text(f"--- {step['seq']}: {step['type']} {step['name']}  {note}")
             print_text(f"> {_one_line(step['request'])}\n< {_one_line(step['error'] or step['result'])}")
 
 
-def submitted_request(remote: Remote, task_id: str) -> dict[str, Any]:
+def submitted_request(client: "Client", task_id: str) -> dict[str, Any]:
     """Without the playbook that was recorded with it, and without its webhook, whose owner expects no second task."""
-    [submitted] = remote.get(f"/v1/tasks/{task_id}/events", limit=1)["items"]
+    [submitted] = client.get(route("tasks", task_id, "events"), limit=1)["items"]
     return {name: value for name, value in submitted["data"].items() if name not in ("playbook", "webhook")}
 
 

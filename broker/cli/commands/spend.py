@@ -1,15 +1,13 @@
 """`broker spend`, `broker export` and `broker budgets`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Literal
-from urllib.parse import quote
 
 import typer
 
+from broker.cli.connection import connect, download, route
 from broker.cli.options import AsJson
 from broker.cli.output import print_json, print_table, say
-from broker.cli.remote import Remote
 from broker.errors import SetupError
 
 app = typer.Typer()
@@ -62,10 +60,10 @@ def spend(
     """Sum up what was spent."""
     filters = _filters(start, end, tz, where)
     if costliest is not None:
-        tasks = Remote().get("/v1/spend/tasks", **filters | {"limit": costliest})["items"]
+        tasks = connect().get("/v1/spend/tasks", **filters | {"limit": costliest})["items"]
         print_table(tasks, ("task_id", "at", "principal", "team", "kind", "cost_usd"), as_json=as_json)
         return
-    report = Remote().get("/v1/spend", **filters | {"by": by})
+    report = connect().get("/v1/spend", **filters | {"by": by})
     dimensions = list(dict.fromkeys(name.strip() for name in by.split(",") if name.strip()))
     print_table(report["items"], (*dimensions, "input_tokens", "output_tokens", "cost_usd"), as_json=as_json)
     if not as_json:
@@ -89,27 +87,14 @@ def export(
 ) -> None:
     """Write out ledger rows."""
     query = _filters(start, end, tz, where) | {"format": "jsonl" if as_json else format, "delimiter": delimiter}
-    with Remote().open("GET", "/v1/ledger/export", params=query) as reply:
-        if output is None:
-            sys.stdout.buffer.writelines(reply.iter_bytes())
-            return
-        # An export that breaks off must not pass for a whole one, or replace one.
-        partial = output.with_name(output.name + ".partial")
-        try:
-            with partial.open("wb") as file:
-                file.writelines(reply.iter_bytes())
-            partial.replace(output)
-        except OSError as error:
-            raise SetupError(f"{output} cannot be written ({error.strerror}). Give another --output.") from None
-        finally:
-            partial.unlink(missing_ok=True)
+    download("/v1/ledger/export", output, **query)
 
 
 @budgets.callback(invoke_without_command=True)
 def list_budgets(context: typer.Context, as_json: AsJson = False) -> None:
     """Show budgets with their forecasts, or top one up."""
     if context.invoked_subcommand is None:
-        print_table(list(Remote().items("/v1/budgets")), BUDGET_COLUMNS, as_json=as_json)
+        print_table(list(connect().items("/v1/budgets")), BUDGET_COLUMNS, as_json=as_json)
 
 
 @budgets.command("top-up")
@@ -122,7 +107,7 @@ def top_up(
 ) -> None:
     """Raise a budget for its current window. Tasks that wait for it go on."""
     body = {"amount_usd": usd, "principal": principal, "reason": reason}
-    budget = Remote().post(f"/v1/budgets/{quote(name, safe='')}/top-ups", body)
+    budget = connect().post(route("budgets", name, "top-ups"), body)
     if as_json:
         print_json(budget)
     else:

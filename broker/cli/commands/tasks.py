@@ -1,45 +1,68 @@
 """`broker tasks`."""
 
 from itertools import islice
-from typing import Annotated
+from pathlib import Path
+from typing import Annotated, Literal
 
 import typer
 
-from broker.cli.commands.run import show_result
+from broker.cli import inputs
+from broker.cli.connection import connect, download, route
+from broker.cli.following import exit_code, follow, show_result
 from broker.cli.options import AsJson
 from broker.cli.output import print_json, print_table, print_text
 from broker.cli.progress import describe_event
-from broker.cli.remote import Remote
 
 app = typer.Typer()
 group = typer.Typer()
 app.add_typer(group, name="tasks")
 
+Output = Annotated[Path | None, typer.Option("--output", "-o", dir_okay=False, help="Default: stdout.")]
+
 
 @group.callback(invoke_without_command=True)
 def list_tasks(
     context: typer.Context,
-    status: str | None = None,
+    status: Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"] | None = None,
     team: str | None = None,
+    parent: Annotated[str | None, typer.Option(metavar="ID", help="Only the children of this task.")] = None,
     limit: Annotated[int, typer.Option(min=1)] = 20,
     as_json: AsJson = False,
 ) -> None:
     """List the newest tasks, or look at one."""
     if context.invoked_subcommand is None:
-        rows = list(islice(Remote().items("/v1/tasks", status=status, team=team, limit=min(limit, 1000)), limit))
-        print_table(rows, ("id", "status", "executor", "cost_usd", "title"), as_json=as_json)
+        found = connect().items("/v1/tasks", status=status, team=team, parent=parent, limit=min(limit, 1000))
+        print_table(list(islice(found, limit)), ("id", "status", "executor", "cost_usd", "title"), as_json=as_json)
 
 
 @group.command()
 def show(task_id: str, as_json: AsJson = False) -> None:
     """Show a task's result."""
-    show_result(Remote().get(f"/v1/tasks/{task_id}"), as_json)
+    show_result(connect().get(route("tasks", task_id)), as_json)
+
+
+@group.command()
+def wait(
+    task_id: str, timeout: Annotated[float | None, typer.Option(metavar="SECONDS")] = None, as_json: AsJson = False
+) -> None:
+    """Wait until a task has ended or needs a person, and exit as `run` does."""
+    task = connect().wait(task_id, float("inf") if timeout is None else timeout).model_dump(mode="json")
+    show_result(task, as_json)
+    raise typer.Exit(exit_code(task))
+
+
+@group.command("follow")
+def follow_task(task_id: str, as_json: AsJson = False) -> None:
+    """Watch a task until it ends. Ctrl-C leaves it running."""
+    follow(client := connect(), task_id)
+    show_result(task := client.get(route("tasks", task_id)), as_json)
+    raise typer.Exit(exit_code(task))
 
 
 @group.command()
 def events(task_id: str, as_json: AsJson = False) -> None:
     """Show what has happened in a task."""
-    found = list(Remote().items(f"/v1/tasks/{task_id}/events"))
+    found = list(connect().items(route("tasks", task_id, "events"), limit=1000))
     if as_json:
         print_json(found)
     else:
@@ -49,4 +72,64 @@ def events(task_id: str, as_json: AsJson = False) -> None:
 @group.command()
 def cancel(task_id: str, as_json: AsJson = False) -> None:
     """Cancel a task."""
-    show_result(Remote().post(f"/v1/tasks/{task_id}/cancel"), as_json)
+    show_result(connect().post(route("tasks", task_id, "cancel")), as_json)
+
+
+@group.command()
+def tell(task_id: str, text: Annotated[str, typer.Argument(help="Or - for stdin.")], as_json: AsJson = False) -> None:
+    """Answer or steer a task that has not ended."""
+    show_result(connect().tell(task_id, inputs.text_or_stdin(text)).model_dump(mode="json"), as_json)
+
+
+@group.command()
+def feedback(
+    task_id: str,
+    verdict: Literal["accept", "refuse"],
+    label: Annotated[str | None, typer.Option(help="What kind of failure it was.")] = None,
+    comment: str = "",
+    as_json: AsJson = False,
+) -> None:
+    """Say whether an ended task's result was any good."""
+    task = connect().feedback(task_id, verdict == "accept", label=label, comment=comment)
+    print_table([task.model_dump()["feedback"]], ("accepted", "label", "by"), as_json=as_json)
+
+
+@group.command()
+def todos(
+    task_id: str,
+    replace: Annotated[str | None, typer.Option("--set", help='{"todos": [...]} as JSON, a file or -.')] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show or replace a task's todo list."""
+    path = route("tasks", task_id, "todos")
+    found = connect().request("PUT", path, inputs.read_object(replace)) if replace else connect().get(path)
+    print_table(found["todos"], ("status", "text"), as_json=as_json)
+
+
+@group.command()
+def files(task_id: str, as_json: AsJson = False) -> None:
+    """List the files in a task's workspace."""
+    print_table(list(connect().items(route("tasks", task_id, "files"), limit=1000)), ("path",), as_json=as_json)
+
+
+@group.command("download")
+def download_file(task_id: str, path: str, output: Output = None) -> None:
+    """Get one of those files."""
+    download(route("tasks", task_id, "files", path), output)
+
+
+@group.command()
+def changes(task_id: str, as_json: AsJson = False) -> None:
+    """List the files that a task has added, changed or deleted."""
+    found = connect().items(route("tasks", task_id, "changes"), limit=1000)
+    print_table(list(found), ("change", "path"), as_json=as_json)
+
+
+@group.command()
+def patch(
+    task_id: str,
+    output: Output = None,
+    ignored: Annotated[bool, typer.Option("--ignored", help="Also new files that .gitignore names.")] = False,
+) -> None:
+    """Get a task's changes, for `git apply`."""
+    download(route("tasks", task_id, "patch"), output, ignored=ignored)

@@ -7,10 +7,8 @@ from dataclasses import dataclass, field
 from itertools import product
 
 from broker.cli.evals.suite import Case, Suite
-from broker.cli.remote import Remote
+from broker.client import Client
 from broker.errors import BrokerError
-
-WAIT_S = 30
 
 
 @dataclass
@@ -29,22 +27,21 @@ def plan(suite: Suite) -> list[tuple[Case, str | None, str | None]]:
     return list(product(suite.cases, [*suite.executors] or unset, [*suite.models] or unset)) * suite.repeats
 
 
-def run_all(remote: Remote, suite: Suite, parallel: int) -> Iterator[Trial]:
+def run_all(client: Client, suite: Suite, parallel: int) -> Iterator[Trial]:
     pool = ThreadPoolExecutor(parallel)
     try:
-        for done in as_completed([pool.submit(_run, remote, *entry) for entry in plan(suite)]):
+        for done in as_completed([pool.submit(_run, client, *entry) for entry in plan(suite)]):
             yield done.result()
     finally:
         pool.shutdown(cancel_futures=True)
 
 
-def _run(remote: Remote, case: Case, executor: str | None, model: str | None) -> Trial:
+def _run(client: Client, case: Case, executor: str | None, model: str | None) -> Trial:
     choices = {name: value for name, value in {"executor": executor, "model": model}.items() if value}
     trial, started = Trial(case.name, " on ".join(choices.values()) or "routed"), time.monotonic()
-    request = case.task.model_dump(mode="json", exclude_defaults=True) | choices
     while True:
         try:
-            task = remote.post("/v1/tasks", request)
+            task_id = client.submit(case.task.model_copy(update=choices)).id
             break
         except BrokerError as refusal:
             if refusal.status == 401:
@@ -53,19 +50,17 @@ def _run(remote: Remote, case: Case, executor: str | None, model: str | None) ->
                 trial.faults = [f"it was refused: {refusal.detail}"]
                 return trial
             time.sleep(1)
-    while task["status"] in ("queued", "running") or task["waiting_for"] == "tasks":
-        time.sleep(0.2 if task["waiting_for"] else 0)
-        task = remote.get(f"/v1/tasks/{task['id']}", wait=WAIT_S)
+    task = client.wait(task_id).model_dump(mode="json")
     if waiting_for := task["waiting_for"]:
-        task = remote.post(f"/v1/tasks/{task['id']}/cancel") | {"error": f"It waited for {waiting_for}."}
-    trial.faults = case.expect.faults(task, tools_called(remote, task["id"]))
+        task = client.post(f"/v1/tasks/{task['id']}/cancel") | {"error": f"It waited for {waiting_for}."}
+    trial.faults = case.expect.faults(task, tools_called(client, task["id"]))
     trial.task_id, trial.cost_usd, trial.steps = task["id"], task["cost_usd"], task["steps"]
     trial.seconds = round(time.monotonic() - started, 3)
     return trial
 
 
-def tools_called(remote: Remote, task_id: str) -> list[str]:
+def tools_called(client: Client, task_id: str) -> list[str]:
     """Refused calls too: trying is a part of the path."""
-    events = remote.items(f"/v1/tasks/{task_id}/events", limit=1000)
+    events = client.items(f"/v1/tasks/{task_id}/events", limit=1000)
     calls = (event["data"]["tool"] for event in events if event["type"] in ("tool.requested", "approval.requested"))
     return list(dict.fromkeys(filter(None, calls)))

@@ -1,0 +1,40 @@
+"""The running broker that `BROKER_URL` and `BROKER_KEY` name."""
+
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from broker.cli.options import DEFAULT_CONFIG
+from broker.errors import SetupError
+
+if TYPE_CHECKING:
+    from broker.client import Client
+
+
+def connect() -> "Client":
+    from broker.client import Client  # Slow to import, and `broker --help` has no need of it.
+
+    return Client()
+
+
+def is_remote(config: Path) -> bool:
+    """Whether a command that can read the store itself should ask a server instead."""
+    return config == DEFAULT_CONFIG and not config.exists() and bool(os.getenv("BROKER_KEY"))
+
+
+def route(collection: str, *names: str) -> str:
+    from broker.client.operations import segment
+
+    return "/".join((f"/v1/{collection}", *map(segment, names)))
+
+
+def download(path: str, output: Path | None, /, **query: Any) -> None:
+    """To a file, or else to stdout."""
+    if output is None:
+        sys.stdout.buffer.writelines(connect().chunks(path, **query))
+        return
+    try:
+        connect().save(path, output, **query)
+    except OSError as error:
+        raise SetupError(f"{output} cannot be written ({error.strerror}). Give another path for {path}.") from None

@@ -1,0 +1,44 @@
+"""Watching a task, and reporting how it ended."""
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from broker.cli.output import plain, print_json, print_text, say
+from broker.cli.progress import describe_ending, describe_event
+
+if TYPE_CHECKING:
+    from broker.client import Client
+
+FAILED, UNFINISHED, UNREACHABLE, INTERRUPTED = 1, 3, 4, 130
+
+
+def follow(client: "Client", task_id: str, *, stop_at_wait: bool = False) -> None:
+    """Progress goes to stderr. The submission is left out, since it may hold a whole repository."""
+    is_mid_line = False
+    for event in client.stream(task_id, after=1):
+        if event.type == "model.text":
+            print(plain(event.data["text"]), end="", file=sys.stderr, flush=True)
+            is_mid_line = not event.data["text"].endswith("\n")
+        elif line := describe_event({"type": event.type, "data": event.data}):
+            say("\n" * is_mid_line + f"  {line}", "dim")
+            is_mid_line = False
+        if event.type == "task.waiting" and (waiting_for := client.task(task_id).waiting_for) not in (None, "tasks"):
+            if waiting_for == "input":
+                say(f"{event.data.get('question', '')}\nAnswer with: broker tasks tell {task_id} TEXT", "yellow")
+            if stop_at_wait:
+                return
+
+
+def show_result(task: dict[str, Any], as_json: bool) -> None:
+    if as_json:
+        print_json(task)
+        return
+    if task["output"] is not None:
+        print_text(task["output"])
+    if task["error"]:
+        say(task["error"], "red")
+    say(describe_ending(task), "bold")
+
+
+def exit_code(task: dict[str, Any]) -> int:
+    return 0 if task["status"] == "succeeded" else FAILED if task["ended_at"] else UNFINISHED

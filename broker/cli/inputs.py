@@ -1,0 +1,66 @@
+"""Text from arguments, files and stdin."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+import typer
+
+from broker.errors import SetupError
+
+
+def read_text(path: Path | str, encoding: str = "utf-8-sig") -> str:
+    """`-` is stdin."""
+    try:
+        return (sys.stdin.buffer.read() if str(path) == "-" else Path(path).read_bytes()).decode(encoding)
+    except (OSError, UnicodeError) as error:
+        raise SetupError(f"{'stdin' if str(path) == '-' else path} cannot be read as UTF-8 text: {error}") from None
+
+
+def text_or_stdin(argument: str) -> str:
+    return read_text("-") if argument == "-" else argument
+
+
+def read_object(given: str) -> dict[str, Any]:
+    """A JSON object: written out, in a file, or on stdin."""
+    is_literal = given.lstrip().startswith("{")
+    try:
+        value = json.loads(given if is_literal else read_text(given))
+    except (ValueError, RecursionError) as error:
+        raise SetupError(f"{'The argument' if is_literal else given} is not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise SetupError(f"{given} must hold a JSON object.")
+    return value
+
+
+def pairs(given: list[str] | None) -> dict[str, str]:
+    found = {}
+    for text in given or ():
+        name, equals, value = text.partition("=")
+        if not equals or name in found:
+            raise typer.BadParameter(f"{text!r}: give each name once, as NAME=VALUE")
+        found[name] = value
+    return found
+
+
+def fields(given: list[str] | None) -> dict[str, str]:
+    """`@FILE` is the file's text without its last line break, `@-` is stdin, and `@@` is a plain `@`."""
+
+    def value_of(text: str) -> str:
+        if text.startswith("@") and not text.startswith("@@"):
+            return read_text(text[1:]).removesuffix("\n").removesuffix("\r")
+        return text.removeprefix("@")
+
+    return {name: value_of(text) for name, text in pairs(given).items()}
+
+
+def workspace_files(paths: list[Path] | None) -> dict[str, str]:
+    """A file under the current folder keeps its path, and any other only its name."""
+    files = {}
+    for path in paths or ():
+        name = path.name if path.is_absolute() or ".." in path.parts else path.as_posix()
+        if name in files:
+            raise SetupError(f"Two files would both be called {name}. Rename one.")
+        files[name] = read_text(path, "utf-8")
+    return files
