@@ -4,13 +4,15 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import replace
+
+import aiohttp
 
 from benchmarks import stage
 from benchmarks.figures import Figure
-from benchmarks.load import Target, cpu_ms_each
+from benchmarks.load import CONCURRENCY, cpu_seconds
+from broker.testing import LocalBroker
 
-COUNT = 300
+COUNT = 500
 MODERN = "2026-07-28"
 ENVELOPE = {"io.modelcontextprotocol/protocolVersion": MODERN, "io.modelcontextprotocol/clientCapabilities": {}}
 
@@ -41,17 +43,34 @@ def measure() -> Iterator[Figure]:
         ),
     }
     with stage.provider() as provider, stage.broker(provider) as broker:
-        key = {"Authorization": f"Bearer {broker.key('app')}"}
-        rest = Target(f"{broker.url}/v1/tasks?wait=60", broker.process.pid, task, b'"Done."', key)
-        baseline = "REST", cpu_ms_each(rest, COUNT)
-        for name, (path, body, headers) in doors.items():
-            door = replace(rest, url=broker.url + path, body=body, headers=key | headers)
-            yield Figure(
-                f"Reference task through {name}, CPU", cpu_ms_each(door, COUNT), "ms", baseline, times_less=0.5
-            )
+        baseline = "REST", cpu_ms_each(broker, "/v1/tasks?wait=60", task, {})
+        for name, request in doors.items():
+            cpu = cpu_ms_each(broker, *request)
+            yield Figure(f"Reference task through {name}, CPU", cpu, "ms", baseline, times_less=0.5)
         env = {"BROKER_URL": broker.url, "BROKER_KEY": broker.key("app")}
         for arguments in ("--help", "whoami"):
             yield Figure(f"broker {arguments}, wall time", min(wall_ms(arguments, env) for _ in range(3)), "ms")
+
+
+def cpu_ms_each(broker: LocalBroker, path: str, body: object, headers: dict[str, str]) -> float:
+    """Each request has a number of its own, since A2A runs a repeated message only once."""
+    text = json.dumps(body)
+    headers = headers | {"Authorization": f"Bearer {broker.key('app')}", "Content-Type": "application/json"}
+
+    async def send(numbers: Iterator[int]) -> None:
+        async def worker() -> None:
+            for number in numbers:
+                async with session.post(broker.url + path, data=text.replace("{number}", str(number))) as response:
+                    if '"Done."' not in (reply := await response.text()):
+                        raise RuntimeError(f"{path} answered {response.status}: {reply[:500]}")
+
+        async with aiohttp.ClientSession(headers=headers) as session:
+            await asyncio.gather(*(worker() for _ in range(CONCURRENCY)))
+
+    asyncio.run(send(iter(range(-CONCURRENCY, 0))))
+    before = cpu_seconds(broker.process.pid)
+    asyncio.run(send(iter(range(COUNT))))
+    return (cpu_seconds(broker.process.pid) - before) / COUNT * 1000
 
 
 def wall_ms(arguments: str, env: dict[str, str]) -> float:

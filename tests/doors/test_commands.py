@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 from broker.cli import build
 from broker.client.connection import Connection
 from broker.doors.rest import endpoints
-from tests.support import eventually, items
+from tests.support import items
 from tests.test_cli import broker_command
 
 
@@ -71,6 +71,8 @@ def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
     cli(f"keys revoke {key}", by="admin")
     cli(f"approvals deny {approval}", by="lead")
     cli(f"tasks cancel {held['id']}")
+    cli(f"erase {held['id']}", by="admin")
+    cli(f"resume {done}", by="admin", exits=1)
     assert cli(f"tasks download {done} 'notes/a b.txt'") == "red"
     assert "+red" in cli(f"tasks patch {done}")
     assert "cost_usd" in cli("export")
@@ -110,7 +112,7 @@ def test_run_sends_what_its_options_say(broker, cli, provider):
 
 def test_ctrl_c_cancels_and_exit_codes_tell_causes_apart(broker):
     with subprocess.Popen([sys.executable, "-m", "broker", "run", "Hang."], stderr=subprocess.PIPE, text=True) as run:
-        eventually(lambda: "started on" in run.stderr.readline())
+        assert any("started on" in line for line in run.stderr)
         run.send_signal(signal.SIGINT)
         assert run.wait() == 130
     assert [task["status"] for task in items(broker.client("app"), "/v1/tasks")] == ["cancelled"]

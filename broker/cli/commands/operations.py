@@ -7,9 +7,9 @@ from typing import Annotated, Literal
 
 import typer
 
+from broker.cli.connection import connect, route
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
 from broker.cli.output import print_json, say
-from broker.cli.remote import Remote
 from broker.errors import SetupError
 
 app = typer.Typer()
@@ -69,8 +69,8 @@ def move_to_postgres(config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = Fals
 @app.command()
 def resume(task_ids: list[str], as_json: AsJson = False) -> None:
     """Let tasks that were restored from a backup go on."""
-    remote = Remote()
-    resumed = [remote.post(f"/v1/tasks/{task_id}/resume") for task_id in task_ids]
+    client = connect()
+    resumed = [client.post(route("tasks", task_id, "resume")) for task_id in task_ids]
     _tell(resumed, as_json, f"Resumed {len(resumed)} tasks.")
 
 
@@ -83,7 +83,7 @@ def erase(
     """Erase the payloads and files of a task, or of all tasks with a label. The ledger stays."""
     if any("=" not in pair for pair in label or ()):
         raise SetupError("Write --label as KEY=VALUE.")
-    done = Remote().post("/v1/erasures", {"task": task_id, "labels": dict(p.split("=", 1) for p in label or ())})
+    done = connect().post("/v1/erasures", {"task": task_id, "labels": dict(p.split("=", 1) for p in label or ())})
     _tell(done, as_json, f"Erased {len(done['erased'])} tasks.")
     if done["unfinished"]:
         raise SetupError(f"These have not ended. Cancel them, then erase again: {' '.join(done['unfinished'])}")
