@@ -1,5 +1,7 @@
 """What the same task costs the broker through each door."""
 
+import asyncio
+import json
 import subprocess
 import sys
 import time

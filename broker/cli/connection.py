@@ -33,6 +33,7 @@ def download(path: str, output: Path | None, /, **query: Any) -> None:
     """To a file, or else to stdout."""
     if output is None:
         sys.stdout.buffer.writelines(connect().chunks(path, **query))
+        sys.stdout.buffer.flush()
         return
     try:
         connect().save(path, output, **query)

@@ -112,6 +112,8 @@ class Connection:
         body = await reply.aread()
         if reply.headers.get("content-type") == "application/problem+json":
             problem, after = json.loads(body), reply.headers.get("retry-after", "")
+            if problem["code"] == "draining":
+                raise httpx2.ProxyError(problem["detail"])
             extra = {name: value for name, value in problem.items() if name not in ("title", "status")}
             raise BrokerError(reply.status_code, retry_after_s=int(after) if after.isdecimal() else None, **extra)
         if reply.status_code in GATEWAY_ERRORS:

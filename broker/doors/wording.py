@@ -50,6 +50,8 @@ def notice(task: TaskView, base_url: str) -> str:
             state = f"has not finished: it waits for an answer. It asks: {question(task)}"
         case "budget":
             state = "has not finished: it waits for a budget to be raised or renewed."
+        case "operator":
+            state = "has not finished: it was restored from a backup, and waits for an operator to resume it."
         case "failed":
             state = f"failed ({task.stop_reason}). {task.error}"
         case "cancelled":

@@ -130,6 +130,16 @@ def test_the_sdks_retry_joins_the_task_but_the_same_words_again_do_not(broker, r
     assert ask(client, "Hang.").id != first.id
 
 
+def test_a_rate_limit_invites_a_retry_only_if_it_cannot_be_taken_for_an_earlier_request(open_broker):
+    client = open_broker(rate_limits={"one": {"for": "app", "tasks_per_minute": 1}}).client("app")
+    replies = [client.post("/openai/v1/responses", json={"input": text}) for text in ("a", "a", "b")]
+    assert [(r.status_code, r.headers.get("x-should-retry")) for r in replies] == [
+        (200, None),
+        (429, "false"),
+        (429, None),
+    ]
+
+
 @pytest.mark.parametrize(
     ("options", "name"),
     [

@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from broker.doors.http import credential, error_response
-from broker.doors.openai import chat, models, responses
+from broker.doors.openai import chat, models, requests, responses
 from broker.doors.visit import Visit
 from broker.errors import BrokerError
 from broker.executor import Json
@@ -55,6 +55,7 @@ def _refusal(request: Request, error: BrokerError) -> Response:
         error.status = 400
     response = error_response(error, dumps({"error": error_body(error)["error"] | error.extra}))
     # With no key, the retry of a refused request could be taken for the retry of an earlier one with the same body.
-    if request.method == "POST" and not (error.status in (429, 503) and "idempotency-key" in request.headers):
+    may_retry = "idempotency-key" in request.headers or getattr(request.state, "may_retry", False)
+    if request.method == "POST" and not (error.status in requests.PASSING and may_retry):
         response.headers["x-should-retry"] = "false"
     return response

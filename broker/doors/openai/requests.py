@@ -1,6 +1,7 @@
 """What Responses and Chat Completions share: reading a body, and running it once however often it is sent."""
 
 import hashlib
+import os
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, Literal
 
@@ -12,7 +13,6 @@ from broker.doors.visit import Visit
 from broker.doors.wording import checked
 from broker.errors import BrokerError
 from broker.executor import Json
-from broker.ids import new_id
 from broker.jsontext import encode
 from broker.services import threads
 from broker.shapes.checks import Check
@@ -21,6 +21,7 @@ from broker.shapes.tasks import TaskRequest
 # The SDK's own timeout, and its longest pause between tries.
 TRY_S, PAUSE_S = 600, 120
 MOST_RETRIES = 10
+PASSING = (429, 503)
 
 # Values that ask for nothing, which many clients send unprompted.
 NEUTRAL: Mapping[str, Sequence[object]] = {
@@ -124,14 +125,24 @@ def retries_taken(visit: Visit) -> int:
 async def submit_once(visit: Visit, request: TaskRequest) -> str:
     """A retry with no `Idempotency-Key` joins the newest task that the same caller made from the same request."""
     services, caller, headers = visit.services, visit.caller, visit.request.headers
-    key = headers.get("idempotency-key", "").strip('"')
-    if not key:
-        prefix = "openai" + hashlib.sha256(encode(request.model_dump(mode="json"))).hexdigest()[:32]
-        if retries := retries_taken(visit):
-            timeout = headers.get("x-stainless-read-timeout", headers.get("x-stainless-timeout", "")).partition(".")[0]
-            try_s = int(timeout) if timeout.isdecimal() and len(timeout) < 6 else TRY_S
-            since_ms = clock.now_ms() - retries * (try_s + PAUSE_S) * 1000
-            if earlier := await threads.newest_keyed(services, caller, f"{prefix}{since_ms:013x}", f"{prefix}g"):
-                return earlier
-        key = f"{prefix}{clock.now_ms():013x}{new_id('')[-12:]}"
-    return await services.admission.submit(caller, request, idempotency_key=key, trace_headers=headers)
+    if key := headers.get("idempotency-key", "").strip('"'):
+        return await services.admission.submit(caller, request, idempotency_key=key, trace_headers=headers)
+    prefix = "openai" + hashlib.sha256(encode(request.model_dump(mode="json"))).hexdigest()[:32]
+    retries = retries_taken(visit)
+    if retries and (earlier := await _first_try(visit, prefix, retries)):
+        return earlier
+    key = f"{prefix}{clock.now_ms():013x}{os.urandom(6).hex()}"
+    try:
+        return await services.admission.submit(caller, request, idempotency_key=key, trace_headers=headers)
+    except BrokerError as error:
+        visit.request.state.may_retry = error.status in PASSING and not await _first_try(visit, prefix, retries + 1)
+        raise
+
+
+async def _first_try(visit: Visit, prefix: str, retries: int) -> str | None:
+    """The newest such task from the time that this many tries could have taken."""
+    headers = visit.request.headers
+    timeout = headers.get("x-stainless-read-timeout", headers.get("x-stainless-timeout", "")).partition(".")[0]
+    try_s = int(timeout) if timeout.isdecimal() and len(timeout) < 6 else TRY_S
+    since_ms = clock.now_ms() - retries * (try_s + PAUSE_S) * 1000
+    return await threads.newest_keyed(visit.services, visit.caller, f"{prefix}{since_ms:013x}", f"{prefix}g")
