@@ -1,21 +1,27 @@
 """What `broker demo` shows."""
 
+import signal
+import threading
+from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from broker.app import Setup
 from broker.cli.output import print_table, say
 from broker.cli.progress import describe_ending, describe_event
-from broker.demo import company
+from broker.demo import company, console
 from broker.demo.company import Errand
 from broker.starter import choose_preset
 from broker.testing import LocalBroker, ScriptedProvider
 
 
-def show_demo(provider: str | None) -> None:
+def show_demo(provider: str | None, with_console: bool) -> None:
     preset = choose_preset(provider) if provider else None
     with TemporaryDirectory() as folder, ScriptedProvider(company.scripted_model) as scripted:
         broker = LocalBroker(Path(folder), company.config(scripted, preset), company.POLICY, own_process=True)
+        for kind, text in company.PLAYBOOKS.items():
+            (playbooks := broker.config_path.with_name("playbooks")).mkdir(exist_ok=True)
+            (playbooks / f"{kind}.md").write_text(text)
         executors = Setup.load(broker.config_path).executors
         with broker:
             if preset is None:
@@ -33,6 +39,18 @@ def show_demo(provider: str | None) -> None:
                 else:
                     _show_errand(broker, errand)
             _show_books(broker)
+            if with_console:
+                _leave_open(broker)
+            say("\nFor a broker of your own, run `broker init`.")
+
+
+def _leave_open(broker: LocalBroker) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with suppress(KeyboardInterrupt):
+        link = console.prepare(broker)
+        say("\nThe console is open, with a month of sample history. This link signs you in once:", "bold cyan")
+        say(f"\n  {link}\n\nTo sign in again, use the key {broker.key(company.GUEST)}\nPress Ctrl-C to stop.")
+        threading.Event().wait()
 
 
 def _show_errand(broker: LocalBroker, errand: Errand) -> None:
@@ -44,7 +62,10 @@ def _show_errand(broker: LocalBroker, errand: Errand) -> None:
     for event in client.get(f"/v1/tasks/{task['id']}/events").json()["items"]:
         if event["type"] != "agent.text" and (line := describe_event(event)):
             say(f"  {line}", "dim")
-    say(f"  {task['output'] or task['error']}", "green" if task["output"] else "red")
+    if task["ended_at"]:
+        say(f"  {task['output'] or task['error']}", "green" if task["status"] == "succeeded" else "red")
+    for check in task["checks"]:
+        say(f"  check {check['kind']}: {'passed' if check['passed'] else 'failed'}. {check['detail']}".rstrip())
     say(f"  {describe_ending(task)}")
 
 
@@ -55,4 +76,3 @@ def _show_books(broker: LocalBroker) -> None:
     print_table(rows, ("team", "executor", "type", "basis", "input_tokens", "output_tokens", "cost_usd"))
     say("\nSpend by team", "bold cyan")
     print_table(finance.get("/v1/spend?by=team").json()["items"], ("team", "cost_usd"))
-    say("\nFor a broker of your own, run `broker init`.")

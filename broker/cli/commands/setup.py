@@ -1,6 +1,7 @@
 """Setting up and running a server."""
 
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
@@ -71,8 +72,9 @@ def install(
 @app.command()
 def demo(
     provider: Annotated[str | None, typer.Option(help=f"Use a real model: {PROVIDER_HELP}")] = None,
+    console: Annotated[bool | None, typer.Option(help="Leave the console open. Default: on a terminal.")] = None,
 ) -> None:
     """Watch a broker do a few tasks. It needs no key."""
     from broker.cli.tour import show_demo
 
-    show_demo(provider)
+    show_demo(provider, sys.stdin.isatty() if console is None else console)
