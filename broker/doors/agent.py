@@ -19,7 +19,7 @@ from broker.executor import Json, Stop, ToolResult
 from broker.jsontext import dumps
 from broker.sandbox.process import Door
 from broker.services import Services
-from broker.tasks.run import TaskRun
+from broker.tasks.agent_line import AgentLine
 
 # The handshake revisions, which every current client speaks or falls back to. The SDK would add a second to each
 # node's first agent run, for four methods.
@@ -47,20 +47,20 @@ def routes(services: Services) -> list[Route]:
     return [Route("/agent/mcp", partial(_mcp, services), methods=["POST"])]
 
 
-async def _read(services: Services, request: Request) -> tuple[TaskRun, Json]:
+async def _read(services: Services, request: Request) -> tuple[AgentLine, Json]:
     token = credential(request.headers)
-    if services.plant.run_for(token):
+    if services.plant.line_for(token):
         body = await read_json(request)
         # The task may have stopped while the body was on its way.
-        if run := services.plant.run_for(token):
-            return run, body
+        if line := services.plant.line_for(token):
+            return line, body
     raise BrokerError(401, "invalid_token", "This needs the token of a running task.")
 
 
 async def _hook(services: Services, request: Request) -> Response:
     try:
-        run, body = await _read(services, request)
-        return _json(await run.serve_hook(body))
+        line, body = await _read(services, request)
+        return _json(await line.serve_hook(body))
     except Stop:
         return problem(BrokerError(409, "task_not_running", STOPPING))
     except (LookupError, TypeError, ValueError, AttributeError):
@@ -71,15 +71,15 @@ async def _hook(services: Services, request: Request) -> Response:
 
 async def _mcp(services: Services, request: Request) -> Response:
     try:
-        run, message = await _read(services, request)
+        line, message = await _read(services, request)
         if "id" not in message or "method" not in message:
             return Response(status_code=202)
-        return _json({"jsonrpc": "2.0", "id": message["id"], **await _answer(run, message, request.query_params)})
+        return _json({"jsonrpc": "2.0", "id": message["id"], **await _answer(line, message, request.query_params)})
     except BrokerError as error:
         return problem(error)
 
 
-async def _answer(run: TaskRun, message: Json, options: Mapping[str, str]) -> Json:
+async def _answer(line: AgentLine, message: Json, options: Mapping[str, str]) -> Json:
     left_out, prefix = options.get("except", "").split(","), options.get("prefix", "")
     params = message.get("params")
     params = params if isinstance(params, dict) else {}
@@ -92,14 +92,14 @@ async def _answer(run: TaskRun, message: Json, options: Mapping[str, str]) -> Js
         case "ping":
             return {"result": {}}
         case "tools/list":
-            listed = [content.listed(spec, prefix) for spec in await run.served_tools() if spec.name not in left_out]
+            listed = [content.listed(spec, prefix) for spec in await line.served_tools() if spec.name not in left_out]
             return {"result": {"tools": listed}}
         case "tools/call":
             name, args = params.get("name"), params.get("arguments") or {}
             if not isinstance(name, str) or not isinstance(args, dict):
                 return {"error": {"code": INVALID_PARAMS, "message": "Give the tool's name and its arguments."}}
             try:
-                result = await run.serve_tool(name.removeprefix(prefix), args)
+                result = await line.serve_tool(name.removeprefix(prefix), args)
             except Stop:
                 result = ToolResult(STOPPING, is_error=True)
             return {"result": content.called(result)}

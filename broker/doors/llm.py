@@ -23,7 +23,7 @@ from broker.meter.wire import Wire
 from broker.scope import Scope
 from broker.services import Services
 from broker.shapes import Name, ShortText
-from broker.tasks.run import CALL_GRACE_S, TaskRun
+from broker.tasks.agent_line import CALL_GRACE_S, AgentLine
 from broker.telemetry import traces
 
 GEMINI = "/llm/v1beta/models"
@@ -85,15 +85,15 @@ class MeterDoor:
         """Returns None if it has streamed the answer itself."""
         raise NotImplementedError
 
-    async def _open(self, request: Request) -> tuple[Scope, TaskRun | None, Json]:
+    async def _open(self, request: Request) -> tuple[Scope, AgentLine | None, Json]:
         """Who is calling, and with what. No body is read for a stranger."""
         services, headers = self._services, request.headers
         token = credential(headers) or headers.get("x-goog-api-key", "")
-        if services.plant.run_for(token):
+        if services.plant.line_for(token):
             body = await self._body(request)
             # The task may have stopped while the body was on its way.
-            if run := services.plant.run_for(token):
-                return run.scope, run, body
+            if line := services.plant.line_for(token):
+                return line.scope, line, body
         caller = await services.authority.authenticate(token if self._accept_keys else "")
         scope = Scope.of_caller(services.live, caller, headers.get("broker-team"))
         scope.trace = traces.from_headers(headers)
@@ -123,8 +123,8 @@ def _labels(header: str) -> dict[str, str]:
 
 class CountDoor(MeterDoor):
     async def _answer(self, request: Request, send: Send) -> bytes:
-        scope, run, body = await self._open(request)
-        model = self._services.meter.find(body.get("model"), run.executor.adapter.model if run else None)
+        scope, line, body = await self._open(request)
+        model = (line.find_model if line else self._services.meter.find)(body.get("model"))
         return await self._services.meter.count_tokens(scope, model, self._wire.api, body, request.headers)
 
 
@@ -138,12 +138,12 @@ class ListDoor(MeterDoor):
 
 class CallDoor(MeterDoor):
     async def _answer(self, request: Request, send: Send) -> bytes | None:
-        scope, run, body = await self._open(request)
+        scope, line, body = await self._open(request)
         meter, api, headers = self._services.meter, self._wire.api, request.headers
 
         def call(sink: Sink | None) -> Awaitable[Answer]:
-            if run:
-                return run.serve_model(api, body, headers, sink)
+            if line:
+                return line.serve_model(api, body, headers, sink)
             return meter.call(scope, meter.find(body.get("model")), api, body, headers=headers, sink=sink)
 
         if not body.get("stream"):

@@ -120,8 +120,8 @@ class Attempt:
         finally:
             self.capacity.wanted[name] -= 1
             await run.close()
-        if run.outage:
-            raise run.outage
+        if run.guard.outage:
+            raise run.guard.outage
         return result
 
     async def _drive(self, run: TaskRun, brake: Brake) -> Result:
