@@ -10,7 +10,6 @@ from broker.cli import commands
 from broker.cli.following import FAILED, UNREACHABLE
 from broker.cli.output import say
 from broker.errors import BrokerError, SetupError
-from broker.executor import ProcessError
 
 
 def build() -> typer.Typer:
@@ -28,8 +27,11 @@ def build() -> typer.Typer:
 def main() -> None:
     try:
         build()(prog_name="broker")
-    except (BrokerError, SetupError, ProcessError) as error:
+    except Exception as error:
         from broker.client import Unreachable
+        from broker.executor import ProcessError
 
+        if not isinstance(error, BrokerError | SetupError | ProcessError):
+            raise
         say(f"Error: {error}", "red")
         sys.exit(UNREACHABLE if isinstance(error, Unreachable) else FAILED)

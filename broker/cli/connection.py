@@ -32,8 +32,8 @@ def route(collection: str, *names: str) -> str:
 def download(path: str, output: Path | None, /, **query: Any) -> None:
     """To a file, or else to stdout."""
     if output is None:
-        sys.stdout.buffer.writelines(connect().chunks(path, **query))
-        sys.stdout.buffer.flush()
+        for chunk in connect().chunks(path, **query):
+            sys.stdout.buffer.write(chunk)
         return
     try:
         connect().save(path, output, **query)

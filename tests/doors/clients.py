@@ -21,7 +21,6 @@ from broker_adapters.cli.packages import agents_folder
 from tests.support import need
 
 NODE_FOLDER = Path(__file__).parent / "node"
-DOCS = Path(__file__).parents[2] / "docs" / "doors"
 
 
 def key_of(broker, by):
@@ -70,14 +69,11 @@ def run_node(*arguments, env=None):
 
 def run_examples(page, language, broker, folder):
     """Runs a page's code blocks in one language as one program, and returns what it printed."""
-    code = "\n".join(re.findall(rf"^```{language}\n(.*?)^```", (DOCS / page).read_text(), re.DOTALL | re.MULTILINE))
+    code = "\n".join(re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
     assert code
     env = {"BROKER_URL": broker.url, "BROKER_KEY": broker.key("app")}
-    if language == "js":
-        done = run_node("--input-type=module", "-e", code, env=env)
-    else:
-        env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-        command = [sys.executable, "-c", code] if language == "python" else ["bash", "-euo", "pipefail", "-c", code]
-        done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=120)
+    env["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    command = [sys.executable, "-c", code] if language == "python" else ["bash", "-euo", "pipefail", "-c", code]
+    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
     return done.stdout
