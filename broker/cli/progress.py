@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from broker.shapes.narration import describe_event
+from broker.narration import describe_event
 
 __all__ = ["describe_ending", "describe_event"]
 

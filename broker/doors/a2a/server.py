@@ -22,10 +22,10 @@ from broker.doors.wording import checked
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.journal.events import EventType
+from broker.narration import describe_event
 from broker.redaction import redact
 from broker.services import Services, threads
 from broker.shapes import PageQuery
-from broker.shapes.narration import describe_event
 from broker.shapes.tasks import Message, TaskView
 from broker.store import marks
 

@@ -20,9 +20,9 @@ from broker.doors.visit import Visit
 from broker.doors.wording import notice, question, summary
 from broker.errors import BrokerError
 from broker.executor import Json, ToolResult
+from broker.narration import describe_event
 from broker.redaction import redact
 from broker.services import Services, threads
-from broker.shapes.narration import describe_event
 from broker.shapes.tasks import TaskView
 
 Context = ServerRequestContext[Any, Any]

@@ -4,8 +4,8 @@ from collections.abc import AsyncIterator
 
 from broker.doors.visit import Visit
 from broker.journal.events import EventType
+from broker.narration import describe_event
 from broker.services import threads
-from broker.shapes.narration import describe_event
 
 
 async def commentary(visit: Visit, task_id: str) -> AsyncIterator[str]:
