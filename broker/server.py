@@ -41,6 +41,8 @@ def serve(
     setup = Setup.load(config_path)
     if needs_cluster and setup.config.cluster is None:
         raise SetupError(f"Separate workers need `cluster` in {config_path}. On one machine, run `broker serve`.")
+    if setup.config.database and (left := setup.config.data_dir / "broker.db").exists():
+        raise SetupError(f"`database` would leave {left} behind. Run `broker move-to-postgres`, or remove that file.")
     for name in set(executors or ()) - setup.executors.keys():
         raise SetupError(f"--executors: {name!r} is not defined. {suggest(name, setup.executors)}")
     allow_many_connections()

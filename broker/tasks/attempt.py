@@ -60,7 +60,7 @@ class Attempt:
     workspace: Workspace = field(init=False)
 
     def __post_init__(self) -> None:
-        self.workspace = Workspace(self.scope.live.config.data_dir, self.task.id, self.request)
+        self.workspace = self.plant.storage.workspace_for(self.task, self.request)
         self._store = self.plant.store
         self._checks = briefing.task_checks(self.request)
 

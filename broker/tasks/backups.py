@@ -3,7 +3,7 @@
 import os
 import sqlite3
 import subprocess
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import asynccontextmanager, closing
 from pathlib import Path
 
@@ -102,10 +102,12 @@ def release(db: Db, task_id: str, by: str) -> bool:
 
 
 async def _load(config: Config, path: Path, finish: Callable[[Db], Json]) -> Json:
+    uploaded: list[Workspace] = []
+
     def load(target: Db, source: Db) -> Json:
         target.be_patient()
         summary = _summary(target, copy_tables(source, target)) | finish(target)
-        _upload_workspaces(target, Storage(config))
+        uploaded.extend(_upload_workspaces(target, Storage(config)))
         return summary
 
     try:
@@ -114,9 +116,12 @@ async def _load(config: Config, path: Path, finish: Callable[[Db], Json]) -> Jso
                 raise SetupError(f"The ledger in {path} does not verify, and nothing was changed. {fault.problem}")
             async with _opened(config) as store:
                 await store.join(alone=True)
-                return await store.write(load, source)
+                summary = await store.write(load, source)
     except sqlite3.DatabaseError as error:
         raise SetupError(f"{path} cannot be read ({error}), and nothing was changed.") from None
+    for workspace in uploaded:
+        workspace.remove()
+    return summary
 
 
 def _hold_unfinished(db: Db) -> int:
@@ -132,13 +137,14 @@ def _hold_unfinished(db: Db) -> int:
     return len(rows)
 
 
-def _upload_workspaces(db: Db, storage: Storage) -> None:
+def _upload_workspaces(db: Db, storage: Storage) -> Iterator[Workspace]:
     if storage.bucket:
         for folder in storage.data_dir.glob("workspaces/*"):
             if row := tasks.find(db, folder.name):
-                progress = Task.from_row(row).progress
-                progress.snapshot = Snapshots(storage.bucket, Workspace(storage.data_dir, row["id"])).save()
+                progress, workspace = Task.from_row(row).progress, Workspace(storage.data_dir, row["id"])
+                progress.snapshot = Snapshots(storage.bucket, workspace).save()
                 db.run("UPDATE tasks SET progress = ? WHERE id = ?", dumps(progress), row["id"])
+                yield workspace
 
 
 def _summary(db: Db, counts: dict[str, int]) -> Json:

@@ -69,7 +69,8 @@ async def keep_pruning(store: Store, live: Live, storage: Storage) -> None:
 
 async def prune(store: Store, storage: Storage, retention: RetentionConfig) -> None:
     now = clock.now_ms()
-    await asyncio.to_thread(storage.drop_unused_copies)
+    if storage.bucket:
+        await store.report(storage.tidy)
     await store.write(_forget_abandoned_holds, now - ABANDONED_HOLD_MS)
     if retention.payload_days:
         before_ms = now - int(retention.payload_days * DAY_MS)

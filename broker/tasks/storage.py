@@ -17,7 +17,7 @@ from broker.ids import new_id
 from broker.journal.tasks import Task
 from broker.sandbox.snapshots import Bucket, Snapshots
 from broker.sandbox.workspace import PathError, Workspace, remove_tree
-from broker.store import StoreUnavailable
+from broker.store import Db, StoreUnavailable
 
 T = TypeVar("T")
 
@@ -34,11 +34,16 @@ class Storage:
     def __init__(self, config: Config) -> None:
         self.data_dir = config.data_dir
         self.bucket: Bucket | None = None
-        self._held: set[str] = set()
+        self._held: dict[str, Workspace] = {}
         if config.cluster and config.cluster.storage:
             with needs_extra("cluster", "`cluster.storage`"):
                 from broker.store.bucket import S3Bucket
             self.bucket = S3Bucket(config.cluster.storage)
+
+    def workspace_for(self, task: Task, request: Json) -> Workspace:
+        """With a bucket, each owner has folders of its own, which a deposed one on the same disk cannot touch."""
+        place = self.data_dir / "stretches" / f"{task.id}.{task.epoch}" if self.bucket else self.data_dir
+        return Workspace(place, task.id, request)
 
     @asynccontextmanager
     async def holding(self, task: Task, workspace: Workspace) -> AsyncIterator[None]:
@@ -53,24 +58,26 @@ class Storage:
                     task.progress.snapshot = await _on_thread(snapshots.save)
 
         try:
-            await _on_thread(lambda: _start_afresh(workspace, snapshots, task.progress.snapshot))
-            self._held.add(task.id)
+            await _on_thread(lambda: _fetch(workspace, snapshots, task.progress.snapshot))
+            self._held[task.id] = workspace
             workspace.keep = keep
             yield
         finally:
-            self._held.discard(task.id)
-            await _on_thread(workspace.remove)
+            if self._held.get(task.id) is workspace:
+                del self._held[task.id]
+            await _on_thread(lambda: remove_tree(workspace.data_dir))
 
     def readable(self, task_id: str, request: Json, snapshot: str) -> Workspace:
         """Blocks. Unless the task is running here, a bucket's workspace is read from a copy."""
-        if self.bucket is None or task_id in self._held:
+        if self.bucket is None:
             return Workspace(self.data_dir, task_id, request)
+        if held := self._held.get(task_id):
+            return held
         copy = self.data_dir / "copies" / task_id / (snapshot or "given")
         if not copy.exists():
             draft = Workspace(copy.with_name(new_id("new")), task_id, request)
-            draft.data_dir.mkdir(parents=True)
             try:
-                _start_afresh(draft, Snapshots(self.bucket, draft), snapshot)
+                _fetch(draft, Snapshots(self.bucket, draft), snapshot)
                 if not snapshot and not draft.source:
                     draft.fill(draft.given_files)
                 draft.data_dir.rename(copy)
@@ -89,8 +96,12 @@ class Storage:
         if self.bucket:
             self.bucket.remove(task_id)
 
-    def drop_unused_copies(self) -> None:
-        """Blocks."""
+    def tidy(self, db: Db) -> None:
+        """Removes what a crash left on this node, and copies that nobody has read lately. Run it as a report."""
+        for folder in self.data_dir.glob("stretches/*"):
+            task_id, _, epoch = folder.name.partition(".")
+            if db.one("SELECT id FROM tasks WHERE id = ? AND epoch > ?", task_id, int(epoch)):
+                remove_tree(folder)
         for folder in self.data_dir.glob("copies/*"):
             for path in (*folder.iterdir(), folder):
                 if path.stat().st_mtime < time.time() - COPY_LIFETIME_S and not (
@@ -99,8 +110,8 @@ class Storage:
                     remove_tree(path)
 
 
-def _start_afresh(workspace: Workspace, snapshots: Snapshots, name: str) -> None:
-    workspace.remove()
+def _fetch(workspace: Workspace, snapshots: Snapshots, name: str) -> None:
+    workspace.data_dir.mkdir(parents=True)
     try:
         if name:
             snapshots.restore(name)
@@ -109,7 +120,7 @@ def _start_afresh(workspace: Workspace, snapshots: Snapshots, name: str) -> None
 
 
 async def _on_thread(work: Callable[[], T]) -> T:
-    """A thread cannot be cancelled, and the next stretch must not meet it in the same folders."""
+    """A thread cannot be cancelled, and its folders must not be removed under it."""
     thread = asyncio.ensure_future(asyncio.to_thread(work))
     try:
         return await asyncio.shield(thread)

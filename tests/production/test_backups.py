@@ -79,6 +79,8 @@ def test_an_installation_moves_to_a_cluster_and_goes_on(start, provider, backend
     rows = ledger(broker, task=done["id"])
     broker.stop()
     broker.config_path.write_text(json.dumps(json.loads(broker.config_path.read_text()) | backend("cluster")))
+    serve = [sys.executable, "-m", "broker", "serve", "--port", "0", "--config", broker.config_path]
+    assert "move-to-postgres" in subprocess.run(serve, capture_output=True, text=True, timeout=60).stderr
     assert command(broker, "move-to-postgres")["tasks"] == 2
     gate.set()
     broker.start()

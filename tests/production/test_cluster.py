@@ -6,9 +6,11 @@ import threading
 
 import pytest
 
+from broker.config.load import load_config
 from broker.errors import SetupError
 from broker.identity import Caller
 from broker.routing.executors import adapter_class
+from broker.tasks.storage import Storage
 from broker.testing import calls, fails, says
 from tests.support import (
     assert_nothing_held,
@@ -98,6 +100,11 @@ def test_a_dead_nodes_task_goes_on_elsewhere_with_its_files(start, provider, sha
     assert ended(second, task)["output"] == "ok"
     assert file_of(second, task, "log") == "01|"
     assert [asked.step for asked in provider.asked] == [0, 1, 1, 2]
+
+    config = load_config(first.config_path)
+    assert list(config.data_dir.glob("stretches/*"))
+    second.run(second.services.store.report(Storage(config).tidy))
+    assert not list(config.data_dir.glob("stretches/*"))
 
 
 def test_a_cli_agents_session_moves_with_its_task(start, provider, shared):
