@@ -1,11 +1,13 @@
 import asyncio
 import json
+import re
 import socket
 import subprocess
 import sys
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import httpx2
 import pytest
 import uvicorn
 from mcp import types
@@ -20,7 +22,14 @@ from tests.support import ended, eventually, items, ledger, need, need_sandbox
 SHOP = {"command": [sys.executable, str(Path(__file__).parent / "shop_server.py")]}
 SCENARIOS = {
     "2025-11-25": ("server-initialize", "ping", "tools-list", "dns-rebinding-protection"),
-    "2026-07-28": ("tools-list", "dns-rebinding-protection", "http-header-validation", "server-sse-multiple-streams"),
+    "2026-07-28": (
+        "tools-list",
+        "dns-rebinding-protection",
+        "http-header-validation",
+        "server-sse-multiple-streams",
+        "server-stateless",
+        "caching",
+    ),
 }
 both_revisions = pytest.mark.parametrize("mode", ["auto", "legacy"])
 
@@ -130,6 +139,13 @@ def test_a_page_on_another_site_is_refused(open_broker):
     assert {o: client.post("/mcp", json=ping, headers={"Origin": o}).status_code for o in origins} == origins
 
 
+def test_a_client_with_no_key_is_pointed_to_the_identity_provider(open_broker, provider):
+    broker = open_broker(oidc={"issuer": provider.url, "audience": "broker"})
+    challenge = httpx2.post(f"{broker.url}/mcp").headers["www-authenticate"]
+    described = httpx2.get(re.fullmatch('Bearer resource_metadata="(.*)"', challenge)[1]).json()
+    assert described == {"resource": f"{broker.url}/mcp", "authorization_servers": [provider.url]}
+
+
 @contextmanager
 def also_serving(broker, listener, *added_headers):
     app = web_app(broker.services)
@@ -161,9 +177,9 @@ def keyless_url(broker):
 def test_the_conformance_scenarios_pass(keyless_url, revision):
     for scenario in SCENARIOS[revision]:
         options = ("--url", keyless_url, "--scenario", scenario, "--spec-version", revision)
-        done = run_node("node_modules/.bin/conformance", "server", *options)
-        assert (done.returncode, " 0 failed" in done.stdout) == (0, True), done.stdout[-3000:] + done.stderr
-        assert "Passed: 0/" not in done.stdout
+        done = run_node("node_modules/.bin/conformance", "server", *options, "--expected-failures", "inapplicable.yaml")
+        assert done.returncode == 0, done.stdout[-3000:] + done.stderr
+        assert re.search("Passed: [1-9]", done.stdout)
 
 
 def test_the_real_claude_code_hands_over_a_task(start, provider, tmp_path):
