@@ -13,7 +13,6 @@ from broker.jsontext import dumps
 from broker.ledger import holds, rows
 from broker.ledger.budgets import task_account
 from broker.ledger.rows import LedgerRow
-from broker.store import marks
 from broker.store.migrations import SCHEMA, migrate
 from broker.store.sqlite import SqliteDb
 
@@ -33,9 +32,10 @@ def data_dir(tasks: int = TASKS) -> Path:
         (draft := folder / "draft.db").unlink(missing_ok=True)
         _build(draft, tasks)
         draft.rename(folder / "broker.db")
-    stamp, version = folder / "tasks.version", _version(*sample_tasks.SCHEMAS)
-    _renew_other_tables(folder / "broker.db", keep_tasks=stamp.exists() and stamp.read_text() == version)
-    stamp.write_text(version)
+    stamp, version = folder / "schema.version", _version(*sorted(path.stem for path in SCHEMA.glob("*.sql")))
+    if not stamp.exists() or stamp.read_text() != version:
+        _renew_other_tables(folder / "broker.db")
+        stamp.write_text(version)
     return folder
 
 
@@ -57,19 +57,17 @@ def _build(path: Path, tasks: int) -> None:
     db.close()
 
 
-def _renew_other_tables(path: Path, keep_tasks: bool) -> None:
-    schemas = ("020_ledger", *(sample_tasks.SCHEMAS if keep_tasks else ()))
-    kept = re.findall(r"CREATE TABLE (\w+)", "".join((SCHEMA / f"{name}.sql").read_text() for name in schemas))
+def _renew_other_tables(path: Path) -> None:
+    kept = re.findall(r"CREATE TABLE (\w+)", (SCHEMA / "020_ledger.sql").read_text())
     db = SqliteDb(path, *HASTY)
     teams = [(row["team"],) for row in db.all("SELECT DISTINCT team FROM rollups WHERE grain = 'month'")]
     for table in db.all("SELECT name FROM sqlite_master WHERE type = 'table'"):
         if table["name"] not in (*kept, "migrations") and not table["name"].startswith("sqlite_"):
             db.run(f"DROP TABLE {table['name']}")
-    db.run(f"DELETE FROM migrations WHERE name NOT IN ({marks(schemas)})", *schemas)
+    db.run("DELETE FROM migrations WHERE name <> '020_ledger'")
     migrate(db)
     db.many("INSERT INTO teams (name) VALUES (?)", teams)
-    if not keep_tasks:
-        sample_tasks.fill(db)
+    sample_tasks.fill(db)
     db.close()
 
 

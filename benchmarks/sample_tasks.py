@@ -4,8 +4,6 @@ from broker.journal.tasks import Progress, Terms
 from broker.jsontext import dumps
 from broker.store import Db
 
-SCHEMAS = ("010_journal", "070_outcomes")
-
 
 def fill(db: Db) -> None:
     route = [{"executor": "executor0", "verdict": "chosen", "reason": "It is first on the route."}]

@@ -40,14 +40,14 @@ def show_demo(provider: str | None, with_console: bool) -> None:
                     _show_errand(broker, errand)
             _show_books(broker)
             if with_console:
-                _leave_open(broker)
+                _leave_open(broker, preset is not None)
             say("\nFor a broker of your own, run `broker init`.")
 
 
-def _leave_open(broker: LocalBroker) -> None:
+def _leave_open(broker: LocalBroker, is_real: bool) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt):
-        link = console.prepare(broker)
+        link = console.prepare(broker, is_real)
         say("\nThe console is open, with a month of sample history. This link signs you in once:", "bold cyan")
         say(f"\n  {link}\n\nTo sign in again, use the key {broker.key(company.GUEST)}\nPress Ctrl-C to stop.")
         threading.Event().wait()

@@ -11,6 +11,9 @@ from broker.services import Services
 _MODULES = (sign_in, spend, outcomes, tasks, new_task, task, approvals, admin, policy, assets)
 
 
+def all_pages() -> list[Page]:
+    return [value for module in _MODULES for value in vars(module).values() if isinstance(value, Page)]
+
+
 def routes(services: Services) -> list[Route]:
-    pages = [value for module in _MODULES for value in vars(module).values() if isinstance(value, Page)]
-    return [PageRoute(page, services) for page in pages]
+    return [PageRoute(page, services) for page in all_pages()]

@@ -50,6 +50,8 @@ def compact(number: int) -> str:
 def duration(seconds: float | None) -> str:
     if seconds is None:
         return "\N{EN DASH}"
+    if seconds < 1:
+        return f"{seconds * 1000:.0f} ms"
     return next((f"{seconds / size:.0f} {name}" for size, name in _UNITS if seconds >= size), f"{seconds:.2g} s")
 
 
@@ -92,6 +94,7 @@ def diff_lines(diff: str) -> list[tuple[str, str]]:
         kind = {"+": "added", "-": "removed", "@": "hunk"}.get(line[:1], "") if in_hunk else "header"
         lines.append((kind, line))
     left_out = diff.removesuffix("\n").count("\n") + 1 - len(lines)
+    lines = [(kind, line) for kind, line in lines if not (kind == "header" and line.startswith("index "))]
     return [*lines, ("hunk", f"… and {left_out:,} more lines")] if left_out else lines
 
 

@@ -43,7 +43,7 @@ def lines(events: Sequence[EventView]) -> list[Line]:
         elif event.type in _RESULTS and (begun := calls.pop(event.data["call_id"], None)):
             _finish(begun, event.data)
             streamed = ""
-        elif event.type not in _UNSHOWN:
+        elif event.type not in _UNSHOWN and not (event.type == "task.todos" and event.data["by"] is None):
             found.append(line := _line(event))
             line.note = line.note[:NOTE_CHARS]
             if line.is_step:
@@ -70,7 +70,7 @@ def _line(event: EventView) -> Line:
         case "task.message":
             return Line(event, f"Message from {data['by'] or 'the checks'}", data["text"])
         case "task.todos":
-            return Line(event, f"Todos set by {data['by'] or 'the agent'}")
+            return Line(event, f"Todos set by {data['by']}")
         case "task.spawned":
             return Line(event, "Started a child task", data["task_id"])
         case "approval.requested":
@@ -95,5 +95,7 @@ def _finish(line: Line, data: Json) -> None:
 
 
 def _gist(args: Json) -> str:
+    if isinstance(todos := args.get("todos"), list):
+        return f"{sum(isinstance(todo, dict) and todo.get('status') == 'done' for todo in todos)} of {len(todos)} done"
     main = next((args[name] for name in ("command", "path", "url", "question") if name in args), None)
     return main if isinstance(main, str) else as_json(args, None)

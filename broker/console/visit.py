@@ -1,6 +1,7 @@
 """One request to the console: who sent it, whether our own page did, and the headers that guard the answer."""
 
 import hmac
+import logging
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -16,6 +17,8 @@ from broker.doors.http import read_body
 from broker.errors import BrokerError, describe
 from broker.identity import Caller, digest
 from broker.services import Services
+
+log = logging.getLogger(__name__)
 
 SESSION_COOKIE = "broker_session"
 MAX_FIELDS = 1000
@@ -126,6 +129,10 @@ class PageRoute(Route):
         except (BrokerError, ValidationError) as error:
             refusal = error if isinstance(error, BrokerError) else BrokerError(422, "invalid_request", describe(error))
             response = await visit.render("error", refusal.status, error=refusal)
+        except Exception:
+            log.exception("a page failed", extra={"page": self.page.path})
+            failure = BrokerError(500, "internal_error", "The broker failed. Its log has the details.")
+            response = await visit.render("error", 500, error=failure)
         for name, value in GUARDS.items():
             response.headers.setdefault(name, value)
         return response

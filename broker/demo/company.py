@@ -30,6 +30,8 @@ g, helpdesk, team:support
 g, ci, team:platform
 g, team:support, org:acme
 g, team:platform, org:acme
+g, analyst, team:research
+g, crm, team:sales
 g, team:research, org:acme
 g, team:sales, org:acme
 g, finance, role:finance
@@ -214,10 +216,11 @@ def config(scripted: ScriptedProvider, real: Preset | None) -> Json:
     }
 
 
-def budgets(spent_usd: Mapping[str, float], month_passed: float) -> Json:
+def budgets(spent_usd: Mapping[str, float], month_passed: float, is_real: bool) -> Json:
     """Sized to the sample month so far, so that one team is at risk on any date, and real spend keeps its cap."""
     room = {"platform": 0.85, "support": 1.3, "research": 1.6, "sales": 2.2}
-    found: Json = {"company": {"for": "org:acme", "limit_usd": math.ceil(sum(spent_usd.values())) + REAL_LIMIT_USD}}
+    cap = {"for": "*", "limit_usd": math.ceil(sum(spent_usd.values())) + REAL_LIMIT_USD}
+    found: Json = {"real-spend-cap": cap} if is_real else {}
     for team, factor in room.items():
         spent = spent_usd.get(team, 0)
         limit = max(spent / max(month_passed, 1 / 24) * factor, spent + REAL_LIMIT_USD)

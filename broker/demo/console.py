@@ -13,7 +13,7 @@ from broker.store import write_once
 from broker.testing import LocalBroker
 
 
-def prepare(broker: LocalBroker) -> str:
+def prepare(broker: LocalBroker, is_real: bool) -> str:
     """Adds the sample history, and returns a link that signs in once."""
     broker.stop()
     config, now = load_config(broker.config_path), clock.now_ms()
@@ -21,7 +21,7 @@ def prepare(broker: LocalBroker) -> str:
     start_ms, end_ms = month_of(now)
     spent = write_once(config, reports.spend, reports.Selection(start_ms=start_ms), ["team"])
     by_team = {team: figures[0] / NANO for (team,), figures in spent.items()}
-    budgets = company.budgets(by_team, (now - start_ms) / (end_ms - start_ms))
+    budgets = company.budgets(by_team, (now - start_ms) / (end_ms - start_ms), is_real)
     broker.config_path.write_text(json.dumps(json.loads(broker.config_path.read_text()) | {"budgets": budgets}))
     broker.start()
     code = write_once(config, sessions.create, Caller(company.GUEST), is_link=True)

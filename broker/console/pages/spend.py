@@ -3,6 +3,7 @@
 import asyncio
 import csv
 import io
+import re
 from collections import defaultdict
 from dataclasses import dataclass
 from decimal import Decimal
@@ -49,7 +50,7 @@ class View:
         self.filters = {name: visit.query[name] for name in FILTERS if name in visit.query}
         self.by = visit.query.get("by", "team")
         self.label_keys: list[str] = []
-        if self.by not in (*DIMENSIONS, "task") and not self.by.startswith("label:"):
+        if self.by not in (*DIMENSIONS, "task") and not re.fullmatch(r"label:[\w.-]+", self.by):
             detail = f"by: spend is not shown by {self.by[:100]!r}. {suggest(self.by, DIMENSIONS)}"
             raise BrokerError(422, "invalid_request", detail)
 

@@ -18,6 +18,7 @@ from broker.shapes.replay import StepQuery
 from broker.shapes.tasks import Message, TaskQuery, TaskRequest
 from broker.shapes.todos import Todos
 from broker.shapes.workspaces import PatchQuery
+from broker.tasks.briefing import task_checks
 
 EVENTS_SHOWN = 400
 WAIT_S = 25
@@ -45,10 +46,12 @@ async def show(visit: Visit) -> Response:
     task = await services.tasks.get(caller, task_id)
     skipped = max(min(last_seq, position.upto) - EVENTS_SHOWN, 0)
     events = await services.tasks.events(caller, task_id, NumberedPageQuery(cursor=skipped, limit=EVENTS_SHOWN))
+    request = await _submitted(visit)
     return await visit.render(
         "task",
         task=task,
-        request=await _submitted(visit),
+        request=request,
+        checked=_checked(request, [check.kind for check in task.checks]),
         lines=timeline.lines(events.items),
         skipped=skipped,
         last_seq=last_seq,
@@ -140,6 +143,14 @@ async def follow_up(visit: Visit) -> Response:
 async def _submitted(visit: Visit) -> Json:
     first = await visit.services.tasks.events(visit.caller, visit["id"], NumberedPageQuery(limit=1))
     return first.items[0].data if first.items else {}
+
+
+def _checked(request: Json, kinds: list[str]) -> list[str]:
+    """What each check looked for, or nothing where the results do not pair up with the request's checks."""
+    asked = task_checks(request)
+    if [check.kind for check in asked] != kinds:
+        return []
+    return [formats.as_json(getattr(check, check.kind), None).strip("[]") for check in asked]
 
 
 def _back(visit: Visit, done: str | None) -> Response:

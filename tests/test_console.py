@@ -1,0 +1,225 @@
+"""The console's guards and sums, over plain HTTP."""
+
+import csv
+import re
+import signal
+import subprocess
+import sys
+from datetime import UTC, date, datetime
+from decimal import Decimal
+
+import httpx2
+import pytest
+
+from broker import clock, console
+from broker.config.load import load_config
+from broker.console.formats import diff_lines, money, unmasked
+from broker.console.periods import Period
+from broker.ledger import rows
+from broker.ledger.rows import LedgerRow
+from broker.store import write_once
+from broker.testing import calls, says
+from tests.support import items, ledger, refresh, sql, submit, total
+
+
+def browser(broker, principal=None):
+    client = httpx2.Client(base_url=broker.url, trust_env=False, timeout=60)
+    if principal:
+        assert client.post("/sign-in", data={"key": broker.key(principal)}).is_redirect
+    return client
+
+
+def token(client):
+    return re.search(r'name="csrf" value="(\w+)"', client.get("/tasks").text)[1]
+
+
+@pytest.fixture
+def waiting(start, provider):
+    """A broker, a task of `app` that waits for approval, and the method and address of each page about them."""
+    provider.script = [calls("write_file", {"path": "a.txt", "content": "secret"}), says("ok")]
+    broker = start("p, *, call, tool/write_file, ask\n", budgets={"all": {"for": "*", "limit_usd": 9}})
+    task = submit(broker, "A secret.", files={"a.txt": "secret"})
+
+    def filled(path):
+        id = task["waiting"]["approval_id"] if "/approvals/" in path else task["id"]
+        values = {"id": id, "seq": "3", "path": "a.txt", "name": "all"}
+        return re.sub(r"\{(\w+)(:\w+)?\}", lambda parameter: values[parameter[1]], path)
+
+    return broker, task, [(page.method, filled(page.path)) for page in console.all_pages() if not page.public]
+
+
+def test_only_the_ways_in_are_public():
+    assert {page.path.split("/")[1] for page in console.all_pages() if page.public} == {"sign-in", "static"}
+
+
+def test_no_page_opens_without_a_session_and_a_session_opens_no_api_route(waiting):
+    broker, _, pages = waiting
+    bearer = {"Authorization": f"Bearer {broker.key('admin')}"}
+    for headers in ({}, bearer, {"Cookie": f"broker_session={broker.key('admin')}"}):
+        with browser(broker) as stranger:
+            for method, path in pages:
+                reply = stranger.request(method, path, headers=headers)
+                assert reply.status_code == 401 or reply.headers["location"].startswith("/sign-in?"), path
+    assert browser(broker, "admin").get("/v1/tasks").status_code == 401
+
+
+@pytest.mark.parametrize("principal", ["other", "finance"])
+def test_no_page_shows_or_changes_anothers_task(waiting, principal):
+    broker, task, pages = waiting
+    client = browser(broker, principal)
+    form = {"csrf": token(client), "text": "x", "status": "open", "decision": "approve", "accepted": "true"}
+    form |= {"amount_usd": "1", "principal": "x", "file:a.csv": ""}
+    for method, path in pages:
+        if path != "/sign-out":
+            reply = client.request(method, path, data=form if method == "POST" else None)
+            assert "secret" not in reply.text and reply.status_code < 500, path
+            if path.startswith(("/tasks/task_", "/approvals/apr_", "/admin/keys", "/admin/audit", "/budgets/")):
+                assert reply.status_code in (403, 404), path
+    assert refresh(broker, task)["status"] == "waiting"
+
+
+def test_every_form_needs_its_token_and_our_own_page(waiting):
+    broker, task, pages = waiting
+    admin, others = browser(broker, "admin"), token(browser(broker, "admin"))
+    own = token(admin)
+    for path in (path for method, path in pages if method == "POST"):
+        for csrf, headers in (
+            ("", {}),
+            (others, {}),
+            (own, {"Sec-Fetch-Site": "same-site"}),
+            (own, {"Origin": "https://elsewhere.example"}),
+        ):
+            assert admin.post(path, data={"csrf": csrf}, headers=headers).status_code == 403, path
+    foreign = browser(broker).post("/sign-in", data={"key": broker.key("app")}, headers={"Origin": "null"})
+    assert foreign.status_code == 403
+    assert refresh(broker, task)["status"] == "waiting"
+
+
+def test_a_session_outlives_a_restart_but_not_its_key_its_sign_out_or_its_time(broker, monkeypatch):
+    app, lead, other = (browser(broker, name) for name in ("app", "lead", "other"))
+    assert app.cookies["broker_session"] not in str(sql(broker, "SELECT * FROM sessions"))
+    broker.stop()
+    broker.start()
+    assert [client.get("/tasks").status_code for client in (app, lead, other)] == [200] * 3
+    broker.client("admin").post(f"/v1/keys/{broker.client('app').get('/v1/me').json()['key_id']}/revoke")
+    kept = {"Cookie": f"broker_session={lead.cookies['broker_session']}"}
+    lead.post("/sign-out", data={"csrf": token(lead)})
+    assert [app.get("/tasks").status_code, lead.get("/tasks", headers=kept).status_code] == [303, 303]
+    later = clock.now_ms() + 13 * 3_600_000
+    monkeypatch.setattr(clock, "now_ms", lambda: later)
+    assert other.get("/tasks").status_code == 303
+
+
+def test_the_cookie_is_guarded_and_sign_in_leads_to_no_other_site(start):
+    broker = start(public_url="https://broker.example")
+    for target in ("//elsewhere.example", "/\\elsewhere.example", "https://elsewhere.example", "/\t/x"):
+        reply = browser(broker).post("/sign-in", data={"key": broker.key("app"), "next": target})
+        assert reply.headers["location"] == "/"
+    assert re.match(r"__Host-broker_session=\w+; HttpOnly; Path=/; SameSite=lax; Secure", reply.headers["set-cookie"])
+    assert "default-src 'none'" in reply.headers["content-security-policy"]
+    assert "not valid" in browser(broker).post("/sign-in", data={"key": "hbk_wrong"}).text
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "/spend?first=2026-02-01&last=2026-01-01",
+        "/spend?first=0001-01-01",
+        "/spend?tz=Mars/Base",
+        "/spend?by=tem",
+        "/spend?by=label:a,day",
+        "/spend?team=%00",
+        "/spend/export?format=xls",
+        "/tasks?status=late",
+        "/tasks/x/steps/0",
+        "/admin/policy?action=call&object=x&context={",
+    ],
+)
+def test_a_bad_address_gets_a_page_that_says_why(broker, address):
+    reply = browser(broker, "admin").get(address)
+    assert (reply.status_code, "data-problem" in reply.text) == (422, True)
+
+
+def test_totals_take_in_more_rows_than_any_page_shows(broker):
+    row = LedgerRow(clock.now_ms(), "model", "metered", "", "support", cost=1_000_000_001)
+    many = [row._replace(principal=f"=person{n}") for n in range(1001)]
+    write_once(load_config(broker.config_path), lambda db: [rows.append(db, row) for row in many])
+    finance = browser(broker, "finance")
+    shown = finance.get("/spend?by=principal&tz=Asia/Kolkata").text
+    assert '"total">$1,001.00<' in shown and "801 more" in shown
+    for path in ("/spend/table.csv", "/spend/export"):
+        exported = list(csv.DictReader(finance.get(f"{path}?by=principal").content.decode("utf-8-sig").splitlines()))
+        assert total(exported) == total(ledger(broker)) == Decimal("1001.000001001")
+        assert exported[0]["principal"].startswith("'=")
+
+
+def test_an_erased_task_still_has_a_page(broker):
+    task = submit(broker, "A secret.")
+    broker.client("admin").post("/v1/erasures", json={"task": task["id"]}).raise_for_status()
+    shown = browser(broker, "app").get(f"/tasks/{task['id']}").text
+    assert "have been erased" in shown and "secret" not in shown
+
+
+def test_search_finds_each_match_once_across_short_pages(start, monkeypatch):
+    monkeypatch.setattr("broker.journal.search.STRETCHES", (3, 3))
+    broker = start("g, seller, team:sales\np, team:sales, submit, *, allow\np, team:sales, run, *, allow\n"
+                   "p, team:sales, call, *, allow\np, app, read, tasks/support, allow\n")  # fmt: skip
+    titles = ["Über 100% done", *["filler 1000"] * 7, "über_all DONE", "done"]
+    made = [submit(broker, title, by=("app", "other")[n % 2], labels={"n": str(n)}) for n, title in enumerate(titles)]
+    submit(broker, "done", by="seller", kind="sale")
+
+    def found(by="app", **query):
+        return [int(task["labels"].get("n", -1)) for task in items(broker.client(by), "/v1/tasks", limit=2, **query)]
+
+    assert found() == list(range(len(made)))[::-1]
+    assert (found(q="done"), found("admin", q="done")) == ([9, 8, 0], [-1, 9, 8, 0])
+    assert (found(q="done ÜBER"), found(q="100%"), found(q="r_")) == ([8, 0], [0], [8])
+    assert (found(label="n=1"), found(label="executor=loop")) == ([1], [])
+    assert (found(kind="sale"), found("admin", kind="sale")) == ([], [-1])
+    assert found(principal="other", outcome="unverified", executor="loop") == [9, 7, 5, 3, 1]
+
+
+@pytest.mark.parametrize(
+    ("query", "first", "last"),
+    [
+        ({"period": "month"}, date(2027, 2, 1), date(2027, 2, 28)),
+        ({"period": "last-month"}, date(2027, 1, 1), date(2027, 1, 31)),
+        ({"period": "7d"}, date(2027, 3, 17), date(2027, 3, 23)),
+        ({"period": "7d", "tz": "Asia/Tokyo"}, date(2027, 3, 18), date(2027, 3, 24)),
+        ({"first": "2026-10-01", "last": "2026-12-31"}, date(2026, 7, 1), date(2026, 9, 30)),
+    ],
+)
+def test_the_period_before(monkeypatch, query, first, last):
+    monkeypatch.setattr(clock, "now_ms", lambda: clock.to_ms(datetime(2027, 3, 30, 20, tzinfo=UTC)))
+    before = Period.asked(query).before
+    assert (before.first, before.last) == (first, last)
+
+
+def test_figures_and_diffs_are_read_rightly():
+    shown = [money(usd) for usd in ("0", "0.00001", "0.01234", "0.05", "1234.565", "-2")]
+    assert shown == ["$0.00", "<$0.0001", "$0.0123", "$0.05", "$1,234.57", "\N{MINUS SIGN}$2.00"]
+    assert [kind for kind, _ in diff_lines("+++ b/a\n@@ -0,0 +1 @@\n+++ b\n")] == ["header", "hunk", "added"]
+    assert unmasked("a\u202eb") == "a\\u202eb"
+
+
+def test_the_demo_leaves_a_console_with_sample_history_and_sound_books():
+    command = [sys.executable, "-m", "broker", "demo", "--console"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True) as demo:
+        try:
+            said = ""
+            while "Ctrl-C" not in said:
+                assert (line := demo.stderr.readline()), said
+                said += line
+            assert "succeeded (verified)" in said and "failed (check_failed)" in said
+            link, key = re.search(r"http\S+link\S+", said)[0], re.search(r"hbk_\w+", said)[0]
+            with httpx2.Client(base_url=link.split("/sign-in")[0], trust_env=False, follow_redirects=True) as client:
+                code = link.split("code=")[1].split("&")[0]
+                assert client.get("/spend", headers={"Cookie": f"broker_session={code}"}).url.path == "/sign-in"
+                assert "research" in client.get(link).text
+                assert client.get(link).status_code == 401
+                assert all("sample data" in client.get(path).text for path in ("/budgets", "/outcomes", "/tasks"))
+                assert "within 30 days" in client.get("/approvals").text
+                assert client.get("/v1/ledger/verify", headers={"Authorization": f"Bearer {key}"}).json()["ok"]
+        finally:
+            demo.send_signal(signal.SIGTERM)
+        assert demo.wait() == 0
