@@ -9,7 +9,7 @@ demo: .venv/runtime
 	@$(BIN)/broker install claude-code >/dev/null || true
 	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
 
-test: lint agents servers tests/doors/node/node_modules tests/oidc/node_modules tests/node/node_modules
+test: lint agents servers tests/doors/node/node_modules tests/axe/node_modules tests/oidc/node_modules tests/node/node_modules
 	$(BIN)/pytest -n 2 $(ARGS)
 	BROKER_TEST_BACKEND=postgresql $(BIN)/pytest -n 2 $(ON_BOTH_DATABASES)
 

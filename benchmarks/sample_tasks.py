@@ -22,7 +22,7 @@ def fill(db: Db) -> None:
         "UNION ALL SELECT 2, 'task.ended', 'output')"
     )
     db.run(
-        "INSERT INTO outcomes SELECT start_ms, team, principal, kind, executor, model, SUM(charges) / 3, 0, "
+        "INSERT INTO outcomes SELECT grain, start_ms, team, principal, kind, executor, model, SUM(charges) / 3, 0, "
         "SUM(charges) / 3, 0, SUM(cost), 0, SUM(charges) * 3000, 0, 0 FROM rollups "
-        "WHERE grain = 'day' AND labelled = 0 GROUP BY 1, 2, 3, 4, 5, 6"
+        "WHERE grain <> 'hour' AND labelled = 0 GROUP BY 1, 2, 3, 4, 5, 6, 7"
     )

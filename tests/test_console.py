@@ -5,8 +5,9 @@ import re
 import signal
 import subprocess
 import sys
-from datetime import UTC, date, datetime
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from itertools import product
 
 import httpx2
 import pytest
@@ -176,6 +177,7 @@ def test_search_finds_each_match_once_across_short_pages(start, monkeypatch):
     assert (found(q="done ÜBER"), found(q="100%"), found(q="r_")) == ([8, 0], [0], [8])
     assert (found(label="n=1"), found(label="executor=loop")) == ([1], [])
     assert (found(kind="sale"), found("admin", kind="sale")) == ([], [-1])
+    assert (found(status="succeeded", team="support"), found(team="sales")) == (found(), [])
     assert found(principal="other", outcome="unverified", executor="loop") == [9, 7, 5, 3, 1]
 
 
@@ -208,7 +210,8 @@ def test_the_demo_leaves_a_console_with_sample_history_and_sound_books():
         try:
             said = ""
             while "Ctrl-C" not in said:
-                assert (line := demo.stderr.readline()), said
+                line = demo.stderr.readline()
+                assert line, said
                 said += line
             assert "succeeded (verified)" in said and "failed (check_failed)" in said
             link, key = re.search(r"http\S+link\S+", said)[0], re.search(r"hbk_\w+", said)[0]
@@ -223,3 +226,13 @@ def test_the_demo_leaves_a_console_with_sample_history_and_sound_books():
         finally:
             demo.send_signal(signal.SIGTERM)
         assert demo.wait() == 0
+
+
+def test_outcomes_count_each_day_once_whatever_months_a_period_cuts(broker, monkeypatch):
+    days = [date(2026, 1, 31), date(2026, 2, 1), date(2026, 2, 28), date(2026, 3, 1), date(2026, 3, 2)]
+    for day in days:
+        monkeypatch.setattr(clock, "now_ms", lambda day=day: clock.to_ms(datetime.combine(day, time(12), UTC)))
+        submit(broker)
+    for start, end in product([date.min, *days, date.max], repeat=2):
+        found = items(broker.client("finance"), "/v1/outcomes", **{"from": str(start), "to": str(end)})
+        assert sum(row["attempts"] for row in found) == sum(start <= day < end for day in days), (start, end)

@@ -297,7 +297,7 @@ def test_single_sign_on_brings_the_groups_and_returns_to_the_page(start, page):
         eventually(lambda: broker.services.live.config.oidc)
         submit(broker)
         answers = []
-        page.on("request", lambda request: "/callback" in request.url and answers.append(request.url))
+        page.on("request", lambda request: "/callback?" in request.url and answers.append(request.url))
         page.goto(f"{broker.url}/spend?period=7d")
         press(page, "Continue with single sign-on", "link")
         page.locator("[name=login]").fill("alice")

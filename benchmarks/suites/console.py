@@ -60,10 +60,10 @@ def measure() -> Iterator[Figure]:
             # Turn about, so that a busy moment falls on both.
             rounds = [
                 (_ms(large.client("admin"), fill_large(path), 3), _ms(small.client("admin"), fill_small(path), 3))
-                for _ in range(3)
+                for _ in range(7)
             ]
             ratios[path] = tuple(map(min, zip(*rounds, strict=True)))
-    if os.getenv("VERBOSE"):
+    if os.getenv("BENCHMARK_DETAIL"):
         print(*(f"{ms:6.0f} ms {name}" for name, ms in pages.items()), sep="\n")
         print(*(f"{big:6.1f} / {little:.1f} ms {name}" for name, (big, little) in ratios.items()), sep="\n")
     slowest, worst = max(pages, key=pages.get), max(ratios, key=lambda path: ratios[path][0] / ratios[path][1])

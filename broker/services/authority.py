@@ -101,14 +101,16 @@ class Authority:
     async def visible(self, caller: Caller, records: str) -> Where:
         """Narrows rows with a `principal` and a `team` to the caller's own, and those of teams that they may read."""
         parts = await self.visible_parts(caller, records)
-        return Where().add(" OR ".join(sql for sql, _ in parts), *(value for _, values in parts for value in values))
+        # The `||` keeps the planner off an index that would give it every row.
+        either = (f"{name} || '' IN ({marks(values)})" if values[1:] else f"{name} = ?" for name, values in parts)
+        return Where().add(" OR ".join(either), *(value for _, values in parts for value in values))
 
     async def visible_parts(self, caller: Caller, records: str) -> list[tuple[str, Sequence[str]]]:
-        """The same as conditions with their parameters, of which a row must meet one."""
+        """The same as columns with their values, of which a row must have one."""
         known = await self._store.read(teams.names)
         readable = [team for team in known if self.decide(caller, "read", f"{records}/{team}").allowed]
         if readable and len(readable) == len(known):
-            # A team that appears meanwhile must not slip in. The `||` keeps the planner off the index by team.
-            return [(f"team || '' IN ({marks(readable)})", readable)]
-        own = ("principal = ?", "on_behalf_of = ?") if records == "tasks" else ("principal = ?",)
-        return [*((sql, [caller.principal]) for sql in own), *(("team = ?", [team]) for team in readable)]
+            # They are named all the same, so that a team that appears meanwhile does not slip in.
+            return [("team", readable)]
+        own = ("principal", "on_behalf_of") if records == "tasks" else ("principal",)
+        return [*((name, [caller.principal]) for name in own), *(("team", [team]) for team in readable)]

@@ -21,6 +21,7 @@ from broker.routing.router import Router
 from broker.services.authority import Authority
 from broker.services.tasks import Tasks
 from broker.shapes import Page
+from broker.shapes.books import FIRST_DAY, LAST_DAY
 from broker.shapes.outcomes import ExecutorView, Feedback, OutcomeQuery, OutcomeRow, RoutePreview, RouteStep
 from broker.shapes.playbooks import PlaybookView
 from broker.shapes.schedules import ScheduleView
@@ -45,8 +46,9 @@ class Outcomes:
             detail = f"by: outcomes cannot be split by {name!r}. {suggest(name, outcomes.DIMENSIONS)}"
             raise BrokerError(422, "invalid_request", detail)
         where = await self._authority.visible(caller, "spend")
-        where.add("day_ms >= ?", _ms(query.start)).add("day_ms < ?", _ms(query.end)).add("kind = ?", query.kind)
-        return Page(items=[_outcome_row(row, by) for row in await self._store.report(outcomes.report, where, by)])
+        span = _ms(query.start or FIRST_DAY), _ms(query.end or LAST_DAY)
+        rows = await self._store.report(outcomes.report, where.add("kind = ?", query.kind), by, *span)
+        return Page(items=[_outcome_row(row, by) for row in rows])
 
     async def give_feedback(self, caller: Caller, task_id: str, feedback: Feedback) -> TaskView:
         """It stands beside the outcome and never changes it. The latest counts."""
@@ -118,8 +120,8 @@ def _record_feedback(db: Db, task_id: str, by: str, feedback: Feedback) -> None:
     db.run("UPDATE tasks SET feedback = ? WHERE id = ?", dumps(given), task_id)
 
 
-def _ms(day: date | None) -> int | None:
-    return clock.to_ms(datetime.combine(day, time(), UTC)) if day else None
+def _ms(day: date) -> int:
+    return clock.to_ms(datetime.combine(min(max(day, FIRST_DAY), LAST_DAY), time(), UTC))
 
 
 def _outcome_row(row: Row, by: list[str]) -> OutcomeRow:

@@ -157,7 +157,7 @@ def _one(db: Db, task_id: str) -> Row | None:
     return db.one(f"{_VIEW} WHERE tasks.id = ?", task_id)
 
 
-def _newest(db: Db, visible: list[search.Condition], query: TaskQuery) -> Page[TaskView]:
+def _newest(db: Db, visible: list[search.Part], query: TaskQuery) -> Page[TaskView]:
     ids, cursor = search.page(db, visible, query)
     rows = db.all(f"{_VIEW} WHERE tasks.id IN ({marks(ids)}) ORDER BY tasks.id DESC", *ids) if ids else []
     return Page(items=[view(row) for row in rows], next=cursor)

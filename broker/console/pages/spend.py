@@ -24,6 +24,7 @@ from broker.shapes.books import (
     SpendQuery,
     SpendReport,
     SpendRow,
+    TaskCost,
     TopUpRequest,
 )
 
@@ -78,7 +79,9 @@ class View:
             found.setdefault(_value(row, by), Slice(_value(row, by))).before = Decimal(row.cost_usd)
         return list(found.values()), now.total, before.total
 
-    async def costliest(self) -> list[Any]:
+    async def costliest(self) -> list[TaskCost]:
+        if self.by != "task":
+            return []
         query = CostliestQuery.model_validate(self.selection() | {"limit": MOST_TASKS})
         return (await self.visit.services.books.costliest(self.visit.caller, query)).items
 
@@ -99,8 +102,8 @@ async def show(visit: Visit) -> Response:
     view = View(visit)
     await view.settle_label()
     is_tasks, grain = view.by == "task", view.period.grain
-    over_time, (slices, total, before) = await asyncio.gather(
-        view.report(grain if is_tasks else f"{grain},{view.by}"), view.slices()
+    costliest, over_time, (slices, total, before) = await asyncio.gather(
+        view.costliest(), view.report(grain if is_tasks else f"{grain},{view.by}"), view.slices()
     )
     return await visit.render(
         "spend",
@@ -113,7 +116,7 @@ async def show(visit: Visit) -> Response:
         cost=Decimal(total.cost_usd),
         before=Decimal(before.cost_usd),
         chart=_chart(view, [part.value for part in slices if part.figures], over_time),
-        costliest=await view.costliest() if is_tasks else [],
+        costliest=costliest,
     )
 
 

@@ -1,6 +1,7 @@
--- Attempts, summed by the UTC day on which they ended.
+-- Attempts, summed by the UTC day on which they ended, and again by the month.
 CREATE TABLE outcomes (
-    day_ms BIGINT NOT NULL,
+    grain TEXT NOT NULL,            -- day or month
+    start_ms BIGINT NOT NULL,
     team TEXT NOT NULL,
     principal TEXT NOT NULL,
     kind TEXT NOT NULL,
@@ -15,7 +16,7 @@ CREATE TABLE outcomes (
     duration_ms BIGINT NOT NULL,
     feedback_accepted BIGINT NOT NULL,
     feedback_refused BIGINT NOT NULL,
-    PRIMARY KEY (day_ms, team, principal, kind, executor, model)
+    PRIMARY KEY (grain, start_ms, team, principal, kind, executor, model)
 );
 
 -- What routing has learned from playbooks' own checks. Older attempts fade.
