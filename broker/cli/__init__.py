@@ -11,6 +11,14 @@ from broker.cli.following import FAILED, UNREACHABLE
 from broker.cli.output import say
 from broker.errors import BrokerError, SetupError
 
+# The order of `broker --help`, by module. One that is not listed comes last.
+PANELS = {
+    "Set up": ("setup", "doctor"),
+    "Work": ("run", "tasks", "approvals", "outcomes", "replay", "eval"),
+    "Money": ("spend", "ledger"),
+    "Administer": ("keys", "policy", "server"),
+}
+
 
 def build() -> typer.Typer:
     app = typer.Typer(
@@ -19,8 +27,12 @@ def build() -> typer.Typer:
         no_args_is_help=True,
         pretty_exceptions_enable=False,
     )
-    for module in pkgutil.iter_modules(commands.__path__):
-        app.add_typer(import_module(f"{commands.__name__}.{module.name}").app)
+    panels = {name: title for title, names in PANELS.items() for name in names}
+    for name in dict.fromkeys([*panels, *(module.name for module in pkgutil.iter_modules(commands.__path__))]):
+        part = import_module(f"{commands.__name__}.{name}").app
+        for command in (*part.registered_commands, *part.registered_groups):
+            command.rich_help_panel = panels.get(name, "Operate")
+        app.add_typer(part)
     return app
 
 
