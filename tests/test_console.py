@@ -20,7 +20,8 @@ from broker.ledger import rows
 from broker.ledger.rows import LedgerRow
 from broker.store import write_once
 from broker.testing import calls, says
-from tests.support import items, ledger, refresh, sql, submit, total
+from tests.receiver import Receiver
+from tests.support import eventually, items, ledger, refresh, sql, submit, total
 
 
 def browser(broker, principal=None):
@@ -152,6 +153,15 @@ def test_totals_take_in_more_rows_than_any_page_shows(broker):
         exported = list(csv.DictReader(finance.get(f"{path}?by=principal").content.decode("utf-8-sig").splitlines()))
         assert total(exported) == total(ledger(broker)) == Decimal("1001.000001001")
         assert exported[0]["principal"].startswith("'=")
+
+
+def test_a_notification_links_to_its_approval(start):
+    with Receiver() as slack:
+        target = {"url": slack.url, "format": "slack"}
+        broker = start("p, *, submit, *, ask\n", public_url="http://broker.example", notifications={"leads": target})
+        submit(broker, "Please.")
+        path = eventually(lambda: slack.messages)[0]["text"].partition("http://broker.example")[2]
+    assert "Please." in browser(broker, "lead").get(path).text
 
 
 def test_an_erased_task_still_has_a_page(broker):

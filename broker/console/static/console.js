@@ -1,7 +1,7 @@
 // Pages work without this script. It keeps them current, loads their slow parts, and shows a form's error in place.
 "use strict";
 
-const PAUSE_MS = 500, RETRY_MS = 5000, COUNT_MS = 15000;
+const PAUSE_MS = 1000, RETRY_MS = 5000, COUNT_MS = 15000;
 const root = document.documentElement;
 const sleep = (ms) => new Promise((done) => setTimeout(done, ms));
 const parse = async (reply) => new DOMParser().parseFromString(await reply.text(), "text/html");
