@@ -66,9 +66,10 @@ def _walk(part: Part, query: TaskQuery) -> _Walk | None:
 def _unindexed(where: Where, query: TaskQuery) -> Where:
     where.add("kind = ?", query.kind).add("executor = ?", query.executor).add("outcome = ?", query.outcome)
     for word in (query.q or "").split():
-        # SQLite folds the case of ASCII letters only, so the usual spellings of other words are tried too.
-        spellings = [word] if word.isascii() else sorted({word, word.lower(), word.capitalize(), word.upper()})
-        either = " OR ".join(["LOWER(title) LIKE LOWER(?) ESCAPE '!'"] * len(spellings))
+        # The database folds the case of ASCII letters only, so the usual spellings of other words are tried too.
+        usual = (word, word.lower(), word.capitalize(), word.upper())
+        spellings = sorted({spelling.encode().lower().decode() for spelling in usual})
+        either = " OR ".join(["LOWER(title) LIKE ? ESCAPE '!'"] * len(spellings))
         where.add(either, *(f"%{_literal(spelling)}%" for spelling in spellings))
     if query.label:
         key, _, value = query.label.partition("=")

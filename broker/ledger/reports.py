@@ -27,6 +27,8 @@ MOST_GROUPS = 100_000
 MOST_PERIODS = 4000
 TASKS_AT_A_TIME = 400
 MOST_TASKS_TRIED = 4000
+ROWS_FOR_A_TRY = 100
+"""A long period takes long to add up, so it is worth one more try for this many of its rows."""
 
 Sums = dict[tuple[str, ...], list[int]]
 """From the values of the dimensions to the FIGURES."""
@@ -203,22 +205,29 @@ def costliest(db: Db, selection: Selection, limit: int) -> list[Row]:
     No part of a task costs more than the whole, so the dearest tasks overall are tried first. Where few of them are
     selected, the selected rows are added up instead.
     """
-    dearest = db.all(
-        "SELECT account, spent FROM balances WHERE budget IS NULL ORDER BY spent DESC LIMIT ?", MOST_TASKS_TRIED
-    )
     best: list[Row] = []
-    # The `+ 0` keeps the planner on the index by task.
     within = replace(selection, start_ms=0, end_ms=FOREVER_MS)
-    for start in range(0, len(dearest), TASKS_AT_A_TIME):
-        if len(best) == limit and best[-1]["cost"] >= dearest[start]["spent"]:
+    most, tried = max(MOST_TASKS_TRIED, _rows_within(db, selection) // ROWS_FOR_A_TRY), 0
+    sql = f"SELECT account, spent FROM balances WHERE budget IS NULL ORDER BY spent DESC LIMIT {most}"
+    for dearest in db.scan(sql, TASKS_AT_A_TIME):
+        if len(best) == limit and best[-1]["cost"] >= dearest[0]["spent"]:
             return best
-        ids = [row["account"] for row in dearest[start : start + TASKS_AT_A_TIME]]
+        ids = [row["account"] for row in dearest]
+        tried += len(ids)
+        # The `+ 0` keeps the planner on the index by task.
         where = within.rows().add("at_ms + 0 >= ? AND at_ms + 0 < ?", selection.start_ms, selection.end_ms)
         found = _task_costs(db, where.add(f"task_id IN ({marks(ids)})", *ids), limit)
         best = heapq.nlargest(limit, best + found, key=lambda row: row["cost"])
-    if len(dearest) < MOST_TASKS_TRIED or (len(best) == limit and best[-1]["cost"] >= dearest[-1]["spent"]):
+    if tried < most:
         return best
     return _task_costs(db, selection.rows().add("task_id || '' <> ''"), limit)
+
+
+def _rows_within(db: Db, selection: Selection) -> int:
+    """Roughly, from the numbers of the period's first and last rows."""
+    sql = "SELECT seq FROM ledger WHERE at_ms >= ? AND at_ms < ? ORDER BY at_ms {} LIMIT 1"
+    first, last = (db.one(sql.format(order), selection.start_ms, selection.end_ms) for order in ("ASC", "DESC"))
+    return int(last["seq"] - first["seq"]) if first and last else 0
 
 
 def _task_costs(db: Db, where: Where, limit: int) -> list[Row]:

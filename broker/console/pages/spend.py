@@ -31,7 +31,7 @@ from broker.shapes.books import (
 DIMENSIONS = ("team", "cost_centre", "executor", "model", "kind", "principal", "label")
 FILTERS = (*DIMENSIONS, "basis")
 DRILL_ORDER = ("team", "executor", "model", "task")
-MOST_ROWS, MOST_TASKS = 200, 20
+MOST_ROWS, MOST_TASKS = 200, 10
 
 
 @dataclass
