@@ -110,12 +110,15 @@ class Postgres(Server):
 class Temporal(Server):
     program = "temporal"
 
+    def __init__(self, *, in_memory=False):
+        self.kept_in = [] if in_memory else ["--db-filename", "temporal.db"]
+
     @property
     def address(self):
         return f"127.0.0.1:{self.port}"
 
     def arguments(self):
-        place = ["--ip", "127.0.0.1", "--port", self.port, "--db-filename", "temporal.db"]
+        place = ["--ip", "127.0.0.1", "--port", self.port, *self.kept_in]
         tuning = ["--dynamic-config-value", "history.transferProcessorMaxPollRPS=1000"]
         return ["server", "start-dev", "--headless", "--log-level", "error", *place, *tuning]
 

@@ -14,12 +14,13 @@ from tests import servers
 from tests.support import eventually
 
 ANSWERED = b'"output":"Done."'
-TASKS, CALLS, CONCURRENCY = 200, 2000, 32
+TASKS, CALLS, CONCURRENCY = 400, 2000, 32
 CHAT = {"model": "fast", "max_tokens": 300, "messages": [{"role": "user", "content": "Say something."}]}
 
 
 def measure() -> Iterator[Figure]:
-    with servers.Postgres() as postgres, servers.Temporal() as temporal, stage.provider() as provider:
+    # On disk, the development server waits for one write at a time. Memory also spares the baseline more than us.
+    with servers.Postgres() as postgres, servers.Temporal(in_memory=True) as temporal, stage.provider() as provider:
 
         def cluster() -> dict:
             return {"database": postgres.new_database(), "cluster": {"temporal": temporal.address, "name": new_id("b")}}
@@ -48,7 +49,7 @@ def _cpu_ms(target: Target, servers_used: tuple[int, ...]) -> float:
         time.sleep(1)
         return sum(map(cpu_seconds, (target.pid, *servers_used)))
 
-    send(target, CONCURRENCY, CONCURRENCY)
+    send(target, 3 * CONCURRENCY, CONCURRENCY)
     before = used()
     send(target, TASKS, CONCURRENCY)
     return (used() - before) / TASKS * 1000
