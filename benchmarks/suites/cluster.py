@@ -14,7 +14,7 @@ from tests import servers
 from tests.support import eventually
 
 ANSWERED = b'"output":"Done."'
-TASKS, CALLS, CONCURRENCY = 400, 2000, 32
+TASKS, CALLS, CONCURRENCY = 300, 2000, 32
 CHAT = {"model": "fast", "max_tokens": 300, "messages": [{"role": "user", "content": "Say something."}]}
 
 

@@ -46,8 +46,9 @@ async def back_up(config: Config, folder: Path) -> Json:
         async with _opened(config) as store:
             summary = await store.report(write_database)
         present = [] if Storage(config).bucket else [name for name in FOLDERS if (config.data_dir / name).exists()]
+        names: list[str | Path] = ["-C", config.data_dir, *present] if present else ["-T", os.devnull]
         # Status 1 says that a running task changed a file meanwhile.
-        _tar(["-cf", draft.resolve() / FILES, "-T", os.devnull, "-C", config.data_dir, *present], worst=1)
+        _tar(["-cf", draft.resolve() / FILES, *names], worst=1)
         with (draft / FILES).open("rb") as files:
             os.fsync(files.fileno())
         draft.rename(folder)

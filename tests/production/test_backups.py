@@ -70,6 +70,8 @@ def test_a_backup_that_is_changed_newer_or_no_backup_is_refused(start, tmp_path)
     assert "cannot be read" in command(new, "restore", saved)
     assert "not a backup" in command(new, "restore", tmp_path)
     assert sql(new, "SELECT id FROM tasks") == []
+    assert command(new, "backup", tmp_path / "empty")["tasks"] == 0
+    assert command(new, "restore", tmp_path / "empty")["tasks"] == 0
 
 
 def test_an_installation_moves_to_a_cluster_and_goes_on(start, provider, backend):
