@@ -16,6 +16,7 @@ from broker import clock, console
 from broker.config.load import load_config
 from broker.console.formats import diff_lines, money, unmasked
 from broker.console.periods import Period
+from broker.journal import events, tasks
 from broker.ledger import rows
 from broker.ledger.rows import LedgerRow
 from broker.store import write_once
@@ -162,6 +163,21 @@ def test_a_notification_links_to_its_approval(start):
         submit(broker, "Please.")
         path = eventually(lambda: slack.messages)[0]["text"].partition("http://broker.example")[2]
     assert "Please." in browser(broker, "lead").get(path).text
+
+
+def test_a_long_timeline_pages_back_and_shows_screenshots_and_children(broker):
+    parent, child = submit(broker), submit(broker, "A part of it.")
+    sql(broker, "UPDATE tasks SET parent_id = ? WHERE id = ? RETURNING id", parent["id"], child["id"])
+    asked = {"call_id": "c", "tool": "browser.shot", "args": {}, "effect": "allow", "rule": "r"}
+    result = {"call_id": "c", "result": {"text": "", "is_error": False, "artifacts": [".broker/a.png", "b.svg"]}}
+    added = [*[("agent.text", {"text": "Working."})] * 400, ("tool.requested", asked), ("tool.finished", result)]
+    config = load_config(broker.config_path)
+    write_once(config, lambda db: [tasks.annotate(db, parent["id"], events.new(*event)) for event in added])
+    app = browser(broker, "app")
+    shown = app.get(f"/tasks/{parent['id']}").text
+    assert re.findall(r'class="shot" src="\S+/files/(\S+)"', shown) == [".broker/a.png"]
+    assert "A part of it." in shown and "Started on loop" not in shown
+    assert "Started on loop" in app.get(re.search(r'href="(\S+upto=\d+)"', shown)[1]).text
 
 
 def test_an_erased_task_still_has_a_page(broker):

@@ -40,7 +40,7 @@ NOT_PAGES = ("/", "/spend/export", "/sign-in/link", "/sign-in/provider", "/sign-
 """Redirects, and the export that the books suite times."""
 FULL_SCANS = ("/v1/ledger/export", "/v1/ledger/verify")
 SUMS = ("/v1/spend", "/v1/spend/tasks", "/v1/outcomes")
-"""They add up a period, which holds 250 times as much work in the large database. The books suite times them."""
+"""They add up a period, which holds 250 times as much work in the large database. The pages time them instead."""
 
 
 def measure() -> Iterator[Figure]:
