@@ -30,7 +30,7 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
     try:
         yield
     except ImportError as error:
-        raise SetupError(f"{feature} needs more ({error}). Run: pip install 'harness-broker[{extra}]'") from None
+        raise SetupError(f"{feature} needs more ({error}). Run: pip install '.[{extra}]' in a clone") from None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:

@@ -1,4 +1,5 @@
 import os
+import resource
 
 import pytest
 
@@ -142,3 +143,19 @@ def test_every_wait_expires(start):
     broker = start("p, *, submit, kind/*, ask", max_wait_s=0.1)
     assert ended(broker, submit(broker))["stop_reason"] == "expired"
     assert items(broker.client("lead"), "/v1/approvals") == []
+
+
+def test_an_edit_keeps_the_files_mode_and_one_that_cannot_be_written_loses_nothing(start, use):
+    need_sandbox()
+    broker = start(own_process=True)
+    resource.prlimit(broker.process.pid, resource.RLIMIT_FSIZE, (8 * 2**20, 8 * 2**20))
+    task, results = use(
+        broker,
+        ("shell", {"command": "chmod +x a"}),
+        ("edit_file", {"path": "a", "old": "red", "new": "blue"}),
+        ("edit_file", {"path": "a", "old": "#", "new": "#" * 1000, "replace_all": True}),
+        ("shell", {"command": "ls -A; ./a"}),
+        files={"a": "echo red " + "#" * 10_000},
+    )
+    assert ("too large" in results[2], results[3]) == (True, "a\nblue\n")
+    assert file_of(broker, task, "a") == "echo blue " + "#" * 10_000

@@ -66,7 +66,7 @@ class A2aAgent(RemoteAgent):
     """Its card is at /.well-known/agent-card.json under this."""
 
     def problem(self) -> str | None:
-        return None if find_spec("a2a") else "The A2A SDK is missing. Run `pip install 'harness-broker[a2a]'`."
+        return None if find_spec("a2a") else "The A2A SDK is missing. Run `pip install '.[a2a]'` in a clone."
 
     async def run(self, run: Run) -> Result:
         saved, messages = await run.last_checkpoint() or {}, await run.inbox()

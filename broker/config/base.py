@@ -17,4 +17,4 @@ Secret = Annotated[SecretStr, AfterValidator(_protected)]
 
 
 class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, validate_default=True, defer_build=True)

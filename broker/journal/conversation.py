@@ -26,11 +26,16 @@ class Encoded:
     @classmethod
     def of(cls, call_id: str, request: Json, turns_key: str) -> "Encoded":
         key = turns_key if isinstance(request.get(turns_key), list) else None
-        fields = {name: encode(value) for name, value in request.items() if name != key}
-        return cls(call_id, key, [encode(turn) for turn in request[key]] if key else [], fields)
+        fields = {name: _compact(value) for name, value in request.items() if name != key}
+        return cls(call_id, key, [_compact(turn) for turn in request[key]] if key else [], fields)
 
     def shared_turns(self, other: "Encoded") -> int:
         return len(list(takewhile(bool, map(bytes.__eq__, self.turns, other.turns))))
+
+
+def _compact(value: object) -> bytes:
+    """orjson returns at least 4 KB for any value, and these are kept for as long as the task runs."""
+    return memoryview(encode(value)).tobytes()
 
 
 class Conversations:

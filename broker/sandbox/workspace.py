@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from broker.executor import WORKSPACE, Json
+from broker.ids import new_id
 from broker.sandbox.patterns import Patterns
 
 MAX_PATH_CHARS = 1024
@@ -74,6 +75,27 @@ class Tree:
             os.close(descriptor)
             raise PathError(f"{path} is not a regular file.")
         return open(descriptor, "wb") if write else open(descriptor, "rb")
+
+    def replace(self, path: str, content: bytes) -> None:
+        """Durably, and whole or not at all, so that a crash or a full disk loses nothing. Raises `PathError`."""
+        with self._parent(path, make=True) as (folder, name):
+            mode, staged = stat.S_IFREG | 0o644, new_id(".new")
+            with suppress(FileNotFoundError):
+                mode = os.lstat(name, dir_fd=folder).st_mode
+            if not stat.S_ISREG(mode):
+                raise PathError(f"{path} is not a regular file.")
+            try:
+                with open(os.open(staged, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600, dir_fd=folder), "wb") as file:
+                    file.write(content)
+                    file.flush()
+                    os.fchmod(file.fileno(), mode & 0o777)
+                    os.fsync(file.fileno())
+                os.rename(staged, name, src_dir_fd=folder, dst_dir_fd=folder)
+            except OSError:
+                with suppress(FileNotFoundError):
+                    os.unlink(staged, dir_fd=folder)
+                raise
+            os.fsync(folder)
 
     def read_link(self, path: str) -> str:
         with self._parent(path) as (folder, name):
@@ -170,6 +192,10 @@ class Workspace(Tree):
         if self.source or write:
             self.check(relative_path(path), write=write)
         return super().open(path, write=write)
+
+    def replace(self, path: str, content: bytes) -> None:
+        self.check(relative_path(path), write=True)
+        super().replace(path, content)
 
     def check(self, path: str, *, write: bool) -> None:
         if path in self.hidden:

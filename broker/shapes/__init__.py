@@ -28,11 +28,11 @@ JsonObject = Annotated[dict[str, Any], AfterValidator(_shallow)]
 class Incoming(BaseModel):
     """An unknown field is an error, so that a misspelt limit is never dropped."""
 
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True)
+    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
 
 
 class Outgoing(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True)
+    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
 
 
 class PageQuery(Incoming):

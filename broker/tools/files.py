@@ -70,7 +70,7 @@ async def write_file(bench: Bench, args: WriteArguments) -> ToolResult:
     content, before = args.content.encode(), None
     with suppress(ToolError, PathError):
         before = read_bytes(bench.workspace, args.path)
-    await asyncio.to_thread(_write, bench.workspace, args.path, content)
+    await asyncio.to_thread(bench.workspace.replace, args.path, content)
     return ToolResult(f"Wrote {args.path}.", changed=content != before)
 
 
@@ -90,7 +90,7 @@ async def edit_file(bench: Bench, args: EditArguments) -> ToolResult:
         raise ToolError(f"`old` is in {args.path} {found} times. Give more of the text round it, or set replace_all.")
     if len(content) + found * (len(new) - len(old)) > MAX_FILE_BYTES:
         raise ToolError(f"The edit would take {args.path} over {MAX_FILE_BYTES // 2**20} MB.")
-    await asyncio.to_thread(_write, bench.workspace, args.path, content.replace(old, new))
+    await asyncio.to_thread(bench.workspace.replace, args.path, content.replace(old, new))
     return ToolResult(f"Edited {args.path}.", changed=old != new)
 
 
@@ -127,10 +127,3 @@ def _size(file: BinaryIO, path: str) -> int:
     if size > MAX_FILE_BYTES:
         raise ToolError(f"{path} is over {MAX_FILE_BYTES // 2**20} MB. Use the shell to work on a part of it.")
     return size
-
-
-def _write(workspace: Workspace, path: str, content: bytes) -> None:
-    with workspace.open(path, write=True) as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())

@@ -31,7 +31,7 @@ def routes(services: Services) -> list[Route]:
 class A2aDoor(SdkDoor):
     def check(self, request: Request) -> None:
         if not _is_installed():
-            detail = "This broker lacks the A2A SDK. Its operator can run `pip install 'harness-broker[a2a]'`."
+            detail = "This broker lacks the A2A SDK. Its operator can run `pip install '.[a2a]'` in a clone."
             raise BrokerError(503, "a2a_missing", detail)
 
 
