@@ -24,7 +24,9 @@ class RemoteAgent(Adapter):
         if not self.share_token:
             return dict(run.trace_headers)
         if not (url := run.access.public_url):
-            raise Stop(Failed("`share_token` needs `public_url` in the config.", never_started=True))
+            raise Stop(
+                Failed("`share_token` needs `public_url`, or in a cluster `cluster.node_url`.", never_started=True)
+            )
         access = {"token": run.access.token, "llm_url": f"{url}/llm", "mcp_url": f"{url}/agent/mcp"}
         return {**run.trace_headers, ACCESS_KEY: access | ({"model": run.model_info().name} if self.model else {})}
 

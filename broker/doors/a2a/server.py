@@ -11,6 +11,7 @@ from a2a.server.routes.common import DefaultServerCallContextBuilder
 from a2a.server.routes.jsonrpc_dispatcher import JsonRpcDispatcher
 from a2a.utils import errors
 from google.protobuf.json_format import MessageToDict, ParseDict  # type: ignore[import-untyped, unused-ignore]
+from google.protobuf.message import Message as ProtoMessage
 from starlette.requests import Request
 from starlette.routing import request_response
 from starlette.types import ASGIApp
@@ -29,7 +30,7 @@ from broker.shapes import PageQuery
 from broker.shapes.tasks import Message, TaskView
 from broker.store import marks
 
-Proto = TypeVar("Proto")
+Proto = TypeVar("Proto", bound=ProtoMessage)
 
 DEFAULT_PAGE, LARGEST_PAGE = 50, 100
 ERRORS: dict[int, type[errors.A2AError]] = {
