@@ -22,6 +22,7 @@ class EventType(StrEnum):
     TASK_MESSAGE = "task.message"
     TASK_TODOS = "task.todos"
     TASK_SPAWNED = "task.spawned"
+    TASK_FOLLOWED = "task.followed"
     TASK_FEEDBACK = "task.feedback"
     TASK_ENDED = "task.ended"
     TASK_ERASED = "task.erased"

@@ -11,7 +11,8 @@ from broker import clock
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.identity import Caller, people, rates
-from broker.journal import tasks
+from broker.journal import events, tasks
+from broker.journal.events import EventType
 from broker.journal.tasks import Task
 from broker.ledger import audit, holds
 from broker.live import Live
@@ -126,6 +127,8 @@ class Admission:
             rates.occupy(db, plan.scope.allowances("concurrent_tasks"), task.id)
         if parent:
             lineage.record_birth(db, task, parent)
+        if earlier := plan.payload.get("follows"):
+            tasks.annotate(db, earlier, events.new(EventType.TASK_FOLLOWED, {"task_id": task.id}))
         task.executor = task.terms.executors[0]
         tasks.create(db, task, plan.payload, key.key, key.request_hash)
         return task.id

@@ -40,7 +40,7 @@ async def erase(store: Store, storage: Storage, task_ids: Sequence[str], by: str
 
 
 def select(db: Db, task_id: str | None, labels: Mapping[str, str]) -> dict[str, bool]:
-    """The matching tasks and all their children, each with whether it has ended."""
+    """The matching tasks with their children and follow-ups, which hold copies, each with whether it has ended."""
     if task_id:
         rows = db.all("SELECT id, ended_ms FROM tasks WHERE id = ?", task_id)
     else:
@@ -55,6 +55,8 @@ def select(db: Db, task_id: str | None, labels: Mapping[str, str]) -> dict[str, 
         if row["id"] not in found:
             found[row["id"]] = row["ended_ms"] is not None
             rows += db.all("SELECT id, ended_ms FROM tasks WHERE parent_id = ?", row["id"])
+            for followed in events.of_types(db, row["id"], 0, [EventType.TASK_FOLLOWED]):
+                rows += db.all("SELECT id, ended_ms FROM tasks WHERE id = ?", followed.data["task_id"])
     return dict(sorted(found.items()))
 
 

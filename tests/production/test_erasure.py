@@ -69,3 +69,11 @@ def test_retention_takes_workspaces_then_payloads_and_by_default_nothing(start, 
     prune_after(31, workspace_days=7, payload_days=30)
     assert traces_of(broker, "Zelda") == []
     assert broker.run(broker.services.store.report(verify)).ok
+
+
+def test_erasure_reaches_the_copy_that_a_follow_up_holds(broker):
+    first = submit(broker, "Kim lives in Ulm.")
+    second = submit(broker, "Go on.", follows=first["id"])
+    submit(broker, "And on.", follows=second["id"])
+    assert broker.client("admin").post("/v1/erasures", json={"task": first["id"]}).status_code == 200
+    assert "Ulm" not in str(sql(broker, "SELECT data FROM events"))
