@@ -92,8 +92,8 @@ class Responses:
     key = "input"
 
     def begin(self, system: str) -> Json:
-        # Nothing is kept at the provider, so its reasoning has to travel with the conversation.
-        return {"instructions": system, "input": [], "store": False, "include": ["reasoning.encrypted_content"]}
+        # Nothing is kept at the provider: its reasoning comes back encrypted, and travels with the conversation.
+        return {"instructions": system, "input": [], "store": False}
 
     def declare(self, name: str, tool: ToolSpec) -> Json:
         described = {"name": name, "description": tool.description, "parameters": tool.parameters}
