@@ -60,6 +60,7 @@ async def _serve(setup: Setup, listener: socket.socket, executors: Collection[st
                 log.warning("executor unavailable", extra={"executor": executor.name, "reason": executor.problem})
         # What start-up made lives for good, so the collector need not walk it again.
         gc.freeze()
+        gc.enable()
         gc.set_threshold(20_000, 20, 100)
         server = http_server(services)
         # uvicorn listens for signals only while it serves.

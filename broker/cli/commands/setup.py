@@ -1,5 +1,6 @@
 """Setting up and running a server."""
 
+import gc
 import os
 import sys
 from dataclasses import replace
@@ -49,6 +50,8 @@ def serve(
     work: Annotated[bool, typer.Option(help="In a cluster, --no-work leaves tasks to `broker worker`.")] = True,
 ) -> None:
     """Serve the API and work on tasks."""
+    # Start-up makes little garbage, and the server turns the collector on again once it is up.
+    gc.disable()
     from broker import server
 
     server.serve(config, host, port, log_level, executors=None if work else (), needs_cluster=not work)
