@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 
 from broker.executor import ARTIFACTS
 from broker.ids import new_id
-from broker.sandbox.workspace import PathError, Tree, Workspace, is_git, remove_tree
+from broker.sandbox.workspace import STAGED, PathError, Tree, Workspace, is_git, remove_tree
 
 CACHES = {"__pycache__", ".pytest_cache"}
 CHUNK_BYTES = 2**20
@@ -33,9 +33,9 @@ class Change(NamedTuple):
 
     @property
     def is_incidental(self) -> bool:
-        """The broker's own artifacts, and what running tests leaves behind. No check or patch takes them in."""
-        *folders, _ = self.path.split("/")
-        return folders[:1] == [ARTIFACTS] or not CACHES.isdisjoint(folders)
+        """The broker's own files, and what running tests leaves behind. No check or patch takes them in."""
+        *folders, name = self.path.split("/")
+        return folders[:1] == [ARTIFACTS] or name.startswith(STAGED) or not CACHES.isdisjoint(folders)
 
 
 @contextmanager

@@ -18,6 +18,7 @@ from broker.sandbox.patterns import Patterns
 MAX_PATH_CHARS = 1024
 MAX_PATH_DEPTH = 64
 MAX_NAME_BYTES = 255
+STAGED = ".broker-staged"
 _FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 
 
@@ -79,7 +80,7 @@ class Tree:
     def replace(self, path: str, content: bytes) -> None:
         """Durably, and whole or not at all, so that a crash or a full disk loses nothing. Raises `PathError`."""
         with self._parent(path, make=True) as (folder, name):
-            mode, staged = stat.S_IFREG | 0o644, new_id(".new")
+            mode, staged = stat.S_IFREG | 0o644, new_id(STAGED)
             with suppress(FileNotFoundError):
                 mode = os.lstat(name, dir_fd=folder).st_mode
             if not stat.S_ISREG(mode):

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from typing import BinaryIO, TypeVar
 
 from broker.errors import BrokerError
@@ -25,6 +26,9 @@ async def patch(workspace: Workspace, query: PatchQuery) -> BinaryIO:
 
 
 async def _compared(compare: Callable[[], T]) -> T:
+    # An agent that is still at work can remove a file between its listing and its reading.
+    with suppress(PathError):
+        return await asyncio.to_thread(compare)
     try:
         return await asyncio.to_thread(compare)
     except PathError as error:
