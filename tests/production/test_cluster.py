@@ -3,13 +3,16 @@
 import asyncio
 import json
 import threading
+from types import SimpleNamespace
 
 import pytest
 
+from broker import clock
 from broker.config.load import load_config
 from broker.errors import SetupError
 from broker.identity import Caller
 from broker.routing.executors import adapter_class
+from broker.tasks import schedules
 from broker.tasks.storage import Storage
 from broker.testing import calls, fails, says
 from tests.support import (
@@ -168,3 +171,27 @@ def test_a_lone_server_cannot_join_a_cluster_and_a_worker_needs_one(start, share
         start(database=shared["database"])
     with pytest.raises(SetupError, match="need `cluster`"):
         start(own_process=True, command=("worker",), database=None)
+
+
+def test_nodes_on_a_shared_volume_see_the_same_files(start, provider, shared, tmp_path):
+    settings = shared | {"cluster": shared["cluster"] | {"storage": None}, "data_dir": str(tmp_path / "volume")}
+    front = start(**FRONT, **settings)
+    start(**settings)
+    provider.script = [calls("edit_file", {"path": "a", "old": "one", "new": "two"}), says("ok")]
+    task = submit(front, files={"a": "one\n"})
+    assert "-one\n+two" in front.client("app").get(f"/v1/tasks/{task['id']}/patch").text
+
+
+def test_a_tick_that_two_nodes_see_makes_one_task(start, shared, monkeypatch):
+    now = clock.now_ms()
+    yearly = {"yearly": {"cron": "0 0 1 1 *", "principal": "app", "task": {"input": "Report."}}}
+    nodes = [start(schedules=yearly, **shared) for _ in range(2)]
+    eventually(lambda: sql(nodes[0], "SELECT * FROM schedule_ticks"))
+    monkeypatch.setattr(schedules, "clock", SimpleNamespace(**vars(clock) | {"now_ms": lambda: now + 366 * 86_400_000}))
+    [task] = eventually(lambda: items(nodes[0].client("app"), "/v1/tasks"))
+    assert ended(nodes[1], task)["status"] == "succeeded"
+
+    # As if the second node had read the schedule before the first one advanced it.
+    sql(nodes[0], "UPDATE schedule_ticks SET last_ms = ?, task_id = NULL", now)
+    eventually(lambda: items(nodes[1].client("app"), "/v1/schedules")[0]["last_task_id"] == task["id"])
+    assert len(items(nodes[1].client("app"), "/v1/tasks")) == 1
