@@ -36,7 +36,7 @@ def init(
     steps = [f"cd {folder}"] if folder != Path() else []
     if preset.key_variable and not os.getenv(preset.key_variable):
         steps.append(f"export {preset.key_variable}=...")
-    steps += ["export BROKER_KEY=$(broker keys create app)", "broker serve &", 'broker run "Say hello"']
+    steps += ["export BROKER_KEY=$(broker keys create app)", "broker serve & sleep 3", 'broker run "Say hello"']
     say(f"Wrote {', '.join(map(str, written))} for {preset.model} at {preset.name}. Next:\n")
     say("\n".join(f"  {step}" for step in steps))
 
