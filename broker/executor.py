@@ -192,6 +192,8 @@ class Earlier:
     api: Api | None
     request: Json
     reply: Reply | None
+    checkpoint: Json | None
+    """Its executor's last."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -309,6 +311,9 @@ class Run(Protocol):
     async def inbox(self) -> Sequence[str]:
         """What people have said to the task since the last look. It counts as read with the next record."""
 
+    def waiting(self) -> AbstractAsyncContextManager[None]:
+        """Stops the task's clock, for a wait that cannot be parked. It expires like any other."""
+
     def process(
         self,
         argv: Sequence[str],
@@ -347,6 +352,11 @@ class Adapter(BaseModel):
     def apis(self) -> Sequence[Api] | None:
         """The wire formats that it can speak to its model, if it needs one."""
         return None
+
+    @property
+    def session_paths(self) -> Sequence[str]:
+        """The folders in its processes' HOME that a follow-up task starts with."""
+        return ()
 
     def problem(self) -> str | None:
         """Why it cannot take work on this machine, and the fix. Asked once, when the config is loaded."""

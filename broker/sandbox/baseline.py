@@ -10,7 +10,7 @@ import os
 import shutil
 import stat
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -94,13 +94,21 @@ def copy(workspace: Workspace) -> Workspace:
     return twin
 
 
-def continue_from(earlier: Workspace, workspace: Workspace) -> None:
-    """Starts a workspace where another task's ended, with its own `files` on top."""
-    with staging(workspace) as staged:
-        _write_result(earlier, staged)
-        staged.fill(workspace.given_files)
-        strip_hidden(workspace, staged)
+def continue_from(earlier: Workspace, workspace: Workspace, session_paths: Sequence[str] = ()) -> None:
+    """Starts a workspace where another task's ended, with its own `files` on top.
+
+    Of HOME only the session is taken: a plugin left there would run under the new task's stricter rules.
+    """
+    if not workspace.baseline.exists():
+        with staging(workspace) as staged:
+            _write_result(earlier, staged)
+            staged.fill(workspace.given_files)
+            strip_hidden(workspace, staged)
     reset(workspace)
+    for folder in session_paths:
+        with suppress(PathError):
+            if (session := earlier.home / Tree(earlier.home).resolve(folder)).is_dir():
+                _copy_tree(session, workspace.home / folder)
 
 
 def changes(workspace: Workspace) -> list[Change]:

@@ -1,8 +1,8 @@
 """What an agent can do over HTTP with its task token, for as long as one stretch of work lasts."""
 
 import asyncio
-from collections.abc import Coroutine, Mapping
-from contextlib import suppress
+from collections.abc import AsyncIterator, Coroutine, Mapping
+from contextlib import asynccontextmanager, suppress
 from typing import Any, TypeVar
 
 from broker.errors import BrokerError
@@ -68,6 +68,16 @@ class AgentLine:
         if self.hook is None:
             raise BrokerError(404, "no_hook", "This executor has no hook.")
         return await self._serve(self.hook(body))
+
+    @asynccontextmanager
+    async def waiting(self) -> AsyncIterator[None]:
+        brake, expired = self._guard.brake, Failed("The agent waited too long. Raise max_wait_s.", "expired")
+        expiry = asyncio.get_running_loop().call_later(self.scope.live.config.max_wait_s, brake.pull, expired)
+        try:
+            with brake.paused(self._bench.task.skip_time):
+                yield
+        finally:
+            expiry.cancel()
 
     async def keep_files(self) -> None:
         """In a cluster, saves the agent's workspace and session where another node can find them."""

@@ -146,12 +146,9 @@ class Attempt:
                 await asyncio.to_thread(remove_tree, folder)
         if not (follows := self.request.get("follows")):
             await workspaces.lay_out(self._store, self.scope, workspace)
-        elif workspace.baseline.exists():
-            await asyncio.to_thread(baseline.reset, workspace)
         else:
-            source = await self._store.report(tasks.workspace_source, follows)
-            earlier = await asyncio.to_thread(self.plant.storage.readable, follows, *source)
-            await asyncio.to_thread(baseline.continue_from, earlier, workspace)
+            kept = self.executor.adapter.session_paths
+            await workspaces.lay_out_after(self._store, self.plant.storage, follows, workspace, kept)
 
     async def _briefed(self, run: TaskRun) -> TaskInfo:
         """An executor that keeps no conversation gets all that it has to know in its input."""

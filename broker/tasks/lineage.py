@@ -78,9 +78,10 @@ def follow(db: Db, task: Task, earlier_id: str, request: Json) -> None:
 def earlier(db: Db, task_id: str) -> Earlier:
     row = tasks.find(db, task_id)
     assert row
-    last = last_call(db, task_id, Task.from_row(row).progress.attempt_seq, "main")
-    api, request, reply = last or (None, {}, None)
-    return Earlier(row["executor"], gist(db, task_id), api, request, reply)
+    attempt_seq = Task.from_row(row).progress.attempt_seq
+    api, request, reply = last_call(db, task_id, attempt_seq, "main") or (None, {}, None)
+    saved = events.latest(db, task_id, attempt_seq, EventType.ATTEMPT_CHECKPOINT)
+    return Earlier(row["executor"], gist(db, task_id), api, request, reply, saved.data if saved else None)
 
 
 def gist(db: Db, task_id: str | None) -> str:

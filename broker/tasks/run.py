@@ -202,6 +202,9 @@ class TaskRun:
             progress.inbox_seq = messages[-1].seq
         return [message.data["text"] for message in messages if message.data.get("attempt") in (None, progress.attempt)]
 
+    def waiting(self) -> AbstractAsyncContextManager[None]:
+        return self._line.waiting()
+
     @asynccontextmanager
     async def process(
         self,

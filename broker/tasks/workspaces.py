@@ -20,6 +20,7 @@ from broker.sandbox.workspace import PathError, Tree, Workspace, in_git, relativ
 from broker.scope import Scope
 from broker.shapes.tasks import TaskRequest
 from broker.store import Store
+from broker.tasks.storage import Storage
 
 # Up to this many files are written faster than a thread could be woken for them.
 FEW_FILES = 8
@@ -61,6 +62,15 @@ async def lay_out(store: Store, scope: Scope, workspace: Workspace) -> None:
             await asyncio.to_thread(workspace.fill, workspace.given_files)
     except PathError as error:
         raise ProcessError(str(error)) from None
+
+
+async def lay_out_after(
+    store: Store, storage: Storage, earlier_id: str, workspace: Workspace, session_paths: Sequence[str]
+) -> None:
+    """A follow-up starts with the files, and the agent's session, that the earlier task ended with."""
+    source = await store.report(tasks.workspace_source, earlier_id)
+    earlier = await asyncio.to_thread(storage.readable, earlier_id, *source)
+    await asyncio.to_thread(baseline.continue_from, earlier, workspace, session_paths)
 
 
 @asynccontextmanager
