@@ -79,7 +79,7 @@ def _task(db: SqliteDb, number: int, tasks: int, chance: random.Random) -> None:
     at_ms = START_MS + (END_MS - START_MS) * number // tasks
     outcome = LedgerRow(
         *(at_ms, "outcome", "metered", principal, team, dumps(labels), f"{chance.getrandbits(128):032x}"),
-        *(f"task_{number:026}", 1, f"kind{kind}", f"executor{kind}"),
+        *(f"task_{at_ms * 1000:013x}{number:012x}", 1, f"kind{kind}", f"executor{kind}"),
         cost_centre=f"CC-{person % 5}",
         payers=dumps({principal: [principal, f"team:{team}"]}),
     )

@@ -1,5 +1,6 @@
 """A task, its first and last events and its outcome, for each task in the sample ledger."""
 
+from broker.journal import shelves
 from broker.journal.tasks import Progress, Terms
 from broker.jsontext import dumps
 from broker.store import Db
@@ -21,6 +22,10 @@ def fill(db: Db) -> None:
         "FROM tasks CROSS JOIN (SELECT 1 AS n, 'task.submitted' AS type, 'input' AS key "
         "UNION ALL SELECT 2, 'task.ended', 'output')"
     )
+    db.run("BEGIN")
+    while shelves.shelve(db):
+        pass
+    db.run("COMMIT")
     db.run(
         "INSERT INTO outcomes SELECT grain, start_ms, team, principal, kind, executor, model, SUM(charges) / 3, 0, "
         "SUM(charges) / 3, 0, SUM(cost), 0, SUM(charges) * 3000, 0, 0 FROM rollups "

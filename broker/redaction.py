@@ -1,6 +1,7 @@
 """Takes configured secrets and the broker's own credentials out of text that is about to be stored or shown."""
 
 import re
+from collections.abc import Iterable, Iterator
 from urllib.parse import quote
 
 from broker.jsontext import dumps
@@ -9,6 +10,7 @@ MASK = "[redacted]"
 # Masking shorter values would mangle ordinary words.
 SHORTEST_SECRET = 8
 _CREDENTIAL = re.compile(r"hb[kt]_[0-9a-f]{48}")
+_CREDENTIAL_BYTES = 52
 _SCHEME = re.compile(r"^(bearer|basic|token) +", re.IGNORECASE)
 _secrets: list[str] = []
 
@@ -26,3 +28,20 @@ def redact(text: str) -> str:
     for secret in _secrets:
         text = text.replace(secret, MASK)
     return _CREDENTIAL.sub(MASK, text)
+
+
+def redact_file(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """A mask is as long as what it hides, so that a binary file keeps its layout."""
+
+    def mask(length: int) -> bytes:
+        return MASK.encode().ljust(length, b"*")[:length]
+
+    secrets, credential = [secret.encode() for secret in _secrets], re.compile(_CREDENTIAL.pattern.encode())
+    overlap, rest = max([_CREDENTIAL_BYTES, *map(len, secrets)]), b""
+    for chunk in chunks:
+        data = credential.sub(mask(_CREDENTIAL_BYTES), rest + chunk)
+        for secret in secrets:
+            data = data.replace(secret, mask(len(secret)))
+        yield data[:-overlap]
+        rest = data[-overlap:]
+    yield rest

@@ -21,8 +21,9 @@ from broker.ledger import rows
 from broker.ledger.rows import LedgerRow
 from broker.store import write_once
 from broker.testing import calls, says
+from tests.agents import shell_agent
 from tests.receiver import Receiver
-from tests.support import eventually, items, ledger, refresh, sql, submit, total
+from tests.support import eventually, items, ledger, need_sandbox, refresh, sql, submit, total
 
 
 def browser(broker, principal=None):
@@ -187,26 +188,6 @@ def test_an_erased_task_still_has_a_page(broker):
     assert "have been erased" in shown and "secret" not in shown
 
 
-def test_search_finds_each_match_once_across_short_pages(start, monkeypatch):
-    monkeypatch.setattr("broker.journal.search.STRETCHES", (3, 3))
-    broker = start("g, seller, team:sales\np, team:sales, submit, *, allow\np, team:sales, run, *, allow\n"
-                   "p, team:sales, call, *, allow\np, app, read, tasks/support, allow\n")  # fmt: skip
-    titles = ["Über 100% done", *["filler 1000"] * 7, "über_all DONE", "done"]
-    made = [submit(broker, title, by=("app", "other")[n % 2], labels={"n": str(n)}) for n, title in enumerate(titles)]
-    submit(broker, "done", by="seller", kind="sale")
-
-    def found(by="app", **query):
-        return [int(task["labels"].get("n", -1)) for task in items(broker.client(by), "/v1/tasks", limit=2, **query)]
-
-    assert found() == list(range(len(made)))[::-1]
-    assert (found(q="done"), found("admin", q="done")) == ([9, 8, 0], [-1, 9, 8, 0])
-    assert (found(q="done ÜBER"), found(q="100%"), found(q="r_")) == ([8, 0], [0], [8])
-    assert (found(label="n=1"), found(label="executor=loop")) == ([1], [])
-    assert (found(kind="sale"), found("admin", kind="sale")) == ([], [-1])
-    assert (found(status="succeeded", team="support"), found(team="sales")) == (found(), [])
-    assert found(principal="other", outcome="unverified", executor="loop") == [9, 7, 5, 3, 1]
-
-
 @pytest.mark.parametrize(
     ("query", "first", "last"),
     [
@@ -262,3 +243,27 @@ def test_outcomes_count_each_day_once_whatever_months_a_period_cuts(broker, monk
     for start, end in product([date.min, *days, date.max], repeat=2):
         found = items(broker.client("finance"), "/v1/outcomes", **{"from": str(start), "to": str(end)})
         assert sum(row["attempts"] for row in found) == sum(start <= day < end for day in days), (start, end)
+
+
+def test_a_page_that_refreshes_itself_leaves_the_rate_limit_to_its_reader(start, monkeypatch):
+    monkeypatch.setattr("broker.services.sessions.REFRESHES_PER_MINUTE", 4)
+    frozen = clock.now_ms()
+    monkeypatch.setattr(clock, "now_ms", lambda: frozen)
+    broker = start(rate_limits={"people": {"for": "*", "each": "principal", "requests_per_minute": 3}})
+    task, app = submit(broker), browser(broker, "app")
+    live = [f"/tasks/{task['id']}?after=1", f"/tasks/{task['id']}/workspace", *["/approvals/count"] * 3]
+    statuses = [app.get(path, headers={"Broker-Refresh": "1"}).status_code for path in (*live, *["/tasks"] * 3)]
+    assert statuses == [200, 200, 200, 200, 429, 200, 200, 429]
+
+
+def test_no_download_or_diff_shows_a_token_or_a_configured_secret(start, monkeypatch):
+    need_sandbox()
+    monkeypatch.setattr("broker.doors.http.CHUNK_BYTES", 7)
+    agent = shell_agent('echo "$BROKER_TOKEN $NPM_TOKEN stays" > debug.log', env={"NPM_TOKEN": "made-up-npm-token"})
+    broker = start(executors={"careless": agent | {"model": "fast"}})
+    task, app = submit(broker), browser(broker, "app")
+    shown = [broker.client("app").get(f"/v1/tasks/{task['id']}/{part}").text for part in ("files/debug.log", "patch")]
+    shown += [app.get(f"/tasks/{task['id']}/{part}").text for part in ("files/debug.log", "patch", "workspace")]
+    assert shown[0] == f"{'[redacted]':*<52} {'[redacted]':*<17} stays\n"
+    for text in shown:
+        assert " stays" in text and "hbt_" not in text and "made-up" not in text

@@ -39,7 +39,7 @@ def broker(start, provider):
     provider.script = script
     providers = {api: provider.config(api) for api in ("anthropic", "gemini")}
     providers["fast"] = provider.config("openai-chat") | {"api": ["openai-chat", "openai-responses"]}
-    agent = shell_agent("echo -n $BROKER_TOKEN > t; mv t token; sleep 600", model="fast")
+    agent = shell_agent("echo -n $BROKER_TOKEN | tail -c 48 > t; mv t token; sleep 600", model="fast")
     return start(
         RULES,
         providers=providers,
@@ -82,7 +82,7 @@ def test_each_route_lets_through_only_its_callers(broker):
         "nobody": None,
         "made-up key": "hbk_" + "0" * 48,
         "revoked key": revoked["key"],
-        "task token": eventually(lambda: file_of(broker, running, "token")),
+        "task token": "hbt_" + eventually(lambda: file_of(broker, running, "token")),
     }
     assert set(credentials) == EVERYONE
 

@@ -14,7 +14,7 @@ from pydantic_core import to_jsonable_python
 from broker.client.connection import Connection, Outage
 from broker.shapes.approvals import ApprovalView
 from broker.shapes.books import SpendReport
-from broker.shapes.tasks import EventView, Status, TaskRequest, TaskView
+from broker.shapes.tasks import EventView, TaskRequest, TaskView
 
 # Under the idle limit of common load balancers.
 POLL_S = 30
@@ -85,9 +85,11 @@ class AsyncClient(Connection):
             except httpx2.TransportError as error:
                 await outage.bear(error)
 
-    async def tasks(self, *, status: Status | None = None, team: str | None = None) -> AsyncGenerator[TaskView]:
-        """Newest first."""
-        async for item in self.items("/v1/tasks", status=status, team=team):
+    async def tasks(
+        self, /, *, start: str | None = None, end: str | None = None, **filters: str
+    ) -> AsyncGenerator[TaskView]:
+        """Newest first. The filters are those of `GET /v1/tasks`, such as `q`, `status` and `label`."""
+        async for item in self.items("/v1/tasks", **{"from": start, "to": end}, **filters):
             yield TaskView.model_validate(item)
 
     async def cancel(self, task_id: str) -> TaskView:
@@ -95,7 +97,8 @@ class AsyncClient(Connection):
 
     async def tell(self, task_id: str, text: str) -> TaskView:
         """Answers or steers a task that has not ended."""
-        return TaskView.model_validate(await self.post(_task(task_id, "messages"), {"text": text}))
+        once = {"Idempotency-Key": uuid4().hex}
+        return TaskView.model_validate(await self.request("POST", _task(task_id, "messages"), {"text": text}, once))
 
     async def feedback(self, task_id: str, accepted: bool, *, label: str | None = None, comment: str = "") -> TaskView:
         body = {"accepted": accepted, "label": label, "comment": comment}

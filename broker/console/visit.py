@@ -101,11 +101,13 @@ class Page:
     method: str
     path: str
     public: bool
+    live: bool
+    """The script fetches it again by itself."""
 
 
-def page(route: str, *, public: bool = False) -> Callable[[Handler], Page]:
+def page(route: str, *, public: bool = False, live: bool = False) -> Callable[[Handler], Page]:
     method, path = route.split()
-    return lambda handler: Page(handler, method, path, public)
+    return lambda handler: Page(handler, method, path, public, live)
 
 
 def address(path: str, /, **query: Any) -> str:
@@ -148,7 +150,9 @@ class PageRoute(Route):
             if visit.signed_in is None:
                 detail = "Your session has ended. Sign in again in another tab, copy what you typed, and reload."
                 raise BrokerError(401, "unauthenticated", detail)
-            await self._services.authority.count_request(visit.caller)
+            is_refresh = self.page.live and "broker-refresh" in visit.request.headers
+            count = self._services.sessions.count_refresh if is_refresh else self._services.authority.count_request
+            await count(visit.caller)
         if is_post:
             visit.form = await _read_form(visit.request, MAX_PUBLIC_FORM_BYTES if self.page.public else MAX_FORM_BYTES)
             if not (self.page.public or hmac.compare_digest(visit.field("csrf").encode(), visit.csrf.encode())):

@@ -1,22 +1,30 @@
-"""What every HTTP door needs: credentials, bounded bodies, and errors."""
+"""What every HTTP door needs: credentials, bounded bodies, errors and downloads."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from http import HTTPStatus
+from typing import BinaryIO
+from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response
+from starlette.responses import Response, StreamingResponse
 
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.jsontext import dumps, parse_object
-from broker.redaction import redact
+from broker.redaction import redact, redact_file
 
 MAX_BODY_BYTES = 32 * 2**20
+CHUNK_BYTES = 2**18
 
 
 def credential(headers: Mapping[str, str]) -> str:
     scheme, _, token = headers.get("authorization", "").partition(" ")
     return token.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+
+
+def idempotency_key(headers: Mapping[str, str]) -> str | None:
+    key = headers.get("idempotency-key")
+    return key and key.strip('"')
 
 
 async def read_body(request: Request, most_bytes: int = MAX_BODY_BYTES) -> bytes:
@@ -53,3 +61,18 @@ def problem(error: BrokerError) -> Response:
     title = HTTPStatus(error.status).phrase
     body = {"title": title, "status": error.status, "code": error.code, "detail": error.detail, **error.extra}
     return error_response(error, dumps(body), "application/problem+json")
+
+
+def attachment(file: BinaryIO, path: str) -> Response:
+    """An agent wrote it, so a browser must never show it in the broker's origin."""
+
+    def chunks() -> Iterator[bytes]:
+        with file:
+            yield from redact_file(iter(lambda: file.read(CHUNK_BYTES), b""))
+
+    headers = {
+        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2], safe='')}",
+        "X-Content-Type-Options": "nosniff",
+        "Content-Security-Policy": "sandbox",
+    }
+    return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")

@@ -1,8 +1,12 @@
 """Finding tasks, newest first, in a time that does not grow with their number."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
+from broker import clock
+from broker.ids import first_id_at
+from broker.journal import shelves
 from broker.jsontext import dumps
 from broker.shapes.tasks import ENDED, TaskQuery
 from broker.store import Db, Where, marks
@@ -10,44 +14,106 @@ from broker.store import Db, Where, marks
 Part = tuple[str, Sequence[str]]
 """A column, and the values that it may have."""
 
-STRETCHES = (2000, 48_000)
-"""How many tasks are read for filters that no index serves. Most pages fill up in the first."""
+STRETCHES = (200, 1000, 4000, 45_000)
+"""How many tasks are read at a time for filters that no column's index serves, until the shelves are reached."""
+SHORTEST_PREFIX = 3
 
 
 @dataclass(frozen=True)
 class _Walk:
     """Down one index. The `||` keeps the planner off the others, since it cannot know which is the shortest."""
 
-    indexed: tuple[str, str] | None
+    indexed: dict[str, str]
     others: dict[str, str]
     teams: Sequence[str]
 
-    def along(self, cursor: str | None) -> Where:
-        where = Where().add("id < ?", cursor)
-        return where.add(f"{self.indexed[0]} = ?", self.indexed[1]) if self.indexed else where
 
-    def picked(self, cursor: str | None, query: TaskQuery) -> Where:
-        where = _unindexed(self.along(cursor), query)
-        for column, value in self.others.items():
-            where.add(f"{column} || '' = ?", value)
-        return where.add(f"team || '' IN ({marks(self.teams)})", *self.teams) if self.teams else where
+class _Search:
+    def __init__(self, db: Db, visible: Sequence[Part], query: TaskQuery) -> None:
+        self._db, self._visible, self._query = db, visible, query
+        self._walks = [walk for part in visible if (walk := _walk(part, query))]
+        self._phrases = [phrase for word in (query.q or "").split() if (phrase := _phrase(word))]
+        self._first_id = _id_at(query.start) or ""
+        self.cursor: str | None = min(filter(None, (query.cursor, _id_at(query.end), "~")))
+        """Every task from this id up has been looked at. None once they all have."""
+
+    def batches(self) -> Iterator[set[str]]:
+        """Matches, each batch older than the last."""
+        filters = self._phrases or self._unindexed().params
+        sifting = [walk for walk in self._walks if filters or walk.others]
+        for stretch in STRETCHES:
+            ends = (self._id_after(walk, stretch // len(sifting)) for walk in sifting)
+            floor = max(filter(None, ends), default=None)
+            yield {id for walk in self._walks for id in self._matches(walk, self._along(walk).add("id >= ?", floor))}
+            self.cursor = floor
+            if floor is None:
+                return
+            if floor <= shelves.end(self._db):
+                yield from self._from_shelves(floor)
+                return
+
+    def _from_shelves(self, before: str) -> Iterator[set[str]]:
+        for offered in shelves.offers(self._db, self._needs(), self._first_id, before):
+            ids = [id for id in offered if self._first_id <= id < before]
+            wheres = ((walk, Where().add(f"id IN ({marks(ids)})", *ids)) for walk in self._walks if ids)
+            yield {id for walk, where in wheres for id in self._matches(walk, _equal(where, walk.indexed))}
+        self.cursor = None
+
+    def _needs(self) -> Iterator[list[shelves.Span]]:
+        """The likeliest to be rare come first."""
+        for phrase in self._phrases:
+            *whole, last = phrase.split()
+            yield from ([(word, word)] for word in whole)
+            yield [(last, last if phrase.endswith(" ") else last + "\U0010ffff")]
+        for name in ("parent_id", "label", "principal", "kind", "executor", "outcome", "status", "team"):
+            if (value := getattr(self._query, name.removesuffix("_id"))) is not None:
+                yield [(fact := shelves.fact(name, value), fact)]
+        if all(len(values) == 1 for _, values in self._visible):
+            yield [(fact := shelves.fact(name, values[0]), fact) for name, values in self._visible]
+
+    def _along(self, walk: _Walk) -> Where:
+        where = Where().add("id >= ? AND id < ?", self._first_id, self.cursor)
+        for column, value in walk.indexed.items():
+            where.add(f"{column} = ?", value)
+        return where
+
+    def _id_after(self, walk: _Walk, skipped: int) -> str | None:
+        where = self._along(walk)
+        row = self._db.one(
+            f"SELECT id FROM tasks WHERE {where} ORDER BY id DESC LIMIT 1 OFFSET ?", *where.params, skipped
+        )
+        return row["id"] if row else None
+
+    def _matches(self, walk: _Walk, within: Where) -> Iterator[str]:
+        where = _equal(self._unindexed().add(str(within), *within.params), walk.others)
+        if walk.teams:
+            where.add(f"team || '' IN ({marks(walk.teams)})", *walk.teams)
+        limit = "" if self._phrases else f"LIMIT {self._query.limit + 1}"
+        for row in self._db.all(f"SELECT id, title FROM tasks WHERE {where} ORDER BY id DESC {limit}", *where.params):
+            if all(_has(row["title"], phrase) for phrase in self._phrases):
+                yield row["id"]
+
+    def _unindexed(self) -> Where:
+        query = self._query
+        where = Where().add("kind = ?", query.kind).add("executor = ?", query.executor)
+        if query.label:
+            key, _, value = query.label.partition("=")
+            # Terms are compact JSON, with the labels just before `max_cost`. A quote in a string is always escaped.
+            pair = f"{dumps(key)}:{dumps(value)}"
+            literal = pair.replace("!", "!!").replace("%", "!%").replace("_", "!_")
+            where.add("REPLACE(terms, ?, '') <> terms", pair)
+            where.add("terms LIKE ? ESCAPE '!'", f'%"labels":{{%{literal}%}},"max!_cost":%')
+        return where.add("outcome = ?", query.outcome)
 
 
 def page(db: Db, visible: Sequence[Part], query: TaskQuery) -> tuple[list[str], str | None]:
     """Returns ids and the next cursor. A task must be in one of the `visible` parts."""
-    walks = [walk for part in visible if (walk := _walk(part, query))]
-    sifting = [walk for walk in walks if walk.others or _unindexed(Where(), query).params]
-    found, cursor = list[str](), query.cursor
-    for stretch in STRETCHES:
-        ends = (_ids(db, walk.along(cursor), 1, stretch // len(sifting)) for walk in sifting)
-        floor = max((ids[0] for ids in ends if ids), default=None)
-        wheres = (walk.picked(cursor, query).add("id >= ?", floor) for walk in walks)
-        found += sorted({id for where in wheres for id in _ids(db, where, query.limit + 1)}, reverse=True)
+    search, found = _Search(db, visible, query), list[str]()
+    for batch in search.batches():
+        found += sorted(batch, reverse=True)
         if len(found) > query.limit:
             return found[: query.limit], found[query.limit - 1]
-        if (cursor := floor) is None:
-            break
-    return found, cursor
+    return found, search.cursor
 
 
 def _walk(part: Part, query: TaskQuery) -> _Walk | None:
@@ -59,31 +125,26 @@ def _walk(part: Part, query: TaskQuery) -> _Walk | None:
         return None
     owners = ("on_behalf_of", "principal", "team")
     fewest_first = ("parent_id", *owners, "status") if query.status in ENDED else ("parent_id", "status", *owners)
-    indexed = next(((name, equal.pop(name)) for name in fewest_first if name in equal), None)
+    indexed = next(({name: equal.pop(name)} for name in fewest_first if name in equal), {})
     return _Walk(indexed, equal, values if len(values) > 1 else ())
 
 
-def _unindexed(where: Where, query: TaskQuery) -> Where:
-    where.add("kind = ?", query.kind).add("executor = ?", query.executor).add("outcome = ?", query.outcome)
-    for word in (query.q or "").split():
-        # The database folds the case of ASCII letters only, so the usual spellings of other words are tried too.
-        usual = (word, word.lower(), word.capitalize(), word.upper())
-        spellings = sorted({spelling.encode().lower().decode() for spelling in usual})
-        either = " OR ".join(["LOWER(title) LIKE ? ESCAPE '!'"] * len(spellings))
-        where.add(either, *(f"%{_literal(spelling)}%" for spelling in spellings))
-    if query.label:
-        key, _, value = query.label.partition("=")
-        # Terms are compact JSON, with the labels just before `max_cost`. A quote in a string is always escaped.
-        pair = f"{dumps(key)}:{dumps(value)}"
-        where.add("REPLACE(terms, ?, '') <> terms", pair)
-        where.add("terms LIKE ? ESCAPE '!'", f'%"labels":{{%{_literal(pair)}%}},"max!_cost":%')
+def _equal(where: Where, values: dict[str, str]) -> Where:
+    for column, value in values.items():
+        where.add(f"{column} || '' = ?", value)
     return where
 
 
-def _literal(text: str) -> str:
-    return text.replace("!", "!!").replace("%", "!%").replace("_", "!_")
+def _phrase(text: str) -> str:
+    """Its words, each after a space. The last may go on in a title, unless it is so short that too many would."""
+    words = shelves.words(text)
+    return "".join(f" {word}" for word in words) + " " * (bool(words) and len(words[-1]) < SHORTEST_PREFIX)
 
 
-def _ids(db: Db, where: Where, limit: int, offset: int = 0) -> list[str]:
-    sql = f"SELECT id FROM tasks WHERE {where} ORDER BY id DESC LIMIT ? OFFSET ?"
-    return [row["id"] for row in db.all(sql, *where.params, limit, offset)]
+def _has(title: str, phrase: str) -> bool:
+    # Most titles fail the first test, which is the quicker by far.
+    return phrase.split()[0] in title.casefold() and phrase in f" {' '.join(shelves.words(title))} "
+
+
+def _id_at(moment: datetime | None) -> str | None:
+    return first_id_at("task", clock.to_ms(moment.replace(tzinfo=moment.tzinfo or UTC))) if moment else None

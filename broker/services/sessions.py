@@ -4,7 +4,7 @@ import hmac
 from typing import TYPE_CHECKING
 
 from broker.errors import BrokerError
-from broker.identity import Caller, keys, sessions
+from broker.identity import Caller, keys, rates, sessions
 from broker.ledger import audit
 from broker.services.authority import Authority
 from broker.store import Db, Store
@@ -12,6 +12,8 @@ from broker.store import Db, Store
 if TYPE_CHECKING:
     from broker.identity.oidc import OidcProvider
     from broker.identity.oidc_sign_in import SignIn
+
+REFRESHES_PER_MINUTE = 1200
 
 
 class Sessions:
@@ -23,6 +25,11 @@ class Sessions:
     async def holder(self, token: str) -> Caller | None:
         caller = await self._store.read(sessions.holder, token)
         return caller if caller and await self._authority.is_current(caller) else None
+
+    async def count_refresh(self, caller: Caller) -> None:
+        """A page that is left open must not use up what the person and their apps may ask for."""
+        allowance = rates.Allowance("console", "refreshes_per_minute", caller.principal, REFRESHES_PER_MINUTE)
+        await self._store.write(rates.take, [allowance])
 
     async def open_with_key(self, key: str) -> str:
         if (row := await self._store.read(keys.holder, key.strip())) is None:

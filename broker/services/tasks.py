@@ -3,22 +3,24 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator
-from itertools import dropwhile, islice
+from itertools import islice
 from typing import BinaryIO
 
 import orjson
 
 from broker import clock
 from broker.errors import BrokerError
-from broker.identity import Caller
+from broker.executor import Event
+from broker.identity import Caller, digest
 from broker.journal import events, search, tasks
 from broker.journal.events import EventType
 from broker.ledger import audit
 from broker.live import Live
 from broker.money import to_usd
+from broker.redaction import redact
 from broker.sandbox.workspace import PathError, Workspace
 from broker.services.authority import Authority
-from broker.shapes import NumberedPageQuery, Page, PageQuery
+from broker.shapes import NumberedPageQuery, Page
 from broker.shapes.tasks import ENDED, AppliedLimits, EventView, FileView, TaskQuery, TaskView
 from broker.store import Db, Row, Store, marks
 from broker.tasks import endings
@@ -92,23 +94,20 @@ class Tasks:
         await self._store.write(self._cancel, caller, task_id)
         return await self.get(caller, task_id, CANCEL_WAIT_S)
 
-    async def tell(self, caller: Caller, task_id: str, text: str) -> TaskView:
+    async def tell(self, caller: Caller, task_id: str, text: str, key: str | None = None) -> int:
+        """Returns the number of the message's event. A message that repeats a key is not delivered again."""
         await self.steerable(caller, task_id)
-        await self._store.write(deliver, caller, task_id, text)
-        return await self.get(caller, task_id)
+        return await self._store.write(deliver, caller, task_id, text, key)
 
-    async def files(self, caller: Caller, task_id: str, query: PageQuery) -> Page[FileView]:
-        workspace = await self.workspace(caller, task_id)
+    async def files(self, caller: Caller, task_id: str, query: NumberedPageQuery) -> Page[FileView]:
+        workspace, end = await self.workspace(caller, task_id), query.cursor + query.limit
 
         def paths() -> list[str]:
-            found = workspace.files() if workspace.root.exists() else iter(())
-            if query.cursor:
-                found = islice(dropwhile(lambda path: path != query.cursor, found), 1, None)
-            return list(islice(found, query.limit + 1))
+            return list(islice(workspace.files(), query.cursor, end + 1)) if workspace.root.exists() else []
 
         found = await asyncio.to_thread(paths)
         items = [FileView(path=path) for path in found[: query.limit]]
-        return Page(items=items, next=items[-1].path if len(found) > query.limit else None)
+        return Page(items=items, next=str(end) if len(found) > query.limit else None)
 
     async def file(self, caller: Caller, task_id: str, path: str) -> BinaryIO:
         try:
@@ -145,12 +144,23 @@ class Tasks:
         endings.cancel(db, self._live, row)
 
 
-def deliver(db: Db, caller: Caller, task_id: str, text: str) -> None:
+def deliver(db: Db, caller: Caller, task_id: str, text: str, key: str | None = None) -> int:
+    if key and (earlier := message_with(db, caller, task_id, key)):
+        if earlier.data["text"] != redact(text):
+            raise BrokerError(422, "idempotency_key_reused", "A message with other text had this key. Use a new one.")
+        return earlier.seq
     row = tasks.find(db, task_id)
     if row is None or row["status"] in ENDED:
         raise BrokerError(409, "task_ended", "The task has ended. Submit a new one.")
-    tasks.annotate(db, task_id, events.new(EventType.TASK_MESSAGE, {"text": text, "by": caller.principal}))
+    message = {"text": text, "by": caller.principal} | ({"key": digest(key)} if key else {})
+    seq = tasks.annotate(db, task_id, events.new(EventType.TASK_MESSAGE, message))
     tasks.wake(db, task_id)
+    return seq
+
+
+def message_with(db: Db, caller: Caller, task_id: str, key: str) -> Event | None:
+    sent, mark = events.of_types(db, task_id, 0, [EventType.TASK_MESSAGE]), (caller.principal, digest(key))
+    return next((event for event in sent if (event.data["by"], event.data.get("key")) == mark), None)
 
 
 def _one(db: Db, task_id: str) -> Row | None:

@@ -13,6 +13,7 @@ from broker.identity import Caller
 from broker.journal import events
 from broker.journal.events import EventType
 from broker.services import Services
+from broker.services.tasks import message_with
 from broker.shapes.tasks import MAX_WAIT_S, EventView, TaskView
 from broker.store import Db, Row, Where
 
@@ -52,6 +53,11 @@ async def newest_keyed(services: Services, caller: Caller, first_key: str, last_
     sql = "SELECT MAX(id || '') AS id FROM tasks WHERE principal = ? AND idempotency_key BETWEEN ? AND ?"
     [row] = await services.store.read(lambda db: db.all(sql, caller.principal, first_key, last_key))
     return row["id"] or None
+
+
+async def was_told(services: Services, caller: Caller, task_id: str, key: str) -> bool:
+    await services.tasks.readable(caller, task_id)
+    return await services.store.read(message_with, caller, task_id, key) is not None
 
 
 async def was_last_told(services: Services, caller: Caller, task_id: str, text: str) -> bool:

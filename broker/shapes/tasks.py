@@ -5,6 +5,7 @@ from pydantic import Field
 from broker.executor import StopReason, WaitingFor
 from broker.money import Usd
 from broker.shapes import Incoming, Name, Outgoing, PageQuery, ShortText, UsdText
+from broker.shapes.books import Moment
 from broker.shapes.checks import MAX_CHECKS, MAX_REPAIRS, Check, CheckResult, Mode, ToolLists
 from broker.shapes.outcomes import FeedbackView, RouteStep
 from broker.shapes.workspaces import WorkspaceRequest
@@ -76,7 +77,11 @@ class TaskQuery(PageQuery):
     status: Status | None = None
     outcome: Outcome | None = None
     q: ShortText | None = None
-    """Words that the title must have. A page reads 50,000 tasks at most, so a short one may still have a `next`."""
+    """Words that the title must have, in any order. Three letters or more also find the words that they begin."""
+    start: Moment | None = Field(default=None, alias="from")
+    """Of the submission: a month, a date or a time, in UTC unless it has an offset."""
+    end: Moment | None = Field(default=None, alias="to")
+    """Is not included."""
     kind: ShortText | None = None
     executor: ShortText | None = None
     principal: ShortText | None = None

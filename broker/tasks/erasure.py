@@ -9,7 +9,7 @@ import orjson
 
 from broker import clock
 from broker.config.operations import RetentionConfig
-from broker.journal import events, tasks
+from broker.journal import events, shelves, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Erased
 from broker.jsontext import dumps
@@ -113,6 +113,7 @@ def _erase_payloads(db: Db, task_ids: Sequence[str], by: str) -> None:
         db.run("DELETE FROM events WHERE task_id = ?", task_id)
         db.run("DELETE FROM approvals WHERE task_id = ?", task_id)
         seq = tasks.annotate(db, task_id, events.new(EventType.TASK_ERASED, {"by": by}))
+        shelves.forget_title(db, task_id)
         db.run("UPDATE tasks SET title = '', result_seq = ? WHERE id = ?", seq, task_id)
     naming = " OR ".join(["data LIKE ?"] * len(task_ids))
     db.run(f"DELETE FROM outbox WHERE {naming}", *(f'%"{task_id}"%' for task_id in task_ids))

@@ -5,8 +5,9 @@ import pytest
 from a2a import types
 from a2a.utils import errors
 
+from broker.testing import calls, says
 from tests.doors.clients import a2a_client, a2a_message, a2a_send
-from tests.support import file_of
+from tests.support import events_of, file_of
 
 CANCELED = types.TaskState.TASK_STATE_CANCELED
 
@@ -91,3 +92,16 @@ def test_a_client_of_version_0_3_is_served(broker):
     message = {"kind": "message", "messageId": "1", "role": "user", "parts": [{"kind": "text", "text": "Colour?"}]}
     call = {"jsonrpc": "2.0", "id": 1, "method": "message/send", "params": {"message": message}}
     assert broker.client("app").post("/a2a", json=call).json()["result"]["status"]["state"] == "completed"
+
+
+async def test_a_repeated_answer_is_delivered_once_also_after_the_task_has_ended(broker, provider):
+    provider.script = [*(calls("ask_user", {"question": q}) for q in ("Colour?", "Size?")), says("Done.")]
+    async with a2a_client(broker) as client:
+        task_id = (await a2a_send(client, "Paint it."))[-1]["statusUpdate"]["taskId"]
+        for text, then in ("blue", "INPUT_REQUIRED"), ("large", "COMPLETED"):
+            for _ in range(2):
+                assert state((await a2a_send(client, text, taskId=task_id, messageId=text))[-1]["statusUpdate"]) == then
+        with pytest.raises(errors.InvalidParamsError, match="other text"):
+            await a2a_send(client, "red", taskId=task_id, messageId="blue")
+    told = events_of(broker, {"id": task_id, "principal": "app"}, "task.message")
+    assert [event["data"]["text"] for event in told] == ["blue", "large"]

@@ -162,3 +162,11 @@ def test_the_node_client_runs_streams_and_cancels(broker):
     env = {"OPENAI_BASE_URL": f"{broker.url}/openai/v1", "OPENAI_API_KEY": broker.key("app")}
     done = run_node("--input-type=module", "-e", NODE_CLIENT, env=env)
     assert done.stdout == "It is red.|It is red.|completed|It is red.|cancelled\n", done.stderr
+
+
+def test_an_answer_with_a_key_is_delivered_once(broker):
+    client = openai_client(broker)
+    asking = client.responses.create(model="auto", input="Ask me.")
+    again = {"model": "auto", "previous_response_id": asking.id, "extra_headers": {"Idempotency-Key": "answer"}}
+    replies = [client.responses.create(input="blue", **again) for _ in range(2)]
+    assert [(reply.id, reply.output_text) for reply in replies] == [(asking.id, "Painted blue.")] * 2

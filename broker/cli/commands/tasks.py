@@ -24,14 +24,24 @@ Output = Annotated[Path | None, typer.Option("--output", "-o", dir_okay=False, h
 def list_tasks(
     context: typer.Context,
     status: Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"] | None = None,
+    search: Annotated[str | None, typer.Option(metavar="WORDS", help="Words of the title.")] = None,
+    start: Annotated[str | None, typer.Option("--from", metavar="DATE")] = None,
+    end: Annotated[str | None, typer.Option("--to", metavar="DATE", help="Is not included.")] = None,
+    outcome: Literal["verified", "unverified", "rejected"] | None = None,
+    kind: str | None = None,
+    executor: str | None = None,
+    label: Annotated[str | None, typer.Option(metavar="KEY=VALUE")] = None,
+    principal: str | None = None,
     team: str | None = None,
     parent: Annotated[str | None, typer.Option(metavar="ID", help="Only the children of this task.")] = None,
     limit: Annotated[int, typer.Option(min=1)] = 20,
     as_json: AsJson = False,
 ) -> None:
-    """List the newest tasks, or look at one."""
+    """List or search the newest tasks, or look at one."""
     if context.invoked_subcommand is None:
-        found = connect().items("/v1/tasks", status=status, team=team, parent=parent, limit=min(limit, 1000))
+        filters = {"q": search, "from": start, "to": end, "status": status, "outcome": outcome, "kind": kind}
+        filters |= {"executor": executor, "label": label, "principal": principal, "team": team, "parent": parent}
+        found = connect().items("/v1/tasks", **filters, limit=min(limit, 1000))
         print_table(list(islice(found, limit)), ("id", "status", "executor", "cost_usd", "title"), as_json=as_json)
 
 

@@ -13,7 +13,7 @@ async def inbox(visit: Visit) -> Response:
     return await visit.render("approvals", approvals=await visit.services.approvals.pending(visit.caller, query))
 
 
-@page("GET /approvals/count")
+@page("GET /approvals/count", live=True)
 async def count(visit: Visit) -> Response:
     return await visit.render("approval_count")
 

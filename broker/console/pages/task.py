@@ -8,11 +8,12 @@ from starlette.responses import Response
 
 from broker.console import formats, timeline
 from broker.console.visit import Visit, page, redirect
-from broker.doors.rest.tasks import attachment
+from broker.doors.http import attachment
 from broker.errors import BrokerError
 from broker.executor import Json
+from broker.redaction import redact
 from broker.services import workspaces
-from broker.shapes import NumberedPageQuery, PageQuery
+from broker.shapes import NumberedPageQuery
 from broker.shapes.outcomes import Feedback
 from broker.shapes.replay import StepQuery
 from broker.shapes.tasks import Message, TaskQuery, TaskRequest
@@ -30,7 +31,7 @@ class _Position(BaseModel):
     upto: int = Field(default=2**31, ge=1)
 
 
-@page("GET /tasks/{id}")
+@page("GET /tasks/{id}", live=True)
 async def show(visit: Visit) -> Response:
     services, caller, task_id = visit.services, visit.caller, visit["id"]
     position = _Position.model_validate(visit.filled("after", "upto"))
@@ -73,16 +74,17 @@ async def show_step(visit: Visit) -> Response:
     return await visit.render("step", event=events[0], step=steps[0] if steps else None)
 
 
-@page("GET /tasks/{id}/workspace")
+@page("GET /tasks/{id}/workspace", live=True)
 async def show_workspace(visit: Visit) -> Response:
-    tasks, query = visit.services.tasks, PageQuery.model_validate(visit.filled("cursor"))
+    tasks, query = visit.services.tasks, NumberedPageQuery.model_validate(visit.filled("cursor"))
     workspace = await tasks.workspace(visit.caller, visit["id"])
     with await workspaces.patch(workspace, PatchQuery()) as patch:
-        diff = await asyncio.to_thread(patch.read, formats.MOST_CHARS + 1)
+        # More is read than is shown, so that the cut cannot leave the start of a secret.
+        diff = redact((await asyncio.to_thread(patch.read, 5 * formats.MOST_CHARS)).decode(errors="replace"))
     files = await tasks.files(visit.caller, visit["id"], query)
     return await visit.render(
         "workspace",
-        diff=diff[: formats.MOST_CHARS].decode(errors="replace"),
+        diff=diff[: formats.MOST_CHARS],
         is_cut=len(diff) > formats.MOST_CHARS,
         files=files,
         images=[file.path for file in files.items if timeline.image_type(file.path)][:12],

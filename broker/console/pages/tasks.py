@@ -2,8 +2,10 @@
 
 from typing import get_args
 
+from pydantic import TypeAdapter
 from starlette.responses import Response
 
+from broker.console.periods import DAY, Day
 from broker.console.visit import Visit, page, redirect
 from broker.shapes.tasks import Outcome, Status, TaskQuery
 
@@ -16,7 +18,9 @@ async def show(visit: Visit) -> Response:
     filters = visit.filled(*FILTERS)
     if (words := filters.get("q", "")).startswith("task_") and words.isidentifier() and len(words) > 24:
         return redirect(f"/tasks/{words}")
-    query = TaskQuery.model_validate(filters | visit.filled("cursor") | {"limit": PAGE})
+    days = TypeAdapter(dict[str, Day]).validate_python(visit.filled("first", "last"))
+    span = {"from": days.get("first"), "to": days["last"] + DAY if "last" in days else None}
+    query = TaskQuery.model_validate(filters | span | visit.filled("cursor") | {"limit": PAGE})
     found = await visit.services.tasks.page(visit.caller, query)
     choices = {"status": get_args(Status), "outcome": get_args(Outcome)}
-    return await visit.render("tasks", tasks=found, filters=filters, choices=choices, is_short=len(found.items) < PAGE)
+    return await visit.render("tasks", tasks=found, filters=filters | days, choices=choices)

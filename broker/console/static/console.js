@@ -5,6 +5,8 @@ const PAUSE_MS = 1000, RETRY_MS = 5000, COUNT_MS = 15000;
 const root = document.documentElement;
 const sleep = (ms) => new Promise((done) => setTimeout(done, ms));
 const parse = async (reply) => new DOMParser().parseFromString(await reply.text(), "text/html");
+// What a page fetches by itself does not count against the reader's rate limit.
+const REFRESH = { headers: { "Broker-Refresh": "1" } };
 const served = new WeakMap();
 
 if (localStorage.theme) root.dataset.theme = localStorage.theme;
@@ -61,7 +63,7 @@ function loadParts() {
 
 async function load(slot) {
   slot.setAttribute("aria-busy", "true");
-  const page = await fetch(slot.querySelector("a").href).then(parse).catch(() => null);
+  const page = await fetch(slot.querySelector("a").href, REFRESH).then(parse).catch(() => null);
   const part = page?.querySelector("[data-part], [data-problem]");
   if (part) slot.replaceChildren(part);
   slot.setAttribute("aria-busy", "false");
@@ -74,7 +76,7 @@ async function whenVisible() {
 // Resolves to the page, or to null after a failure, which the reader is told of.
 async function refetch(address) {
   await whenVisible();
-  const reply = await fetch(address).catch(() => null);
+  const reply = await fetch(address, REFRESH).catch(() => null);
   if (reply?.redirected) location.reload();
   document.getElementById("offline").hidden = Boolean(reply?.ok);
   return reply?.ok ? parse(reply) : null;

@@ -131,7 +131,7 @@ class Handler(RequestHandler):
 
 
 async def _send(visit: Visit, params: types.SendMessageRequest, *, stream: bool) -> tuple[str, str, int]:
-    """Returns the task, its context, and the last event from before this message."""
+    """Returns the task, its context, and the number of this message's event."""
     services, caller, message = visit.services, visit.caller, params.message
     if params.configuration.HasField("task_push_notification_config"):
         raise errors.PushNotificationNotSupportedError(NO_PUSH)
@@ -146,8 +146,8 @@ async def _send(visit: Visit, params: types.SendMessageRequest, *, stream: bool)
             raise BrokerError(422, "invalid_request", "That task belongs to another `contextId`.")
         if request.files:
             raise BrokerError(415, "unsupported", "A task that has started takes only text, not files.")
-        await services.tasks.tell(caller, row["id"], checked(Message, {"text": request.input}).text)
-        return row["id"], context_id, row["last_seq"]
+        text = checked(Message, {"text": request.input}).text
+        return row["id"], context_id, await services.tasks.tell(caller, row["id"], text, message.message_id)
 
     context_id = message.context_id or translation.digest(message.message_id)
     first_key, last_key = translation.key_range(context_id)

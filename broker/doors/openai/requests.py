@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict, Field
 
 from broker import clock
+from broker.doors.http import idempotency_key
 from broker.doors.openai import models
 from broker.doors.visit import Visit
 from broker.doors.wording import checked
@@ -125,7 +126,7 @@ def retries_taken(visit: Visit) -> int:
 async def submit_once(visit: Visit, request: TaskRequest) -> str:
     """A retry with no `Idempotency-Key` joins the newest task that the same caller made from the same request."""
     services, caller, headers = visit.services, visit.caller, visit.request.headers
-    if key := headers.get("idempotency-key", "").strip('"'):
+    if key := idempotency_key(headers):
         return await services.admission.submit(caller, request, idempotency_key=key, trace_headers=headers)
     prefix = "openai" + hashlib.sha256(encode(request.model_dump(mode="json"))).hexdigest()[:32]
     retries = retries_taken(visit)

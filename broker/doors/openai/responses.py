@@ -7,7 +7,7 @@ from pydantic import Field
 from sse_starlette import EventSourceResponse
 from starlette.responses import Response
 
-from broker.doors.http import read_json
+from broker.doors.http import idempotency_key, read_json
 from broker.doors.openai import requests
 from broker.doors.openai.commentary import commentary
 from broker.doors.visit import Visit
@@ -71,12 +71,13 @@ async def cancel(visit: Visit) -> Json:
 
 async def _answer(visit: Visit, task_id: str, text: str) -> bool:
     """A response that follows a question is the answer to it, and stays the same task."""
-    services, caller = visit.services, visit.caller
-    if requests.retries_taken(visit) and await threads.was_last_told(services, caller, task_id, text):
+    services, caller, key = visit.services, visit.caller, idempotency_key(visit.request.headers)
+    if not key and requests.retries_taken(visit) and await threads.was_last_told(services, caller, task_id, text):
         return True
-    if (await services.tasks.get(caller, task_id)).waiting_for != "input":
+    is_repeat = key and await threads.was_told(services, caller, task_id, key)
+    if not is_repeat and (await services.tasks.get(caller, task_id)).waiting_for != "input":
         return False
-    await services.tasks.tell(caller, task_id, checked(Message, {"text": text}).text)
+    await services.tasks.tell(caller, task_id, checked(Message, {"text": text}).text, key)
     return True
 
 

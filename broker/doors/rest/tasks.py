@@ -1,27 +1,23 @@
 """`/v1/tasks`."""
 
-from collections.abc import AsyncIterator, Iterator
-from typing import BinaryIO
-from urllib.parse import quote
+from collections.abc import AsyncIterator
 
 from sse_starlette import EventSourceResponse
-from starlette.responses import Response, StreamingResponse
+from starlette.responses import Response
 
+from broker.doors.http import attachment, idempotency_key
 from broker.doors.rest.endpoint import Call, endpoint
 from broker.errors import BrokerError
-from broker.shapes import NumberedPageQuery, Page, PageQuery
+from broker.shapes import NumberedPageQuery, Page
 from broker.shapes.tasks import EventView, FileView, Message, TaskQuery, TaskRequest, TaskView, WaitQuery
-
-CHUNK_BYTES = 2**18
 
 
 @endpoint("POST /v1/tasks", TaskView, query=WaitQuery, body=TaskRequest, status=201)
 async def submit_task(call: Call) -> TaskView:
     """Submit a task. Takes the headers `Idempotency-Key` and `traceparent`."""
     headers = call.request.headers
-    key = headers.get("idempotency-key")
     task_id = await call.services.admission.submit(
-        call.caller, call.body, idempotency_key=key and key.strip('"'), trace_headers=headers
+        call.caller, call.body, idempotency_key=idempotency_key(headers), trace_headers=headers
     )
     return await call.services.tasks.get(call.caller, task_id, call.query.wait)
 
@@ -64,11 +60,12 @@ async def cancel_task(call: Call) -> TaskView:
 
 @endpoint("POST /v1/tasks/{id}/messages", TaskView, body=Message)
 async def send_message(call: Call) -> TaskView:
-    """Answer or steer a task that has not ended."""
-    return await call.services.tasks.tell(call.caller, call["id"], call.body.text)
+    """Answer or steer a task that has not ended. Takes the header `Idempotency-Key`."""
+    await call.services.tasks.tell(call.caller, call["id"], call.body.text, idempotency_key(call.request.headers))
+    return await call.services.tasks.get(call.caller, call["id"])
 
 
-@endpoint("GET /v1/tasks/{id}/files", Page[FileView], query=PageQuery)
+@endpoint("GET /v1/tasks/{id}/files", Page[FileView], query=NumberedPageQuery)
 async def list_files(call: Call) -> Page[FileView]:
     """List the files in a task's workspace."""
     return await call.services.tasks.files(call.caller, call["id"], call.query)
@@ -78,19 +75,3 @@ async def list_files(call: Call) -> Page[FileView]:
 async def download_file(call: Call) -> Response:
     """Download a file from a task's workspace."""
     return attachment(await call.services.tasks.file(call.caller, call["id"], call["path"]), call["path"])
-
-
-def attachment(file: BinaryIO, path: str) -> Response:
-    """An agent wrote it, so a browser must never show it in the broker's origin."""
-
-    def chunks() -> Iterator[bytes]:
-        with file:
-            while chunk := file.read(CHUNK_BYTES):
-                yield chunk
-
-    headers = {
-        "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2], safe='')}",
-        "X-Content-Type-Options": "nosniff",
-        "Content-Security-Policy": "sandbox",
-    }
-    return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")

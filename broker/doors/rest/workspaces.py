@@ -2,7 +2,7 @@
 
 from starlette.responses import Response
 
-from broker.doors.rest import tasks
+from broker.doors.http import attachment
 from broker.doors.rest.endpoint import Call, endpoint
 from broker.services import workspaces
 from broker.shapes import NumberedPageQuery, Page
@@ -19,4 +19,4 @@ async def list_changes(call: Call) -> Page[ChangeView]:
 async def download_patch(call: Call) -> Response:
     """Download a task's changes as a patch for `git apply`."""
     workspace = await call.services.tasks.workspace(call.caller, call["id"])
-    return tasks.attachment(await workspaces.patch(workspace, call.query), f"{call['id']}.diff")
+    return attachment(await workspaces.patch(workspace, call.query), f"{call['id']}.diff")
