@@ -196,3 +196,25 @@ def test_list_prices_agree_with_their_source_at_each_size_and_tier(seller, name,
 def test_a_model_with_no_price_is_refused_by_its_setting(start):
     with pytest.raises(SetupError, match=r"models\.fast\.price"):
         start(models={"fast": {"provider": "scripted", "name": "claude-sonnet-4-5-mytune"}})
+
+
+def test_a_configured_price_follows_the_list_through_tiers_and_sizes(start, provider):
+    # Half the list price, which doubles for priority, and for long input with output at one and a half.
+    half = {"provider": "scripted", "name": "gpt-5.4", "price": {"input": 1.25, "output": 7.5}}
+    broker = start(models={"fast": half})
+    usual = held_for(broker, provider, "openai-chat")
+    assert held_for(broker, provider, "openai-chat", service_tier="priority") == pytest.approx(2 * usual, rel=0.01)
+    provider.script = [says("ok", input_tokens=300_000, output_tokens=1000)]
+    post(broker, "openai-chat")
+    assert [row["cost_usd"] for row in ledger(broker)] == ["0.000275", "0.00055", "0.76125"]
+
+
+def test_a_tier_is_sent_only_if_it_has_a_price(start, provider):
+    long = {"above_tokens": 50_000, "input_factor": 3, "output_factor": 1.5}
+    broker = start(models={"fast": FAST | {"price": PRICE | {"tier_factors": {"priority": 2}, "long_context": long}}})
+    provider.script = [says("ok", input_tokens=60_000, output_tokens=1000)]
+    refused = post(broker, "openai-chat", service_tier="ultrafast")
+    assert (refused.status_code, provider.asked) == (403, []) and "price.tier_factors" in refused.text
+    for tier in "auto", "priority":
+        post(broker, "openai-chat", service_tier=tier)
+    assert [row["cost_usd"] for row in ledger(broker)] == ["0.1875", "0.375"]

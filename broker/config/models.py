@@ -1,5 +1,6 @@
 """`providers:` and `models:`."""
 
+from decimal import Decimal
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, PositiveInt
@@ -7,6 +8,8 @@ from pydantic import BeforeValidator, Field, PositiveInt
 from broker.config.base import Name, Secret, Section
 from broker.executor import Api
 from broker.money import Usd
+
+Factor = Annotated[Decimal, Field(gt=0, le=1000)]
 
 
 class ProviderConfig(Section):
@@ -25,7 +28,7 @@ class ProviderConfig(Section):
     """For files and other things put at the provider directly: the principal or role that may use each id."""
 
 
-class PriceConfig(Section):
+class TokenPrices(Section):
     """USD per million tokens. Other input and output cost the same as plain text unless they are given."""
 
     input: Usd
@@ -36,6 +39,20 @@ class PriceConfig(Section):
     input_audio: Usd | None = None
     output_audio: Usd | None = None
     output_image: Usd | None = None
+
+
+class LongContext(Section):
+    above_tokens: PositiveInt
+    input_factor: Factor
+    output_factor: Factor
+
+
+class PriceConfig(TokenPrices):
+    """What is not given here is in the same proportion as in the model's list price, if it has one."""
+
+    tier_factors: dict[Name, Factor] = Field(default_factory=dict)
+    """By service tier or speed, such as `priority: 2`."""
+    long_context: LongContext | None = None
 
 
 class ModelConfig(Section):

@@ -37,6 +37,10 @@ async def clear(store: Store, scope: Scope, model: Model, demand: Demand, models
             await store.write(audit.record_decisions, scope.task_id, decision)
             raise decision.refusal()
         clearance.decisions.append(decision)
+    for tier in demand.tier.values():
+        if not model.price.covers(tier):
+            fix = f"Leave it out, or have an admin set models.{model.info.name}.price.tier_factors."
+            raise BrokerError(403, "tier_unpriced", f"No price is known for the tier {tier!r}. {fix}")
     if len(demand.provider_tools) > MOST_PROVIDER_TOOLS:
         detail = f"A request can have {MOST_PROVIDER_TOOLS} tools that the provider runs. Remove some."
         raise BrokerError(400, "invalid_request", detail)

@@ -6,7 +6,7 @@ from broker.config import Config
 from broker.config.models import ModelConfig, ProviderConfig
 from broker.errors import SetupError, suggest
 from broker.executor import Json, ModelInfo
-from broker.meter.prices import FixedPrice, ListPrice, Price, Usage, find_listing
+from broker.meter.prices import ConfiguredPrice, ListPrice, Price, Usage, find_listing
 from broker.money import to_nano
 
 DEFAULT_CONTEXT_TOKENS = 1_000_000
@@ -54,20 +54,16 @@ def load_models(config: Config) -> dict[str, Model]:
     models = {}
     for name, entry in config.models.items():
         provider, provider_name = config.providers[entry.provider], entry.name or name
-        context_tokens = entry.context_tokens
-        price: Price
-        if entry.price:
-            price = FixedPrice(entry.price)
-        elif listing := find_listing(provider_name, provider.base_url):
-            price, context_tokens = ListPrice(listing), context_tokens or listing.context_window
-        else:
+        listing = find_listing(provider_name, provider.base_url)
+        listed = ListPrice(listing) if listing else None
+        price = ConfiguredPrice(entry.price, listed) if entry.price else listed
+        if price is None:
             raise SetupError(
                 f"models.{name}.price: no price is known for {provider_name!r}. Give one in USD per million tokens, "
                 "such as {input: 0.25, output: 2}, or zeros for a free model."
             )
-        info = ModelInfo(
-            name, provider_name, provider.api, context_tokens or DEFAULT_CONTEXT_TOKENS, entry.max_output_tokens
-        )
+        context_tokens = entry.context_tokens or (listing and listing.context_window) or DEFAULT_CONTEXT_TOKENS
+        info = ModelInfo(name, provider_name, provider.api, context_tokens, entry.max_output_tokens)
         models[name] = Model(info, entry.provider, provider, price, entry)
     for model in models.values():
         _check_fallbacks(model, models)

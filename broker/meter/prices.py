@@ -1,14 +1,17 @@
 """What tokens cost. Rates are nano-dollars for a million tokens."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from decimal import Decimal
+from fractions import Fraction
 from functools import cached_property, lru_cache
-from typing import TYPE_CHECKING, Protocol
+from math import ceil
+from typing import TYPE_CHECKING
 
 from broker import clock
-from broker.config.models import PriceConfig
+from broker.config.models import PriceConfig, TokenPrices
 from broker.money import to_nano, to_usd
 
 if TYPE_CHECKING:
@@ -18,10 +21,13 @@ MILLION = 10**6
 MINUTE_MS = 60_000
 LISTED_TOOLS = {"web_search": "web_searches_kcount", "file_search": "storage_searches_kcount"}
 MAKERS = ("openai", "anthropic", "google")
+# These cost no more than a request that names no tier.
+PLAIN_TIERS = ("auto", "default", "standard", "on_demand", "unspecified", "flex")
 _SNAPSHOT_DATE = re.compile(r"-(\d{8}|\d{4}-\d\d-\d\d)$")
 
 Tier = Mapping[str, str]
 """What changes the rate of one call, such as `{"service_tier": "priority"}`."""
+TierItems = tuple[tuple[str, str], ...]
 
 
 @dataclass(slots=True)
@@ -63,7 +69,7 @@ class Rates:
     output_image: int
 
     @classmethod
-    def of(cls, price: PriceConfig) -> "Rates":
+    def of(cls, price: TokenPrices) -> "Rates":
         def rate(*choices: Decimal | None) -> int:
             return to_nano(next(usd for usd in (*choices, price.input) if usd is not None))
 
@@ -84,6 +90,10 @@ class Rates:
         )
         return -(-total // MILLION)
 
+    def times(self, input: Fraction, output: Fraction) -> "Rates":
+        factors = {bucket: output if bucket.startswith("output") else input for bucket in self.__dataclass_fields__}
+        return Rates(**{bucket: ceil(getattr(self, bucket) * factor) for bucket, factor in factors.items()})
+
     @cached_property
     def in_usd(self) -> dict[str, str]:
         """Leaves out audio and images where they cost the same as text."""
@@ -92,43 +102,56 @@ class Rates:
         return {bucket: to_usd(rate) for bucket, rate in rates.items() if plain.get(bucket) != rate}
 
 
-class Price(Protocol):
-    def rates(self, input_tokens: int, tier: Tier) -> Rates: ...
+Steps = list[tuple[int, Rates]]
+"""The rates above each size of input at which one of them changes, largest first."""
 
+
+class Price(ABC):
+    """Rates can depend on the time, the size of the input and the service tier."""
+
+    def __init__(self) -> None:
+        self.steps = lru_cache(32)(self._look_up)
+
+    def rates(self, input_tokens: int, tier: Tier) -> Rates:
+        return _at(self.steps(clock.now_ms() // MINUTE_MS, tuple(tier.items())), input_tokens)
+
+    @abstractmethod
+    def covers(self, tier: str) -> bool:
+        """Whether the rates of this service tier or speed are known."""
+
+    @abstractmethod
     def tool(self, name: str) -> int | None:
         """For one use."""
 
-
-class FixedPrice:
-    def __init__(self, price: PriceConfig) -> None:
-        self._rates = Rates.of(price)
-
-    def rates(self, input_tokens: int, tier: Tier) -> Rates:
-        return self._rates
-
-    def tool(self, name: str) -> int | None:
-        return None
+    @abstractmethod
+    def _look_up(self, minute: int, tier: TierItems) -> Steps: ...
 
 
-class ListPrice:
-    """A price from genai-prices, which can depend on the time, the size of the input and the service tier."""
+def _at(steps: Steps, input_tokens: int) -> Rates:
+    for start, rates in steps:
+        if input_tokens > start:
+            return rates
+    return steps[-1][1]
+
+
+class ListPrice(Price):
+    """From genai-prices."""
 
     def __init__(self, listing: "ModelInfo") -> None:
+        super().__init__()
         self.listing = listing
-        self._steps = lru_cache(32)(self._look_up)
 
-    def rates(self, input_tokens: int, tier: Tier) -> Rates:
-        steps = self._steps(clock.now_ms() // MINUTE_MS, tuple(tier.items()))
-        return next(rates for start, rates in steps if input_tokens > start)
+    def covers(self, tier: str) -> bool:
+        variants = self.listing.price_variants or ()
+        return tier in PLAIN_TIERS or any(tier in variant.when.values() for variant in variants)
 
     def tool(self, name: str) -> int | None:
         listed = vars(self.listing.get_prices(clock.to_datetime(clock.now_ms()))).get(LISTED_TOOLS.get(name, ""))
         return to_nano(listed / 1000) if isinstance(listed, Decimal) else None
 
-    def _look_up(self, minute: int, tier: tuple[tuple[str, str], ...]) -> list[tuple[int, Rates]]:
-        """The rates above each size of input at which one of them changes, largest first."""
+    def _look_up(self, minute: int, tier: TierItems) -> Steps:
         price = vars(self.listing.get_prices(clock.to_datetime(minute * MINUTE_MS), dict(tier)))
-        listed = {bucket: price.get(f"{bucket}_mtok") for bucket in PriceConfig.model_fields}
+        listed = {bucket: price.get(f"{bucket}_mtok") for bucket in TokenPrices.model_fields}
 
         def above(start: int) -> Rates:
             usd = {
@@ -137,10 +160,43 @@ class ListPrice:
                 else value
                 for bucket, value in listed.items()
             }
-            return Rates.of(PriceConfig.model_validate(usd))
+            return Rates.of(TokenPrices.model_validate(usd))
 
         starts = {-1, *(step.start for value in listed.values() for step in getattr(value, "tiers", ()))}
         return [(start, above(start)) for start in sorted(starts, reverse=True)]
+
+
+class ConfiguredPrice(Price):
+    """The config's rates, times a factor for the tier and one for the size. The list has those that it leaves out."""
+
+    def __init__(self, price: PriceConfig, listed: ListPrice | None) -> None:
+        super().__init__()
+        self._price, self._listed = price, listed
+
+    def covers(self, tier: str) -> bool:
+        is_free = not (self._price.input or self._price.output)
+        is_listed = self._listed.covers(tier) if self._listed else tier in PLAIN_TIERS
+        return is_free or is_listed or tier in self._price.tier_factors
+
+    def tool(self, name: str) -> int | None:
+        return self._listed.tool(name) if self._listed else None
+
+    def _look_up(self, minute: int, tier: TierItems) -> Steps:
+        rates, long = Rates.of(self._price), self._price.long_context
+        usual = self._listed.steps(minute, ()) if self._listed else [(-1, rates)]
+        if given := [Fraction(self._price.tier_factors[name]) for _, name in tier if name in self._price.tier_factors]:
+            rates = rates.times(given[0], given[0])
+        elif self._listed:
+            rates = rates.times(*_factors(_at(self._listed.steps(minute, tier), 0), _at(usual, 0)))
+        if long:
+            dearer = rates.times(Fraction(long.input_factor), Fraction(long.output_factor))
+            return [(long.above_tokens, dearer), (-1, rates)]
+        return [(start, rates.times(*_factors(step, _at(usual, 0)))) for start, step in usual]
+
+
+def _factors(rates: Rates, usual: Rates) -> tuple[Fraction, Fraction]:
+    input = Fraction(rates.input, usual.input) if usual.input else Fraction(1)
+    return input, Fraction(rates.output, usual.output) if usual.output else Fraction(1)
 
 
 def find_listing(name: str, base_url: str) -> "ModelInfo | None":
