@@ -43,7 +43,7 @@ services:
   temporal:
     image: temporalio/temporal
     restart: unless-stopped
-    command: [server, start-dev, --headless, --ip, 0.0.0.0]
+    command: [server, start-dev, --headless, --ip, 0.0.0.0, --dynamic-config-value, matching.enableFairness=true]
     healthcheck: {test: [CMD, temporal, workflow, count], interval: 5s, retries: 30}
 
 volumes:

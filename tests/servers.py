@@ -119,7 +119,10 @@ class Temporal(Server):
 
     def arguments(self):
         place = ["--ip", "127.0.0.1", "--port", self.port, *self.kept_in]
-        tuning = ["--dynamic-config-value", "history.transferProcessorMaxPollRPS=1000"]
+        # Fairness holds within a partition, and one is enough for a small cluster.
+        partitions = (f"matching.numTaskqueue{use}Partitions=1" for use in ("Read", "Write"))
+        settings = ("history.transferProcessorMaxPollRPS=1000", "matching.enableFairness=true", *partitions)
+        tuning = [f"--dynamic-config-value={setting}" for setting in settings]
         return ["server", "start-dev", "--headless", "--log-level", "error", *place, *tuning]
 
     def probe(self):

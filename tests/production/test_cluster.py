@@ -28,6 +28,7 @@ from tests.support import (
     sql,
     submit,
 )
+from tests.test_rate_limits import SALES
 
 ASK = "p, *, call, tool/write_file, ask, args.path == 'asked'\n"
 FRONT = {"own_process": True, "command": ("serve", "--no-work")}
@@ -47,6 +48,22 @@ def histories(shared, task):
         handle = client.get_workflow_handle(f"{shared['cluster']['name']}/{task['id']}")
         await handle.result()
         return b"".join(event.SerializeToString() for event in (await handle.fetch_history()).events)
+
+    return asyncio.run(fetch())
+
+
+def backlog(shared):
+    from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
+    from temporalio.client import Client
+
+    async def fetch():
+        client = await Client.connect(shared["cluster"]["temporal"])
+        queue = {
+            "task_queue": {"name": f"{shared['cluster']['name']}/loop"},
+            "task_queue_type": "TASK_QUEUE_TYPE_ACTIVITY",
+        }
+        request = DescribeTaskQueueRequest(namespace="default", report_stats=True, **queue)
+        return (await client.workflow_service.describe_task_queue(request)).stats.approximate_backlog_count
 
     return asyncio.run(fetch())
 
@@ -195,3 +212,37 @@ def test_a_tick_that_two_nodes_see_makes_one_task(start, shared, monkeypatch):
     sql(nodes[0], "UPDATE schedule_ticks SET last_ms = ?, task_id = NULL", now)
     eventually(lambda: items(nodes[1].client("app"), "/v1/schedules")[0]["last_task_id"] == task["id"])
     assert len(items(nodes[1].client("app"), "/v1/tasks")) == 1
+
+
+def test_one_teams_burst_does_not_starve_another(start, provider, shared):
+    provider.script = [says("ok", wait_for=(go := threading.Event()))]
+    node = start(SALES, max_running_tasks=1, **shared)
+    burst = [submit(node, "support", wait=0) for _ in range(12)]
+    late = submit(node, "sales", by="seller", wait=0)
+    eventually(lambda: backlog(shared) >= 12)
+    go.set()
+    for task in late, *burst:
+        ended(node, task)
+    assert [asked.prompt.split()[-1] for asked in provider.asked].index("sales") < 6
+
+
+def test_a_task_whose_executor_is_removed_goes_on_with_the_next(start, shared, monkeypatch):
+    front = start(executors={"old": LOOP, "new": LOOP}, **FRONT, **shared)
+    routed, named = submit(front, wait=0), submit(front, wait=0, executor="old")
+    monkeypatch.setattr("broker.tasks.temporal.REVIEW_S", 0.1)
+    monkeypatch.setattr("broker.tasks.temporal.LONGEST_RECHECK_S", 0.2)
+    node = start(executors={"new": LOOP}, **shared)
+    assert [ended(node, routed)[field] for field in ("status", "executor")] == ["succeeded", "new"]
+    assert "no longer in the config" in ended(node, named)["error"]
+
+
+def test_a_node_with_an_older_config_leaves_a_new_executors_task_alone(start, provider, shared, monkeypatch):
+    provider.script = [says("ok", wait_for=(go := threading.Event()))]
+    task = submit(start(executors={"new": LOOP}, own_process=True, **shared), wait=0)
+    eventually(lambda: provider.asked)
+    monkeypatch.setattr("broker.tasks.temporal.REVIEW_S", 0.05)
+    monkeypatch.setattr("broker.tasks.temporal.LONGEST_RECHECK_S", 0.05)
+    behind = start(**shared)
+    assert refresh(behind, task, wait=1)["status"] == "running"
+    go.set()
+    assert ended(behind, task)["status"] == "succeeded"

@@ -46,8 +46,8 @@ class Pools:
         self._closing: list[asyncio.Task[None]] | None = None
 
     def staff(self, client: Client) -> None:
-        """Starts the workers that are missing. The nameless pool ends tasks whose executor has left the config."""
-        for name in ("", *self._router.executors) if self._closing is None else ():
+        """Starts the workers that are missing."""
+        for name in self._router.executors if self._closing is None else ():
             if name in self._workers and self._workers[name][1].done():
                 log.error("a worker has failed", exc_info=self._workers.pop(name)[1].exception())
             if name not in self._workers and (self._only is None or name in self._only):
@@ -70,13 +70,12 @@ class Pools:
 
     def _worker(self, client: Client, name: str) -> Worker:
         most = self._live.config.max_running_tasks
-        executor = self._router.executors.get(name)
         return Worker(
             client,
             task_queue=queue_of(self._cluster, name),
             workflows=[Stretch],
             activities=[self._stretch],
-            max_concurrent_activities=min(most, (executor and executor.max_running) or most),
+            max_concurrent_activities=min(most, self._router.executors[name].max_running or most),
             max_heartbeat_throttle_interval=timedelta(seconds=self._beat_s / 2),
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
             graceful_shutdown_timeout=timedelta(days=1),
