@@ -1,10 +1,12 @@
 import csv
 import io
 import json
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 from decimal import Decimal
+from pathlib import Path
 
 import pytest
 
@@ -322,3 +324,13 @@ def test_an_earlier_head_shows_a_chain_that_was_rewritten_whole(start, tmp_path)
     assert command(honest, "ledger", "verify", "--head", tmp_path / "head").returncode == 0
     checked = command(rewritten, "ledger", "verify", "--head", tmp_path / "head")
     assert (checked.returncode, "rewritten" in checked.stdout) == (1, True)
+
+
+def test_a_free_tool_that_is_called_outside_a_task_is_in_the_ledger(start):
+    shop = {"command": [sys.executable, str(Path(__file__).parent / "doors/shop_server.py")]}
+    broker = start("p, *, call, tool/shop.refund, deny", connectors={"shop": shop})
+    for name in "shop.find", "shop.refund":
+        call = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": name, "arguments": {"order": 7}}}
+        broker.client("app").post("/mcp", json=call, headers={"Accept": "application/json, text/event-stream"})
+    rows = eventually(lambda: ledger(broker))
+    assert [(row["tool"], row["team"], row["cost_usd"]) for row in rows] == [("shop.find", "support", "0.00")]

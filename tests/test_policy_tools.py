@@ -118,3 +118,16 @@ def test_every_documented_field_has_a_value_in_a_real_task(start, provider):
     )
     assert submit(broker, files={"a.txt": "a"})["status"] == "succeeded"
     assert items(broker.client("admin"), "/v1/audit", effect="deny") == []
+
+
+def test_the_audit_log_is_narrowed_by_each_filter(start):
+    broker = start("p, other, submit, kind/*, deny")
+    task, _ = submit(broker), submit(broker)
+    broker.client("other").post("/v1/tasks", json={"input": "x"})
+
+    def found(**filters):
+        return [(row["principal"], row["action"]) for row in items(broker.client("admin"), "/v1/audit", **filters)]
+
+    assert found(task=task["id"], effect="allow", action="submit") == [("app", "submit")]
+    assert found(effect="deny") == found(principal="other") == [("other", "submit")]
+    assert found(type="admin") == found(action="keys.create") == [("testing", "keys.create")] * 3

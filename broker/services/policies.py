@@ -11,6 +11,7 @@ from broker.live import Live
 from broker.policy import diff
 from broker.policy.explain import explain
 from broker.policy.load import parse_policy
+from broker.policy.rules import ACTIONS
 from broker.routing.router import Router
 from broker.services.authority import Authority
 from broker.shapes import Page
@@ -57,8 +58,13 @@ class Policies:
     async def audit(self, caller: Caller, query: AuditQuery) -> Page[AuditEntry]:
         """Newest first. What conditions saw is left out, since it can hold a task's content."""
         await self._authority.require(caller, "admin", "policy")
-        where = Where().add("seq < ?", query.cursor or None).add("type = ?", query.type).add("task_id = ?", query.task)
-        where.add("principal = ?", query.principal).add("action = ?", query.action).add("effect = ?", query.effect)
+        where = Where().add("seq < ?", query.cursor or None).add("type = ?", query.type)
+        where.add("principal = ?", query.principal).add("action = ?", query.action)
+        # A partial index serves only a query that repeats its condition. Admin actions have no effect.
+        where.add("task_id = ? AND task_id <> ''", query.task or None)
+        where.add("effect = ?" if query.effect == "allow" else "effect = ? AND effect <> 'allow'", query.effect)
+        if query.type == "admin" or query.action not in (None, *ACTIONS):
+            where.add("effect = '' AND effect <> 'allow'")
         columns = "seq, at_ms, type, principal, team, task_id, action, object, effect, rule, policy, detail"
         sql = f"SELECT {columns} FROM audit WHERE {where} ORDER BY seq DESC LIMIT ?"
         rows = await self._store.report(lambda db: db.all(sql, *where.params, query.limit + 1))

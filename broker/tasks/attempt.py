@@ -127,9 +127,9 @@ class Attempt:
     async def _drive(self, run: TaskRun, brake: Brake) -> Result:
         task, executor = self.task, self.executor
         async with AsyncExitStack() as slot:
-            if slots := self.capacity.slots(executor):
+            if executor.max_running:
                 with brake.paused(task.skip_time):
-                    await slot.enter_async_context(slots)
+                    await slot.enter_async_context(self.capacity.slot(executor, task.team or task.principal))
             # Until something has changed the workspace, the request is its durable copy.
             if executor.guarantees.workspace and not (task.progress.touched_workspace and self.workspace.root.exists()):
                 await self._lay_out()

@@ -5,9 +5,10 @@ from decimal import Decimal
 
 from broker.ids import new_id
 from broker.jsontext import dumps
-from broker.ledger import holds
+from broker.ledger import holds, rows
 from broker.ledger.holds import Hold
 from broker.ledger.queue import PATIENCE_S, HoldQueue
+from broker.ledger.rows import LedgerRow
 from broker.money import to_nano
 from broker.policy.patterns import matches
 from broker.scope import Scope
@@ -24,7 +25,7 @@ def price_of(prices: Mapping[str, Decimal], tool: str) -> int:
 
 async def hold(queue: HoldQueue, scope: Scope, tool: str, call_id: str, price: int) -> Hold:
     """Raises `OutOfMoney`."""
-    row = scope.row("tool", "flat", tool=tool, cost=price, detail=dumps({"call_id": call_id[:200]}))
+    row = _row(scope, tool, call_id, price)
     held = Hold(new_id("use"), scope.accounts(row.at_ms), row, row.at_ms + int(3 * PATIENCE_S * 1000), fixed=price)
     await queue.place(held, lambda db, cap: None)
     return held
@@ -32,3 +33,12 @@ async def hold(queue: HoldQueue, scope: Scope, tool: str, call_id: str, price: i
 
 def settle(db: Db, held: Hold, *, is_due: bool) -> None:
     holds.settle(db, held.id, held.fallback if is_due else None)
+
+
+def note_free(db: Db, scope: Scope, tool: str, call_id: str) -> None:
+    """A call outside a task has no journal, so the ledger shows it even when it costs nothing."""
+    rows.append(db, _row(scope, tool, call_id, 0))
+
+
+def _row(scope: Scope, tool: str, call_id: str, price: int) -> LedgerRow:
+    return scope.row("tool", "flat", tool=tool, cost=price, detail=dumps({"call_id": call_id[:200]}))

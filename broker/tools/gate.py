@@ -212,6 +212,8 @@ def _record(db: Db, passage: Passage, *result: NewEvent) -> None:
             "rule": deciding and deciding.rule and str(deciding.rule),
         }
         tasks.record(db, scope.task, events.new(EventType.TOOL_REQUESTED, requested), *result, is_intent=not result)
+    elif not (passage.refusal or passage.price):
+        charges.note_free(db, scope, passage.name, passage.call_id)
 
 
 def _finished(bench: Bench, call_id: str, result: ToolResult) -> NewEvent:

@@ -77,6 +77,8 @@ CREATE TABLE audit (
     detail TEXT NOT NULL,
     facts TEXT NOT NULL             -- payload: what conditions saw, outside the hash so that it can be erased
 );
+CREATE INDEX audit_by_task ON audit (task_id, seq) WHERE task_id <> '';
+CREATE INDEX audit_by_effect ON audit (effect, seq) WHERE effect <> 'allow';
 
 CREATE TABLE balances (
     account TEXT PRIMARY KEY,
@@ -110,5 +112,7 @@ CREATE TABLE stored_ids (
     id TEXT NOT NULL,
     principal TEXT NOT NULL,
     tokens BIGINT NOT NULL,         -- the input and output of the call that made it
+    at_ms BIGINT NOT NULL,
     PRIMARY KEY (provider, id)
 );
+CREATE INDEX stored_ids_by_age ON stored_ids (at_ms);

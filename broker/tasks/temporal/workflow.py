@@ -1,4 +1,4 @@
-"""All that Temporal runs and records: a task's id and its executor's name. Running workflows replay this code."""
+"""All that Temporal runs. It is given a task's id and its executor's name. Running workflows replay this code."""
 
 from datetime import timedelta
 
