@@ -1,6 +1,7 @@
 """What the CLI agents share, beyond the conformance suite."""
 
 import json
+import shutil
 import socket
 import subprocess
 import sys
@@ -27,6 +28,9 @@ from tests.support import (
     refresh,
     submit,
 )
+
+MODELS = {"claude-code": "claude-haiku-4-5", "codex": "gpt-5.5", "gemini-cli": "gemini-2.5-pro"}
+MODELS |= {"opencode": "scripted-1", "pi": "scripted-1"}
 
 
 @pytest.fixture
@@ -73,6 +77,43 @@ def test_it_gets_the_instructions_and_a_failed_check_and_reports_a_refused_call(
     assert provider.asked[1].step == 1 and "out.json" in provider.asked[1].prompt
     assert events_of(broker, task, "agent.text")[0]["data"] == {"text": "First try."}
     assert task["status"] == "failed" and "No more today." in task["error"]
+
+
+@pytest.mark.parametrize(("adapter", "model"), MODELS.items())
+def test_it_loads_a_skill_reports_a_failed_command_and_goes_on_in_a_follow_up(
+    start_agent, provider, tmp_path, adapter, model
+):
+    (skill := tmp_path / "broker0/config/skills/sums").mkdir(parents=True)
+    (skill / "SKILL.md").write_text("---\nname: sums\ndescription: Adds up.\n---\nRun add.sh.")
+    (skill / "add.sh").write_text("echo total $((20 + 22)); exit 3")
+    broker, command = start_agent(adapter, name=model), "sh .broker/skills/sums/add.sh"
+    steps = [("load_skill", {"name": "sums"}), ("shell", {"command": command}), ("shell", {"command": "true"})]
+    native = adapter_class(adapter)().rehearsal
+    provider.script = lambda asked: calls(*native(*steps.pop(0), asked.tools)) if steps else says("Done.")
+    first = submit(broker, "The first job.")
+    assert "sums: Adds up." in json.dumps(provider.asked[0].body)
+    assert "Run add.sh." in provider.asked[1].tool_results[0]
+    assert [error["target"] for error in first["unresolved_errors"]] == [command]
+
+    submit(broker, "The second job.", follows=first["id"], files={"AGENTS.md": "Sign as Quill."})
+    sent = json.dumps(provider.asked[-1].body)
+    assert "total 42" in provider.asked[-1].tool_results[1] and "Sign as Quill." in sent
+    assert (sent.count("The first job."), sent.count("The second job.")) == (1, 1)
+
+
+def test_a_follow_up_whose_session_is_gone_gets_the_gist_once(start_agent, provider, tmp_path):
+    broker = start_agent("claude-code")
+    first = submit(broker, "The first job.")
+    shutil.rmtree(next(tmp_path.rglob("homes")) / first["id"])
+    assert submit(broker, follows=first["id"])["output"] == "Done."
+    assert (provider.asked[-1].step, provider.asked[-1].prompt.count("The first job.")) == (0, 1)
+
+
+def test_a_codex_patch_that_does_not_apply_is_an_error(start_agent, provider):
+    edit = Codex().rehearsal("edit_file", {"path": "missing", "old": "a", "new": "b"}, ["apply_patch"])
+    provider.script = [calls(*edit), says("Done.")]
+    task = submit(start_agent("codex", name="gpt-5.5"))
+    assert [error["target"] for error in task["unresolved_errors"]] == ["missing"]
 
 
 def test_a_slow_connector_and_a_slow_mcp_agent_meet_no_inner_timeout(start, provider):

@@ -101,3 +101,10 @@ def test_a_claim_of_success_with_no_file_fails_its_check(start):
     broker = start(executors={"agent": agents.shell_agent("echo done")})
     task = submit(broker, checks=[{"file_exists": "out.json"}])
     assert (task["status"], task["outcome"]) == ("failed", "rejected")
+
+
+def test_an_earlier_task_and_a_failed_check_are_each_told_once(start):
+    broker = start(executors={"echo": agents.shell_agent("cat")})
+    first = submit(broker, "The first job.", executor="echo")
+    task = submit(broker, follows=first["id"], checks=[{"contains": "failed the task's checks"}])
+    assert (task["output"].count("Earlier, you were asked"), task["output"].count("Your work failed")) == (1, 1)

@@ -1,5 +1,6 @@
 import sys
 
+import psutil
 import pytest
 
 from broker.testing.conformance import assert_conforms
@@ -88,3 +89,42 @@ def test_a_shared_token_opens_the_gated_tools_until_the_task_ends(start, http_ag
         headers = {"Authorization": f"Bearer {credential}"}
         assert broker.client("app").post("/agent/mcp", json={}, headers=headers).status_code == 401
     assert "no tool" in submit(broker, "shell")["output"]
+
+
+@pytest.fixture
+def old_agent(start, tmp_path):
+    """Starts a broker, and gives the process ids of the calls that its agent has begun."""
+    effects = tmp_path / "effects"
+
+    def old_agent(**settings):
+        command = [sys.executable, str(agents.HERE / "old_mcp_agent.py"), str(effects)]
+        broker = start(executors={"remote": agents.MCP | {"command": command} | settings})
+        return broker, lambda: [int(pid) for pid in effects.read_text().split()]
+
+    return old_agent
+
+
+def answer(broker, task, text):
+    broker.client("app").post(f"/v1/tasks/{task['id']}/messages", json={"text": text})
+    return refresh(broker, task)
+
+
+@pytest.mark.parametrize(("idempotent", "calls_begun"), [(False, 1), (True, 3)])
+def test_a_question_inside_an_open_call_is_a_wait_for_input(old_agent, idempotent, calls_begun):
+    broker, begun = old_agent(idempotent=idempotent)
+    task = submit(broker)
+    assert (task["waiting_for"], task["waiting"]["question"]) == ("input", "Go on?")
+    assert answer(broker, task, "yes")["waiting_for"] == "input"
+    task = answer(broker, task, "no")
+    assert (task["output"], task["cost_usd"], len(begun())) == ("True False", "0.05", calls_begun), task["error"]
+
+
+def test_a_held_call_ends_with_its_task_and_is_not_begun_again_after_a_restart(old_agent):
+    broker, begun = old_agent()
+    cancelled, restarted = submit(broker), submit(broker)
+    broker.client("app").post(f"/v1/tasks/{cancelled['id']}/cancel")
+    eventually(lambda: not psutil.pid_exists(begun()[0]))
+    broker.stop()
+    broker.start()
+    assert answer(broker, restarted, "yes")["stop_reason"] == "interrupted"
+    assert [psutil.pid_exists(pid) for pid in begun()] == [False, False]

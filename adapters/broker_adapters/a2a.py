@@ -3,7 +3,7 @@
 import asyncio
 import json
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import aclosing, nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
@@ -14,12 +14,12 @@ from pydantic import Field
 
 from broker.executor import Done, Failed, Json, Parked, Result, Run, Stop
 from broker_adapters.briefs import brief
-from broker_adapters.remote import RemoteAgent, cause
+from broker_adapters.remote import CANCEL_TIMEOUT_S, POLL_S, RemoteAgent, cause
 
-POLL_S = 1
-CANCEL_TIMEOUT_S = 3
 MAX_OUTPUT_CHARS = 16 * 2**20
-BUSY = ("SUBMITTED", "WORKING")
+# Someone has to grant something at the agent, such as an approval. Its task then goes on by itself.
+HELD_UP = "AUTH_REQUIRED"
+BUSY = ("SUBMITTED", "WORKING", HELD_UP)
 
 
 @dataclass
@@ -72,7 +72,7 @@ class A2aAgent(RemoteAgent):
         saved, messages = await run.last_checkpoint() or {}, await run.inbox()
         if "question" in saved and not messages:
             return Parked("input", {"question": saved["question"]})
-        text = "\n\n".join(messages) if "question" in saved else await brief(run, messages, with_instructions=True)
+        text = "\n\n".join(messages) if "question" in saved else brief(run, messages, with_instructions=True)
         message = {"messageId": str(uuid4()), "role": "ROLE_USER", "parts": [{"text": text}], **saved.get("ids", {})}
         request = {"message": message, "metadata": self.metadata(run)}
 
@@ -106,6 +106,7 @@ class A2aAgent(RemoteAgent):
 
 
 async def _follow(run: Run, client: Any, request: Json, task: RemoteTask) -> None:
+    from a2a.client import A2AClientError
     from a2a.types import GetTaskRequest, SendMessageRequest
     from google.protobuf.json_format import MessageToDict, ParseDict  # type: ignore[import-untyped, unused-ignore]
 
@@ -115,14 +116,30 @@ async def _follow(run: Run, client: Any, request: Json, task: RemoteTask) -> Non
         if task.state in BUSY and task.remark not in ("", before):
             await run.emit("agent.progress", {"text": task.remark})
 
-    async for event in client.send_message(ParseDict(request, SendMessageRequest())):
-        await note(MessageToDict(event))
-    # An agent that does not stream is polled. A stream that goes on from a question leaves out earlier artifacts.
-    stale = task.id and "taskId" in request["message"]
-    while stale or task.state in BUSY:
-        await asyncio.sleep(0 if stale else POLL_S)
+    async def look() -> None:
         await note({"task": MessageToDict(await client.get_task(GetTaskRequest(id=task.id)))})
-        stale = False
+
+    try:
+        async with aclosing(client.send_message(ParseDict(request, SendMessageRequest()))) as stream:
+            async for event in stream:
+                await note(MessageToDict(event))
+                if task.state == HELD_UP:
+                    break
+    except A2AClientError:
+        # A proxy may close a quiet stream while the task goes on.
+        if not task.id:
+            raise
+    # A stream that goes on from a question leaves out earlier artifacts.
+    if task.id and "taskId" in request["message"]:
+        await look()
+    # An agent that does not stream is polled. That may take hours, and has to outlast a restart of the agent.
+    while task.state in BUSY:
+        async with run.waiting() if task.state == HELD_UP else nullcontext():
+            state = task.state
+            while task.state == state:
+                await asyncio.sleep(POLL_S)
+                with suppress(A2AClientError):
+                    await look()
 
 
 async def _cancel(client: Any, task: RemoteTask) -> None:

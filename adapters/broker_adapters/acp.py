@@ -23,7 +23,12 @@ class AcpAgent(SessionAgent):
 
     @property
     def guarantees(self) -> Guarantees:
-        return Guarantees(metered=bool(self.model), workspace=True, resumable=self.resumable, sandboxed=True)
+        always = {"workspace": True, "sandboxed": True, "continues_conversations": True}
+        return Guarantees(metered=bool(self.model), resumable=self.resumable, **always)
+
+    @property
+    def session_paths(self) -> Sequence[str]:
+        return (".",) if self.resumable else ()
 
     def launch(self, session: Session) -> Launch:
         access = session.run.access
@@ -40,7 +45,7 @@ class AcpAgent(SessionAgent):
         run = session.run
         headers = [{"name": "Authorization", "value": f"Bearer {run.access.token}"}]
         server = {"type": "http", "name": "broker", "url": f"{run.access.url}/mcp", "headers": headers}
-        text = prompt if session.id else f"{run.task.instructions}\n\n{prompt}".strip()
+        text = prompt if session.has_task else f"{run.task.instructions}\n\n{prompt}".strip()
         return await AcpClient(session, process, _shared_call).converse(text, [server])
 
     def translate(self, tool: str, args: Json) -> Sequence[Call]:

@@ -35,7 +35,7 @@ class Command(Adapter):
         return Guarantees(metered=True, workspace=True, resumable=self.idempotent, sandboxed=True)
 
     async def run(self, run: Run) -> Result:
-        text = await brief(run, await run.inbox())
+        text = brief(run, await run.inbox())
         env = broker_environment(run, bool(self.model)) | {"BROKER_INSTRUCTIONS_FILE": INSTRUCTIONS}
         async with run.process(
             self.command, env=self.env | env, files={INSTRUCTIONS: run.task.instructions}

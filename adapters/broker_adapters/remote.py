@@ -5,6 +5,8 @@ from pydantic import Field
 from broker.executor import Adapter, Failed, Guarantees, Json, Run, Stop
 
 ACCESS_KEY = "harness-broker/access"
+POLL_S = 1
+CANCEL_TIMEOUT_S = 3
 
 
 class RemoteAgent(Adapter):

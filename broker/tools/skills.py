@@ -1,12 +1,17 @@
 """Agent Skills: `skills/NAME/SKILL.md` beside the config. The model sees their descriptions, and loads one on use."""
 
+import asyncio
+import os
+import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from broker.config.markdown import read_markdown
 from broker.errors import SetupError, suggest
-from broker.executor import ToolResult
+from broker.executor import ARTIFACTS, ToolResult
+from broker.sandbox.workspace import PathError
 from broker.tools.tool import Arguments, Bench, Tool, ToolError, broker_tool
 
 MAX_DESCRIPTION_CHARS = 1024
@@ -46,9 +51,27 @@ def skill_tool(skills: Mapping[str, Skill]) -> Tool:
         if skill is None:
             raise ToolError(f"There is no skill {args.name[:100]!r}. {suggest(args.name, skills)}")
         if not args.file:
-            return ToolResult(skill.body + (f"\n\nIts other files: {', '.join(skill.files)}" if skill.files else ""))
+            return ToolResult(skill.body + await _other_files(bench, args.name, skill))
         if args.file not in skill.files:
             raise ToolError(f"The skill has no such file. {suggest(args.file, skill.files)}")
         return ToolResult(skill.files[args.file].read_text("utf-8-sig", "replace"))
 
     return load_skill
+
+
+async def _other_files(bench: Bench, name: str, skill: Skill) -> str:
+    """A skill's scripts can be run only where the shell sees them."""
+    if not skill.files:
+        return ""
+    folder, where = f"{ARTIFACTS}/skills/{name}", ""
+
+    def copy() -> None:
+        for path, source in skill.files.items():
+            with source.open("rb") as content, bench.workspace.open(f"{folder}/{path}", write=True) as file:
+                shutil.copyfileobj(content, file)
+                os.fchmod(file.fileno(), 0o755 if os.access(source, os.X_OK) else 0o644)
+
+    with suppress(PathError):
+        await asyncio.to_thread(copy)
+        bench.task.progress.touched_workspace, where = True, f", copied to {folder}/"
+    return f"\n\nIts other files{where}: {', '.join(skill.files)}"

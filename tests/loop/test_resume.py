@@ -7,7 +7,7 @@ from itertools import count
 from broker.store import StoreUnavailable
 from broker.tasks import dispatch
 from broker.testing import calls, says
-from tests.support import ended, eventually, file_of, submit
+from tests.support import ended, eventually, file_of, refresh, submit
 
 STEPS = 10
 
@@ -62,3 +62,15 @@ def test_losing_any_one_commit_makes_no_change_twice(start_each, provider, monke
         latest = broker.client("app").get("/v1/tasks?limit=1").json()["items"][0]
         assert (latest["output"], file_of(broker, latest, "log")) == ("ok", "012345678|"), doomed
         assert len(task) <= STEPS + 1
+
+
+def test_a_cycle_is_noticed_although_each_round_waits(start_each, provider):
+    broker = start_each()
+    cycle = [calls("read_file", {"path": "a"}), calls("ask_user", {"question": "Sure?"})]
+    provider.script = lambda asked: cycle[asked.step % 2]
+    task = submit(broker, files={"a": "x"})
+    while task["waiting_for"]:
+        broker.client("app").post(f"/v1/tasks/{task['id']}/messages", json={"text": "Yes."})
+        task = refresh(broker, task)
+    assert (task["stop_reason"], task["steps"]) == ("stuck", 8)
+    assert provider.asked[-1].prompt.count("ends as stuck") == 1

@@ -242,3 +242,20 @@ def test_a_lost_reply_is_asked_for_once_more(start_each, provider):
     broker = start_each()
     assert submit(broker)["output"] == "ok"
     assert (submit(broker)["stop_reason"], len(provider.asked)) == ("error", 4)
+
+
+def test_a_reply_that_the_provider_filtered_is_no_answer(start_each, provider):
+    choice = {"message": {"content": "Half an"}, "finish_reason": "content_filter"}
+    fields = {"choices": [choice], "stop_reason": "refusal"}
+    fields |= {"status": "incomplete", "incomplete_details": {"reason": "content_filter"}}
+    provider.script = [says("Half an", reply_fields=fields)]
+    task = submit(start_each())
+    assert (task["status"], task["steps"]) == ("failed", 1) and "withheld" in task["error"]
+
+
+def test_the_reasoning_behind_a_call_is_sent_back_with_it(broker, provider):
+    call = {"id": "c", "type": "function", "function": {"name": "search_files", "arguments": "{}"}}
+    message = {"role": "assistant", "content": "", "tool_calls": [call], "reasoning_content": "Look first."}
+    provider.script = [says("", reply_fields={"choices": [{"message": message}]}), says("ok")]
+    assert submit(broker)["output"] == "ok"
+    assert provider.asked[1].body["messages"][2] == message

@@ -27,6 +27,7 @@ class ClaudeCode(CliAgent):
     name = "claude-code"
     package = Package(name, "@anthropic-ai/claude-code", "2.1.358", "@anthropic-ai/claude-code-*/claude")
     speaks = ("anthropic",)
+    sessions_in = (".claude/projects",)
     tools = TOOLS
 
     def launch(self, session: Session) -> Launch:
@@ -70,7 +71,7 @@ class ClaudeCode(CliAgent):
                         text = text_of(block.get("content"))
                         await session.finished(block.get("tool_use_id", ""), text, bool(block.get("is_error")))
                 case {"type": "result"}:
-                    text = event.get("result") or "; ".join(event.get("errors", ()))
+                    text = text_of(event.get("result")) or "; ".join(event.get("errors", ()))
                     return Failed(f"Claude Code failed: {text}") if event.get("is_error") else Done(text)
         return None
 

@@ -1,6 +1,7 @@
 """Codex, run as `codex exec --json`. A system-wide hook, which no workspace can switch off, asks the gate."""
 
 import json
+import shlex
 from collections.abc import Sequence
 
 from broker.executor import WORKSPACE, Done, Failed, Json, Process, Result
@@ -49,6 +50,7 @@ class Codex(CliAgent):
     name = "codex"
     package = Package(name, "@openai/codex", "0.177.4", "@openai/codex-*/vendor/*/bin/codex")
     speaks = ("openai-responses",)
+    sessions_in = (".codex/sessions",)
     tools = TOOLS
 
     def launch(self, session: Session) -> Launch:
@@ -80,9 +82,12 @@ class Codex(CliAgent):
             match event:
                 case {"type": "thread.started", "thread_id": thread_id}:
                     await session.began(thread_id)
-                case {"type": "item.completed", "item": {"type": "agent_message", "text": answer}}:
+                case {"type": "item.completed", "item": {"type": "agent_message", "text": str(answer)}}:
                     await session.say(answer)
+                case {"type": "item.completed", "item": {"type": "command_execution"} as command}:
+                    await _command_ended(session, command)
                 case {"type": "turn.completed"}:
+                    await _close_failed_patches(session)
                     return Done(answer)
                 case {"type": "turn.failed", "error": {"message": message}}:
                     return (
@@ -91,9 +96,13 @@ class Codex(CliAgent):
         return None
 
     async def hook(self, session: Session, request: Json) -> Json:
+        call_id, tool = request["tool_use_id"], request["tool_name"]
         if request["hook_event_name"] == "PostToolUse":
-            await session.finished(request["tool_use_id"], text_of(request["tool_response"]))
-        elif refusal := await session.refusal(request["tool_use_id"], request["tool_name"], request["tool_input"]):
+            if tool != "Bash":
+                await session.finished(call_id, text_of(request["tool_response"]))
+            return {}
+        await _close_failed_patches(session)
+        if refusal := await session.refusal(call_id, tool, request["tool_input"]):
             decision = {"permissionDecision": "deny", "permissionDecisionReason": refusal}
             return {"hookSpecificOutput": {"hookEventName": "PreToolUse", **decision}}
         return {}
@@ -110,3 +119,18 @@ class Codex(CliAgent):
         if tool in ("write_file", "edit_file") and "apply_patch" in offered:
             return "apply_patch", {"input": apply_patch.patch_for(tool, args)}
         return ("exec_command", {"cmd": args["command"]}) if tool == "shell" else super().rehearsal(tool, args, offered)
+
+
+async def _command_ended(session: Session, item: Json) -> None:
+    """Only this event has the exit code, and only the hook the call's id, so the two are matched by the command."""
+    if running := session.unfinished("shell"):
+        same = (call_id for call_id, args in running.items() if args["command"] in shlex.split(item["command"])[-1:])
+        ending = f"\n[exit code {item['exit_code']}]" if item["exit_code"] else ""
+        call_id = next(same, next(iter(running)))
+        await session.finished(call_id, item["aggregated_output"] + ending, item["status"] != "completed")
+
+
+async def _close_failed_patches(session: Session) -> None:
+    """A patch runs alone, and one that does not apply leaves no event and no hook call."""
+    for call_id in session.unfinished("write_file", "edit_file"):
+        await session.finished(call_id, "The patch did not apply.", is_error=True)

@@ -20,6 +20,7 @@ SAVE_GRACE_S = 2
 # Agents write their session a little behind, so one that is held at a call is not ended at once.
 FLUSH_S = 1
 RETRIES_WHEN_CUT_OFF = 2
+UNREADABLE = (LookupError, TypeError, ValueError, AttributeError)
 # These agents run a call whose hook has failed, unless it exits with 2.
 HOOK_SCRIPT = r"""
 trap 'echo "The broker did not answer, so this call did not run." >&2; exit 2' EXIT HUP INT TERM PIPE
@@ -93,7 +94,10 @@ class SessionAgent(Adapter):
         return f"{run.access.url}/mcp?except={','.join(native.shared for native in self.tools.values())}"
 
     async def run(self, run: Run) -> Result:
-        session = Session(run, self.translate, await run.last_checkpoint() if run.task.resumed else None)
+        saved = await run.last_checkpoint() if run.task.resumed else None
+        session = Session(run, self.translate, saved)
+        if self.session_paths and not saved:
+            await session.take_over_earlier()
         messages, retries = await run.inbox(), RETRIES_WHEN_CUT_OFF
         while True:
             result = await self._turn(session, await session.prompt(messages))
@@ -144,7 +148,11 @@ class SessionAgent(Adapter):
             gone.set()
 
     async def _result(self, session: Session, process: Process, prompt: str) -> Result:
-        if result := await self.converse(session, process, prompt):
+        try:
+            result = await self.converse(session, process, prompt)
+        except UNREADABLE as error:
+            return Failed(f"{self.name} wrote an event that its adapter cannot read ({error!r:.200}).")
+        if result:
             exited = await _exit(process)
             return result if result is CUT_OFF else replace(result, detail=result.detail | exited)
         code = await process.wait()
@@ -156,10 +164,18 @@ class CliAgent(SessionAgent):
 
     package: ClassVar[Package]
     speaks: ClassVar[Sequence[Api]]
+    sessions_in: ClassVar[Sequence[str]] = ()
+    """The folders in HOME that hold its sessions, and no config or plugins."""
 
     @property
     def guarantees(self) -> Guarantees:
-        return Guarantees(metered=True, gated=True, workspace=True, resumable=True, sandboxed=True)
+        return Guarantees(
+            metered=True, gated=True, workspace=True, resumable=True, sandboxed=True, continues_conversations=True
+        )
+
+    @property
+    def session_paths(self) -> Sequence[str]:
+        return self.sessions_in
 
     @property
     def apis(self) -> Sequence[Api]:

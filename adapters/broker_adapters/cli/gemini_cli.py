@@ -1,13 +1,13 @@
 """Gemini CLI, headless. A `BeforeTool` hook asks the gate; under ACP it would not fire."""
 
-import hashlib
 import json
+import re
 from collections.abc import Sequence
 
 from broker.executor import HOME, Done, Failed, Json, Process, Result
 from broker_adapters.cli.driver import HOOK, PATIENCE_S, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
-from broker_adapters.cli.session import Call, Session, absolute, received, text_of
+from broker_adapters.cli.session import Call, Session, absolute, digest_of, received, text_of
 
 TOOLS = {
     "run_shell_command": Native("shell", {"command": "command"}),
@@ -17,6 +17,8 @@ TOOLS = {
         "edit_file", {"path": "file_path", "old": "old_string", "new": "new_string", "replace_all": "allow_multiple"}
     ),
 }
+# It calls a command an error only if it could not be started.
+_FAILED_COMMAND = re.compile(r"^(Exit Code|Signal): \w+\n(Background PIDs: .*\n)?Process Group PGID", re.MULTILINE)
 CONTEXT_FILE = "BROKER_INSTRUCTIONS.md"
 SETTINGS = {
     "security": {"auth": {"selectedType": "gemini-api-key"}},
@@ -35,6 +37,7 @@ class GeminiCli(CliAgent):
     name = "gemini-cli"
     package = Package(name, "@google/gemini-cli", "0.72.0", "@google/gemini-cli/bundle/gemini.js", (20, 0))
     speaks = ("gemini",)
+    sessions_in = (".gemini/tmp",)
     tools = TOOLS
     mcp_prefix = "mcp_broker_"
 
@@ -94,10 +97,12 @@ class GeminiCli(CliAgent):
         # Given a relative path, it may settle on a file of that name in another folder.
         exact = {"file_path": absolute(args["file_path"])} if tool in TOOLS and "file_path" in args else {}
         # Its hooks give a call no id.
-        call_id = hashlib.sha256(json.dumps(self.translate(tool, args | exact)).encode()).hexdigest()[:24]
+        call_id = digest_of(self.translate(tool, args | exact))
         if request["hook_event_name"] == "AfterTool":
             result = request["tool_response"]
-            await session.finished(call_id, text_of(result.get("llmContent")), bool(result.get("error")))
+            text = text_of(result.get("llmContent"))
+            failed = result.get("error") or (tool == "run_shell_command" and _FAILED_COMMAND.search(text[-300:]))
+            await session.finished(call_id, text, bool(failed))
             return {}
         if refusal := await session.refusal(call_id, tool, args | exact):
             return {"decision": "deny", "reason": refusal}

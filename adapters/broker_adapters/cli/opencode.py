@@ -47,6 +47,7 @@ class OpenCode(CliAgent):
     name = "opencode"
     package = Package(name, "opencode-ai", "1.19.5", "opencode-linux-*/bin/opencode")
     speaks = tuple(SDKS)
+    sessions_in = (".local/share/opencode",)
     tools = TOOLS
     mcp_prefix = None
 

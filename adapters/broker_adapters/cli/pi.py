@@ -46,6 +46,7 @@ class Pi(CliAgent):
         (22, 19),
     )
     speaks = tuple(FORMATS)
+    sessions_in = (".pi/agent/sessions",)
     tools = TOOLS
 
     def launch(self, session: Session) -> Launch:

@@ -7,7 +7,6 @@ import re
 from collections.abc import AsyncIterator, Callable, Sequence
 
 from broker.executor import WORKSPACE, Failed, Json, Process, Run, ToolResult
-from broker_adapters.briefs import brief
 
 Call = tuple[str, Json]
 Translate = Callable[[str, Json], Sequence[Call]]
@@ -25,6 +24,15 @@ AFTER_WAIT = {
 }
 # Agents expand or decode these after the gate has judged the path as written.
 _LOOSE_PATH = re.compile(r"""^[\s@~"']|^file:|[\s"']$|%[0-9a-f]{2}|\\""", re.IGNORECASE)
+_SESSION_ID = re.compile(r"[^\0-][^\0]{0,499}")
+_UNOPENED: Json = {
+    "id": None,
+    "has_task": False,
+    "instructions": None,
+    "unanswered": [],
+    "cleared": [],
+    "finished": False,
+}
 
 
 class Session:
@@ -33,13 +41,28 @@ class Session:
         self.has_begun = False
         """The running process has opened its session."""
         self._translate = translate
-        self._state: Json = saved or {"id": None, "unanswered": [], "cleared": [], "finished": False}
-        self._allowed: dict[str, list[str]] = {}
+        self._state: Json = saved or dict(_UNOPENED)
+        self._allowed: dict[str, list[tuple[str, Call]]] = {}
 
     @property
     def id(self) -> str | None:
         session_id: str | None = self._state["id"]
         return session_id
+
+    @property
+    def has_task(self) -> bool:
+        """It has been opened for this task, and not only for the one that this follows."""
+        return bool(self._state["has_task"])
+
+    async def take_over_earlier(self) -> None:
+        """A follow-up goes on in the session of the task that it follows."""
+        earlier = await self.run.earlier()
+        if earlier and earlier.executor == self.run.task.executor and (saved := earlier.checkpoint):
+            self._state |= {
+                "id": saved["id"],
+                "knows_earlier": saved["finished"],
+                "instructions": saved["instructions"],
+            }
 
     async def prompt(self, messages: Sequence[str]) -> str:
         """What the next process is told first."""
@@ -47,8 +70,8 @@ class Session:
         if messages:
             await self._save(unanswered=[*self._state["unanswered"], *messages])
         parts = list(self._state["unanswered"])
-        if not self.id:
-            parts = [await brief(self.run), *([INTERRUPTED] if self.run.task.resumed else ()), *parts]
+        if not self.has_task:
+            parts = [await self._task(), *([INTERRUPTED] if self.run.task.resumed else ()), *parts]
         elif not (self._state["finished"] and parts):
             past = await self.run.events("model.replied", "approval.requested", "task.waiting", "tool.finished")
             last = past[-1] if past else None
@@ -56,17 +79,21 @@ class Session:
             parts.insert(0, AFTER_WAIT.get(waited or "", INTERRUPTED))
             # Until its second turn, an agent may not have written the first to disk.
             if sum(event.type == "model.replied" for event in past) < 2:
-                parts.insert(0, await brief(self.run))
+                parts.insert(0, await self._task())
         text = "\n\n".join(parts)
         # An agent would take these for one of its own commands.
         return f"Task: {text}" if text.lstrip().startswith(("/", "!")) else text
 
     def forget(self) -> None:
-        self._state["id"] = None
+        self._state |= {"id": None, "has_task": False, "knows_earlier": False, "instructions": None}
 
     async def began(self, session_id: str) -> None:
+        # It goes on the next process's command line.
+        if not _SESSION_ID.fullmatch(session_id):
+            raise ValueError("not a session id")
         self.has_begun = True
-        await self._save(id=session_id, finished=False)
+        instructions = "several" if self._has_other_instructions() else digest_of(self.run.task.instructions)
+        await self._save(id=session_id, has_task=True, finished=False, instructions=instructions)
 
     async def answered(self) -> None:
         await self._save(unanswered=[], finished=True)
@@ -80,18 +107,19 @@ class Session:
         calls = self._translate(tool, args)
         if fault := next(filter(None, (_path_fault(*call) for call in calls)), None):
             return fault
-        allowed: list[str] = []
+        allowed: list[tuple[str, Call]] = []
+        whole = digest_of(calls)
         for number, call in enumerate(calls):
             part_id = f"{call_id}/{number}" if number else call_id
-            digest = hashlib.sha256(json.dumps([calls, number]).encode()).hexdigest()
+            digest = f"{whole}/{number}"
             # A patch of many files may wait for several approvals, and each can be used only once.
             cleared = set(self._state["cleared"])
             if refusal := await self.run.authorize(part_id, *call, again=digest in cleared):
-                for earlier in allowed:
+                for earlier, _ in allowed:
                     await self.run.report(earlier, ToolResult("Not run: another part of it was refused.", True))
                 await self._save(cleared=[])
                 return refusal
-            allowed.append(part_id)
+            allowed.append((part_id, call))
             await self._save(cleared=sorted({*cleared, digest}) if number + 1 < len(calls) else [])
         self._allowed[call_id] = allowed
         return None
@@ -99,9 +127,25 @@ class Session:
     def is_allowed(self, call_id: str) -> bool:
         return call_id in self._allowed
 
+    def unfinished(self, *tools: str) -> dict[str, Json]:
+        """The arguments of the allowed calls of these shared tools that have no result yet, oldest first."""
+        return {call_id: args for call_id, parts in self._allowed.items() for _, (t, args) in parts[:1] if t in tools}
+
     async def finished(self, call_id: str, text: str, is_error: bool = False) -> None:
-        for part_id in self._allowed.pop(call_id, ()):
+        for part_id, _ in self._allowed.pop(call_id, ()):
             await self.run.report(part_id, ToolResult(text[:MAX_RESULT_CHARS], is_error))
+
+    async def _task(self) -> str:
+        task, parts = self.run.task, []
+        # Some agents keep the instructions that a session began with.
+        if self._has_other_instructions():
+            parts.append(f"These instructions replace the earlier ones:\n{task.instructions or '(none)'}")
+        if not self._state.get("knows_earlier") and (earlier := await self.run.earlier()):
+            parts.append(earlier.gist)
+        return "\n\n".join([*parts, "Now:", task.input]) if parts else task.input
+
+    def _has_other_instructions(self) -> bool:
+        return self._state["instructions"] not in (None, digest_of(self.run.task.instructions))
 
     async def _save(self, **changes: object) -> None:
         if self._state | changes != self._state:
@@ -119,6 +163,10 @@ def _path_fault(tool: str, args: Json) -> str | None:
     if tool != "read_file" and ".git" in path.lower().split("/"):
         return "Files in .git cannot be written."
     return None
+
+
+def digest_of(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
 
 
 def absolute(path: str) -> str:

@@ -1,12 +1,14 @@
 """The built-in loop: ask the model, run the tools that it calls, and go round until it answers."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 from pydantic import Field
 
 from broker.executor import Adapter, Api, Done, Failed, Guarantees, Json, ModelError, Reply, Result, Run
 from broker_adapters.loop.context import BYTES_PER_TOKEN, Context, is_overflow, usable_tokens
 from broker_adapters.loop.formats import FORMATS, Format, user_says
+from broker_adapters.loop.history import past_steps
 from broker_adapters.loop.mail import Mail
 from broker_adapters.loop.progress import Progress, Stuck
 from broker_adapters.loop.toolbox import DATA_TAG, Toolbox
@@ -46,6 +48,10 @@ class Loop(Adapter):
         toolbox = Toolbox(run, wire, await run.tools(), int(usable_tokens(model) * BYTES_PER_TOKEN * RESULT_SHARE))
         request, reply = await run.last_call() or (await self._opening(run, api, toolbox), None)
         context, progress = Context(run, wire, request, self.summary_model), Progress(toolbox.spec)
+        for results in await past_steps(run, wire, reply) if run.task.resumed else ():
+            context.notes.add(results)
+            with suppress(Stuck):
+                progress.review(results)
         mail, cut_offs = Mail(run), 0
         while True:
             reply = reply or await self._ask(run, api, context, mail)
@@ -53,6 +59,8 @@ class Loop(Adapter):
                 turn = wire.read(reply.body)
             except (LookupError, TypeError, AttributeError):
                 return Failed(f"The model's reply is not in the {api} format: {str(reply.body)[:500]}")
+            if turn.refused:
+                return Failed(f"The model's provider withheld the reply. {turn.text[:500]}".strip())
             context.add_turn(turn)
             if turn.calls and run.task.mode != "ask":
                 results = await toolbox.run(request, reply.id, turn)

@@ -50,7 +50,7 @@ class Context:
         self._run, self._wire, self._summary_model = run, wire, summary_model
         self._limit = usable_tokens(run.model_info())
         self._tokens = estimate(request)
-        self._notes = Notes()
+        self.notes = Notes()
 
     @property
     def _entries(self) -> list[Json]:
@@ -67,7 +67,7 @@ class Context:
 
     def add_results(self, results: Results) -> None:
         self._add(self._wire.results(results))
-        self._notes.add(results)
+        self.notes.add(results)
 
     async def make_room(self) -> None:
         if self._tokens <= self._limit:
@@ -111,7 +111,7 @@ class Context:
         head = next(index for index, entry in enumerate(entries, 1) if entry.get("role") == "user")
         history, _ = without_images(entries[head:keep_from])
         room = min(self._limit, usable_tokens(run.model_info(self._summary_model))) * BYTES_PER_TOKEN
-        packet = await write_packet(run, self._summary_model, history.decode(), room, self._notes)
+        packet = await write_packet(run, self._summary_model, history.decode(), room, self.notes)
         await run.emit("agent.compacted", {"packet": packet})
 
         said = [event.data["text"] for event in await run.events("task.message")]

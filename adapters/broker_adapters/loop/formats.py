@@ -9,6 +9,8 @@ import orjson
 from broker.executor import Api, Image, Json, ToolResult, ToolSpec
 
 CACHED = {"type": "ephemeral"}
+# Some providers refuse a call's result unless the reasoning that led to the call comes with it.
+SENT_BACK = ("tool_calls", "reasoning_content", "reasoning_details")
 
 
 @dataclass(slots=True)
@@ -28,6 +30,8 @@ class Turn:
     cut_off: bool
     tokens: int
     """The size of the conversation with this turn, by the provider's count."""
+    refused: bool
+    """The provider's filter stopped it, so what there is of it is no answer."""
 
 
 Results = Sequence[tuple[ToolCall, ToolResult]]
@@ -69,10 +73,13 @@ class Chat:
         choice = reply["choices"][0]
         said = choice["message"]
         text, wanted = said.get("content") or said.get("refusal") or "", said.get("tool_calls") or []
-        message = {"role": "assistant", "content": text} | ({"tool_calls": wanted} if wanted else {})
+        message = {"role": "assistant", "content": text}
+        if wanted:
+            message |= {field: said[field] for field in SENT_BACK if said.get(field)}
         calls = [ToolCall(c["id"], c["function"]["name"], _parsed(c["function"].get("arguments"))) for c in wanted]
         tokens = _sum(reply, "prompt_tokens", "completion_tokens")
-        return Turn([message], text, calls, choice.get("finish_reason") == "length", tokens)
+        reason = choice.get("finish_reason")
+        return Turn([message], text, calls, reason == "length", tokens, reason == "content_filter")
 
     def results(self, results: Results) -> list[Json]:
         entries: list[Json] = [{"role": "tool", "tool_call_id": call.id, "content": r.text} for call, r in results]
@@ -106,7 +113,8 @@ class Responses:
         wanted = [item for item in items if item["type"] == "function_call"]
         calls = [ToolCall(item["call_id"], item["name"], _parsed(item["arguments"])) for item in wanted]
         cut_off = reply.get("status") == "incomplete"
-        return Turn(items, text, calls, cut_off, _sum(reply, "input_tokens", "output_tokens"))
+        refused = cut_off and (reply.get("incomplete_details") or {}).get("reason") == "content_filter"
+        return Turn(items, text, calls, cut_off, _sum(reply, "input_tokens", "output_tokens"), refused)
 
     def results(self, results: Results) -> list[Json]:
         def output(result: ToolResult) -> Any:
@@ -138,8 +146,9 @@ class Messages:
         text = "".join(block["text"] for block in blocks if block["type"] == "text")
         calls = [ToolCall(b["id"], b["name"], b["input"]) for b in blocks if b["type"] == "tool_use"]
         tokens = _sum(reply, "input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens", "output_tokens")
-        cut_off = reply.get("stop_reason") in ("max_tokens", "model_context_window_exceeded")
-        return Turn([{"role": "assistant", "content": blocks}] if blocks else [], text, calls, cut_off, tokens)
+        entries, reason = [{"role": "assistant", "content": blocks}] if blocks else [], reply.get("stop_reason")
+        cut_off = reason in ("max_tokens", "model_context_window_exceeded")
+        return Turn(entries, text, calls, cut_off, tokens, reason == "refusal")
 
     def results(self, results: Results) -> list[Json]:
         def content(result: ToolResult) -> Any:

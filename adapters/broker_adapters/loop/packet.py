@@ -21,7 +21,7 @@ ERROR_CHARS = 200
 
 
 class Notes:
-    """Facts from the steps since the last packet."""
+    """Facts from the steps so far."""
 
     def __init__(self) -> None:
         self.files: dict[str, None] = {}
@@ -50,10 +50,9 @@ async def write_packet(run: Run, model: str | None, history: str, room_chars: in
     share = room_chars // 5 // len(JUDGED)
     packet = {key: _bounded(judged.get(key, ""), share) for key in JUDGED}
 
-    earlier, todos = await run.last_event("agent.compacted"), await run.last_event("task.todos")
-    files = [*(earlier.data["packet"]["files_touched"] if earlier else ()), *notes.files]
+    todos = await run.last_event("task.todos")
     return packet | {
-        "files_touched": list(dict.fromkeys(files))[-MOST_FILES:],
+        "files_touched": list(notes.files)[-MOST_FILES:],
         "todos": todos.data["todos"] if todos else [],
         "errors": list(notes.errors),
     }

@@ -30,6 +30,10 @@ def wire_name(name: str) -> str:
     return safe if len(safe) <= MAX_NAME_CHARS else f"{safe[: MAX_NAME_CHARS - 9]}_{zlib.crc32(name.encode()):08x}"
 
 
+def call_id(reply_id: str, number: int) -> str:
+    return f"{reply_id}/{number}"
+
+
 class Toolbox:
     def __init__(self, run: Run, wire: Format, tools: Sequence[ToolSpec], most_chars: int) -> None:
         self._run, self._wire, self._most_chars = run, wire, most_chars
@@ -50,7 +54,7 @@ class Toolbox:
 
     async def run(self, request: Json, reply_id: str, turn: Turn) -> Results:
         """Reads that stand together run at once. A change waits for all before it."""
-        numbered = [(f"{reply_id}/{number}", call) for number, call in enumerate(turn.calls)]
+        numbered = [(call_id(reply_id, number), call) for number, call in enumerate(turn.calls)]
         results: list[ToolResult] = []
         for only_read, group in groupby(numbered, lambda pair: self._only_reads(pair[1])):
             calls = list(group)

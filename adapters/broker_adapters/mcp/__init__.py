@@ -5,6 +5,7 @@ import json
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from decimal import Decimal, InvalidOperation
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -12,8 +13,9 @@ from typing import TYPE_CHECKING, Any, Self
 from pydantic import Field, model_validator
 
 from broker.executor import ConfigPath, Done, Failed, Json, Result, Run
-from broker_adapters import mcp_questions
 from broker_adapters.briefs import brief
+from broker_adapters.mcp import inner_broker, questions
+from broker_adapters.mcp.open_call import OpenCall
 from broker_adapters.remote import RemoteAgent, cause
 
 if TYPE_CHECKING:
@@ -21,6 +23,11 @@ if TYPE_CHECKING:
     from mcp.types import CallToolResult, InputRequiredResult
 
 MAX_ROUNDS = 20
+CALL_LOST = Failed(
+    "The MCP agent's call ended while the task waited for an answer, and a new one would repeat what it has done. "
+    "Answer sooner, or mark the executor `idempotent`.",
+    "interrupted",
+)
 
 
 class McpAgent(RemoteAgent):
@@ -50,94 +57,108 @@ class McpAgent(RemoteAgent):
         await asyncio.to_thread(import_module, "mcp")
         saved, messages = await run.last_checkpoint(), await run.inbox()
         if not saved:
-            saved = {
-                "input": await brief(run, messages, with_instructions=True),
-                "asked": {},
-                "answers": {},
-                "state": None,
-            }
-        elif question := _unanswered(saved):
-            answer = mcp_questions.answer(question, messages[-1]) if messages else None
+            text = brief(run, messages, with_instructions=True)
+            saved = {"input": text, "given": [], "asked": {}, "state": None, "round_start": 0}
+        elif question := saved.pop("pending", None):
+            answer = questions.answer(question, messages[-1]) if messages else None
             if answer is None:
-                return mcp_questions.ask(question, again=bool(messages))
-            saved["answers"][json.dumps(question, sort_keys=True)] = answer
+                return questions.ask(question, again=bool(messages))
+            saved["given"].append({"question": question, "answer": answer})
+            await run.checkpoint(saved)
 
-        meta, connected, result = self.metadata(run), False, None
+        if saved.get("asks_in_call") and not self.idempotent:
+            call = OpenCall.resume(run, saved)
+        else:
+            call = OpenCall(run, saved, partial(self._work, self.metadata(run)))
+        return await self._attend(run, call) if call else CALL_LOST
+
+    async def _attend(self, run: Run, call: OpenCall) -> Result:
         try:
-            async with asyncio.timeout(self.connect_timeout_s) as connecting, self._client(run) as client:
+            if result := await call.result():
+                if call.saved["given"]:
+                    await run.checkpoint({})
+                return result
+            await run.checkpoint(call.saved)
+            call.is_parked = True
+            return questions.ask(call.saved["pending"])
+        finally:
+            if call.is_parked and call.saved.get("asks_in_call") and not self.idempotent:
+                call.hold()
+            else:
+                await call.close()
+
+    async def _work(self, meta: Json, call: OpenCall) -> Result:
+        connected, result = False, None
+        try:
+            async with asyncio.timeout(self.connect_timeout_s) as connecting, self._client(call) as client:
                 connecting.reschedule(None)
                 connected = True
-                result = await self._converse(run, client, saved, meta)
+                result = await self._converse(call, client, meta)
         except Exception as error:
             if not connected:
-                return Failed(f"The MCP agent cannot be reached: {cause(error)}", never_started=not run.task.resumed)
+                never_started = not call.run.task.resumed
+                return Failed(f"The MCP agent cannot be reached: {cause(error)}", never_started=never_started)
             if result is None:
                 return Failed(f"The MCP agent failed: {cause(error)}")
         assert result
         return result
 
-    async def _converse(self, run: Run, client: "Client", saved: Json, meta: Json) -> Result:
+    async def _converse(self, call: OpenCall, client: "Client", meta: Json) -> Result:
         from mcp import MCPError
         from mcp.types import INVALID_PARAMS, InputRequiredResult
 
+        if task_id := call.saved.get("inner_task"):
+            return self._read(await inner_broker.see_through(call, client, task_id))
         for _ in range(MAX_ROUNDS):
-            if question := _unanswered(saved):
-                await run.checkpoint(saved)
-                return mcp_questions.ask(question)
             try:
-                reply = await self._call(run, client, saved, meta)
+                reply = await self._round(call, client, meta)
             except MCPError as error:
-                if error.code != INVALID_PARAMS or not saved["state"]:
+                if error.code != INVALID_PARAMS or not call.saved["state"]:
                     raise
                 # Its state lapsed while the task waited. It will ask again, and the answers are at hand.
-                saved |= {"asked": {}, "state": None}
+                call.saved |= {"asked": {}, "state": None, "round_start": 0}
+                call.position = 0
                 continue
             if not isinstance(reply, InputRequiredResult):
-                if saved["answers"]:
-                    await run.checkpoint({})
+                if inner_broker.is_unfinished(client, reply):
+                    reply = await inner_broker.see_through(call, client, reply.structured_content["id"])
                 return self._read(reply)
             requests = reply.input_requests or {}
             if any(request.method != "elicitation/create" for request in requests.values()):
                 return Failed("The MCP agent asks for sampling or roots. Give it `share_token` to call models.")
-            asked = {
-                key: r.model_dump(mode="json", by_alias=True, exclude_none=True)["params"]
-                for key, r in requests.items()
-            }
-            saved |= {"asked": asked, "state": reply.request_state}
+            asked = {key: _as_question(request.params) for key, request in requests.items()}
+            call.saved |= {"asked": asked, "state": reply.request_state, "round_start": call.position}
             await asyncio.sleep(0 if asked else 1)
         return Failed(f"The MCP agent still wants input after {MAX_ROUNDS} rounds.")
 
-    async def _call(self, run: Run, client: "Client", saved: Json, meta: Any) -> "CallToolResult | InputRequiredResult":
+    async def _round(self, call: OpenCall, client: "Client", meta: Any) -> "CallToolResult | InputRequiredResult":
         from mcp.types import ElicitResult
 
         async def relay(progress: float, total: float | None, message: str | None) -> None:
-            await run.emit("agent.progress", {"done": progress, "total": total, "text": message})
+            if not call.is_parked:
+                await call.run.emit("agent.progress", {"done": progress, "total": total, "text": message})
 
-        answers: Json = {
-            key: ElicitResult(**saved["answers"][json.dumps(question, sort_keys=True)])
-            for key, question in saved["asked"].items()
-        }
+        answers: Json = {key: ElicitResult(**await call.answer_to(q)) for key, q in call.saved["asked"].items()}
         return await client.session.call_tool(
             self.tool,
-            self.arguments | {self.argument: saved["input"]},
+            self.arguments | {self.argument: call.saved["input"]},
             progress_callback=relay,
             input_responses=answers or None,
-            request_state=saved["state"],
+            request_state=call.saved["state"],
             meta=meta,
             allow_input_required=True,
         )
 
     @asynccontextmanager
-    async def _client(self, run: Run) -> AsyncIterator["Client"]:
+    async def _client(self, call: OpenCall) -> AsyncIterator["Client"]:
         import httpx2
         from mcp import Client, StdioServerParameters
         from mcp.client.streamable_http import streamable_http_client
         from mcp.types import ElicitResult
 
-        async def decline(context: Any, params: Any) -> ElicitResult:
-            """A server of a handshake revision asks inside an open call, which a waiting task cannot keep."""
-            await run.emit("agent.progress", {"text": f"Declined a question that cannot wait: {params.message}"})
-            return ElicitResult(action="decline")
+        async def ask_in_call(context: Any, params: Any) -> ElicitResult:
+            call.saved["asks_in_call"] = True
+            return ElicitResult(**await call.answer_to(_as_question(params)))
 
         async with AsyncExitStack() as stack:
             server: Any
@@ -148,9 +169,11 @@ class McpAgent(RemoteAgent):
             else:
                 # The task's own timeout is the only one on a call.
                 http = await stack.enter_async_context(httpx2.AsyncClient(headers=self.headers, timeout=None))
-                server = streamable_http_client(self.url or "", http_client=http, max_sse_event_size=16 * 2**20)
+                server = streamable_http_client(
+                    self.url or "", http_client=http, max_sse_event_size=16 * 2**20, keep_open_on_network_error=True
+                )
             yield await stack.enter_async_context(
-                Client(server, elicitation_callback=decline, validate_tool_results=False)
+                Client(server, elicitation_callback=ask_in_call, validate_tool_results=False)
             )
 
     def _read(self, reply: "CallToolResult") -> Result:
@@ -166,8 +189,9 @@ class McpAgent(RemoteAgent):
         return Done(answer if isinstance(answer, str) else json.dumps(answer), reported_cost_usd=cost)
 
 
-def _unanswered(saved: Json) -> Json | None:
-    return next((q for q in saved["asked"].values() if json.dumps(q, sort_keys=True) not in saved["answers"]), None)
+def _as_question(params: Any) -> Json:
+    """Without what differs each time that the same is asked."""
+    return dict(params.model_dump(mode="json", by_alias=True, exclude_none=True, exclude={"meta", "elicitation_id"}))
 
 
 def _at(value: Any, path: str) -> Any:
