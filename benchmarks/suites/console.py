@@ -1,25 +1,40 @@
-"""Every page of the console on a million tasks, and every GET route of the API on them against a small database."""
+"""On a million tasks: every console page against its ceiling, and every way in against a small database."""
 
 import os
 import re
-import statistics
+import subprocess
+import sys
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
+from uuid import uuid4
 
 import httpx2
 
 from benchmarks import sample_ledger, stage
 from benchmarks.figures import Figure
+from benchmarks.suites.doors import call
 from broker import console
 from broker.doors import rest
 from broker.testing import LocalBroker
+
+Probes = dict[str, Callable[[], object]]
+Times = dict[str, tuple[float, float]]
 
 POLICY = (
     stage.POLICY
     + "p, *, submit, kind/held, ask\np, lead, read, tasks/team3, allow\np, lead, read, spend/team3, allow\n"
 )
 MONTH, YEAR = "first=2026-06-03&last=2026-07-02", "first=2026-01-01&last=2026-12-31"
+SEARCHES = [
+    "q=ticket",
+    "q=no+such+words",
+    "q=ticket+40",
+    "status=failed",
+    "label=project%3Dproject7",
+    "team=team3&kind=no",
+]
 VIEWS = {
     "/spend": [
         *(f"{MONTH}&by={by}" for by in ("team", "principal", "label", "task")),
@@ -33,78 +48,166 @@ VIEWS = {
     ],
     "/spend/table.csv": [MONTH],
     "/outcomes": [MONTH, YEAR],
-    "/tasks": ["", "q=ticket", "q=no+such+words", "status=failed", "label=project%3Dproject7", "team=team3&kind=none"],
+    "/tasks": ["", *SEARCHES, MONTH],
+    "/v1/tasks": ["", *(f"{search}&limit=20" for search in SEARCHES), "from=2026-02&to=2026-03"],
+    **dict.fromkeys(("/v1/spend", "/v1/spend/tasks", "/v1/outcomes"), ("", "from=2026-06-01&to=2026-07-01")),
 }
 AS_TEAM_LEAD = ["/tasks", "/tasks?q=no+such+words", "/tasks?status=succeeded", f"/spend?{MONTH}"]
-NOT_PAGES = ("/", "/spend/export", "/sign-in/link", "/sign-in/provider", "/sign-in/callback")
-"""Redirects, and the export that the books suite times."""
-FULL_SCANS = ("/v1/ledger/export", "/v1/ledger/verify")
-SUMS = ("/v1/spend", "/v1/spend/tasks", "/v1/outcomes")
-"""They add up a period, which holds 250 times as much work in the large database. The pages time them instead."""
+LEFT_OUT = (
+    "/",
+    "/sign-in/link",
+    "/sign-in/provider",
+    "/sign-in/callback",
+    "/spend/export",
+    "/v1/ledger/export",
+    "/v1/ledger/verify",
+)
+"""Redirects, and the full scans that the books suite times."""
+SUM = re.compile(r"(/v1)?/(spend|outcomes)(?!/tasks/)")
+"""These read a row for each day or month, person, kind and model with any work, which is few on the small database."""
+A2A_LISTS = [
+    {},
+    {"status": "TASK_STATE_CANCELED"},
+    {"contextId": "none"},
+    {"statusTimestampAfter": "2100-01-01T00:00:00Z"},
+]
+COMMANDS = ["run x -f /dev/null", "tasks", "tasks show {id}", "spend", "budgets", "outcomes", "approvals", "audit"]
+LOCAL_COMMANDS = ["keys list", "ledger head"]
 
 
 def measure() -> Iterator[Figure]:
+    sums: Times = {}
     with (
         stage.provider() as provider,
-        _broker(provider, 5000) as small,
-        _broker(provider, sample_ledger.TASKS) as large,
+        _user(provider, 5000) as small,
+        _user(provider, sample_ledger.TASKS) as large,
     ):
-        fill_small, fill_large = _filler(small), _filler(large)
-        admin, lead = _signed_in(large, "admin"), _signed_in(large, "lead")
-        paths = [page.path for page in console.all_pages() if page.method == "GET" and page.path not in NOT_PAGES]
-        pages = {
-            f"{path}?{view}".rstrip("?"): _ms(admin, f"{fill_large(path)}?{view}", 3)
-            for path in paths
-            for view in VIEWS.get(path, [""])
-        }
-        pages |= {f"{address} as a team's lead": _ms(lead, address, 3) for address in AS_TEAM_LEAD}
+        for what, probes, rounds in (
+            ("Console page", _User.pages, 3),
+            ("REST route", _User.routes, 9),
+            ("Call to another door", _User.doors, 9),
+            ("Command", _User.commands, 2),
+        ):
+            times = _side_by_side(probes(large), probes(small), rounds)
+            if probes is _User.pages:
+                slowest = max(times, key=times.get)
+                work = f"Slowest console page on 1.25 million tasks (`{slowest}`)"
+                yield Figure(work, times[slowest][0], "ms", at_most=300)
+            sums |= {name: times.pop(name) for name in list(times) if SUM.match(name)}
+            yield _slows_most(what, times)
+    yield _slows_most("Sum over a period", sums)
 
-        ratios = {}
-        for path in (e.path for e in rest.endpoints() if e.method == "GET" and e.path not in FULL_SCANS + SUMS):
-            # Turn about, so that a busy moment falls on both.
-            rounds = [
-                (_ms(large.client("admin"), fill_large(path), 3), _ms(small.client("admin"), fill_small(path), 3))
-                for _ in range(7)
-            ]
-            ratios[path] = tuple(map(min, zip(*rounds, strict=True)))
-    if os.getenv("BENCHMARK_DETAIL"):
-        print(*(f"{ms:6.0f} ms {name}" for name, ms in pages.items()), sep="\n")
-        print(*(f"{big:6.1f} / {little:.1f} ms {name}" for name, (big, little) in ratios.items()), sep="\n")
-    slowest, worst = max(pages, key=pages.get), max(ratios, key=lambda path: ratios[path][0] / ratios[path][1])
-    yield Figure(f"Slowest console page on 1.25 million tasks (`{slowest}`)", pages[slowest], "ms", at_most=300)
-    big, little = ratios[worst]
-    work = f"GET route that slows most on 1.25 million tasks, sums and full scans aside (`{worst}`)"
-    yield Figure(work, big, "ms", ("on 5,000", little), 1 / 2)
+
+def _slows_most(what: str, times: Times) -> Figure:
+    worst = max(times, key=lambda name: times[name][0] / times[name][1])
+    work, (big, little) = f"{what} that slows most on 1.25 million tasks (`{worst}`)", times[worst]
+    return Figure(work, big, "ms", ("on 5,000", little), 1 / 2)
+
+
+def _side_by_side(large: Probes, small: Probes, rounds: int) -> Times:
+    """The best time of each. They take turns, so that a busy moment falls on both."""
+    times = {}
+    for name in large:
+        big, little = map(min, zip(*((_ms(large[name]), _ms(small[name])) for _ in range(rounds)), strict=True))
+        times[name] = big, little
+        if os.getenv("BENCHMARK_DETAIL"):
+            print(f"{big:6.1f} / {little:6.1f} ms = {big / little:4.1f} {name}", flush=True)
+    return times
+
+
+def _ms(probe: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    probe()
+    return (time.perf_counter() - started) * 1000
 
 
 @contextmanager
-def _broker(provider: str, tasks: int) -> Iterator[LocalBroker]:
+def _user(provider: str, tasks: int) -> Iterator["_User"]:
     with stage.broker(provider, POLICY, data_dir=str(sample_ledger.data_dir(tasks))) as broker:
-        yield broker
+        yield _User(broker)
 
 
-def _signed_in(broker: LocalBroker, principal: str) -> httpx2.Client:
-    client = httpx2.Client(base_url=broker.url, trust_env=False, timeout=60)
-    assert client.post("/sign-in", data={"key": broker.key(principal)}).is_redirect
-    return client
+class _User:
+    def __init__(self, broker: LocalBroker) -> None:
+        self._broker, self._admin, self._app = broker, broker.client("admin"), broker.client("app")
+        self._task, self._held = (
+            self._app.post("/v1/tasks?wait=60", json=stage.REFERENCE_TASK | {"kind": kind}).json()
+            for kind in ("general", "held")
+        )
 
+    def pages(self) -> Probes:
+        admin, lead = self._signed_in("admin"), self._signed_in("lead")
+        as_lead = {f"{address} as a team's lead": partial(_get, lead, address) for address in AS_TEAM_LEAD}
+        return self._views(admin, [page.path for page in console.all_pages() if page.method == "GET"]) | as_lead
 
-def _filler(broker: LocalBroker):
-    app = broker.client("app")
-    task, held = (app.post("/v1/tasks?wait=60", json=stage.REFERENCE_TASK | {"kind": k}).json() for k in ("a", "held"))
+    def routes(self) -> Probes:
+        task = stage.REFERENCE_TASK
+        return self._views(self._admin, [e.path for e in rest.endpoints() if e.method == "GET"]) | {
+            "POST /v1/tasks": partial(_post, self._app, "/v1/tasks?wait=60", task, "Done."),
+            "POST /v1/routes/preview": partial(_post, self._admin, "/v1/routes/preview", task, "chosen"),
+        }
 
-    def fill(path: str) -> str:
-        id = held["waiting"]["approval_id"] if "/approvals/" in path else task["id"]
+    def doors(self) -> Probes:
+        task, task_id = stage.REFERENCE_TASK, self._task["id"]
+        options = {"broker": {"files": task["files"]}}
+
+        def mcp(tool: str, arguments: object) -> None:
+            _post(self._app, "/mcp", call("tools/call", {"name": tool, "arguments": arguments}), "Done.")
+
+        def a2a(method: str, params: object, expected: str = "Done.", by: str = "app") -> None:
+            _post(self._broker.client(by), "/a2a", call(method, params), expected)
+
+        message = {"role": "ROLE_USER", "parts": [{"text": task["input"]}], "metadata": options}
+        return {
+            "OpenAI create": partial(_post, self._app, "/openai/v1/responses", {"input": "x", **options}, "Done."),
+            "OpenAI retrieve": partial(_get, self._app, f"/openai/v1/responses/{task_id}"),
+            "OpenAI models": partial(_get, self._app, "/openai/v1/models"),
+            "MCP tools/list": partial(_post, self._app, "/mcp", call("tools/list", {}), "run_task"),
+            "MCP run_task": partial(mcp, "run_task", task),
+            "MCP get_task": partial(mcp, "get_task", {"task_id": task_id}),
+            "A2A SendMessage": lambda: a2a("SendMessage", {"message": message | {"messageId": uuid4().hex}}),
+            "A2A GetTask": partial(a2a, "GetTask", {"id": task_id}),
+        } | {
+            f"A2A ListTasks {', '.join(filters)} as {by}": partial(
+                a2a, "ListTasks", filters | {"pageSize": 20}, "pageSize", by
+            )
+            for filters in A2A_LISTS
+            for by in ("admin", "person7")
+        }
+
+    def commands(self) -> Probes:
+        def run(command: str, *more: object) -> None:
+            env = {"BROKER_URL": self._broker.url, "BROKER_KEY": self._broker.key("admin")}
+            words = [*command.format(id=self._task["id"]).split(), *map(str, more)]
+            subprocess.run([sys.executable, "-m", "broker", *words], env=env, check=True, capture_output=True)
+
+        local = {f"broker {line}": partial(run, line, "--config", self._broker.config_path) for line in LOCAL_COMMANDS}
+        return {f"broker {line}": partial(run, line) for line in COMMANDS} | local
+
+    def _views(self, client: httpx2.Client, paths: list[str]) -> Probes:
+        return {
+            f"{path}?{view}".rstrip("?"): partial(_get, client, f"{self._filled(path)}?{view}")
+            for path in paths
+            if path not in LEFT_OUT
+            for view in VIEWS.get(path, [""])
+        }
+
+    def _filled(self, path: str) -> str:
+        id = self._held["waiting"]["approval_id"] if "/approvals/" in path else self._task["id"]
         values = {"id": id, "path": "a.txt", "seq": "3", "name": "console.css"}
         return re.sub(r"\{(\w+)(:\w+)?\}", lambda parameter: values[parameter[1]], path)
 
-    return fill
+    def _signed_in(self, principal: str) -> httpx2.Client:
+        client = httpx2.Client(base_url=self._broker.url, trust_env=False, timeout=60)
+        assert client.post("/sign-in", data={"key": self._broker.key(principal)}).is_redirect
+        return client
 
 
-def _ms(client: httpx2.Client, address: str, times: int) -> float:
-    def once() -> float:
-        started = time.perf_counter()
-        client.get(address).raise_for_status()
-        return (time.perf_counter() - started) * 1000
+def _get(client: httpx2.Client, address: str) -> None:
+    client.get(address).raise_for_status()
 
-    return statistics.median(once() for _ in range(times))
+
+def _post(client: httpx2.Client, address: str, body: object, expected: str) -> None:
+    headers = {"Accept": "application/json, text/event-stream", "A2A-Version": "1.0"}
+    if expected not in (reply := client.post(address, json=body, headers=headers).text):
+        raise RuntimeError(f"{address} answered: {reply[:500]}")

@@ -44,7 +44,7 @@ class _Search:
         for stretch in STRETCHES:
             ends = (self._id_after(walk, stretch // len(sifting)) for walk in sifting)
             floor = max(filter(None, ends), default=None)
-            yield {id for walk in self._walks for id in self._matches(walk, self._along(walk).add("id >= ?", floor))}
+            yield {id for walk in self._walks for id in self._matches(walk, self._along(walk, floor))}
             self.cursor = floor
             if floor is None:
                 return
@@ -71,8 +71,8 @@ class _Search:
         if all(len(values) == 1 for _, values in self._visible):
             yield [(fact := shelves.fact(name, values[0]), fact) for name, values in self._visible]
 
-    def _along(self, walk: _Walk) -> Where:
-        where = Where().add("id >= ? AND id < ?", self._first_id, self.cursor)
+    def _along(self, walk: _Walk, floor: str | None = None) -> Where:
+        where = Where().add("id >= ? AND id < ?", floor or self._first_id, self.cursor)
         for column, value in walk.indexed.items():
             where.add(f"{column} = ?", value)
         return where
@@ -88,8 +88,8 @@ class _Search:
         where = _equal(self._unindexed().add(str(within), *within.params), walk.others)
         if walk.teams:
             where.add(f"team || '' IN ({marks(walk.teams)})", *walk.teams)
-        limit = "" if self._phrases else f"LIMIT {self._query.limit + 1}"
-        for row in self._db.all(f"SELECT id, title FROM tasks WHERE {where} ORDER BY id DESC {limit}", *where.params):
+        columns, limit = ("id, title", "") if self._phrases else ("id", f"LIMIT {self._query.limit + 1}")
+        for row in self._db.all(f"SELECT {columns} FROM tasks WHERE {where} ORDER BY id DESC {limit}", *where.params):
             if all(_has(row["title"], phrase) for phrase in self._phrases):
                 yield row["id"]
 

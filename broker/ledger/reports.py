@@ -82,7 +82,7 @@ def spend(db: Db, selection: Selection, by: Sequence[str], zone: ZoneInfo = UTC)
     edges = [_read(db, selection, others, _from_midnight(bound)) for bound in bounds]
     found: Sums = {}
     for (start_ms, end_ms), (before, after) in zip(pairwise(bounds), pairwise(edges), strict=True):
-        sums = _read(db, selection, others, _whole_days(_nearest(start_ms, DAY_MS), _nearest(end_ms, DAY_MS)))
+        sums = _read(db, selection, others, whole_days(_nearest(start_ms, DAY_MS), _nearest(end_ms, DAY_MS)))
         for sign, edge in (-1, before), (1, after):
             for key, figures in edge.items():
                 _add(sums, key, figures, sign)
@@ -119,7 +119,7 @@ def _from_midnight(at_ms: int) -> list[Piece]:
     return [Piece("hour", _nearest(at_ms, DAY_MS), hour_ms), Piece("rows", hour_ms, at_ms)]
 
 
-def _whole_days(start_ms: int, end_ms: int) -> list[Piece]:
+def whole_days(start_ms: int, end_ms: int) -> list[Piece]:
     def nearest_month(at_ms: int) -> int:
         return min(month_of(at_ms), key=lambda bound: abs(bound - at_ms))
 

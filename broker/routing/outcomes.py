@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from broker.journal.tasks import Task
-from broker.ledger.rollups import month_of
+from broker.ledger.reports import whole_days
+from broker.ledger.rollups import DAY_MS, month_of
 from broker.store import Db, Row, Where, marks
 
-DAY_MS = 86_400_000
 DIMENSIONS = ("kind", "executor", "model", "team")
 KEY = ("grain", "start_ms", "team", "principal", "kind", "executor", "model")
 SUMS = (
@@ -36,15 +36,16 @@ def _write(db: Db, entries: list[tuple[Key, Mapping[str, int]]]) -> None:
 
 
 def report(db: Db, where: Where, by: Sequence[str], start_ms: int, end_ms: int) -> list[Row]:
-    """Whole months come from their own sums, and the days before and after them from the days'."""
     assert set(by) <= set(DIMENSIONS)
-    first_ms = min(month_of(start_ms - DAY_MS)[1], end_ms)
-    last_ms = max(month_of(end_ms)[0], first_ms)
-    pieces = (("day", start_ms, first_ms), ("month", first_ms, last_ms), ("day", last_ms, end_ms))
-    piece = f"SELECT * FROM outcomes WHERE grain = ? AND start_ms >= ? AND start_ms < ? AND {where}"
-    columns, sums = ", ".join(by), ", ".join(f"CAST(SUM({name}) AS BIGINT) AS {name}" for name in SUMS)
-    return db.all(
-        f"SELECT {columns}, {sums} FROM ({' UNION ALL '.join([piece] * 3)}) AS pieces "
-        f"GROUP BY {columns} ORDER BY {columns}",
-        *(value for bounds in pieces for value in (*bounds, *where.params)),
+    pieces = [piece for piece in whole_days(start_ms, end_ms) if piece.start_ms != piece.end_ms]
+    columns, sums = ", ".join(by), ", ".join(f"CAST(SUM(sign * {name}) AS BIGINT) AS {name}" for name in SUMS)
+    parts = [
+        f"SELECT *, {1 if piece.start_ms < piece.end_ms else -1} AS sign FROM outcomes "
+        f"WHERE grain = ? AND start_ms >= ? AND start_ms < ? AND {where}"
+        for piece in pieces
+    ]
+    rows = db.all(
+        f"SELECT {columns}, {sums} FROM ({' UNION ALL '.join(parts)}) AS pieces GROUP BY {columns} ORDER BY {columns}",
+        *(value for grain, *span in pieces for value in (grain, *sorted(span), *where.params)),
     )
+    return [row for row in rows if any(row[name] for name in SUMS)]

@@ -1,7 +1,7 @@
 """What works and what it costs: the outcomes report, feedback, playbooks, executors and route previews."""
 
 from dataclasses import asdict
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime, time, timedelta
 
 import orjson
 
@@ -30,8 +30,6 @@ from broker.store import Db, Row, Store
 from broker.tasks import schedules
 from broker.tasks.admission import Admission
 
-TYPICAL_DAYS = 30
-
 
 class Outcomes:
     def __init__(
@@ -47,6 +45,9 @@ class Outcomes:
             raise BrokerError(422, "invalid_request", detail)
         where = await self._authority.visible(caller, "spend")
         span = _ms(query.start or FIRST_DAY), _ms(query.end or LAST_DAY)
+        if span[1] <= span[0]:
+            detail = "to: it must be after `from`. It is not included, so for one day give the next day."
+            raise BrokerError(422, "invalid_request", detail)
         rows = await self._store.report(outcomes.report, where.add("kind = ?", query.kind), by, *span)
         return Page(items=[_outcome_row(row, by) for row in rows])
 
@@ -58,7 +59,8 @@ class Outcomes:
 
     async def preview(self, caller: Caller, request: TaskRequest) -> RoutePreview:
         task = await self._admission.preview(caller, request)
-        since = clock.to_datetime(clock.now_ms() - TYPICAL_DAYS * outcomes.DAY_MS).date()
+        this_month = clock.to_datetime(clock.now_ms()).date().replace(day=1)
+        since = (this_month - timedelta(1)).replace(day=1)
         recent = OutcomeQuery.model_validate({"by": "executor", "kind": task.kind, "from": since})
         past = (await self.report(caller, recent)).items
         chosen = task.terms.executors[:1]

@@ -8,16 +8,19 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import aclosing
+from dataclasses import dataclass
+from functools import partial
 
 from broker.identity import Caller
-from broker.journal import events
+from broker.journal import events, search
 from broker.journal.events import EventType
 from broker.services import Services
 from broker.services.tasks import message_with
-from broker.shapes.tasks import MAX_WAIT_S, EventView, TaskView
-from broker.store import Db, Row, Where
+from broker.shapes.tasks import ENDED, MAX_WAIT_S, EventView, TaskQuery, TaskView
+from broker.store import Db, Row, Where, marks
 
 CHILDREN_POLL_S = 0.25
+MOST_COUNTED = 1000
 TOKENS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "reasoning_tokens")
 
 
@@ -72,18 +75,45 @@ async def tokens(services: Services, task: TaskView) -> Row:
     return row
 
 
-async def search(
-    services: Services, caller: Caller, conditions: Sequence[Sequence[object]], before: str | None, limit: int
-) -> tuple[list[Row], int]:
-    """The ids and keys of a page of the tasks that the caller may read, newest first, and how many there are in all."""
-    where = await services.authority.visible(caller, "tasks")
-    for condition, *values in conditions:
-        where.add(str(condition), *values)
-    return await services.store.report(_search, where, before, limit)
+@dataclass
+class Wanted:
+    context: tuple[str, str, str] | None = None
+    """A task's id, and a range of the caller's idempotency keys."""
+    states: Sequence[str] = ()
+    """Statuses, with what a task waits for in place of `waiting`."""
+    changed_ms: int | None = None
+    """It has not ended, or ended at this time or later."""
 
 
-def _search(db: Db, where: Where, before: str | None, limit: int) -> tuple[list[Row], int]:
-    [count] = db.all(f"SELECT COUNT(*) AS found FROM tasks WHERE {where}", *where.params)
-    where.add("id < ?", before)
-    sql = f"SELECT id, idempotency_key FROM tasks WHERE {where} ORDER BY id DESC LIMIT ?"
-    return db.all(sql, *where.params, limit), count["found"]
+async def listing(
+    services: Services, caller: Caller, wanted: Wanted, before: str | None, limit: int
+) -> tuple[list[str], int]:
+    """The ids of a page of the tasks that the caller may read, newest first, and their number up to MOST_COUNTED."""
+    newest = partial(_newest, await services.authority.visible_parts(caller, "tasks"), caller.principal, wanted)
+    return await services.store.report(lambda db: (newest(db, before, limit), len(newest(db, None, MOST_COUNTED))))
+
+
+def _newest(
+    visible: Sequence[search.Part], principal: str, wanted: Wanted, db: Db, before: str | None, limit: int
+) -> list[str]:
+    """Each filter but an ended state has an index that leaves few tasks, and the `||` keeps the planner on it."""
+    where, states = Where(), wanted.states
+    live = "SELECT id FROM tasks WHERE status IN ('queued', 'running', 'waiting')"
+    if wanted.context:
+        keyed = "SELECT id FROM tasks WHERE principal = ? AND idempotency_key BETWEEN ? AND ?"
+        where.add(f"id IN (SELECT ? UNION ALL {keyed})", wanted.context[0], principal, *wanted.context[1:])
+    elif states and states[0] not in ENDED:
+        where.add(f"id IN ({live})")
+    elif wanted.changed_ms is not None:
+        ended = "SELECT id FROM tasks WHERE erased IN (0, 1, 2) AND ended_ms >= ?"
+        where.add(f"id IN ({live} UNION ALL {ended})", wanted.changed_ms)
+    else:
+        query = TaskQuery.model_validate({"status": next(iter(states), None), "cursor": before, "limit": limit})
+        return search.page(db, visible, query)[0]
+    if states:
+        where.add(f"COALESCE(waiting_for, status) IN ({marks(states)})", *states)
+    either = " OR ".join(f"{column} || '' IN ({marks(values)})" for column, values in visible)
+    where.add(either, *(value for _, values in visible for value in values))
+    where.add("COALESCE(ended_ms, ?) >= ?", wanted.changed_ms, wanted.changed_ms).add("id < ?", before)
+    rows = db.all(f"SELECT id FROM tasks WHERE {where} ORDER BY id DESC LIMIT ?", *where.params, limit)
+    return [row["id"] for row in rows]

@@ -29,7 +29,7 @@ class RoutePreview(Outgoing):
     route: list[RouteStep]
     needs_approval: bool
     typical_cost_usd: UsdText | None
-    """The chosen executor's mean cost for an attempt of this kind, over the tasks that you may see."""
+    """The chosen executor's mean cost for an attempt of this kind, this month and last, in tasks that you may see."""
 
 
 class OutcomeQuery(Incoming):

@@ -4,10 +4,11 @@ import httpx2
 import pytest
 from a2a import types
 from a2a.utils import errors
+from google.protobuf.json_format import ParseDict
 
 from broker.testing import calls, says
 from tests.doors.clients import a2a_client, a2a_message, a2a_send
-from tests.support import events_of, file_of
+from tests.support import events_of, file_of, submit
 
 CANCELED = types.TaskState.TASK_STATE_CANCELED
 
@@ -105,3 +106,22 @@ async def test_a_repeated_answer_is_delivered_once_also_after_the_task_has_ended
             await a2a_send(client, "red", taskId=task_id, messageId="blue")
     told = events_of(broker, {"id": task_id, "principal": "app"}, "task.message")
     assert [event["data"]["text"] for event in told] == ["blue", "large"]
+
+
+async def test_a_list_is_filtered_by_state_and_time_and_shows_only_what_the_caller_may_read(broker):
+    early, asking, late = submit(broker), submit(broker, "Ask me."), submit(broker)
+    submit(broker, "Ask me.", by="other")
+
+    async def listed(**filters):
+        page = await client.list_tasks(ParseDict(filters, types.ListTasksRequest()))
+        assert page.total_size == len(page.tasks)
+        return [task.id for task in page.tasks]
+
+    async with a2a_client(broker) as client:
+        assert await listed(status="TASK_STATE_COMPLETED") == [late["id"], early["id"]]
+        assert (
+            await listed(status="TASK_STATE_INPUT_REQUIRED") == await listed(contextId=asking["id"]) == [asking["id"]]
+        )
+        assert await listed(statusTimestampAfter=late["created_at"]) == [late["id"], asking["id"]]
+        assert await listed(statusTimestampAfter=late["created_at"], status="TASK_STATE_COMPLETED") == [late["id"]]
+        assert await listed(status="TASK_STATE_REJECTED") == []

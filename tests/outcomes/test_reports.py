@@ -1,10 +1,13 @@
 """The outcomes report, feedback, replay and evals."""
 
 import json
+from datetime import datetime
+from itertools import combinations
 from xml.etree import ElementTree
 
 import pytest
 
+from broker import clock
 from broker.testing import calls, says
 from tests.support import PRICE, eventually, items, submit
 from tests.test_cli import broker_command
@@ -85,3 +88,14 @@ def test_a_real_task_becomes_a_case_and_only_a_regression_fails(broker, provider
     provider.script = lambda asked: says(asked.model)
     worse = command(*both, "--baseline", "base.json")
     assert (worse.returncode, "(strong): 0/1, down from 1/1: read_file was not called" in worse.stderr) == (1, True)
+
+
+def test_any_span_of_days_sums_exactly_its_own_attempts(broker, monkeypatch):
+    days = ["2026-01-31", "2026-02-02", "2026-02-15", "2026-03-01", "2026-03-30"]
+    for day in days:
+        monkeypatch.setattr(clock, "now_ms", lambda day=day: clock.to_ms(datetime.fromisoformat(f"{day}T12:00Z")))
+        submit(broker, kind=day)
+    for start, end in combinations(sorted([*days, "2026-02-01", "2026-02-03", "2026-04-01"]), 2):
+        rows = items(broker.client("app"), "/v1/outcomes", by="kind", **{"from": start, "to": end})
+        assert [(row["kind"], row["attempts"]) for row in rows] == [(day, 1) for day in days if start <= day < end]
+    assert broker.client("app").get("/v1/outcomes?from=2026-02-02&to=2026-02-02").status_code == 422

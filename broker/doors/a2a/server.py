@@ -26,9 +26,9 @@ from broker.journal.events import EventType
 from broker.narration import describe_event
 from broker.redaction import redact
 from broker.services import Services, threads
+from broker.services.tasks import view
 from broker.shapes import PageQuery
 from broker.shapes.tasks import Message, TaskView
-from broker.store import marks
 
 Proto = TypeVar("Proto", bound=ProtoMessage)
 
@@ -92,32 +92,27 @@ class Handler(RequestHandler):
 
     async def on_get_task(self, params: types.GetTaskRequest, context: ServerCallContext) -> types.Task:
         with _visiting(context) as visit:
-            context_id = await _context_of(visit, params.id)
-            return _task(visit, await visit.services.tasks.get(visit.caller, params.id), context_id)
+            return await _read(visit, params.id)
 
     async def on_cancel_task(self, params: types.CancelTaskRequest, context: ServerCallContext) -> types.Task:
         with _visiting(context) as visit:
             task = await visit.services.tasks.cancel(visit.caller, params.id)
             if task.status in ("succeeded", "failed"):
                 raise errors.TaskNotCancelableError(f"The task has already {task.status}.")
-            return _task(visit, task, await _context_of(visit, task.id))
+            return await _read(visit, task.id)
 
     async def on_list_tasks(
         self, params: types.ListTasksRequest, context: ServerCallContext
     ) -> types.ListTasksResponse:
         with _visiting(context) as visit:
-            services, caller = visit.services, visit.caller
             size = params.page_size if params.HasField("page_size") else DEFAULT_PAGE
             if not 0 < size <= LARGEST_PAGE:
                 raise BrokerError(422, "invalid_request", f"pageSize must be from 1 to {LARGEST_PAGE}.")
             before = checked(PageQuery, {"cursor": params.page_token or None}).cursor
-            rows, total = await threads.search(services, caller, list(_filters(params)), before, size + 1)
-            page = types.ListTasksResponse(page_size=size, total_size=total)
-            for row in rows[:size]:
-                context_id = translation.context_of(row["id"], row["idempotency_key"])
-                page.tasks.append(_task(visit, await services.tasks.get(caller, row["id"]), context_id))
-            page.next_page_token = rows[size - 1]["id"] if len(rows) > size else ""
-            return page
+            ids, total = await threads.listing(visit.services, visit.caller, _wanted(params), before, size + 1)
+            tasks = [await _read(visit, task_id) for task_id in ids[:size]]
+            following = ids[size - 1] if len(ids) > size else ""
+            return types.ListTasksResponse(tasks=tasks, page_size=size, total_size=total, next_page_token=following)
 
     async def on_get_extended_agent_card(self, params: object, context: ServerCallContext) -> types.AgentCard:
         with _visiting(context) as visit:
@@ -194,21 +189,21 @@ async def _updates(visit: Visit, task_id: str, context_id: str, after: int) -> A
     yield _proto(types.TaskStatusUpdateEvent, ids | {"status": whole["status"], "metadata": whole["metadata"]})
 
 
-def _filters(params: types.ListTasksRequest) -> Iterator[tuple[object, ...]]:
-    if params.context_id:
-        own = params.context_id if params.context_id.isidentifier() else ""
-        yield "id = ? OR idempotency_key BETWEEN ? AND ?", own, *translation.key_range(params.context_id)
+def _wanted(params: types.ListTasksRequest) -> threads.Wanted:
+    wanted = threads.Wanted()
+    if context_id := params.context_id:
+        wanted.context = (context_id if context_id.isidentifier() else "", *translation.key_range(context_id))
     if params.status:
-        wanted = MessageToDict(params)["status"]
-        names = [name for name, state in translation.STATES.items() if f"TASK_STATE_{state}" == wanted] or [""]
-        yield f"COALESCE(waiting_for, status) IN ({marks(names)})", *names
+        asked = MessageToDict(params)["status"]
+        wanted.states = [name for name, state in translation.STATES.items() if f"TASK_STATE_{state}" == asked] or [""]
     if params.HasField("status_timestamp_after"):
-        yield "ended_ms IS NULL OR ended_ms >= ?", params.status_timestamp_after.ToMilliseconds()
+        wanted.changed_ms = params.status_timestamp_after.ToMilliseconds()
+    return wanted
 
 
-async def _context_of(visit: Visit, task_id: str) -> str:
+async def _read(visit: Visit, task_id: str) -> types.Task:
     row = await visit.services.tasks.readable(visit.caller, task_id)
-    return translation.context_of(task_id, row["idempotency_key"])
+    return _task(visit, view(row), translation.context_of(task_id, row["idempotency_key"]))
 
 
 def _task(visit: Visit, task: TaskView, context_id: str) -> types.Task:
