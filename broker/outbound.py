@@ -9,6 +9,7 @@ import aiohttp
 from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
+from broker.config.proxies import proxy_for
 from broker.errors import BrokerError
 from broker.ledger import audit
 from broker.policy import Decision, hosts
@@ -171,9 +172,11 @@ async def _exchange(
 ) -> Reply:
     """A connection is never pooled, since the next caller's policy may not permit its address."""
     connector = aiohttp.TCPConnector(resolver=resolver, force_close=True)
+    # A proxy would look the name up again, and policy has judged these addresses.
+    proxy = None if resolver else proxy_for(str(url))
     async with (
         aiohttp.ClientSession(connector=connector, timeout=aiohttp.ClientTimeout()) as session,
-        session.request(method, url, headers=headers, data=body, allow_redirects=False) as response,
+        session.request(method, url, headers=headers, data=body, allow_redirects=False, proxy=proxy) as response,
     ):
         content = bytearray()
         while len(content) <= most_bytes and (chunk := await response.content.read(most_bytes + 1 - len(content))):

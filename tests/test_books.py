@@ -211,12 +211,15 @@ def test_spend_splits_and_filters_in_a_time_zone_within_what_the_reader_may_see(
 def test_the_costliest_tasks_are_ranked_by_the_part_that_is_picked(broker, monkeypatch, tried):
     monkeypatch.setattr(reports, "MOST_TASKS_TRIED", tried)
     monkeypatch.setattr(reports, "TASKS_AT_A_TIME", 2)
-    book(broker, *(spent(usd=10 * n, task_id=f"t{n}") for n in range(1, 9)))
-    book(broker, *(spent(usd=9 - n, task_id=f"t{n}", model="slow") for n in range(1, 9)))
+    ids = [submit(broker)["id"] for _ in range(8)]
+    book(broker, *(spent(usd=10 * n, task_id=id) for n, id in enumerate(ids, 1)))
+    book(broker, *(spent(usd=9 - n, task_id=id, model="slow") for n, id in enumerate(ids, 1)))
     top = lambda **query: items(broker.client("finance"), "/v1/spend/tasks", limit=2, **query)  # noqa: E731
-    assert [(t["task_id"], t["cost_usd"]) for t in top()] == [("t8", "81.00"), ("t7", "72.00")]
-    assert [(t["task_id"], t["cost_usd"]) for t in top(model="slow")] == [("t1", "8.00"), ("t2", "7.00")]
-    assert items(broker.client("other"), "/v1/spend/tasks") == []
+    assert [(t["task_id"], t["cost_usd"]) for t in top()] == [(ids[7], "81.0002"), (ids[6], "72.0002")]
+    assert [(t["task_id"], t["cost_usd"]) for t in top(model="slow")] == [(ids[0], "8.00"), (ids[1], "7.00")]
+    book(broker, spent(usd=0.5, principal="other", task_id=(cheap := submit(broker, by="other")["id"])))
+    assert [task["task_id"] for task in items(broker.client("other"), "/v1/spend/tasks")] == [cheap]
+    assert items(broker.client("lead"), "/v1/spend/tasks") == []
 
 
 def test_report_ledger_and_every_export_agree_past_one_page(broker, tmp_path):
@@ -264,6 +267,7 @@ def test_an_invoice_is_reconciled_and_adjusted_once(broker, tmp_path):
         "date,model,cost\n2027-01-13,m,1234.5\n2027-01-02,m,-0.25\n",
         "\ufeffMay\r\n\r\nDATE;Model;Cost ($)\r\n13.01.2027;m;1.234,50\r\n;\r\n02.01.27;m;-0,25\r\nTotal;;1234,25\r\n",
         'Day, Model, Amount\n1/13/2027, m, "$1,234.50"\n1/2/2027, m, ($0.25)\n,,1234.25\nExported by finance\n',
+        "project,date,model,cost\nTotal Rewards,2027-01-13,m,1234.5\nSubtotal,2027-01-13,,1234.5\nb,2027-01-02,m,-.25",
         "start_time\tline_item\tamount_value\n1799798400\tm\t1.2345E3\n1798848000\tm\t-.25\n1798934400\t\t\n",
     ],
 )

@@ -9,9 +9,12 @@ from pathlib import Path
 
 import pytest
 
+from broker import clock
+from broker.config.operations import RetentionConfig
 from broker.errors import SetupError
 from broker.meter import WIRES
 from broker.meter.prices import ListPrice, Usage, find_listing
+from broker.tasks import erasure
 from broker.testing import says
 from tests.support import PRICE, assert_nothing_held, eventually, ledger, sql
 
@@ -218,3 +221,12 @@ def test_a_tier_is_sent_only_if_it_has_a_price(start, provider):
     for tier in "auto", "priority":
         post(broker, "openai-chat", service_tier=tier)
     assert [row["cost_usd"] for row in ledger(broker)] == ["0.1875", "0.375"]
+
+
+def test_a_stored_id_is_forgotten_once_the_provider_has(start, monkeypatch):
+    broker, now = start(api=(api := "openai-responses"), executors={}), clock.now_ms()
+    first = post(broker, api).json()
+    for days, status in (59, 200), (61, 403):
+        monkeypatch.setattr(clock, "now_ms", lambda days=days: now + days * erasure.DAY_MS)
+        broker.run(erasure.prune(broker.services.store, broker.services.plant.storage, RetentionConfig()))
+        assert post(broker, api, previous_response_id=first["id"]).status_code == status

@@ -1,6 +1,7 @@
 from standardwebhooks import Webhook
 
 from broker.notifications import notify
+from broker.telemetry.metrics import REGISTRY
 from broker.testing import says
 from tests.receiver import Receiver
 from tests.support import ended, eventually, items, submit
@@ -93,3 +94,22 @@ def test_each_budget_threshold_is_told_once(start, provider, monkeypatch):
             submit(broker)
             eventually(lambda told=told: len(receiver.received) >= told)
     assert [(m["data"]["percent"], float(m["data"]["spent_usd"])) for m in receiver.messages] == [(25, 0.3), (80, 0.9)]
+
+
+def test_a_message_whose_tries_run_out_is_counted_as_given_up(start, monkeypatch):
+    monkeypatch.setattr("broker.journal.outbox.RETRY_AFTER_S", (0,))
+    given_up = lambda: REGISTRY.get_sample_value("broker_notifications_total", {"result": "given_up"}) or 0  # noqa: E731
+    with Receiver((500, {}, b"")) as receiver:
+        target = {"url": receiver.url, "format": "slack", "teams": ["team:support"]}
+        broker, before = start(HELD, notifications={"leads": target}), given_up()
+        submit(broker, kind="held")
+        eventually(lambda: [m for m in items(broker.client("admin"), "/v1/notifications") if not m["next_attempt_at"]])
+    assert (len(receiver.received), given_up() - before) == (2, 1)
+
+
+def test_a_target_is_reached_through_the_environments_proxy(start):
+    with Receiver() as proxy:
+        target = {"url": "http://chat.invalid/hook", "format": "slack"}
+        env = {"http_proxy": f"http://127.0.0.1:{proxy.port}", "no_proxy": ""}
+        submit(start(HELD, notifications={"leads": target}, own_process=True, env=env), kind="held")
+        assert eventually(lambda: proxy.received)[0][0]["host"] == "chat.invalid"

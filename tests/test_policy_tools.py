@@ -62,6 +62,30 @@ def test_check_warns(project, rules, said):
     assert said in warning
 
 
+@pytest.mark.parametrize(
+    ("setting", "said"),
+    [
+        ("rate_limits: {x: {for: apps, tasks_per_minute: 1}}", "Did you mean team:apps?"),
+        ("rate_limits: {x: {for: 'Team:apps', tasks_per_minute: 1}}", "nobody holds Team:apps"),
+        ("cost_centres: {aps: '4711'}", "nobody holds team:aps"),
+    ],
+)
+def test_check_warns_of_a_setting_that_covers_nobody(project, setting, said):
+    with (project / "config" / "broker.yaml").open("a") as config:
+        config.write(setting)
+    [warning] = policy_command("check")[1]["warnings"]
+    assert said in warning
+
+
+def test_the_books_are_verified_without_any_secret_and_only_if_there_are_some(project):
+    def verify():
+        return CliRunner().invoke(build(), ["ledger", "verify"])
+
+    assert "no database" in str(verify().exception)
+    CliRunner().invoke(build(), ["keys", "create", "app"])
+    assert "intact: 1 rows" in verify().stdout
+
+
 def test_check_fails_on_a_broken_draft(project):
     (project / "draft.csv").write_text("p, *, cal, *, deny")
     status, result = policy_command("check", "draft.csv")

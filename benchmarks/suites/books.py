@@ -27,6 +27,11 @@ REPORTS = {
     "A year's spend by month and cost centre": ("/v1/spend", {"by": "month,cost_centre"}, None),
     "A month's costliest tasks": ("/v1/spend/tasks", MONTH, None),
     "A month's costliest tasks of one principal": ("/v1/spend/tasks", MONTH | {"principal": "person7"}, None),
+    "A year's costliest tasks of one principal and model": (
+        "/v1/spend/tasks",
+        {"principal": "person7", "model": "model1", "kind": "kind1"},
+        None,
+    ),
 }
 
 

@@ -123,7 +123,13 @@ def _entry(line: int, cells: list[str], header: Sequence[str], columns: Mapping[
     )
     filled = [cell for cell in cells if cell]
     is_note = len(filled) <= 1 and not (cost and columns["cost"])
-    if is_note or any(map(_TOTAL.match, (filled[0], day, model))) or cost == header[columns["cost"]].strip():
+    # A project can be called "Total Rewards".
+    is_whole = day and (model if "model" in columns else not _TOTAL.fullmatch(filled[0].rstrip(":")))
+    if (
+        is_note
+        or any(map(_TOTAL.match, (day, model, "" if is_whole else filled[0])))
+        or cost == header[columns["cost"]].strip()
+    ):
         return None
     if any(cells[len(header) :]):
         raise ValueError(f"line {line} has more cells than there are headings. Put quotes round values with commas.")

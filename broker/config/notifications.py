@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal, Self, get_args
 
-from pydantic import Field, model_validator
+from pydantic import AfterValidator, Field, model_validator
 
 from broker.config.base import Secret, Section
 
@@ -16,7 +16,7 @@ class TargetConfig(Section):
     format: Literal["webhook", "slack"] = "webhook"
     secret: Secret | None = None
     topics: list[Topic] = Field(default=list(get_args(Topic)), min_length=1)
-    teams: list[str] | None = None
+    teams: list[Annotated[str, AfterValidator(lambda team: team.removeprefix("team:"))]] | None = None
     """Only approvals of these teams' tasks."""
     budget_percents: list[Annotated[int, Field(gt=0, le=100)]] = Field(default=[50, 80, 95], min_length=1)
 

@@ -38,6 +38,8 @@ class TemporalTls(Section):
     ca: ConfigPath | None = None
     certificate: ConfigPath | None = None
     key: ConfigPath | None = None
+    server_name: str | None = None
+    """The name on Temporal's certificate, if that is not the host's."""
 
 
 class ClusterConfig(Section):

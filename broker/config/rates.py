@@ -2,7 +2,7 @@
 
 from typing import Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, field_validator, model_validator
 
 from broker.config.base import Section
 
@@ -17,6 +17,13 @@ class RateLimitConfig(Section):
     tasks_per_minute: int | None = Field(default=None, gt=0, le=10**7)
     concurrent_tasks: int | None = Field(default=None, gt=0, le=10**7)
     """Tasks that are queued or running."""
+
+    @field_validator("subject")
+    @classmethod
+    def _can_cover_something(cls, subject: str) -> str:
+        if subject.startswith("label:") or ("*" in subject and subject != "*"):
+            raise ValueError("name one principal or role, or write * alone, with `each` for an allowance apiece")
+        return subject
 
     @model_validator(mode="after")
     def _limits_something(self) -> Self:

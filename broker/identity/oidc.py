@@ -10,7 +10,8 @@ import jwt
 
 from broker import clock
 from broker.config.oidc import OidcConfig, is_secure
-from broker.errors import BrokerError
+from broker.config.proxies import proxy_for
+from broker.errors import BrokerError, SetupError
 from broker.executor import Json
 from broker.identity import Caller
 from broker.identity.people import PREFIX
@@ -26,6 +27,7 @@ FRESH_MS = 300_000
 STALE_MS = 3_600_000
 # A token that names an unknown key makes the broker look again, but no more often than this.
 RETRY_MS = 10_000
+FETCH_FAULTS = (aiohttp.ClientError, TimeoutError, ValueError, jwt.PyJWTError)
 
 
 class OidcProvider:
@@ -88,6 +90,13 @@ class OidcProvider:
         roles = {role for name in names for role in config.groups.get(name, ())}
         return Caller(PREFIX + subject, tuple(sorted(roles)), expires_ms=(int(claims["exp"]) + CLOCK_SKEW_S) * 1000)
 
+    async def count_keys(self) -> int:
+        """Raises `SetupError`, with the cause."""
+        try:
+            return len({key.key_id for key in (await self._fetch())[1].values()})
+        except FETCH_FAULTS as error:
+            raise SetupError(f"{self.config.issuer} cannot be used: {str(error) or 'it does not answer'}") from None
+
     async def _refresh(self) -> None:
         async with self._fetching:
             if clock.now_ms() - self._tried_ms < RETRY_MS:
@@ -95,7 +104,7 @@ class OidcProvider:
             try:
                 self._document, self._keys = await self._fetch()
                 self._fetched_ms = clock.now_ms()
-            except (aiohttp.ClientError, TimeoutError, ValueError, jwt.PyJWTError) as error:
+            except FETCH_FAULTS as error:
                 log.error("the identity provider failed", extra={"issuer": self.config.issuer, "error": repr(error)})
             self._tried_ms = clock.now_ms()
 
@@ -114,7 +123,7 @@ class OidcProvider:
 
 
 async def _get(session: aiohttp.ClientSession, url: str) -> Json:
-    async with session.get(url, allow_redirects=False) as reply:
+    async with session.get(url, allow_redirects=False, proxy=proxy_for(url)) as reply:
         found = await reply.json(content_type=None)
     if not isinstance(found, dict):
         raise ValueError(f"{url} did not give a JSON object")

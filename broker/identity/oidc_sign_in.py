@@ -9,6 +9,7 @@ import aiohttp
 from yarl import URL
 
 from broker.config.oidc import is_secure
+from broker.config.proxies import proxy_for
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.identity import digest
@@ -47,7 +48,9 @@ class SignIn:
         try:
             async with (
                 aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT_S)) as session,
-                session.post(address, data=form, headers=headers, allow_redirects=False) as reply,
+                session.post(
+                    address, data=form, headers=headers, allow_redirects=False, proxy=proxy_for(address)
+                ) as reply,
             ):
                 answer = await reply.json(content_type=None)
             if "id_token" in answer:

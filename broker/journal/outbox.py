@@ -51,9 +51,13 @@ def delivered(db: Db, message_id: str) -> None:
     db.run("DELETE FROM outbox WHERE id = ?", message_id)
 
 
+def is_last_try(message: Row) -> bool:
+    return bool(message["attempts"] >= len(RETRY_AFTER_S))
+
+
 def failed(db: Db, message: Row, error: str, *, for_good: bool) -> None:
-    now, attempts = clock.now_ms(), message["attempts"]
-    due_ms = None if for_good or attempts >= len(RETRY_AFTER_S) else now + 1000 * RETRY_AFTER_S[attempts]
+    now = clock.now_ms()
+    due_ms = None if for_good else now + 1000 * RETRY_AFTER_S[message["attempts"]]
     sql = "UPDATE outbox SET attempts = attempts + 1, due_ms = ?, last_error = ? WHERE id = ?"
     db.run(sql, due_ms, redact(error), message["id"])
     if due_ms is None:

@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import pairwise
 from typing import Literal, NamedTuple
@@ -203,21 +203,28 @@ def costliest(db: Db, selection: Selection, limit: int) -> list[Row]:
     """Tasks by what they cost within the selection.
 
     No part of a task costs more than the whole, so the dearest tasks overall are tried first. Where few of them are
-    selected, the selected rows are added up instead.
+    selected, all the tasks of the selection's spenders are tried or, if those are many, the selected rows are added up.
     """
-    best: list[Row] = []
-    within = replace(selection, start_ms=0, end_ms=FOREVER_MS)
+
+    def among(tasks: str, params: Sequence[str]) -> list[Row]:
+        # The `+ 0` keeps the planner on the index by task.
+        where = selection.narrowed().add("at_ms + 0 >= ? AND at_ms + 0 < ?", selection.start_ms, selection.end_ms)
+        return _task_costs(db, where.add(f"task_id IN ({tasks})", *params), limit)
+
     most, tried = max(MOST_TASKS_TRIED, _rows_within(db, selection) // ROWS_FOR_A_TRY), 0
+    best: list[Row] = []
     sql = f"SELECT account, spent FROM balances WHERE budget IS NULL ORDER BY spent DESC LIMIT {most}"
     for dearest in db.scan(sql, TASKS_AT_A_TIME):
         if len(best) == limit and best[-1]["cost"] >= dearest[0]["spent"]:
             return best
         ids = [row["account"] for row in dearest]
         tried += len(ids)
-        # The `+ 0` keeps the planner on the index by task.
-        where = within.rows().add("at_ms + 0 >= ? AND at_ms + 0 < ?", selection.start_ms, selection.end_ms)
-        found = _task_costs(db, where.add(f"task_id IN ({marks(ids)})", *ids), limit)
-        best = heapq.nlargest(limit, best + found, key=lambda row: row["cost"])
+        best = heapq.nlargest(limit, best + among(marks(ids), ids), key=lambda row: row["cost"])
+        if tried == MOST_TASKS_TRIED and len(spenders := spend(db, selection, ["principal"])) <= TASKS_AT_A_TIME:
+            names = [name for (name,) in spenders]
+            theirs = f"SELECT id FROM tasks WHERE principal IN ({marks(names)})"
+            if not db.one(f"{theirs} LIMIT 1 OFFSET {most}", *names):
+                return among(theirs, names)
     if tried < most:
         return best
     return _task_costs(db, selection.rows().add("task_id || '' <> ''"), limit)

@@ -55,6 +55,7 @@ class Courier:
     async def _deliver(self, message: Row) -> None:
         try:
             error, for_good = await self._attempt(message)
+            for_good |= error is not None and outbox.is_last_try(message)
             metrics.notifications.labels("given_up" if for_good else "failed" if error else "delivered").inc()
             if error is None:
                 await self._store.write(outbox.delivered, message["id"])

@@ -9,6 +9,7 @@ from broker.errors import suggest
 from broker.policy import Actor, Policy, context, names
 from broker.policy.conditions import Condition
 from broker.policy.patterns import covers, matches
+from broker.policy.roles import TEAM
 from broker.policy.rules import Rule
 
 MAX_WARNINGS = 200
@@ -21,7 +22,7 @@ def warnings(policy: Policy, config: Config, tools: Collection[str]) -> list[str
         found += (f"{rule.place}: {text}" for text in checker.faults(rule))
         if len(found) >= MAX_WARNINGS:
             return [*found, "There may be more."]
-    return [*found, *checker.idle_budgets()]
+    return [*found, *checker.idle_settings()]
 
 
 class _Checker:
@@ -52,11 +53,24 @@ class _Checker:
                 "Deny the shell too, or list the files under the task's `hidden`."
             )
 
-    def idle_budgets(self) -> Iterator[str]:
-        for name, budget in self._config.budgets.items():
-            if budget.subject.startswith(_ROLE_PREFIXES) and budget.subject not in self._roles:
-                advice = suggest(budget.subject, self._roles)
-                yield f"budgets.{name}: it covers nobody, since nobody holds {budget.subject}. {advice}"
+    def idle_settings(self) -> Iterator[str]:
+        """A limit for a misspelt role limits nobody."""
+        config = self._config
+        named = [(f"budgets.{name}", budget.subject) for name, budget in config.budgets.items()]
+        named += [(f"rate_limits.{name}", limit.subject) for name, limit in config.rate_limits.items()]
+        teams = [(f"cost_centres.{team}", team) for team in config.cost_centres]
+        teams += [
+            (f"notifications.{name}", team) for name, to in config.notifications.items() for team in to.teams or ()
+        ]
+        for place, subject in named + [(place, TEAM + team.removeprefix(TEAM)) for place, team in teams]:
+            if subject in self._roles or subject in self._policy.roles.above:
+                continue
+            if subject.lower().startswith(_ROLE_PREFIXES):
+                yield f"{place}: it covers nobody, since nobody holds {subject}. {suggest(subject, self._roles)}"
+            elif meant := next(
+                (prefix + subject for prefix in _ROLE_PREFIXES if prefix + subject in self._roles), None
+            ):
+                yield f"{place}: it covers only a principal called {subject}. Did you mean {meant}?"
 
     def _unknown_object(self, rule: Rule) -> Iterator[str]:
         family, _, name = rule.object.partition("/")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import cache
+from hashlib import sha256
 from typing import Any
 
 import orjson
@@ -18,10 +19,10 @@ from broker.redaction import redact
 from broker.services import diffs
 from broker.shapes import Page, PageQuery
 from broker.shapes.approvals import ApprovalAnswer, ApprovalCount, ApprovalView
-from broker.store import Db, Row, Store
+from broker.store import Db, Row, Store, marks
 from broker.tasks.storage import Storage
 
-SCANNED_AT_ONCE = 2000
+SCANNED_AT_ONCE = 500
 # A page of large calls ends early.
 MAX_PAGE_CHARS = 8 * 2**20
 
@@ -30,6 +31,11 @@ SELECT approvals.*, tasks.title, tasks.kind, events.data FROM approvals
 JOIN tasks ON tasks.id = approvals.task_id
 JOIN events ON events.task_id = approvals.task_id AND events.seq = approvals.event_seq
 WHERE approvals.id = ?
+"""
+_SMALL_CALLS = """
+SELECT approvals.id, events.data FROM approvals
+JOIN events ON events.task_id = approvals.task_id AND events.seq = approvals.event_seq
+WHERE approvals.id IN ({}) AND LENGTH(events.data) < 16384
 """
 _PENDING = """
 SELECT id, team, principal, on_behalf_of FROM approvals
@@ -56,23 +62,36 @@ class Approver:
     def permit(self, row: Row) -> Decision | None:
         if self.is_own(row["principal"], row["on_behalf_of"]):
             return None
-        asked = orjson.loads(row["data"])
-        return self._permit(row["team"], row["principal"], {**asked.get("facts", {}), "args": asked.get("args", {})})
+        return self._permit(row["team"], row["principal"], _facts(row["data"]))
 
     def pending_ids(self, db: Db, after: str) -> Iterator[str]:
-        """Reads a call only where a condition has to see it."""
+        """Reads a call only where a condition has to see it, and judges calls that look alike to it once."""
+        verdicts: dict[tuple[str, str, bytes], bool] = {}
         while rows := db.all(_PENDING, after, clock.now_ms(), SCANNED_AT_ONCE):
-            for row in rows:
-                after, may = row["id"], self._outlook(row["team"], row["principal"], row["on_behalf_of"])
-                if may or (may is None and (whole := db.one(_ONE, after)) and self.permit(whole)):
+            outlooks = [self._outlook(row["team"], row["principal"], row["on_behalf_of"]) for row in rows]
+            open_ids = [row["id"] for row, may in zip(rows, outlooks, strict=True) if not isinstance(may, bool)]
+            found = db.all(_SMALL_CALLS.format(marks(open_ids)), *open_ids) if open_ids else []
+            calls = {call["id"]: call["data"] for call in found}
+            for row, may in zip(rows, outlooks, strict=True):
+                after = row["id"]
+                if not isinstance(may, bool):
+                    facts = _facts(calls.get(after) or db.all(_ONE, after)[0]["data"])
+                    key = row["team"], row["principal"], sha256(orjson.dumps([facts.get(n) for n in may])).digest()
+                    if key not in verdicts:
+                        verdicts[key] = self._permit(row["team"], row["principal"], facts) is not None
+                    may = verdicts[key]
+                if may:
                     yield after
 
-    def _look(self, team: str, principal: str, on_behalf_of: str) -> bool | None:
-        """None if it depends on the call."""
+    def _look(self, team: str, principal: str, on_behalf_of: str) -> bool | list[str]:
+        """The answer or, if it depends on the call, the names that conditions read."""
         if self.is_own(principal, on_behalf_of):
             return False
-        if any(self._policy.is_conditional(self._actor, "approve", name) for name in _objects(team, principal)):
-            return None
+        rules = (
+            rule for name in _objects(team, principal) for rule in self._policy.relevant(self._actor, "approve", name)
+        )
+        if names := {name for rule in rules if rule.condition for name in rule.condition.names}:
+            return sorted(names)
         return self._permit(team, principal, {}) is not None
 
     def _permit(self, team: str, principal: str, facts: Facts) -> Decision | None:
@@ -141,6 +160,11 @@ class Approvals:
             requested_at=clock.to_iso(row["created_ms"]),
             expires_at=clock.to_iso(row["expires_ms"]),
         )
+
+
+def _facts(request: str) -> Facts:
+    asked = orjson.loads(request)
+    return {**asked.get("facts", {}), "args": asked.get("args", {})}
 
 
 def _objects(team: str, principal: str) -> list[str]:

@@ -9,6 +9,8 @@ from obstore.exceptions import BaseError
 from obstore.store import S3Store
 
 from broker.config.operations import StorageConfig
+from broker.errors import SetupError
+from broker.ids import new_id
 from broker.store.db import StoreUnavailable
 
 
@@ -36,6 +38,17 @@ class S3Bucket:
         with _outages():
             for page in self._store.list(prefix, chunk_size=1000):
                 self._store.delete([found["path"] for found in page])
+
+    def check(self) -> None:
+        """Tries all that a node does. Raises `SetupError`."""
+        prefix = new_id("check")
+        try:
+            self.put(f"{prefix}/probe", b"probe")
+            b"".join(self.get(f"{prefix}/probe"))
+            self.remove(prefix)
+        except (StoreUnavailable, OSError) as error:
+            cause = str(getattr(error, "cause", error)).partition("\n")[0].partition(": <")[0]
+            raise SetupError(f"The bucket cannot be used ({cause}). Check cluster.storage.") from None
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from broker.journal import events, shelves, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Erased
 from broker.jsontext import dumps
-from broker.ledger import audit
+from broker.ledger import audit, stored_ids
 from broker.live import Live
 from broker.store import Db, Store, marks
 from broker.tasks.storage import Storage
@@ -30,9 +30,6 @@ ABANDONED_HOLD_MS = 30 * DAY_MS
 
 async def erase(store: Store, storage: Storage, task_ids: Sequence[str], by: str) -> None:
     """For tasks that have ended. Each is marked last, so that an erasure that is cut short can be repeated."""
-    decisions = await store.report(_decisions_of, set(task_ids)) if task_ids else []
-    for start in range(0, len(decisions), AUDIT_AT_ONCE):
-        await store.write(_blank_decisions, decisions[start : start + AUDIT_AT_ONCE])
     for start in range(0, len(task_ids), AT_ONCE):
         some = task_ids[start : start + AT_ONCE]
         await _remove_files(storage, some)
@@ -74,6 +71,8 @@ async def prune(store: Store, storage: Storage, retention: RetentionConfig) -> N
     if storage.bucket:
         await store.report(storage.tidy)
     await store.write(_forget_abandoned_holds, now - ABANDONED_HOLD_MS)
+    while await store.write(stored_ids.forget_old):
+        pass
     if retention.payload_days:
         before_ms = now - int(retention.payload_days * DAY_MS)
         while due := await store.read(_ended_before, before_ms, [Erased.NOTHING, Erased.WORKSPACE]):
@@ -104,6 +103,7 @@ def _mark(db: Db, task_ids: Sequence[str], state: Erased) -> None:
 
 def _erase_on_request(db: Db, task_ids: Sequence[str], by: str) -> None:
     _erase_payloads(db, task_ids, by)
+    db.run(f"UPDATE audit SET facts = '{{}}' WHERE task_id <> '' AND task_id IN ({marks(task_ids)})", *task_ids)
     db.run(f"DELETE FROM memories WHERE task_id IN ({marks(task_ids)})", *task_ids)
     audit.record_admin(db, by, "tasks.erase", "tasks", {"tasks": task_ids})
 
@@ -120,25 +120,12 @@ def _erase_payloads(db: Db, task_ids: Sequence[str], by: str) -> None:
     _mark(db, task_ids, Erased.ALL)
 
 
-def _decisions_of(db: Db, task_ids: set[str]) -> list[int]:
-    """One pass over the audit rows, since an index by task would slow every decision for so rare a need."""
-    if len(task_ids) <= AUDIT_AT_ONCE:
-        sql = f"SELECT seq FROM audit WHERE task_id IN ({marks(list(task_ids))})"
-        return [row["seq"] for row in db.all(sql, *task_ids)]
-    pages = db.scan("SELECT seq, task_id FROM audit", AUDIT_AT_ONCE)
-    return [row["seq"] for page in pages for row in page if row["task_id"] in task_ids]
-
-
-def _blank_decisions(db: Db, numbers: Sequence[int]) -> None:
-    db.run(f"UPDATE audit SET facts = '{{}}' WHERE seq IN ({marks(numbers)})", *numbers)
-
-
 def _blank_old_decisions(db: Db, before_ms: int) -> bool:
     """Goes by the row's own age, which also covers calls and refusals that have no task. Says if it did any."""
     sql = f"SELECT seq, at_ms FROM audit WHERE seq > (SELECT seq FROM audit_blanked) ORDER BY seq LIMIT {AUDIT_AT_ONCE}"
     old = [row["seq"] for row in takewhile(lambda row: row["at_ms"] < before_ms, db.all(sql))]
     if old:
-        _blank_decisions(db, old)
+        db.run("UPDATE audit SET facts = '{}' WHERE seq BETWEEN ? AND ?", old[0], old[-1])
         db.run("UPDATE audit_blanked SET seq = ?", old[-1])
     return bool(old)
 

@@ -22,6 +22,8 @@ from broker.store import Db, StoreUnavailable
 T = TypeVar("T")
 
 COPY_LIFETIME_S = 600
+PATIENCE_S = 60
+RETRY_S = 0.5
 
 
 class WorkspaceLost(BrokerError):
@@ -55,10 +57,10 @@ class Storage:
             # Until then, the request is the durable copy.
             if task.progress.touched_workspace or workspace.baseline.exists():
                 async with saving:
-                    task.progress.snapshot = await _on_thread(snapshots.save)
+                    task.progress.snapshot = await _patiently(snapshots.save)
 
         try:
-            await _on_thread(lambda: _fetch(workspace, snapshots, task.progress.snapshot))
+            await _patiently(lambda: _fetch(workspace, snapshots, task.progress.snapshot))
             self._held[task.id] = workspace
             workspace.keep = keep
             yield
@@ -104,19 +106,31 @@ class Storage:
                 remove_tree(folder)
         for folder in self.data_dir.glob("copies/*"):
             for path in (*folder.iterdir(), folder):
-                if path.stat().st_mtime < time.time() - COPY_LIFETIME_S and not (
-                    path is folder and any(path.iterdir())
-                ):
+                is_in_use = path is folder and any(folder.iterdir())
+                if not is_in_use and path.stat().st_mtime < time.time() - COPY_LIFETIME_S:
                     remove_tree(path)
 
 
 def _fetch(workspace: Workspace, snapshots: Snapshots, name: str) -> None:
+    remove_tree(workspace.data_dir)
     workspace.data_dir.mkdir(parents=True)
     try:
         if name:
             snapshots.restore(name)
     except FileNotFoundError:
         raise WorkspaceLost from None
+
+
+async def _patiently(work: Callable[[], T]) -> T:
+    """Giving up stops the agent and loses its last step, which a short outage is not worth."""
+    deadline = time.monotonic() + PATIENCE_S
+    while True:
+        try:
+            return await _on_thread(work)
+        except StoreUnavailable:
+            if time.monotonic() >= deadline:
+                raise
+        await asyncio.sleep(RETRY_S)
 
 
 async def _on_thread(work: Callable[[], T]) -> T:

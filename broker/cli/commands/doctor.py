@@ -1,16 +1,22 @@
 """`broker doctor`."""
 
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, TypeVar
 from urllib.parse import urlsplit
 
 import typer
 
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
 from broker.cli.output import print_table
-from broker.errors import BrokerError, SetupError, suggest
+from broker.errors import BrokerError, SetupError, needs_extra, suggest
+
+if TYPE_CHECKING:
+    from broker.config.oidc import OidcConfig
+    from broker.config.operations import ClusterConfig, StorageConfig
+
+T = TypeVar("T")
 
 app = typer.Typer()
 
@@ -24,7 +30,7 @@ def doctor(
     executor: Annotated[str | None, typer.Option(help=EXECUTOR_HELP)] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Check the config, the policy, the store, the sandbox, and each provider and executor. It spends nothing."""
+    """Check the config, the policy, the stores, the sandbox, and each provider and executor. It spends nothing."""
     findings = _conformance(config, executor) if executor else _findings(config)
     rows = [dict(zip(("check", "status", "detail"), finding, strict=True)) for finding in findings]
     print_table(rows, ("check", "status", "detail"), as_json=as_json)
@@ -36,6 +42,7 @@ def _findings(path: Path) -> Iterator[tuple[str, str, str]]:
     from broker.identity import keys
     from broker.sandbox import bubblewrap
     from broker.store import write_once
+    from broker.tasks import policy_check
 
     try:
         setup = Setup.load(path)
@@ -44,14 +51,21 @@ def _findings(path: Path) -> Iterator[tuple[str, str, str]]:
         return
     yield "config", "ok", str(path)
     yield "policy", "ok", f"{len(setup.policy.rules)} rules, version {setup.policy.version}"
+    yield from (("policy", "warning", warning) for warning in policy_check.warnings(setup.policy, setup.config))
     try:
-        usable = [key for key in write_once(setup.config, keys.listing) if not key["revoked_at"]]
-        yield "store", "ok", str(setup.config.data_dir)
+        usable = [key for key in write_once(setup.config, keys.listing) if key["status"] == "active"]
+        yield "store", "ok", "PostgreSQL" if setup.config.database else str(setup.config.data_dir)
         yield (
             ("keys", "ok", f"{len(usable)} in use") if usable else ("keys", "warning", "Run `broker keys create app`.")
         )
     except (BrokerError, SetupError, OSError) as error:
         yield "store", "failed", str(error)
+    if cluster := setup.config.cluster:
+        yield "temporal", *_attempt(_use_temporal, cluster)
+        if cluster.storage:
+            yield "bucket", *_attempt(_use_bucket, cluster.storage)
+    if setup.config.oidc:
+        yield "oidc", *_attempt(_use_oidc, setup.config.oidc)
     problem = bubblewrap.problem()
     yield "sandbox", "warning" if problem else "ok", problem or "bubblewrap works"
     for name, provider in setup.config.providers.items():
@@ -86,8 +100,43 @@ def _conformance(path: Path, name: str) -> Iterator[tuple[str, str, str]]:
         yield finding.claim, "failed" if finding.fault else "ok", finding.fault or ""
 
 
+def _attempt(use: Callable[[T], str], settings: T) -> tuple[str, str]:
+    from broker.redaction import redact
+
+    try:
+        return "ok", use(settings)
+    except (BrokerError, SetupError) as error:
+        return "failed", redact(str(error))
+
+
+def _use_temporal(cluster: "ClusterConfig") -> str:
+    import asyncio
+
+    with needs_extra("cluster", "`cluster`"):
+        from broker.tasks.temporal import connect
+    asyncio.run(connect(cluster))
+    return f"{cluster.temporal} serves the namespace {cluster.namespace}"
+
+
+def _use_bucket(storage: "StorageConfig") -> str:
+    with needs_extra("cluster", "`cluster.storage`"):
+        from broker.store.bucket import S3Bucket
+    S3Bucket(storage).check()
+    return f"{storage.url} can be written, read, listed and cleared"
+
+
+def _use_oidc(config: "OidcConfig") -> str:
+    import asyncio
+
+    from broker.identity.oidc import OidcProvider
+
+    return f"{config.issuer} lists {asyncio.run(OidcProvider(config).count_keys())} signing keys"
+
+
 def _reach(base_url: str) -> tuple[str, str]:
-    url = urlsplit(base_url)
+    from broker.config.proxies import proxy_for
+
+    url = urlsplit(proxy_for(base_url) or base_url)
     try:
         port = url.port or (443 if url.scheme == "https" else 80)
         socket.create_connection((url.hostname, port), CONNECT_TIMEOUT_S).close()

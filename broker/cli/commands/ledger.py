@@ -1,11 +1,10 @@
 """`broker ledger`."""
 
-import asyncio
 import os
 import re
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
 import typer
@@ -40,9 +39,10 @@ def rows(
 @group.command()
 def head(config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
     """Print the head of the hash chain. Keep it where the broker's operators cannot change it."""
+    from broker.cli import local
     from broker.ledger import verify
 
-    found = connect().get("/v1/ledger/head") if is_remote(config) else {"head": _read(config, verify.head)}
+    found = connect().get("/v1/ledger/head") if is_remote(config) else {"head": local.report(config, verify.head)}
     if as_json:
         print_json(found)
     else:
@@ -56,13 +56,14 @@ def verify(
     as_json: AsJson = False,
 ) -> None:
     """Check the hash chain and the roll-ups. It reads the store, or asks the server if there is no config here."""
+    from broker.cli import local
     from broker.ledger.verify import verify
 
     kept = None if earlier is None else _head_in(earlier)
     if is_remote(config):
         result = connect().get("/v1/ledger/verify", head=kept)
     else:
-        result = _read(config, verify, kept).model_dump()
+        result = local.report(config, verify, kept).model_dump()
     if as_json:
         print_json(result)
     elif result["ok"]:
@@ -111,17 +112,3 @@ def _head_in(given: str) -> str:
     if found := _HEAD.search(text.lower()):
         return found[0]
     raise SetupError("--head: give what `broker ledger head` printed, or a file that holds it.")
-
-
-def _read(path: Path, unit: Any, *args: Any) -> Any:
-    from broker.config.load import load_config
-    from broker.store import open_store
-
-    async def read() -> Any:
-        store = await open_store(load_config(path))
-        try:
-            return await store.report(unit, *args)
-        finally:
-            await store.close()
-
-    return asyncio.run(read())

@@ -38,7 +38,7 @@ def backup(folder: Folder, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson 
     from broker.config.load import load_config
     from broker.tasks import backups
 
-    made = asyncio.run(backups.back_up(load_config(config), folder))
+    made = asyncio.run(backups.back_up(load_config(config, needs_secrets=False), folder))
     _tell(made, as_json, f"Backed up {made['tasks']} tasks and {made['ledger_rows']} ledger rows to {folder}.")
 
 

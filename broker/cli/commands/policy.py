@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from broker.cli import inputs
 from broker.cli.connection import connect, is_remote
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
 from broker.cli.output import print_json, print_table, print_text, say
@@ -169,31 +168,21 @@ def diff(
 
 
 def _diff_on_server(draft: Path, period: Period) -> "PolicyDiff":
+    from broker.policy.load import read_files
     from broker.shapes.policy import PolicyDiff
 
-    paths = sorted(draft.glob("*.[cC][sS][vV]")) if draft.is_dir() else [draft]
     start, end = (moment and moment.isoformat() for moment in period)
-    body = {"files": {path.name: inputs.read_text(path) for path in paths}, "from": start, "to": end}
+    body = {"files": read_files(draft), "from": start, "to": end}
     return PolicyDiff.model_validate(connect().post("/v1/policy/diff", body))
 
 
 def _diff_on_store(config: Path, draft: Path | None, period: Period) -> "PolicyDiff":
-    import asyncio
-
+    from broker.cli import local
     from broker.policy.diff import compare
-    from broker.store import open_store
     from broker.tasks.policy_check import warnings
 
     settings, policy = _load(config, draft)
-
-    async def judge() -> "PolicyDiff":
-        store = await open_store(settings)
-        try:
-            return await store.report(compare, policy, *period)
-        finally:
-            await store.close()
-
-    found = asyncio.run(judge())
+    found = local.report(config, compare, policy, *period)
     found.warnings = warnings(policy, settings)
     return found
 

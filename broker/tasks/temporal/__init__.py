@@ -190,9 +190,9 @@ async def connect(cluster: ClusterConfig) -> Client:
         if cluster.tls:
             paths = (cluster.tls.ca, cluster.tls.certificate, cluster.tls.key)
             ca, certificate, key = (path.read_bytes() if path else None for path in paths)
-            tls = TLSConfig(server_root_ca_cert=ca, client_cert=certificate, client_private_key=key)
+            tls = TLSConfig(ca, cluster.tls.server_name, client_cert=certificate, client_private_key=key)
         client = await Client.connect(cluster.temporal, namespace=cluster.namespace, api_key=api_key, tls=tls)
         await client.count_workflows("WorkflowId = ''", rpc_timeout=RPC_TIMEOUT)
-    except (RuntimeError, RPCError, OSError) as error:
+    except (RuntimeError, ValueError, RPCError, OSError) as error:
         raise SetupError(f"Temporal at {cluster.temporal} cannot be used ({error}). Check `cluster`.") from None
     return client
