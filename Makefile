@@ -1,15 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SERVERS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/harness-broker/servers
+FOCUS := $(dir $(SERVERS))focus-validator
 ON_BOTH_DATABASES := $(patsubst %,tests/test_%.py,store books meter rest admission approvals rate_limits)
 
-.PHONY: demo test lint bench agents lock servers
+.PHONY: demo test lint bench agents lock servers focus-validator
 
 demo: .venv/runtime
 	@$(BIN)/broker install claude-code >/dev/null || true
 	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
 
-test: lint agents servers tests/doors/node/node_modules tests/axe/node_modules tests/oidc/node_modules tests/node/node_modules
+test: lint agents servers focus-validator tests/doors/node/node_modules tests/axe/node_modules tests/oidc/node_modules tests/node/node_modules
 	$(BIN)/pytest -n 2 $(ARGS)
 	BROKER_TEST_BACKEND=postgresql $(BIN)/pytest -n 2 $(ON_BOTH_DATABASES)
 
@@ -30,6 +31,13 @@ servers: $(SERVERS)/bin/weed
 
 $(SERVERS)/bin/weed:
 	micromamba create -q -y -p $(SERVERS) -c conda-forge temporalio-cli seaweedfs || true
+
+focus-validator: $(FOCUS)/bin/focus-validator
+
+# It needs a newer Python than the broker does, and an older pyarrow than it asks for.
+$(FOCUS)/bin/focus-validator: | .venv/development
+	micromamba create -q -y -p $(FOCUS) -c conda-forge python=3.12 \
+	  && $(BIN)/uv pip install -q --python $(FOCUS)/bin/python focus-validator==2.2.1 'pyarrow<22' || true
 
 %/node_modules: %/package-lock.json
 	cd $* && npm ci --silent --ignore-scripts || true
