@@ -7,14 +7,12 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from email.utils import parsedate_to_datetime
-from functools import lru_cache
-from urllib.parse import urlsplit
-from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import orjson
 
 from broker import clock
+from broker.config.proxies import proxy_for
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.jsontext import encode
@@ -106,7 +104,7 @@ class Upstream:
                 call.url,
                 data=data,
                 headers=headers,
-                proxy=_proxy_for(call.url),
+                proxy=proxy_for(call.url),
                 timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=CONNECT_TIMEOUT_S),
                 allow_redirects=False,
             ) as response:
@@ -128,14 +126,6 @@ class Upstream:
             cause = f"no answer in {timeout_s:g} s" if isinstance(error, TimeoutError) else str(error)
             detail = f"The reply of provider {provider!r} was lost or unreadable ({cause})."
             raise BrokerError(502, "reply_lost", redact(detail)) from error
-
-
-@lru_cache(256)
-def _proxy_for(url: str) -> str | None:
-    """aiohttp's own look at the environment would cost a thread for every call."""
-    parts = urlsplit(url)
-    is_direct = parts.hostname in ("localhost", "127.0.0.1", "::1") or proxy_bypass(parts.netloc)
-    return None if is_direct else getproxies().get(parts.scheme)
 
 
 async def _whole(response: aiohttp.ClientResponse) -> bytes:
