@@ -44,7 +44,7 @@ from broker.services.replays import Replays
 from broker.services.sessions import Sessions
 from broker.services.tasks import Tasks
 from broker.shapes.playbooks import PlaybookView
-from broker.store import Store, open_store
+from broker.store import open_store
 from broker.tasks.admission import Admission
 from broker.tasks.dispatch import Dispatcher, EmbeddedDispatcher
 from broker.tasks.erasure import keep_pruning
@@ -122,7 +122,7 @@ async def running(setup: Setup, executors: Collection[str] | None = None) -> Asy
         )
         authority = Authority(store, live)
         tasks = Tasks(store, live, authority, storage)
-        dispatcher = _dispatcher(store, live, router, Runner(plant, live, router, queue), executors)
+        dispatcher = _dispatcher(plant, live, router, Runner(plant, live, router, queue), executors)
         services: Services = Services(
             store=store,
             live=live,
@@ -160,12 +160,14 @@ async def running(setup: Setup, executors: Collection[str] | None = None) -> Asy
         yield services
 
 
-def _dispatcher(store: Store, live: Live, router: Router, runner: Runner, only: Collection[str] | None) -> Dispatcher:
+def _dispatcher(plant: Plant, live: Live, router: Router, runner: Runner, only: Collection[str] | None) -> Dispatcher:
     if live.config.cluster is None:
-        return EmbeddedDispatcher(store, live, runner.work)
+        embedded = EmbeddedDispatcher(plant.store, live, runner.work)
+        plant.admission.head_start = embedded.start_at_once
+        return embedded
     with needs_extra("cluster", "`cluster`"):
         from broker.tasks.temporal import TemporalDispatcher
-    return TemporalDispatcher(store, live, router, runner.work, live.config.cluster, only)
+    return TemporalDispatcher(plant.store, live, router, runner.work, live.config.cluster, only)
 
 
 def _prepare_reload(first: Setup, services: Services) -> Callable[[], None]:

@@ -3,6 +3,7 @@
 Whoever claims a task raises its epoch. Every write by an owner names that epoch, so a deposed owner can do nothing.
 """
 
+import asyncio
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -21,7 +22,7 @@ from broker.jsontext import dumps
 from broker.redaction import redact
 from broker.shapes.checks import Mode
 from broker.shapes.tasks import Outcome
-from broker.store import Db, Row
+from broker.store import Db, Row, StoreUnavailable
 
 # Topics of notices, each about one task.
 QUEUED = "queued"
@@ -124,6 +125,9 @@ class Task:
     terms: Terms
     progress: Progress
     epoch: int = 0
+    behind: asyncio.Future[Any] | None = None
+    """The latest write that the owner went on without waiting for."""
+    lost: StoreUnavailable | None = None
     _counted_to: float = field(default_factory=time.monotonic)
 
     @classmethod
@@ -132,6 +136,15 @@ class Task:
         return cls(
             row["id"], row["principal"], row["team"], row["kind"], row["executor"], terms, progress, row["epoch"]
         )
+
+    def rest_on(self, write: asyncio.Future[Any]) -> None:
+        """If the store loses this write, the owner's later ones fail too, so that the journal has no gap."""
+        self.behind = write
+        write.add_done_callback(self._note_loss)
+
+    def _note_loss(self, write: asyncio.Future[Any]) -> None:
+        if isinstance(error := write.exception(), StoreUnavailable):
+            self.lost = error
 
     def count_time(self) -> int:
         """Adds the time since the last count to the working time, and returns that."""
@@ -158,7 +171,6 @@ def create(db: Db, task: Task, request: Json, idempotency_key: str | None, reque
     )
     events.insert(db, task.id, 1, [events.new(EventType.TASK_SUBMITTED, request)])
     teams.note(db, task.team)
-    db.announce(QUEUED, task.id)
 
 
 def find(db: Db, task_id: str) -> Row | None:
@@ -192,6 +204,8 @@ def claim(db: Db, row: Row) -> Task:
 
 def record(db: Db, task: Task, *batch: NewEvent, is_intent: bool = False) -> int:
     """Appends events as the owner, and returns the last number. An intent is also refused once a cancel is in."""
+    if task.lost:
+        raise task.lost
     task.count_time()
     row = db.one(
         "UPDATE tasks SET last_seq = last_seq + ?, progress = ? WHERE id = ? AND epoch = ? AND cancelling <= ? "

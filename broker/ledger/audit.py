@@ -25,7 +25,7 @@ def record_decisions(db: Db, task_id: str, *decisions: Decision) -> None:
         judged = (decision.action, decision.object, decision.effect, rule, decision.policy)
         values = (now, "decision", actor.principal, actor.team, task_id, *judged, dumps(actor))
         chain.append(db, AUDIT, values, (redact(dumps(decision.facts)),))
-        metrics.decisions.labels(decision.action, decision.effect).inc()
+        metrics.decisions(decision.action, decision.effect).inc()
 
 
 def record_admin(db: Db, principal: str, action: str, object: str, detail: dict[str, Any]) -> None:

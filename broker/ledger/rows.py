@@ -56,4 +56,4 @@ def append(db: Db, row: LedgerRow) -> None:
     if row.type != "outcome":
         db.at_commit(rollups.write, row)
     if row.cost > 0:
-        metrics.spend.labels(row.team, row.basis).inc(row.cost / NANO)
+        metrics.spend(row.team, row.basis).inc(row.cost / NANO)

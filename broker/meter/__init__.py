@@ -3,6 +3,7 @@
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from opentelemetry.trace import Span
 
@@ -67,14 +68,17 @@ class Meter:
         headers: Mapping[str, str] | None = None,
         sink: Sink | None = None,
         on_text: OnText | None = None,
+        settles_behind: bool = False,
     ) -> Answer:
         """Raises `BrokerError`. However it ends, cancelling included, the hold is settled or released.
 
         A streamed call gives `sink` the provider's events, and `on_text` each piece of the assistant's text.
+        `settles_behind` is for a task that can act on the reply only after a later write, which shares its commit.
         """
         wire = _wire(model, api)
+        ask = partial(self._call, scope, wire, request, purpose, headers or {}, sink, on_text, settles_behind)
         try:
-            return await self._call(scope, model, wire, request, purpose, headers or {}, sink, on_text)
+            return await ask(model)
         except BrokerError as first:
             if not retries.may_pass(first):
                 raise
@@ -86,7 +90,7 @@ class Meter:
                     # The call that it stands in for has used the step.
                     scope.task.progress.steps -= 1
                 try:
-                    return await self._call(scope, fallback, wire, request, purpose, headers or {}, sink, on_text)
+                    return await ask(fallback)
                 except BrokerError as error:
                     if not retries.may_pass(error) and error.status not in (402, 403):
                         raise
@@ -112,13 +116,14 @@ class Meter:
     async def _call(
         self,
         scope: Scope,
-        model: Model,
         wire: Wire,
         request: Json,
         purpose: str,
         headers: Mapping[str, str],
         sink: Sink | None,
         on_text: OnText | None,
+        settles_behind: bool,
+        model: Model,
     ) -> Answer:
         with traces.model_span(model.info.provider_name, wire.vendor, scope.trace) as span:
             demand = wire.demand(request)
@@ -135,7 +140,10 @@ class Meter:
                 raise
             finally:
                 settlement = call.price(exchange, cap) if exchange.may_be_billed else None
-                await self._store.write(call.settle, settlement, failure)
+                if settles_behind and scope.task and not failure:
+                    scope.task.rest_on(self._store.write_behind(call.settle, settlement, None))
+                else:
+                    await self._store.write(call.settle, settlement, failure)
                 _observe(span, model, settlement, time.monotonic() - started)
             assert settlement
             traces.capture(span, "gen_ai.input.messages", request.get(wire.turns_key))
@@ -169,13 +177,13 @@ def _wire(model: Model, api: Api) -> Wire:
 
 def _observe(span: Span, model: Model, settlement: Settlement | None, seconds: float) -> None:
     name = model.info.name
-    metrics.model_calls.labels(name, settlement.row.basis if settlement else "released").inc()
-    metrics.model_seconds.labels(name).observe(seconds)
+    metrics.model_calls(name, settlement.row.basis if settlement else "released").inc()
+    metrics.model_seconds(name).observe(seconds)
     if settlement is None:
         return
     row = settlement.row
-    metrics.tokens.labels(name, "input").inc(row.input_tokens)
-    metrics.tokens.labels(name, "output").inc(row.output_tokens)
+    metrics.tokens(name, "input").inc(row.input_tokens)
+    metrics.tokens(name, "output").inc(row.output_tokens)
     if span.is_recording():
         span.set_attributes(
             {

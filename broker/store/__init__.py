@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 
 # Bounds how long one batch keeps the event loop.
 MAX_BATCH = 256
+LINGER_S = 0.005
 IN_DOUBT = "in_doubt"
 """The topic for a batch that failed. If only its answer was lost, so were its notices."""
 
@@ -39,6 +40,7 @@ class Store:
         self._driver = driver
         self._queue: list[tuple[Unit, asyncio.Future[Any]]] = []
         self._committer: asyncio.Task[None] | None = None
+        self._lingering: asyncio.TimerHandle | None = None
         self._signals: dict[Notice, set[Signal]] = {}
         self._subscribers: dict[str, list[Callable[[str], None]]] = {}
         self._subscribers_to_others: dict[str, list[Callable[[str], None]]] = {}
@@ -46,15 +48,19 @@ class Store:
 
     def write(self, unit: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
         """Queues a unit. Units run in the order queued, even if nobody waits or the waiter is cancelled."""
-        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
-        self._queue.append((lambda db: unit(db, *args, **kwargs), future))
-        if self._committer is None:
-            self._committer = asyncio.create_task(self._commit_queue())
+        future = self._enqueue(lambda db: unit(db, *args, **kwargs))
+        self._start_committing()
         return future
 
-    def write_behind(self, unit: Callable[Concatenate[Db, P], Any], *args: P.args, **kwargs: P.kwargs) -> None:
-        """Queues a unit that nothing waits for."""
-        self.write(unit, *args, **kwargs).add_done_callback(_log_failure)
+    def write_behind(
+        self, unit: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> asyncio.Future[T]:
+        """Queues a unit that nothing waits for. It lingers a moment, to share the commit of the next write."""
+        future = self._enqueue(lambda db: unit(db, *args, **kwargs))
+        future.add_done_callback(_log_failure)
+        if not (self._committer or self._lingering):
+            self._lingering = future.get_loop().call_later(LINGER_S, self._start_committing)
+        return future
 
     async def read(self, unit: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """For short, indexed reads."""
@@ -109,15 +115,30 @@ class Store:
             listener(notice[1])
 
     async def close(self) -> None:
+        self._start_committing()
         if self._committer:
             await self._committer
         await self._driver.close()
+
+    def _enqueue(self, unit: Callable[[Db], T]) -> asyncio.Future[T]:
+        future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        self._queue.append((unit, future))
+        return future
+
+    def _start_committing(self) -> None:
+        if self._lingering:
+            self._lingering.cancel()
+            self._lingering = None
+        self._committer = self._committer or asyncio.create_task(self._commit_queue())
 
     async def _commit_queue(self) -> None:
         try:
             while self._queue:
                 group, self._queue = self._queue[:MAX_BATCH], self._queue[MAX_BATCH:]
                 await self._commit(group)
+                if self._write_failed:
+                    # The futures' callbacks run first, and may stop the units that rest on a lost one.
+                    await asyncio.sleep(0)
         finally:
             self._committer = None
 

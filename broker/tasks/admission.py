@@ -1,7 +1,7 @@
 """The one way in for every door: policy, route and budget, then a durable task."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 import orjson
@@ -51,6 +51,8 @@ class Admission:
     def __init__(self, store: Store, live: Live, router: Router) -> None:
         self.playbooks: Mapping[str, PlaybookView] = {}
         self.intake = Intake(live)
+        self.head_start: Callable[[str], bool] = lambda task_id: False
+        """Has a task's claim queued right behind the next write, to share its commit. Says whether it will be."""
         self._store = store
         self._live = live
         self._router = router
@@ -75,7 +77,7 @@ class Admission:
             terms = plan.task.terms
             terms.trace, terms.trace_id = traces.to_headers(traces.inside(span)), traces.trace_id(span)
             span.set_attribute("gen_ai.conversation.id", plan.task.id)
-            result = await self._store.write(self._accept, plan, key, parent)
+            result = await self._store.write(self._accept, plan, key, parent, self.head_start(plan.task.id))
             if isinstance(result, BrokerError):
                 raise result
             if result == plan.task.id:
@@ -108,7 +110,9 @@ class Admission:
         candidates = await self._router.candidates(scope, task, request.executor, needs_workspace)
         return Plan(scope, task, payload, submitting, candidates)
 
-    def _accept(self, db: Db, plan: Plan, key: "_Idempotency", parent: Task | None) -> str | BrokerError:
+    def _accept(
+        self, db: Db, plan: Plan, key: "_Idempotency", parent: Task | None, has_head_start: bool
+    ) -> str | BrokerError:
         """Returns a refusal instead of raising it, so that its decisions stay on record."""
         if earlier := key.earlier_task(db):
             return earlier
@@ -131,6 +135,8 @@ class Admission:
             tasks.annotate(db, earlier, events.new(EventType.TASK_FOLLOWED, {"task_id": task.id}))
         task.executor = task.terms.executors[0]
         tasks.create(db, task, plan.payload, key.key, key.request_hash)
+        if not has_head_start:
+            db.announce(tasks.QUEUED, task.id)
         return task.id
 
 

@@ -117,8 +117,8 @@ def _write_outcome(db: Db, scope: Scope, task: Task, ending: Ending) -> int:
     if task.terms.teaches_routing and stop_reason in TEACHES and (outcome or (cost and not ending.is_final)):
         ranking.learn(db, task.kind, task.executor, cost, outcome == "verified")
 
-    metrics.attempts.labels(task.executor, stop_reason, outcome).inc()
-    metrics.attempt_seconds.labels(task.executor).observe(duration_ms / 1000)
+    metrics.attempts(task.executor, stop_reason, outcome).inc()
+    metrics.attempt_seconds(task.executor).observe(duration_ms / 1000)
     ids = {"task_id": task.id, "trace_id": task.terms.trace_id}
     log.info("attempt ended", extra=ids | {"executor": task.executor, "stop_reason": stop_reason})
     return spent

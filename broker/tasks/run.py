@@ -118,8 +118,9 @@ class TaskRun:
             with self.guard.stopping():
                 model = self._plant.meter.find(request.get("model") or self._record.progress.model)
                 api = api or model.info.apis[0]
+                is_gated = self.executor.guarantees.gated
                 answer = await self._plant.meter.call(
-                    self.scope, model, api, request, purpose=purpose, on_text=text.add
+                    self.scope, model, api, request, purpose=purpose, on_text=text.add, settles_behind=is_gated
                 )
         except BrokerError as error:
             raise ModelError(error.status, error.code, error.detail) from error
@@ -128,8 +129,10 @@ class TaskRun:
         return Reply(answer.call_id, answer.body)
 
     async def last_call(self, purpose: str = "main") -> tuple[Json, Reply | None] | None:
-        after = self._record.progress.attempt_seq
-        last = await self._store.report(lineage.last_call, self.task.id, after, purpose) if self.task.resumed else None
+        if not self.task.resumed:
+            return None
+        await self._catch_up()
+        last = await self._store.report(lineage.last_call, self.task.id, self._record.progress.attempt_seq, purpose)
         return last[1:] if last else None
 
     async def earlier(self) -> Earlier | None:
@@ -143,6 +146,7 @@ class TaskRun:
             child = TaskRequest.model_validate(request | inherited)
         except ValidationError as error:
             raise BrokerError(422, "invalid_request", describe(error)) from None
+        await self._catch_up()
         caller = Caller(parent.principal, tuple(parent.terms.groups))
         return await self._plant.admission.submit(
             caller, child, idempotency_key=f"{parent.id}/{key}", trace_headers=self.trace_headers, parent=parent
@@ -178,6 +182,7 @@ class TaskRun:
         await self._append(type, data)
 
     async def events(self, *types: str) -> Sequence[Event]:
+        await self._catch_up()
         return await self._store.report(events.of_types, self.task.id, self._record.progress.attempt_seq, types)
 
     async def checkpoint(self, state: Json) -> None:
@@ -186,6 +191,7 @@ class TaskRun:
         await self._append(EventType.ATTEMPT_CHECKPOINT, state)
 
     async def last_event(self, type: str) -> Event | None:
+        await self._catch_up()
         return await self._store.read(events.latest, self.task.id, self._record.progress.attempt_seq, type)
 
     async def last_checkpoint(self) -> Json | None:
@@ -199,6 +205,8 @@ class TaskRun:
         progress = self._record.progress
         messages = await self._store.read(events.of_types, self.task.id, progress.inbox_seq, [EventType.TASK_MESSAGE])
         if messages:
+            # An earlier write must not save the new mark before the adapter has saved the messages.
+            await self._catch_up()
             progress.inbox_seq = messages[-1].seq
         return [message.data["text"] for message in messages if message.data.get("attempt") in (None, progress.attempt)]
 
@@ -249,6 +257,12 @@ class TaskRun:
     async def _append(self, type: str, data: Json) -> None:
         with self.guard.stopping():
             await self._store.write(tasks.record, self._record, events.new(type, data))
+
+    async def _catch_up(self) -> None:
+        """Waits until all that the task has done so far is in its journal."""
+        if (behind := self._record.behind) and (self._record.lost or not behind.done()):
+            with self.guard.stopping():
+                await self._store.write(tasks.record, self._record)
 
     async def _recorded_results(self) -> dict[str, ToolResult | None]:
         """None stands for a call that has an intent and no result."""

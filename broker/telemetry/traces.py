@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from opentelemetry import trace
@@ -20,8 +20,8 @@ from broker.redaction import redact
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 
-# Until there is an exporter, spans only make ids, which tasks and ledger rows carry all the same.
-_tracer = TracerProvider(sampler=ALWAYS_OFF, shutdown_on_exit=False).get_tracer("broker")
+# Until there is an exporter, a span only makes a trace's id, which tasks and ledger rows carry all the same.
+_tracer = _ID_MAKER = TracerProvider(sampler=ALWAYS_OFF, shutdown_on_exit=False).get_tracer("broker")
 
 
 @contextmanager
@@ -81,10 +81,15 @@ def trace_id(span: Span) -> str:
     return f"{span.get_span_context().trace_id:032x}"
 
 
+def span(name: str, parent: Context, kind: SpanKind, attributes: Mapping[str, Any]) -> AbstractContextManager[Span]:
+    if _tracer is _ID_MAKER and parent:
+        return nullcontext(trace.get_current_span(parent))
+    return _ending(_tracer.start_span(name, parent, kind, attributes))
+
+
 @contextmanager
-def span(name: str, parent: Context, kind: SpanKind, attributes: Mapping[str, Any]) -> Iterator[Span]:
+def _ending(started: Span) -> Iterator[Span]:
     """Records the type of an error but not its text, which may quote a prompt."""
-    started = _tracer.start_span(name, parent, kind, attributes)
     try:
         yield started
     except BaseException as error:

@@ -79,7 +79,9 @@ class Gate:
             elif tool and passage.only_reads and passage.is_free_to_run:
                 # Nothing rests on the record of a read: after a crash it is simply made again.
                 result = await execution.run(tool, bench, passage.args, self.catalogue.hooks)
-                self._store.write_behind(_record, passage, _finished(bench, call_id, result))
+                recording = self._store.write_behind(_record, passage, _finished(bench, call_id, result))
+                if bench.scope.task:
+                    bench.scope.task.rest_on(recording)
             elif refusal := await self._admit(passage):
                 result = ToolResult(refusal, is_error=True)
             else:
