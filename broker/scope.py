@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import starmap
 from typing import Any
 
 from opentelemetry.context import Context
@@ -69,28 +70,27 @@ class Scope:
         return None if decision.allowed else decision
 
     def _task_facts(self) -> Json:
-        actor = self.actor
-        facts: Json = {"kind": "", "team": actor.team, "principal": actor.principal, "on_behalf_of": actor.on_behalf_of}
-        facts.update(labels=self.labels, data=self.live.policy.data_classes(actor))
-        if task := self.task:
+        actor, task = self.actor, self.task
+        data = self.live.policy.data_classes(actor)
+        facts: Json = {
+            "kind": task.kind if task else "",
+            "team": actor.team,
+            "principal": actor.principal,
+            "on_behalf_of": actor.on_behalf_of,
+            "labels": self.labels,
+            "data": sorted({*task.progress.data, *data}) if task and task.progress.data else list(data),
+        }
+        if task:
             terms = task.terms
-            facts.update(kind=task.kind, data=sorted({*task.progress.data, *facts["data"]}))
             facts.update(max_cost_usd=terms.max_cost / NANO, max_steps=terms.max_steps, timeout_s=terms.timeout_s)
         return facts
 
-    def payers(self) -> dict[str, list[str]]:
-        """Each principal that the work counts against, with the subjects whose budgets it counts against."""
-        policy = self.live.policy
-        return {party.principal: sorted(policy.standing(party).grants) for party in policy.parties(self.actor)}
+    def budgets(self, at_ms: int) -> tuple[Account, ...]:
+        return self.live.budgets.paid_by(self.live.policy.payers(self.actor), self._labels, at_ms)
 
-    def budgets(self, at_ms: int) -> list[Account]:
-        policy, covering = self.live.policy, self.live.budgets.covering
-        found = {
-            account.key: account
-            for party in policy.parties(self.actor)
-            for account in covering(party.principal, policy.standing(party).grants, self.labels, at_ms)
-        }
-        return list(found.values())
+    @property
+    def _labels(self) -> str:
+        return dumps(dict(sorted(self.labels.items()))) if self.labels else "{}"
 
     def allowances(self, setting: str) -> set[rates.Allowance]:
         """The rate limits with this setting that cover the work."""
@@ -105,16 +105,16 @@ class Scope:
     def accounts(self, at_ms: int) -> list[Account]:
         """The task's own limit comes first, since running out of it is final."""
         limits = [(self.task.id, self.task.terms.max_cost), *self.task.terms.ancestors] if self.task else []
-        return [task_account(*limit) for limit in limits] + self.budgets(at_ms)
+        return [*starmap(task_account, limits), *self.budgets(at_ms)]
 
     def row(self, type: RowType, basis: Basis, **columns: Any) -> LedgerRow:
         if task := self.task:
             columns.update(task_id=task.id, attempt=task.progress.attempt, kind=task.kind, executor=task.executor)
             columns.update(trace_id=task.terms.trace_id)
-        centres, team = self.live.config.cost_centres, self.actor.team
-        columns.update(cost_centre=centres.get(team) or centres.get(TEAM + team, ""), payers=dumps(self.payers()))
-        labels = dumps(dict(sorted(self.labels.items())))
-        return LedgerRow(clock.now_ms(), type, basis, self.actor.principal, self.actor.team, labels, **columns)
+        actor, centres = self.actor, self.live.config.cost_centres
+        columns["cost_centre"] = centres.get(actor.team) or centres.get(TEAM + actor.team, "")
+        columns["payers"] = self.live.policy.payers(actor)
+        return LedgerRow(clock.now_ms(), type, basis, actor.principal, actor.team, self._labels, **columns)
 
     def wait_until_ms(self) -> int:
         return clock.now_ms() + int(self.live.config.max_wait_s * 1000)

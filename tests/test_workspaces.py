@@ -276,7 +276,7 @@ def test_an_environment_sets_up_the_workspace_and_reaches_only_allowed_hosts(sta
 def test_reset_copy_and_continue(tmp_path):
     request = {"files": {"a": "1", "gone": "", "dir/x": "", "locked": "kept"}, "workspace": {"read_only": ["locked"]}}
     first = Workspace(tmp_path, "first", request)
-    with baseline.staging(first) as staged:
+    with first.staging(first.baseline) as staged:
         staged.fill(first.given_files)
     baseline.reset(first)
     subprocess.run("echo 2 > a; rm -r gone dir; ln -s a dir; echo x > locked; mkdir .git", shell=True, cwd=first.root)

@@ -1,11 +1,12 @@
 """The record of policy decisions and admin actions."""
 
+from functools import lru_cache
 from typing import Any
 
 from broker import clock
 from broker.jsontext import dumps
 from broker.ledger import chain
-from broker.policy import Decision
+from broker.policy import Actor, Decision
 from broker.redaction import redact
 from broker.store import Db
 from broker.telemetry import metrics
@@ -23,9 +24,14 @@ def record_decisions(db: Db, task_id: str, *decisions: Decision) -> None:
         actor = decision.actor
         rule = str(decision.rule or "")
         judged = (decision.action, decision.object, decision.effect, rule, decision.policy)
-        values = (now, "decision", actor.principal, actor.team, task_id, *judged, dumps(actor))
+        values = (now, "decision", actor.principal, actor.team, task_id, *judged, _as_json(actor))
         chain.append(db, AUDIT, values, (redact(dumps(decision.facts)),))
         metrics.decisions(decision.action, decision.effect).inc()
+
+
+@lru_cache(1024)
+def _as_json(actor: Actor) -> str:
+    return dumps(actor._asdict())
 
 
 def record_admin(db: Db, principal: str, action: str, object: str, detail: dict[str, Any]) -> None:

@@ -58,19 +58,19 @@ def _open(db: Db, budgets: Budgets, name: str) -> None:
     key, _, value = budget.subject.removeprefix(reports.LABEL).partition("=")
     labels = {key: value} if budget.subject.startswith(reports.LABEL) else {}
 
-    def accounts(payers: str, row_labels: dict[str, str]) -> Iterator[Account]:
+    def accounts(payers: str, row_labels: str) -> Iterator[Account]:
         return (account for account in budgets.paid_by(payers, row_labels, now) if account.budget == name)
 
     spent: Counter[Account] = Counter()
     held: Counter[Account] = Counter()
     selection = reports.Selection(labels=labels, start_ms=start_ms, end_ms=end_ms)
     for (payers,), (cost, *_) in reports.spend(db, selection, ["payers"]).items():
-        spent.update(dict.fromkeys(accounts(payers, labels), cost))
+        spent.update(dict.fromkeys(accounts(payers, dumps(labels)), cost))
     for table in "holds", "abandoned_holds":
         for hold in db.all(f"SELECT * FROM {table}"):
             row = orjson.loads(hold["fallback"])
             if start_ms <= row["at_ms"] < end_ms:
-                covering = list(accounts(row["payers"], orjson.loads(row["labels"])))
+                covering = list(accounts(row["payers"], row["labels"]))
                 held.update(dict.fromkeys(covering, hold["amount"] if table == "holds" else 0))
                 kept = [key for key in orjson.loads(hold["accounts"]) if not key.startswith(f"{name}/")]
                 keys = dumps(kept + [account.key for account in covering])

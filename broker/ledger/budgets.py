@@ -38,6 +38,7 @@ class Budgets:
         self.configs = configs
         self.is_open = False
         """Whether the balances in the store are known to match these budgets."""
+        self._in_minute = lru_cache(1024)(self._accounts)
         self._by_subject: dict[str, list[str]] = {}
         for name, budget in configs.items():
             self._by_subject.setdefault(budget.subject, []).append(name)
@@ -47,11 +48,17 @@ class Budgets:
         names = (name for subject in everything for name in self._by_subject.get(subject, ()))
         return [self.account(name, principal, at_ms) for name in names]
 
-    def paid_by(self, payers: str, labels: Mapping[str, str], at_ms: int) -> list[Account]:
-        """The accounts for a ledger row. One that is nobody's counts against no principal's share."""
-        paying = orjson.loads(payers).items()
-        found = {a.key: a for principal, subjects in paying for a in self.covering(principal, subjects, labels, at_ms)}
-        return [a for a in found.values() if a.member or not self.configs[str(a.budget)].each]
+    def paid_by(self, payers: str, labels: str, at_ms: int) -> tuple[Account, ...]:
+        """The accounts for these columns of a ledger row. One that is nobody's counts against no principal's share."""
+        return self._in_minute(payers, labels, at_ms - at_ms % MINUTE_MS)
+
+    def _accounts(self, payers: str, labels: str, at_ms: int) -> tuple[Account, ...]:
+        found = {
+            account.key: account
+            for principal, subjects in orjson.loads(payers).items()
+            for account in self.covering(principal, subjects, orjson.loads(labels), at_ms)
+        }
+        return tuple(a for a in found.values() if a.member or not self.configs[str(a.budget)].each)
 
     def account(self, name: str, principal: str, at_ms: int) -> Account:
         budget = self.configs[name]

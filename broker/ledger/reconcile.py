@@ -79,7 +79,7 @@ def adjust(db: Db, request: ReconcileRequest, models: Mapping[str, str], budgets
             detail=dumps(detail),
             payers=NOBODY,
         )
-        holds.charge(db, budgets.paid_by(NOBODY, {}, row.at_ms), row)
+        holds.charge(db, budgets.paid_by(NOBODY, row.labels, row.at_ms), row)
     audit.record_admin(db, by, "reconcile", f"provider/{request.provider}", {"adjustments": len(differing)})
 
 

@@ -9,6 +9,7 @@ from pathlib import Path
 import casbin
 
 from broker.errors import BrokerError
+from broker.jsontext import dumps
 from broker.policy import hosts
 from broker.policy.conditions import Facts
 from broker.policy.patterns import covers, matches
@@ -72,6 +73,10 @@ class Policy:
         # A version never changes, so its answers can be kept. Conditions are evaluated anew each time.
         self.standing = lru_cache(MEMO_SIZE)(self.roles.standing)
         self.relevant = lru_cache(MEMO_SIZE)(self._narrow)
+        self.data_classes = lru_cache(MEMO_SIZE)(self._data_classes)
+        self.payers = lru_cache(MEMO_SIZE)(self._payers)
+        self.could_allow = lru_cache(MEMO_SIZE)(self._could_allow)
+        self._conditions_read = lru_cache(MEMO_SIZE)(_names_read)
         self._verdict = lru_cache(MEMO_SIZE)(self._enforce)
 
     def parties(self, actor: Actor) -> tuple[Actor, ...]:
@@ -82,8 +87,12 @@ class Policy:
         shared_team = actor.team if actor.team in self.standing(Actor(*person)).teams else ""
         return Actor(actor.principal, actor.groups, actor.team), Actor(*person, shared_team)
 
-    def data_classes(self, actor: Actor) -> list[str]:
-        return sorted({name for party in self.parties(actor) for name in self.standing(party).data})
+    def _data_classes(self, actor: Actor) -> tuple[str, ...]:
+        return tuple(sorted({name for party in self.parties(actor) for name in self.standing(party).data}))
+
+    def _payers(self, actor: Actor) -> str:
+        """JSON: each principal that the work counts against, with the subjects whose budgets it counts against."""
+        return dumps({party.principal: sorted(self.standing(party).grants) for party in self.parties(actor)})
 
     def decide(self, actor: Actor, action: str, object: str, facts: Facts) -> Decision:
         worst = None
@@ -94,7 +103,7 @@ class Policy:
         assert worst
         return worst
 
-    def could_allow(self, actor: Actor, action: str, object: str) -> bool:
+    def _could_allow(self, actor: Actor, action: str, object: str) -> bool:
         """Whether some facts would get this past the policy."""
         for party in self.parties(actor):
             rules = self.relevant(party, action, object)
@@ -113,11 +122,13 @@ class Policy:
 
     def _met(self, party: Actor, action: str, object: str, facts: Facts) -> tuple[Rule, ...]:
         rules = self.relevant(party, action, object)
-        if any(rule.condition and "caller" in rule.condition.names for rule in rules):
-            facts = self.with_caller(party, facts)
         if is_private_host(facts):
             rules = tuple(rule for rule in rules if rule.effect != "allow" or hosts.names(rule.object, object))
-        return tuple(rule for rule in rules if rule.is_met(facts))
+        if (names := self._conditions_read(rules)) is None:
+            return rules
+        if "caller" in names:
+            facts = self.with_caller(party, facts)
+        return tuple([rule for rule in rules if rule.is_met(facts)])
 
     def _narrow(self, actor: Actor, action: str, object: str) -> tuple[Rule, ...]:
         standing = self.standing(actor)
@@ -153,6 +164,12 @@ class Policy:
             if not unheld:
                 return "ask", asking
         return "allow", rule
+
+
+def _names_read(rules: tuple[Rule, ...]) -> frozenset[str] | None:
+    """What their conditions look at, or None if they have none."""
+    each = [rule.condition.names for rule in rules if rule.condition]
+    return frozenset().union(*each) if each else None
 
 
 def is_private_host(facts: Facts) -> bool:

@@ -61,7 +61,7 @@ def _usual_facts(
     family, _, name = object.partition("/")
     task = context.FIELDS["task"] | {setting: float(value) for setting, value in config.limits}
     task |= {"kind": name if family == "kind" else "general", "team": actor.team, "principal": actor.principal}
-    task |= {"on_behalf_of": actor.on_behalf_of, "data": policy.data_classes(actor)}
+    task |= {"on_behalf_of": actor.on_behalf_of, "data": list(policy.data_classes(actor))}
     task["max_steps"] = config.limits.max_steps
     address, model = hosts.as_address(name), config.models.get(name)
     tool = name if family == "tool" else ""

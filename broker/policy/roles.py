@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from broker.policy.patterns import matches
 
@@ -10,8 +11,7 @@ TEAM = "team:"
 DATA = "data:"
 
 
-@dataclass(frozen=True, slots=True)
-class Actor:
+class Actor(NamedTuple):
     principal: str
     groups: tuple[str, ...] = ()
     team: str = ""

@@ -10,8 +10,8 @@ import os
 import shutil
 import stat
 import subprocess
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -38,23 +38,6 @@ class Change(NamedTuple):
         return folders[:1] == [ARTIFACTS] or name.startswith(STAGED) or not CACHES.isdisjoint(folders)
 
 
-@contextmanager
-def staging(workspace: Workspace) -> Iterator[Tree]:
-    """A folder in which to build the baseline. A build that is cut off never passes for one."""
-    staged = Tree(workspace.scratch / new_id("new"))
-    staged.root.mkdir(parents=True)
-    try:
-        yield staged
-        workspace.baseline.parent.mkdir(exist_ok=True)
-        try:
-            staged.root.rename(workspace.baseline)
-        except OSError:
-            if not workspace.baseline.exists():
-                raise
-    finally:
-        remove_tree(staged.root)
-
-
 def strip_hidden(workspace: Workspace, staged: Tree) -> None:
     """Hidden files are never laid out. Git's history would still hold them, so it goes too."""
 
@@ -70,7 +53,7 @@ def original(workspace: Workspace) -> Tree:
     if not workspace.baseline.exists():
         if workspace.source:
             raise PathError("The workspace has not been set up.")
-        with staging(workspace) as staged:
+        with workspace.staging(workspace.baseline) as staged:
             staged.fill(workspace.given_files)
     return Tree(workspace.baseline)
 
@@ -100,7 +83,7 @@ def continue_from(earlier: Workspace, workspace: Workspace, session_paths: Seque
     Of HOME only the session is taken: a plugin left there would run under the new task's stricter rules.
     """
     if not workspace.baseline.exists():
-        with staging(workspace) as staged:
+        with workspace.staging(workspace.baseline) as staged:
             _write_result(earlier, staged)
             staged.fill(workspace.given_files)
             strip_hidden(workspace, staged)

@@ -1,6 +1,7 @@
 """A task's files. Agents control what is in them, so every access goes through `Workspace.open`."""
 
 import errno
+import io
 import os
 import posixpath
 import shutil
@@ -8,6 +9,7 @@ import stat
 import subprocess
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,6 +28,7 @@ class PathError(ValueError):
     """A path that cannot be used, in words that name no folder of this machine."""
 
 
+@lru_cache(1024)
 def relative_path(path: str) -> str:
     """The one spelling of a path that policy sees and tools use. The workspace itself is `.`."""
     clean = posixpath.normpath(path)
@@ -158,6 +161,8 @@ class Tree:
 
 
 class Workspace(Tree):
+    """One of `files` alone is read from the request until something needs it on disk, which much work never does."""
+
     def __init__(self, data_dir: Path, task_id: str, request: Json | None = None) -> None:
         """`request` is the task as submitted. Without it, the workspace can be removed and little else."""
         super().__init__(data_dir / "workspaces" / task_id)
@@ -189,14 +194,60 @@ class Workspace(Tree):
         for folder in (self.root, self.home) if is_copy else (self.root, self.home, self.baseline, self.scratch):
             remove_tree(folder)
 
+    @property
+    def is_unwritten(self) -> bool:
+        return not (self.source or os.access(self.root, os.F_OK))
+
+    def write_out(self) -> None:
+        if not self.is_unwritten:
+            return
+        if self.given_files:
+            with self.staging(self.root) as staged:
+                staged.fill(self.given_files)
+        self.root.mkdir(parents=True, exist_ok=True)
+
+    @contextmanager
+    def staging(self, target: Path) -> Iterator[Tree]:
+        """A folder in which to build another. A build that is cut off never passes for one."""
+        staged = Tree(self.scratch / new_id("new"))
+        staged.root.mkdir(parents=True)
+        try:
+            yield staged
+            target.parent.mkdir(exist_ok=True)
+            try:
+                staged.root.rename(target)
+            except OSError:
+                if not target.exists():
+                    raise
+        finally:
+            remove_tree(staged.root)
+
     def open(self, path: str, *, write: bool = False) -> BinaryIO:
         if self.source or write:
             self.check(relative_path(path), write=write)
+        if write:
+            self.write_out()
+        elif self.is_unwritten:
+            return io.BytesIO(self._given(relative_path(path)).encode())
         return super().open(path, write=write)
+
+    def _given(self, path: str) -> str:
+        files = {relative_path(name): text for name, text in self.given_files.items()}
+        if path in files:
+            return files[path]
+        if path == "." or any(name.startswith(f"{path}/") for name in files):
+            raise PathError(f"{path} is not a regular file.")
+        raise PathError(f"{path} cannot be opened: no such file or directory.")
 
     def replace(self, path: str, content: bytes) -> None:
         self.check(relative_path(path), write=True)
+        self.write_out()
         super().replace(path, content)
+
+    def walk(self, enter: Callable[[str], bool], folder: str = ".") -> Iterator[tuple[str, os.stat_result]]:
+        if self.is_unwritten and self.given_files:
+            self.write_out()
+        return super().walk(enter, folder) if self.root.exists() else iter(())
 
     def check(self, path: str, *, write: bool) -> None:
         if path in self.hidden:

@@ -103,7 +103,7 @@ class Tasks:
         workspace, end = await self.workspace(caller, task_id), query.cursor + query.limit
 
         def paths() -> list[str]:
-            return list(islice(workspace.files(), query.cursor, end + 1)) if workspace.root.exists() else []
+            return list(islice(workspace.files(), query.cursor, end + 1))
 
         found = await asyncio.to_thread(paths)
         items = [FileView(path=path) for path in found[: query.limit]]

@@ -17,7 +17,7 @@ def permissions(scope: Scope, request: TaskRequest) -> list[Decision]:
         if not (is_signed_in or keys.is_principal(person)):
             detail = f"on_behalf_of: {person!r} is not a principal. Name a person or an app, and not a role."
             raise BrokerError(422, "invalid_principal", detail)
-        alone = replace(scope, actor=replace(scope.actor, on_behalf_of=""))
+        alone = replace(scope, actor=scope.actor._replace(on_behalf_of=""))
         decisions.append(alone.decide("impersonate", person))
     decisions.append(scope.decide("submit", f"kind/{request.kind}"))
     if request.webhook:

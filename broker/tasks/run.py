@@ -94,6 +94,7 @@ class TaskRun:
 
     @property
     def workspace(self) -> Path:
+        self._files.write_out()
         return self._files.root
 
     @property

@@ -80,8 +80,6 @@ class Storage:
             draft = Workspace(copy.with_name(new_id("new")), task_id, request)
             try:
                 _fetch(draft, Snapshots(self.bucket, draft), snapshot)
-                if not snapshot and not draft.source:
-                    draft.fill(draft.given_files)
                 draft.data_dir.rename(copy)
             except OSError as error:
                 if not copy.exists():

@@ -22,7 +22,7 @@ from broker.shapes.tasks import TaskRequest
 from broker.store import Store
 from broker.tasks.storage import Storage
 
-# Up to this many files are written faster than a thread could be woken for them.
+# Up to this many files are written only when needed, and faster than a thread could be woken for them.
 FEW_FILES = 8
 NO_ENVIRONMENT = EnvironmentConfig()
 
@@ -56,9 +56,7 @@ async def lay_out(store: Store, scope: Scope, workspace: Workspace) -> None:
             if not workspace.baseline.exists():
                 await _build(store, scope, workspace)
             await asyncio.to_thread(baseline.reset, workspace)
-        elif len(workspace.given_files) <= FEW_FILES:
-            workspace.fill(workspace.given_files)
-        else:
+        elif len(workspace.given_files) > FEW_FILES or not workspace.is_unwritten:
             await asyncio.to_thread(workspace.fill, workspace.given_files)
     except PathError as error:
         raise ProcessError(str(error)) from None
@@ -95,11 +93,12 @@ async def confine_task(
     config = scope.live.config
     environment = _environment(config, workspace.source.get("environment"))
     read_only: list[str] = []
-    if workspace.read_only and not staged:
-        try:
+    try:
+        workspace.write_out()
+        if workspace.read_only and not staged:
             read_only = await asyncio.to_thread(baseline.read_only_paths, workspace)
-        except PathError as error:
-            raise ProcessError(str(error)) from None
+    except PathError as error:
+        raise ProcessError(str(error)) from None
 
     async def permit(host: str, port: int) -> Sequence[str]:
         addresses = await permitted_addresses(store, scope, host, port)
@@ -130,7 +129,7 @@ async def _build(store: Store, scope: Scope, workspace: Workspace) -> None:
     from broker.sandbox.archive import unpack  # Its formats are slow to import.
 
     config, source, facts = scope.live.config, workspace.source, {}
-    with baseline.staging(workspace) as staged:
+    with workspace.staging(workspace.baseline) as staged:
         if url := source.get("git"):
             permit = partial(permitted_addresses, store, scope)
             facts["commit"] = await clone(

@@ -25,6 +25,9 @@ class JsonFormatter(logging.Formatter):
 
 
 def start_logging(level: str) -> None:
+    # No line shows these, so no record has to look them up.
+    logging.logThreads = logging.logProcesses = logging.logMultiprocessing = False
+    logging._srcfile = None
     handler = logging.StreamHandler()
     handler.setFormatter(JsonFormatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)

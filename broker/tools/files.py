@@ -123,7 +123,8 @@ def read_bytes(workspace: Workspace, path: str) -> bytes:
 
 
 def _size(file: BinaryIO, path: str) -> int:
-    size = os.fstat(file.fileno()).st_size
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
     if size > MAX_FILE_BYTES:
         raise ToolError(f"{path} is over {MAX_FILE_BYTES // 2**20} MB. Use the shell to work on a part of it.")
     return size
