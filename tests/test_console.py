@@ -5,9 +5,8 @@ import re
 import signal
 import subprocess
 import sys
-from datetime import UTC, date, datetime, time
+from datetime import UTC, date, datetime
 from decimal import Decimal
-from itertools import product
 
 import httpx2
 import pytest
@@ -23,7 +22,7 @@ from broker.store import write_once
 from broker.testing import calls, says
 from tests.agents import shell_agent
 from tests.receiver import Receiver
-from tests.support import eventually, items, ledger, need_sandbox, refresh, sql, submit, total
+from tests.support import eventually, ledger, need_sandbox, refresh, sql, submit, total
 
 
 def browser(broker, principal=None):
@@ -233,16 +232,6 @@ def test_the_demo_leaves_a_console_with_sample_history_and_sound_books():
         finally:
             demo.send_signal(signal.SIGTERM)
         assert demo.wait() == 0
-
-
-def test_outcomes_count_each_day_once_whatever_months_a_period_cuts(broker, monkeypatch):
-    days = [date(2026, 1, 31), date(2026, 2, 1), date(2026, 2, 28), date(2026, 3, 1), date(2026, 3, 2)]
-    for day in days:
-        monkeypatch.setattr(clock, "now_ms", lambda day=day: clock.to_ms(datetime.combine(day, time(12), UTC)))
-        submit(broker)
-    for start, end in product([date.min, *days, date.max], repeat=2):
-        found = items(broker.client("finance"), "/v1/outcomes", **{"from": str(start), "to": str(end)})
-        assert sum(row["attempts"] for row in found) == sum(start <= day < end for day in days), (start, end)
 
 
 def test_a_page_that_refreshes_itself_leaves_the_rate_limit_to_its_reader(start, monkeypatch):

@@ -16,7 +16,7 @@ SALES = "p, team:sales, *, *, allow\ng, seller, team:sales\np, app, read, tasks/
 @pytest.fixture(autouse=True)
 def small_shelves(monkeypatch):
     monkeypatch.setattr(search, "STRETCHES", (1, 3))
-    for name, value in {"SHELF": 4, "SETTLED_MS": 0, "INTERVAL_S": 0.02}.items():
+    for name, value in {"SHELF": 4, "FIRST_REACH": 1, "SETTLED_MS": 0, "INTERVAL_S": 0.02}.items():
         monkeypatch.setattr(shelves, name, value)
 
 
@@ -44,6 +44,7 @@ def test_each_match_is_found_once(start, monkeypatch, shelved):
     assert (found(label="n=1"), found(label="executor=loop"), found(team="sales")) == ([1], [], [])
     assert (found(kind="sale"), found("admin", kind="sale")) == ([], [-1, -1])
     assert found(principal="other", outcome="unverified", executor="loop") == [9, 7, 5, 3, 1]
+    assert "more than once" in broker.client("app").get("/v1/tasks?label=n=1&label=n=2").json()["detail"]
     span = {"from": made[2]["ended_at"], "to": made[8]["ended_at"]}
     assert (found(**span), found(q="über", **span), found(to="2020-01")) == ([8, 7, 6, 5, 4, 3], [8], [])
 

@@ -4,7 +4,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from broker.cli.output import plain, print_json, print_text, say
-from broker.cli.progress import describe_ending, describe_event
+from broker.narration import describe_event
 
 if TYPE_CHECKING:
     from broker.client import Client
@@ -38,6 +38,11 @@ def show_result(task: dict[str, Any], as_json: bool) -> None:
     if task["error"]:
         say(task["error"], "red")
     say(describe_ending(task), "bold")
+
+
+def describe_ending(task: dict[str, Any]) -> str:
+    why = task["outcome"] if task["status"] == "succeeded" else task["stop_reason"] or task["waiting_for"]
+    return f"{task['status']}{f' ({why})' if why else ''} on {task['executor']}, cost ${task['cost_usd']}"
 
 
 def exit_code(task: dict[str, Any]) -> int:

@@ -14,8 +14,10 @@ def read_text(path: Path | str, encoding: str = "utf-8-sig") -> str:
     """`-` is stdin."""
     try:
         return (sys.stdin.buffer.read() if str(path) == "-" else Path(path).read_bytes()).decode(encoding)
-    except (OSError, UnicodeError) as error:
-        raise SetupError(f"{'stdin' if str(path) == '-' else path} cannot be read as UTF-8 text: {error}") from None
+    except OSError as error:
+        raise SetupError(f"{path} cannot be read: {error.strerror}.") from None
+    except UnicodeError as error:
+        raise SetupError(f"{'stdin' if str(path) == '-' else path} is not UTF-8 text: {error}") from None
 
 
 def text_or_stdin(argument: str) -> str:
@@ -60,6 +62,8 @@ def workspace_files(paths: list[Path] | None) -> dict[str, str]:
     files = {}
     for path in paths or ():
         name = path.name if path.is_absolute() or ".." in path.parts else path.as_posix()
+        if path.is_dir():
+            raise SetupError(f"{path} is a folder. Send it with --repo.")
         if name in files:
             raise SetupError(f"Two files would both be called {name}. Rename one.")
         files[name] = read_text(path, "utf-8")

@@ -7,10 +7,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from broker.app import Setup
+from broker.cli.following import describe_ending
 from broker.cli.output import print_table, say
-from broker.cli.progress import describe_ending, describe_event
 from broker.demo import company, console
 from broker.demo.company import Errand
+from broker.narration import describe_event
 from broker.starter import choose_preset
 from broker.testing import LocalBroker, ScriptedProvider
 

@@ -40,7 +40,7 @@ class Connection:
         self.url = url or os.getenv("BROKER_URL") or DEFAULT_URL
         if not (key and key.isascii() and key.isprintable()):
             raise SetupError("Set BROKER_KEY to a key. `broker keys create PRINCIPAL` makes one.")
-        if not self.url.lower().startswith(("http://", "https://")):
+        if not _is_address(self.url):
             raise SetupError(f"{self.url!r} is not a broker's address. Set BROKER_URL to one such as {DEFAULT_URL}.")
         headers = {"Authorization": f"Bearer {key}"}
         self._http = httpx2.AsyncClient(base_url=self.url, headers=headers, timeout=TIMEOUT, transport=transport)
@@ -66,6 +66,10 @@ class Connection:
                     return json.loads(await reply.aread())
             except httpx2.TransportError as error:
                 await outage.bear(error, may_repeat)
+            except BrokerError as refusal:
+                await outage.sit_out(refusal, method == "GET")
+            except UnicodeEncodeError as error:
+                raise SetupError(f"Some of the text is not valid Unicode ({error}). Send it as UTF-8.") from None
             except ValueError:
                 raise SetupError(f"{self.url} did not answer {path} with JSON. Is it a broker?") from None
 
@@ -87,12 +91,17 @@ class Connection:
 
     async def chunks(self, path: str, /, **query: Any) -> AsyncGenerator[bytes]:
         """A download. One that breaks off raises `Unreachable`."""
-        try:
-            async with aclosing(await self._open("GET", path, query)) as reply:
-                async for chunk in reply.aiter_bytes():
-                    yield chunk
-        except httpx2.TransportError as error:
-            await Outage(self).bear(error, may_repeat=False)
+        outage = Outage(self)
+        while True:
+            try:
+                async with aclosing(await self._open("GET", path, query)) as reply:
+                    async for chunk in reply.aiter_bytes():
+                        yield chunk
+                return
+            except httpx2.TransportError as error:
+                await outage.bear(error, may_repeat=False)
+            except BrokerError as refusal:
+                await outage.sit_out(refusal)
 
     async def _events(self, path: str, after: int) -> AsyncGenerator[str]:
         headers = {"Accept": "text/event-stream", "Last-Event-ID": str(after)}
@@ -124,12 +133,28 @@ class Connection:
         await asyncio.sleep(seconds)
 
 
+def _is_address(text: str) -> bool:
+    try:
+        url = httpx2.URL(text)
+    except httpx2.InvalidURL:
+        return False
+    return url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 2**16
+
+
 class Outage:
     """Paces the tries of one request."""
 
     def __init__(self, connection: Connection) -> None:
         self._connection, self._pause_s = connection, FIRST_PAUSE_S
         self._since: float | None = None
+
+    async def sit_out(self, refusal: BrokerError, is_read: bool = True) -> None:
+        """A read that is told to come back later does so, since the work that it asks about is already paid for."""
+        self._since = self._since or time.monotonic()
+        patience_s = self._connection._patience_s - (time.monotonic() - self._since)
+        if not is_read or refusal.retry_after_s is None or refusal.retry_after_s > patience_s:
+            raise refusal
+        await self._connection._pause(max(refusal.retry_after_s, FIRST_PAUSE_S))
 
     async def bear(self, error: httpx2.TransportError, may_repeat: bool = True) -> None:
         connection, self._since = self._connection, self._since or time.monotonic()

@@ -12,6 +12,7 @@ import httpx2
 from pydantic_core import to_jsonable_python
 
 from broker.client.connection import Connection, Outage
+from broker.errors import BrokerError
 from broker.shapes.approvals import ApprovalView
 from broker.shapes.books import SpendReport
 from broker.shapes.tasks import EventView, TaskRequest, TaskView
@@ -84,6 +85,8 @@ class AsyncClient(Connection):
                 await self._pause(0 if has_ended else CHILDREN_POLL_S)
             except httpx2.TransportError as error:
                 await outage.bear(error)
+            except BrokerError as refusal:
+                await outage.sit_out(refusal)
 
     async def tasks(
         self, /, *, start: str | None = None, end: str | None = None, **filters: str
@@ -127,11 +130,20 @@ class AsyncClient(Connection):
 
     async def save(self, route: str, to: Path, /, **query: Any) -> None:
         """Writes a download to a file. One that breaks off never passes for a whole one, or replaces one."""
-        partial = to.with_name(f"{to.name}.{uuid4().hex[:8]}.partial")
-        try:
-            with partial.open("wb") as file:
+
+        async def write(path: Path) -> None:
+            with path.open("wb") as file:
                 async for chunk in self.chunks(route, **query):
                     file.write(chunk)
+
+        # A pipe or a device, such as /dev/stdout, must not be replaced.
+        if to.exists() and not to.is_file():
+            await write(to)
+            return
+        to = to.resolve()
+        partial = to.with_name(f"{to.name}.{uuid4().hex[:8]}.partial")
+        try:
+            await write(partial)
             partial.replace(to)
         finally:
             partial.unlink(missing_ok=True)

@@ -69,12 +69,3 @@ def axis(most_usd: float) -> tuple[float, list[Tick]]:
     steps = max(math.ceil(most_usd / float(step)), 1)
     places = 0 if step >= 1 else max(2, -step.adjusted())
     return float(step * steps), [Tick(n / steps * 100, f"${step * n:,.{places}f}") for n in range(steps + 1)]
-
-
-def likely_range(successes: int, attempts: int) -> tuple[float, float]:
-    """Wilson's 95% interval for a success rate, in percent."""
-    z, rate = 1.96, successes / attempts
-    centre = rate + z * z / (2 * attempts)
-    spread = z * math.sqrt(rate * (1 - rate) / attempts + z * z / (4 * attempts**2))
-    scale = 100 / (1 + z * z / attempts)
-    return max((centre - spread) * scale, 0), min((centre + spread) * scale, 100)

@@ -74,7 +74,8 @@ def _line(event: EventView) -> Line:
         case "task.spawned":
             return Line(event, "Started a child task", data["task_id"])
         case "approval.requested":
-            return Line(event, "Asked for approval", data["rule"], "warn")
+            call = f"{data['tool']} {_gist(data['args'])}" if data.get("tool") else ""
+            return Line(event, "Asked for approval", call, "warn")
         case "approval.decided":
             tone = "good" if data["decision"] == "approved" else "bad"
             return Line(event, f"{words(data['decision'])} by {data['by']}", data["reason"], tone)
@@ -97,5 +98,5 @@ def _finish(line: Line, data: Json) -> None:
 def _gist(args: Json) -> str:
     if isinstance(todos := args.get("todos"), list):
         return f"{sum(isinstance(todo, dict) and todo.get('status') == 'done' for todo in todos)} of {len(todos)} done"
-    main = next((args[name] for name in ("command", "path", "url", "question") if name in args), None)
+    main = next((args[name] for name in ("command", "text", "path", "url", "question") if name in args), None)
     return main if isinstance(main, str) else as_json(args, None)

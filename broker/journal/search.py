@@ -60,7 +60,6 @@ class _Search:
         self.cursor = None
 
     def _needs(self) -> Iterator[list[shelves.Span]]:
-        """The likeliest to be rare come first."""
         for phrase in self._phrases:
             *whole, last = phrase.split()
             yield from ([(word, word)] for word in whole)

@@ -24,7 +24,8 @@ SHELF = 1000
 # An id is made a moment before its task is stored, on a clock that may be a little behind this node's.
 SETTLED_MS = 600_000
 INTERVAL_S = 60.0
-FACT = "="
+FIRST_REACH = 16
+"""How many shelves a search looks at first. Most pages fill up in them."""
 # In these scripts, words have no spaces between them, so each character counts as one.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
 _WORD = re.compile(rf"[{_UNSPACED}]|[^\W_{_UNSPACED}]+")
@@ -38,7 +39,7 @@ def words(text: str) -> list[str]:
 
 
 def fact(name: str, value: str) -> str:
-    return f"{FACT}{name}={value}"
+    return f"={name}={value}"
 
 
 async def keep_shelving(store: Store) -> None:
@@ -90,21 +91,32 @@ def forget_title(db: Db, task_id: str) -> None:
 
 def offers(db: Db, needs: Iterable[Sequence[Span]], first_id: str, before: str) -> Iterator[list[str]]:
     """The ids of each shelf's tasks that have, for every need, a word in one of its spans, newest shelf first."""
-    low, high = (_number(db, task_id) for task_id in (first_id, before))
-    found: dict[int, int] | None = None
+
+    def shelves_with(spans: Sequence[Span]) -> int:
+        sql = "SELECT COUNT(*) AS found FROM shelved_words WHERE word BETWEEN ? AND ?"
+        return sum(db.all(sql, *span)[0]["found"] for span in spans)
+
+    rarest_first = sorted(needs, key=shelves_with)
+    lowest, high, reach = _number(db, first_id), _number(db, before), FIRST_REACH
+    while high >= lowest:
+        low = max(high - reach, lowest)
+        for number, bits in sorted(_places(db, rarest_first, low, high).items(), reverse=True):
+            ids = db.all("SELECT ids FROM shelves WHERE number = ?", number)[0]["ids"].split()
+            yield [ids[bit.start()] for bit in re.finditer("1", f"{bits:b}"[::-1])]
+        high, reach = low - 1, reach * FIRST_REACH
+
+
+def _places(db: Db, needs: Sequence[Sequence[Span]], low: int, high: int) -> dict[int, int]:
+    """By shelf, the bits of the tasks that meet every need."""
+    sql = "SELECT shelf, places FROM shelved_words WHERE word BETWEEN ? AND ? AND shelf BETWEEN ? AND ?"
+    found = dict.fromkeys(range(low, high + 1), -1)
     for spans in needs:
         having = defaultdict[int, int](int)
-        sql = "SELECT shelf, places FROM shelved_words WHERE word BETWEEN ? AND ? AND shelf BETWEEN ? AND ?"
-        for span in spans:
-            for row in db.all(sql, *span, low, high):
+        for span in spans if found else ():
+            for row in db.all(sql, *span, min(found), max(found)):
                 having[row["shelf"]] |= int(row["places"], 16)
-        found = having if found is None else {n: both for n, bits in found.items() if (both := bits & having[n])}
-        if not found:
-            return
-        low, high = min(found), max(found)
-    for number, bits in sorted((found or {}).items(), reverse=True):
-        ids = db.all("SELECT ids FROM shelves WHERE number = ?", number)[0]["ids"].split()
-        yield [ids[bit.start()] for bit in re.finditer("1", f"{bits:b}"[::-1])]
+        found = {number: both for number, bits in having.items() if (both := bits & found.get(number, 0))}
+    return found
 
 
 def _number(db: Db, task_id: str) -> int:

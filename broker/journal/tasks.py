@@ -159,7 +159,7 @@ class Task:
 
 
 def create(db: Db, task: Task, request: Json, idempotency_key: str | None, request_hash: str | None) -> None:
-    title = redact((request.get("input") or task.kind)[: 2 * TITLE_CHARS])[:TITLE_CHARS].replace("\0", " ")
+    title = redact(_gist(task, request)[: 2 * TITLE_CHARS])[:TITLE_CHARS].replace("\0", " ")
     parent_id = task.terms.ancestors[0][0] if task.terms.ancestors else None
     db.run(
         "INSERT INTO tasks (id, created_ms, principal, team, kind, title, executor, terms, progress, idempotency_key, "
@@ -171,6 +171,13 @@ def create(db: Db, task: Task, request: Json, idempotency_key: str | None, reque
     )
     events.insert(db, task.id, 1, [events.new(EventType.TASK_SUBMITTED, request)])
     teams.note(db, task.team)
+
+
+def _gist(task: Task, request: Json) -> str:
+    if text := request.get("input"):
+        return str(text)
+    texts = ", ".join(value for value in request.get("fields", {}).values() if isinstance(value, str))
+    return f"{task.kind}: {texts}" if texts else task.kind
 
 
 def find(db: Db, task_id: str) -> Row | None:

@@ -13,7 +13,7 @@ class FieldSpec(Incoming):
     description: str = ""
     required: bool = True
     default: FieldValue | None = None
-    options: list[str] | None = Field(default=None, min_length=1)
+    options: list[FieldValue] | None = Field(default=None, min_length=1)
 
 
 class PlaybookSettings(Incoming):

@@ -1,10 +1,11 @@
 """Playbooks: `playbooks/KIND.md` beside the config, each the definition of one kind of task."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import FiniteFloat, TypeAdapter, ValidationError
 
 from broker.config import Config, require
 from broker.config.markdown import read_markdown
@@ -16,26 +17,26 @@ from broker.shapes.playbooks import FieldSpec, PlaybookSettings, PlaybookView
 from broker.shapes.tasks import FieldValue
 from broker.tasks.checks import find_fault
 
+_ONE_LINE = re.compile(r"[^\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]{0,1000}")
 _TYPES: dict[str, TypeAdapter[Any]] = {
     "string": TypeAdapter(str),
     "text": TypeAdapter(str),
     "integer": TypeAdapter(int),
-    "number": TypeAdapter(float),
+    "number": TypeAdapter(FiniteFloat),
     "boolean": TypeAdapter(bool),
 }
 
 
 def load_playbooks(config: Config) -> dict[str, PlaybookView]:
     playbooks = {}
-    for path in sorted((config.folder / "playbooks").glob("*.[mM][dD]")):
+    for path in sorted((config.folder / "playbooks").glob("[!.]*.[mM][dD]")):
         head, instructions = read_markdown(path)
         try:
             kind, settings = TypeAdapter(Name).validate_python(path.stem), PlaybookSettings.model_validate(head)
             if settings.model:
                 require("model", settings.model, config.models)
             for name, spec in settings.fields.items():
-                if spec.default is not None:
-                    _typed(name, spec, spec.default)
+                _settle(name, spec)
             if fault := find_fault(settings.checks):
                 raise ValueError(fault)
         except ValidationError as error:
@@ -63,15 +64,25 @@ def filled_fields(playbook: PlaybookView, given: Mapping[str, FieldValue]) -> Js
     return fields
 
 
+def _settle(name: str, spec: FieldSpec) -> None:
+    """Gives the options and the default the field's type."""
+    written = [*(spec.options or ()), spec.default]
+    if spec.type in ("string", "text") and any(isinstance(value, float | bool) for value in written):
+        raise ValueError(f"fields.{name} is text, so put its values in quotes, or give it another `type`.")
+    options, spec.options = spec.options, None
+    spec.options = options and [_typed(name, spec, option) for option in options]
+    spec.default = None if spec.default is None else _typed(name, spec, spec.default)
+
+
 def _typed(name: str, spec: FieldSpec, value: FieldValue) -> Any:
     try:
         typed = _TYPES[spec.type].validate_python(str(value) if spec.type in ("string", "text") else value)
     except ValidationError:
         raise BrokerError(422, "invalid_field", f"fields.{name} must be of type {spec.type}.") from None
-    if spec.type == "string" and not (len(typed) <= 1000 and typed.isprintable()):
+    if spec.type == "string" and not _ONE_LINE.fullmatch(typed):
         raise BrokerError(422, "invalid_field", f"fields.{name} must be one line of up to 1,000 characters.")
-    if spec.options and str(typed) not in spec.options:
-        raise BrokerError(422, "invalid_field", f"fields.{name} must be one of {', '.join(spec.options)}.")
+    if spec.options and typed not in spec.options:
+        raise BrokerError(422, "invalid_field", f"fields.{name} must be one of {', '.join(map(str, spec.options))}.")
     return typed
 
 

@@ -1,4 +1,5 @@
 import inspect
+import os
 import socket
 import subprocess
 import sys
@@ -8,7 +9,9 @@ from decimal import Decimal
 import httpx2
 import pytest
 
+from broker import clock
 from broker.client import AsyncClient, BrokerError, Client, TaskRequest, Unreachable
+from broker.errors import SetupError
 from tests.support import events_of, items
 
 
@@ -81,3 +84,38 @@ def test_an_address_where_nothing_listens_is_not_waited_for():
         unused.bind(("127.0.0.1", 0))
         with pytest.raises(Unreachable, match="BROKER_URL"):
             Client(f"http://127.0.0.1:{unused.getsockname()[1]}", "key", patience_s=3600).submit("x")
+
+
+@pytest.mark.parametrize("url", ["localhost:8080", "http://127.0.0.1:80a", "http://127.0.0.1:80800", "http://"])
+def test_a_mistyped_address_is_named(url):
+    with pytest.raises(SetupError, match="not a broker's address"):
+        Client(url, "key")
+
+
+def test_a_rate_limit_delays_the_reading_of_a_task_but_refuses_a_new_one(open_broker, monkeypatch):
+    moments = [clock.now_ms()]
+    monkeypatch.setattr(clock, "now_ms", lambda: moments[-1])
+
+    async def pause(_, seconds):
+        moments.append(moments[-1] + int(seconds * 1000))
+
+    monkeypatch.setattr("broker.client.blocking._NeverSuspending._pause", pause)
+    broker = open_broker(rate_limits={"slow": {"for": "*", "requests_per_minute": 2}})
+    with Client(broker.url, broker.key("app")) as app:
+        task = app.run("Write it.")
+        for _ in range(2):
+            assert [*app.stream(task.id)][-1].type == "task.ended"
+        assert (app.task(task.id).status, app.download(task.id, "notes/a b.txt")) == ("succeeded", b"red")
+        with pytest.raises(BrokerError, match="requests per minute"):
+            app.submit("More.")
+    assert len(moments) == 4
+
+
+def test_a_download_goes_through_a_link_or_a_pipe_and_leaves_it_in_place(broker, tmp_path):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    (link := tmp_path / "link").symlink_to("real")
+    with Client(broker.url, broker.key("app")) as app, open(os.open(pipe, os.O_RDONLY | os.O_NONBLOCK), "rb") as reader:
+        task = app.run("Write it.")
+        for target in pipe, link:
+            app.save(f"/v1/tasks/{task.id}/files/notes/a b.txt", target)
+        assert (reader.read(), (tmp_path / "real").read_text(), pipe.is_fifo()) == (b"red", "red", True)

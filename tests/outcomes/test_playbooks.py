@@ -75,6 +75,7 @@ def test_a_bad_field_is_named(broker, fields, said):
     [
         ("Just text.", "must begin with"),
         ("---\nchekcs: []\n---\n", "chekcs"),
+        ("---\nfields: {python: {default: 3.10}}\n---\n", "in quotes"),
         ("---\nmodel: slow\n---\n", "'slow' is not"),
     ],
 )
@@ -110,3 +111,18 @@ def test_a_schedule_submits_once_for_each_tick_in_its_zone_across_restarts(start
     made = items(broker.client("app"), "/v1/tasks")
     assert [ended(broker, task)["outcome"] for task in made] == ["verified"] * 2
     assert "stranger" in listed()["refused"]["last_error"]
+
+
+def test_fields_take_any_script_and_typed_options(start, playbooks, provider):
+    fields = "{who: {}, seats: {type: integer, options: [1, 5], default: '5'}, rate: {type: number, default: 0}}"
+    (playbooks / "quote.md").write_text(f"---\nfields: {fields}\n---\nQuote.")
+    (playbooks / "._quote.md").write_bytes(b"\0\5\x16\7")
+    broker, who = start(), "M.\u00a0Ali\u200creza"
+    task = submit(broker, "", kind="quote", fields={"who": who, "seats": "1"})
+    assert f'{{"who":"{who}","seats":1,"rate":0.0}}' in provider.asked[-1].prompt
+    assert task["title"] == f"quote: {who}"
+    [quote] = [playbook for playbook in items(broker.client("app"), "/v1/playbooks") if playbook["kind"] == "quote"]
+    assert quote["fields_schema"]["properties"]["seats"] == {"type": "integer", "enum": [1, 5], "default": 5}
+    for bad in ({"seats": 2}, {"rate": "nan"}, {"who": "two\nlines"}):
+        refusal = broker.client("app").post("/v1/tasks", json={"kind": "quote", "fields": {"who": "x"} | bad})
+        assert refusal.json()["detail"].startswith(f"fields.{next(iter(bad))} must be")

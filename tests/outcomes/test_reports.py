@@ -1,6 +1,10 @@
 """The outcomes report, feedback, replay and evals."""
 
 import json
+import signal
+import subprocess
+import sys
+import threading
 from datetime import datetime
 from itertools import combinations
 from xml.etree import ElementTree
@@ -95,7 +99,23 @@ def test_any_span_of_days_sums_exactly_its_own_attempts(broker, monkeypatch):
     for day in days:
         monkeypatch.setattr(clock, "now_ms", lambda day=day: clock.to_ms(datetime.fromisoformat(f"{day}T12:00Z")))
         submit(broker, kind=day)
-    for start, end in combinations(sorted([*days, "2026-02-01", "2026-02-03", "2026-04-01"]), 2):
+    for start, end in combinations(
+        sorted([*days, "0001-01-01", "2026-02-01", "2026-02-03", "2026-04-01", "9999-12-31"]), 2
+    ):
         rows = items(broker.client("app"), "/v1/outcomes", by="kind", **{"from": start, "to": end})
         assert [(row["kind"], row["attempts"]) for row in rows] == [(day, 1) for day in days if start <= day < end]
     assert broker.client("app").get("/v1/outcomes?from=2026-02-02&to=2026-02-02").status_code == 422
+
+
+def test_an_interrupted_eval_cancels_its_tasks(broker, provider, tmp_path):
+    provider.script = [says("late", wait_for=(go := threading.Event()))]
+    (suite := tmp_path / "suite.yaml").write_text("repeats: 9\ncases: [{name: slow, task: {input: x}}]")
+    env = {"BROKER_URL": broker.url, "BROKER_KEY": broker.key("app")}
+    with subprocess.Popen([sys.executable, "-m", "broker", "eval", suite, "--parallel", "2"], env=env) as running:
+        eventually(lambda: len(provider.asked) == 2)
+        running.send_signal(signal.SIGINT)
+        try:
+            assert running.wait(60) == 130
+        finally:
+            go.set()
+    assert [task["status"] for task in items(broker.client("app"), "/v1/tasks")] == ["cancelled"] * 2

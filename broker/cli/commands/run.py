@@ -19,8 +19,8 @@ app = typer.Typer()
 Several = list[str] | None
 
 
-def _option(panel: str, help: str, metavar: str | None = None, *names: str) -> Any:
-    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel)
+def _option(panel: str, help: str, metavar: str | None = None, *names: str, dir_okay: bool = True) -> Any:
+    return typer.Option(*names, help=help, metavar=metavar, rich_help_panel=panel, dir_okay=dir_okay)
 
 
 @app.command()
@@ -39,7 +39,7 @@ def run(
     environment: Annotated[str | None, _option("Workspace", "One of the config's environments.")] = None,
     read_only: Annotated[Several, _option("Workspace", "What the agent cannot change.", "GLOB")] = None,
     hidden: Annotated[Several, _option("Workspace", "What the agent cannot see.", "GLOB")] = None,
-    patch: Annotated[Path | None, _option("Workspace", "Where to save the changes.")] = None,
+    patch: Annotated[Path | None, _option("Workspace", "Where to save the changes.", dir_okay=False)] = None,
     check: Annotated[Several, _option("Checks", "It must pass on the result.", "COMMAND")] = None,
     file_exists: Annotated[Several, _option("Checks", "A file that the task must leave.", "PATH")] = None,
     unchanged: Annotated[Several, _option("Checks", "Files that it must leave alone.", "GLOB")] = None,
@@ -64,8 +64,10 @@ def run(
     """Run a task: progress on stderr, then the answer on stdout. Ctrl-C cancels it."""
     from broker.cli import repos
 
-    if patch and (detach or patch.is_dir() or not patch.parent.is_dir()):
-        raise SetupError(f"There is no folder {patch.parent} for the patch, or --patch is a folder or has --detach.")
+    if patch and detach:
+        raise typer.BadParameter("--patch has to wait for the task. With --detach, use `broker tasks patch` later")
+    if patch and not patch.parent.is_dir():
+        raise SetupError(f"There is no folder {patch.parent} for the patch.")
     if [input, request, json_schema, *(text.partition("=@")[2] for text in field or ())].count("-") > 1:
         raise typer.BadParameter("only one of the arguments can read stdin")
     workspace = {"ref": ref, "environment": environment, "read_only": read_only, "hidden": hidden}

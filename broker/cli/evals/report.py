@@ -3,30 +3,22 @@
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from decimal import Decimal
-from math import sqrt
 from statistics import fmean
 from typing import Any, TypeVar
 from xml.etree.ElementTree import Element, SubElement, tostring
 
 from broker.cli.evals.trials import Trial
 from broker.cli.output import plain
+from broker.routing.intervals import likely_range
 
 K = TypeVar("K")
-Z_95 = 1.96
-
-
-def interval(passed: int, trials: int) -> tuple[float, float]:
-    """Wilson's 95% interval, which stays honest for a handful of trials."""
-    rate, spread = passed / trials, Z_95**2 / trials
-    reach = sqrt(spread * rate * (1 - rate) + spread**2 / 4)
-    return max((rate + spread / 2 - reach) / (1 + spread), 0), min((rate + spread / 2 + reach) / (1 + spread), 1)
 
 
 def comparison(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     rows = []
     for contender, own in sorted(_grouped(trials, lambda trial: trial.contender).items()):
         passed, cost = _passes(own), sum(Decimal(trial.cost_usd) for trial in own)
-        low, high = interval(passed, len(own))
+        low, high = likely_range(passed, len(own))
         rows.append(
             {
                 "contender": contender,

@@ -9,6 +9,7 @@ from pydantic import Field, ValidationError
 
 from broker.config.load import read_yaml
 from broker.errors import SetupError, describe
+from broker.executor import StopReason
 from broker.money import Usd
 from broker.policy.patterns import matches
 from broker.shapes import Incoming, Name
@@ -18,7 +19,7 @@ from broker.shapes.tasks import TaskRequest
 class Expectations(Incoming):
     """The result itself is judged by the task's own `checks`."""
 
-    stop_reason: str = "done"
+    stop_reason: StopReason = "done"
     tools_called: list[str] = Field(default_factory=list)
     tools_not_called: list[str] = Field(default_factory=list)
     max_steps: int | None = None
@@ -55,6 +56,8 @@ class Suite(Incoming):
 
 
 def load_suite(path: Path) -> Suite:
+    if not path.exists():
+        raise SetupError(f"There is no suite {path}. `broker case TASK {path}` starts one from a real task.")
     try:
         suite = Suite.model_validate(read_yaml(path))
     except ValidationError as error:

@@ -5,10 +5,15 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass, field
 from itertools import product
+from threading import Event
+from typing import Any
 
 from broker.cli.evals.suite import Case, Suite
 from broker.client import Client
 from broker.errors import BrokerError
+
+LOOK_S = 3
+"""How long an interrupt may go unnoticed."""
 
 
 @dataclass
@@ -28,15 +33,17 @@ def plan(suite: Suite) -> list[tuple[Case, str | None, str | None]]:
 
 
 def run_all(client: Client, suite: Suite, parallel: int) -> Iterator[Trial]:
-    pool = ThreadPoolExecutor(parallel)
+    """Cancels the tasks that are under way if it is interrupted."""
+    pool, stopping = ThreadPoolExecutor(parallel), Event()
     try:
-        for done in as_completed([pool.submit(_run, client, *entry) for entry in plan(suite)]):
+        for done in as_completed([pool.submit(_run, client, stopping, *entry) for entry in plan(suite)]):
             yield done.result()
     finally:
+        stopping.set()
         pool.shutdown(cancel_futures=True)
 
 
-def _run(client: Client, case: Case, executor: str | None, model: str | None) -> Trial:
+def _run(client: Client, stopping: Event, case: Case, executor: str | None, model: str | None) -> Trial:
     choices = {name: value for name, value in {"executor": executor, "model": model}.items() if value}
     trial, started = Trial(case.name, " on ".join(choices.values()) or "routed"), time.monotonic()
     while True:
@@ -46,17 +53,22 @@ def _run(client: Client, case: Case, executor: str | None, model: str | None) ->
         except BrokerError as refusal:
             if refusal.status == 401:
                 raise
-            if refusal.status != 429:
+            if refusal.status != 429 or stopping.wait(refusal.retry_after_s or 1):
                 trial.faults = [f"it was refused: {refusal.detail}"]
                 return trial
-            time.sleep(1)
-    task = client.wait(task_id).model_dump(mode="json")
-    if waiting_for := task["waiting_for"]:
-        task = client.post(f"/v1/tasks/{task['id']}/cancel") | {"error": f"It waited for {waiting_for}."}
+    task = _ended(client, stopping, task_id)
     trial.faults = case.expect.faults(task, tools_called(client, task["id"]))
     trial.task_id, trial.cost_usd, trial.steps = task["id"], task["cost_usd"], task["steps"]
     trial.seconds = round(time.monotonic() - started, 3)
     return trial
+
+
+def _ended(client: Client, stopping: Event, task_id: str) -> dict[str, Any]:
+    """Nobody is there to answer a task, so one that waits for a person is cancelled."""
+    while not (task := client.wait(task_id, LOOK_S)).ended_at:
+        if stopping.is_set() or task.waiting_for not in (None, "tasks"):
+            return client.cancel(task_id).model_dump(mode="json") | {"error": f"It waited for {task.waiting_for}."}
+    return task.model_dump(mode="json")
 
 
 def tools_called(client: Client, task_id: str) -> list[str]:

@@ -70,6 +70,6 @@ def _asked(visit: Visit) -> dict[str, Any]:
     return asked | {"limits": visit.filled("max_cost_usd")}
 
 
-def _stand_ins(playbook: PlaybookView | None) -> dict[str, str]:
+def _stand_ins(playbook: PlaybookView | None) -> dict[str, Any]:
     specs = playbook.fields.items() if playbook else ()
     return {name: (spec.options or ["1"])[0] for name, spec in specs if spec.required and spec.default is None}

@@ -9,6 +9,7 @@ from starlette.responses import Response
 from broker.console import charts
 from broker.console.periods import PRESETS, Period
 from broker.console.visit import Visit, page
+from broker.routing.intervals import likely_range
 from broker.shapes.outcomes import OutcomeQuery
 
 MOST_CHARTS = 12
@@ -23,7 +24,7 @@ async def show(visit: Visit) -> Response:
     for row in rows:
         row["colour"] = min(executors.index(row["executor"]), charts.COLOURS)
         row["successes"] = row["verified"] + row["unverified"]
-        row["range"] = charts.likely_range(row["successes"], row["attempts"]) if row["attempts"] else None
+        row["range"] = row["attempts"] and [100 * end for end in likely_range(row["successes"], row["attempts"])]
     sums = ("attempts", "successes", "verified", "rejected", "cost_usd", "failed_cost_usd")
     total = {name: sum(Decimal(row[name]) for row in rows) for name in sums}
     kinds = [_plot(kind, list(of_kind)) for kind, of_kind in groupby(rows, lambda row: row["kind"])]

@@ -23,6 +23,13 @@ function remember() {
   }
 }
 
+function labelCells() {
+  for (const table of document.querySelectorAll("table[data-stacks]")) {
+    const headings = table.tHead.rows[0].cells;
+    for (const cell of table.querySelectorAll("td")) cell.dataset.label = headings[cell.cellIndex].textContent;
+  }
+}
+
 function isBeingEdited(part) {
   const fields = [...part.querySelectorAll("input:not([type=hidden]), textarea")];
   return fields.some((field) => field === document.activeElement || field.value !== field.defaultValue);
@@ -52,6 +59,7 @@ function update(page) {
     }
   }
   remember();
+  labelCells();
   loadParts();
 }
 
@@ -154,6 +162,7 @@ addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 
 document.addEventListener("DOMContentLoaded", () => {
   remember();
+  labelCells();
   loadParts();
   follow(document.querySelector("main").dataset.follow);
   if (document.getElementById("waiting")) countApprovals();

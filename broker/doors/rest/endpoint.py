@@ -1,5 +1,6 @@
 """One REST route: its shapes, for checking and for OpenAPI, and its handler."""
 
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
@@ -55,8 +56,12 @@ class Endpoint:
 
     async def _read(self, services: Services, request: Request) -> Call:
         caller = await services.authority.authenticate(credential(request.headers))
+        pairs = request.query_params.multi_items()
+        if len(given := dict(pairs)) < len(pairs):
+            [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+            raise BrokerError(422, "invalid_request", f"{name[:100]}: it is given more than once, and takes one value.")
         try:
-            query = self.query.model_validate(dict(request.query_params))
+            query = self.query.model_validate(given)
             body = self.body.model_validate(await read_json(request)) if self.body else None
         except ValidationError as error:
             raise BrokerError(422, "invalid_request", describe(error)) from None
