@@ -46,9 +46,11 @@ class NumberedPageQuery(Incoming):
 
 
 class Page(Outgoing, Generic[Item]):
+    # For each kind of page, pydantic would search every loaded module for the docstrings.
+    model_config = ConfigDict(use_attribute_docstrings=False)
+
     items: list[Item]
-    next: str | None = None
-    """The `cursor` for the next page, or null on the last."""
+    next: str | None = Field(default=None, description="The `cursor` for the next page, or null on the last.")
 
 
 class Problem(Outgoing):
