@@ -118,7 +118,7 @@ async def running(setup: Setup, executors: Collection[str] | None = None) -> Asy
         admission, catalogue = Admission(store, live, router), Catalogue()
         stack.push_async_callback(catalogue.close)
         plant = Plant(
-            store, meter, Gate(store, catalogue), admission, cache(lambda: agent.agent_door(services)), storage
+            store, meter, Gate(store, queue, catalogue), admission, cache(lambda: agent.agent_door(services)), storage
         )
         authority = Authority(store, live)
         tasks = Tasks(store, live, authority, storage)

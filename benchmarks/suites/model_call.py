@@ -1,5 +1,6 @@
 """One proxied model call, and the size of the server that makes it. Only the broker keeps a budget and a ledger."""
 
+import compileall
 import json
 import subprocess
 import sys
@@ -35,6 +36,9 @@ LOADS = {
 def measure() -> Iterator[Figure]:
     litellm, portkey = stage.environment("litellm", LITELLM), _install_portkey()
     installed = stage.environment("broker", "--reinstall-package=harness-broker", str(stage.HERE.parent))
+    # As an install does, and as the peers' did.
+    for package in ("broker", "adapters"):
+        compileall.compile_dir(stage.HERE.parent / package, quiet=1)
     with stage.provider() as provider:
         with stage.broker(provider) as broker:
             key = broker.key("app")

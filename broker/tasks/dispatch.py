@@ -86,14 +86,16 @@ class EmbeddedDispatcher:
     def dispatch(self, task_id: str) -> None:
         if task_id in self._running:
             self._again.add(task_id)
-        elif not (self.start_at_once(task_id) or task_id in self._queued or self._stopping):
+        elif not self._queued and self._has_room():
+            self._begin(task_id)
+        elif task_id not in self._queued and not self._stopping:
             self._queued.add(task_id)
             self._arrived[task_id] = None
             self._sorter = self._sorter or asyncio.create_task(self._sort_arrivals())
 
     def start_at_once(self, task_id: str) -> bool:
-        """Only if no other task is ahead of it. The runner passes over a task that was not accepted after all."""
-        if is_next := not self._queued and self._has_room():
+        """Unless others are ahead or the store is failing. The runner passes over a task that was not accepted."""
+        if is_next := not (self._queued or self._searcher) and self._has_room():
             self._begin(task_id)
         return is_next
 

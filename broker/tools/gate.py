@@ -63,10 +63,10 @@ class Passage:
 
 
 class Gate:
-    def __init__(self, store: Store, catalogue: Catalogue) -> None:
+    def __init__(self, store: Store, queue: HoldQueue, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
         self._store = store
-        self._queue = HoldQueue(store)
+        self._queue = queue
 
     async def call(self, bench: Bench, call_id: str, name: str, args: Json, *, interrupted: bool = False) -> ToolResult:
         """Runs one of the broker's tools. `interrupted` says that a crash came between its intent and its result."""
