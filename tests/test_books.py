@@ -233,7 +233,7 @@ def test_report_ledger_and_every_export_agree_past_one_page(broker, tmp_path):
     focus = list(csv.DictReader(io.StringIO(text(format="focus"))))
     assert sum(Decimal(line["BilledCost"]) for line in focus) == expected
     assert {(line["x_Meter"], line["ConsumedQuantity"]) for line in focus} >= {("input", "100.0"), ("output", "20.0")}
-    options = ("--where", "team=Zoë", "--tz", "Asia/Tokyo", "--delimiter", "semicolon")
+    options = ("--where", "team=team:Zoë", "--tz", "Asia/Tokyo", "--delimiter", "semicolon")
     command(broker, "export", "-o", tmp_path / "out.csv", *options)
     saved = (tmp_path / "out.csv").read_bytes().decode()
     assert saved.startswith("\ufeffseq;")

@@ -35,6 +35,10 @@ def test_each_starter_loads_with_a_price(tmp_path, monkeypatch, preset):
         ("adapter: loop, model: fast", "adapter: mcp, command: [x]", "executors.loop.cost_usd"),
         ("adapter: loop", "adapter: claude-code", "api is anthropic"),
         ("timezone: UTC", "timezone: Mars/Base", "budgets.company.timezone"),
+        ("\nlimits:", "\ncost_centres: {apps: 0042}\nlimits:", "cost_centres.apps: put quotes"),
+        ("\nlimits:", "\nrate_limits: {x: {for: 'team:*', tasks_per_minute: 1}}\nlimits:", "rate_limits.x.for"),
+        ('for: "*"', "for: *", "put quotes round a value"),
+        ("timezone: UTC", "timezone: 2027-13-01", "a date that does not exist"),
     ],
 )
 def test_a_fault_is_named(config, old, new, named):
@@ -49,6 +53,12 @@ def test_a_file_saved_on_windows_reads_the_same(config, encoding):
     clean = Setup.load(config).config
     config.write_text(config.read_text(), encoding, newline="\r\n")
     assert Setup.load(config).config == clean
+
+
+def test_an_empty_file_is_not_a_config_without_budgets(config):
+    config.write_text("")
+    with pytest.raises(SetupError, match="empty"):
+        Setup.load(config)
 
 
 def test_a_key_can_come_from_a_file(config):

@@ -1,8 +1,8 @@
 """A provider's cost export, read as spreadsheets save it. What could mean two things is refused, never guessed."""
 
 import csv
-import io
 import re
+import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from pathlib import Path
+from typing import NamedTuple, TextIO
 from zoneinfo import ZoneInfo
 
 from broker.errors import SetupError
@@ -53,8 +54,7 @@ class Layout:
     zone: ZoneInfo = field(default_factory=lambda: ZoneInfo("UTC"))
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     line: int
     day: str
     model: str
@@ -66,7 +66,8 @@ def read_invoice(path: Path, layout: Layout) -> list[dict[str, str]]:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise SetupError(f"{path} is over {MAX_BYTES // 2**20} MB. Export a shorter period.")
-        delimiter, entries = _entries(path.read_text(layout.encoding), layout)
+        with path.open(encoding=layout.encoding) as file:
+            delimiter, entries = _entries(file, layout)
         order, mark = layout.dates or _date_order(entries), layout.decimal or _decimal_mark(entries, delimiter)
         costs: dict[tuple[date, str], Decimal] = defaultdict(Decimal)
         for entry in entries:
@@ -99,11 +100,12 @@ def _columns(cells: Sequence[str], layout: Layout) -> dict[str, int]:
     return found
 
 
-def _entries(text: str, layout: Layout) -> tuple[str, list[Entry]]:
+def _entries(file: TextIO, layout: Layout) -> tuple[str, list[Entry]]:
     needed = {"day", "cost", *(column for column, heading in layout.columns.items() if heading)}
     widest: list[str] = []
     for delimiter in ",;\t|":
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+        file.seek(0)
+        reader = csv.reader(file, delimiter=delimiter, skipinitialspace=True)
         for header in reader:
             widest = max(widest, header, key=len)
             if needed <= (columns := _columns(header, layout)).keys():
@@ -138,7 +140,7 @@ def _entry(line: int, cells: list[str], header: Sequence[str], columns: Mapping[
         return None
     if currency and currency.upper() not in DOLLARS:
         raise ValueError(f"line {line} is in {currency!r}, and the ledger is in US dollars. Convert it first.")
-    return Entry(line, day, " ".join(model.replace("\0", "").split()), cost)
+    return Entry(line, sys.intern(day), sys.intern(" ".join(model.replace("\0", "").split())), cost)
 
 
 def _date_order(entries: Sequence[Entry]) -> str:

@@ -4,15 +4,22 @@ import re
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator
 
 from broker.config.base import Section
 from broker.money import Usd
 from broker.shapes import ShortText
 
 Period = Literal["day", "week", "month", "total"]
-# A number is refused, since YAML would have read 0042 as 42.
-CostCentre = Annotated[ShortText, AfterValidator(str.strip)]
+
+
+def _as_written(code: object) -> str:
+    if not isinstance(code, str):
+        raise ValueError("put quotes round it, since YAML reads 0042 as 42")
+    return code.strip()
+
+
+CostCentre = Annotated[ShortText, BeforeValidator(_as_written)]
 
 
 class BudgetConfig(Section):

@@ -24,8 +24,10 @@ def load_config(path: Path, *, needs_secrets: bool = True) -> Config:
     if not path.is_file():
         raise SetupError(f"There is no config file at {path}. Run `broker init`, or name one with --config.")
     folder = path.resolve().parent
+    if not (settings := read_yaml(path)):
+        raise SetupError(f"{path} is empty, as after a failed save. Restore it.")
     try:
-        filled = _filled(read_yaml(path) or {}, folder, "", needs_secrets)
+        filled = _filled(settings, folder, "", needs_secrets)
         return Config.model_validate(filled, context={"folder": folder})
     except ValidationError as error:
         raise SetupError(f"{path}: {describe(error)}") from None
@@ -38,7 +40,10 @@ def read_yaml(path: Path) -> Any:
     except MarkedYAMLError as error:
         # The library's own text quotes the line and its values, which may hold a key.
         problem = str(error.problem).partition(" with value")[0]
-        raise SetupError(f"{path}, line {error.problem_mark.line + 1}: {problem}.") from None
+        fix = "" if "duplicate" in problem else " Indent with spaces, and put quotes round a value with *, : or ${…}."
+        raise SetupError(f"{path}, line {error.problem_mark.line + 1}: {problem}.{fix}") from None
+    except (ValueError, RecursionError):
+        raise SetupError(f"{path} has a date that does not exist, or is nested too deeply.") from None
     except (YAMLError, OSError) as error:
         raise SetupError(f"{path} cannot be read as YAML ({error}). Save it as UTF-8.") from None
 

@@ -1,3 +1,4 @@
+import re
 from datetime import date, datetime
 from decimal import Decimal
 from typing import Annotated, Any, Literal
@@ -13,7 +14,7 @@ FIRST_DAY, LAST_DAY = date(1971, 1, 1), date(2999, 12, 31)
 
 
 def _month_as_day(value: Any) -> Any:
-    if isinstance(value, str) and value.isdecimal() and len(value) < 9:
+    if isinstance(value, str) and (len(value) < 9 if value.isdecimal() else not re.match(r"\d{4}-", value)):
         raise ValueError("write a date, such as 2027-01-31, or a month, such as 2027-01")
     return f"{value}-01" if isinstance(value, str) and len(value) == len("2027-01") else value
 
@@ -33,7 +34,7 @@ class Filters(Incoming):
     end: Moment | None = Field(default=None, alias="to")
     """Is not included."""
     tz: ZoneInfo = Field(default_factory=lambda: ZoneInfo("UTC"))
-    team: ShortText | None = None
+    team: Annotated[ShortText, AfterValidator(lambda team: team.removeprefix("team:"))] | None = None
     cost_centre: ShortText | None = None
     principal: ShortText | None = None
     kind: ShortText | None = None

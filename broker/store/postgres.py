@@ -14,10 +14,11 @@ from itertools import count
 from typing import Any
 
 import psycopg
+from psycopg.conninfo import conninfo_to_dict
 from psycopg.rows import dict_row
 from psycopg.types.numeric import Int8Dumper, IntLoader
 
-from broker.errors import BrokerError
+from broker.errors import BrokerError, SetupError
 from broker.ids import new_id
 from broker.store import postgres_notices
 from broker.store.db import Batch, Db, Listener, Row, StoreUnavailable, T, Unit
@@ -39,7 +40,7 @@ WRITING = (
     "SELECT set_config('synchronous_commit', 'on', false) WHERE current_setting('synchronous_commit') = 'off'"
 )
 READING = "SET default_transaction_read_only = on; SET jit = off"
-OUTAGES = (psycopg.OperationalError, psycopg.InternalError)
+OUTAGES = (psycopg.OperationalError, psycopg.InternalError, psycopg.errors.InsufficientPrivilege)
 
 
 @lru_cache(1024)
@@ -164,6 +165,12 @@ class _Pool:
 
 class PostgresDriver:
     def __init__(self, url: str) -> None:
+        try:
+            conninfo_to_dict(url)
+        except psycopg.ProgrammingError:
+            # The library's own text may quote the password.
+            fix = "Check its options, and percent-encode the password or give it as PGPASSWORD."
+            raise SetupError(f"`database` is not an address that PostgreSQL reads. {fix}") from None
         self._url, self._node = url, new_id("node")
         self._writer = _Pool(url, WRITING, 1, "commit")
         self._readers = _Pool(url, READING, 4, "read")

@@ -6,7 +6,8 @@ import threading
 import pytest
 
 from broker.config import Config
-from broker.errors import BrokerError
+from broker.errors import BrokerError, SetupError
+from broker.ids import new_id
 from broker.store import StoreUnavailable, open_store
 from broker.testing import calls, says
 from tests.support import assert_nothing_held, billed, ended, eventually, file_of, ledger, submit, total
@@ -103,3 +104,12 @@ def test_a_task_whose_acceptance_was_not_heard_still_runs(start, backend, monkey
     monkeypatch.setattr(store._driver, "commit", commit_and_lose_the_answer)
     assert app.post("/v1/tasks", json={"input": "x"}).status_code == 503
     eventually(lambda: app.get("/v1/tasks").json()["items"][0]["status"] == "succeeded")
+
+
+def test_a_bad_address_or_a_missing_grant_is_named_without_the_password(start, postgres):
+    with pytest.raises(SetupError, match="percent-encode") as error:
+        start(database=postgres.url("x").replace("broker@", "broker:made%zzup@"))
+    assert "made" not in str(error.value)
+    postgres.execute(f"CREATE ROLE {(role := new_id('role'))} LOGIN")
+    with pytest.raises(StoreUnavailable, match="permission denied for schema"):
+        start(database=postgres.new_database().replace("broker@", f"{role}@"))

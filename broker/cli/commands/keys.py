@@ -27,6 +27,8 @@ def create(
 ) -> None:
     """Make a key for a person or an app. It is shown only this once."""
     lifetime_ms = None if expires_in is None else _duration_ms(expires_in)
+    if lifetime_ms == 0:
+        raise typer.BadParameter("the key would never work. For one that does not expire, leave --expires-in out.")
     if is_remote(config):
         made = connect().post("/v1/keys", {"principal": principal, "expires_in_s": lifetime_ms and lifetime_ms // 1000})
     else:
