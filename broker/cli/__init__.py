@@ -1,5 +1,6 @@
 """The `broker` command. Each module in `commands` adds its own, and imports what is slow only when one runs."""
 
+import logging
 import pkgutil
 import sys
 from importlib import import_module
@@ -37,6 +38,8 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
+    # A command reports a store's failure itself, with no traceback. A server sets up its own log.
+    logging.getLogger("broker.store").addHandler(logging.NullHandler())
     try:
         build()(prog_name="broker")
     except Exception as error:
