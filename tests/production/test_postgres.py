@@ -85,7 +85,8 @@ def test_a_commit_whose_answer_is_lost_repeats_nothing(start, provider, backend,
     provider.script = [calls("edit_file", {"path": "log", "old": "|", "new": "x|"}), says("ok")]
     task = ended(broker, submit(broker, wait=0, files={"log": "|"}))
     assert (lost, task["output"], len(provider.asked)) == ([event], "ok", 2)
-    assert file_of(broker, task, "log") == ("|" if event == "tool.requested" else "x|")
+    # A reply may share its commit with the intent of the tool that it calls.
+    assert file_of(broker, task, "log") in {"tool.requested": ["|"], "model.replied": ["|", "x|"]}.get(event, ["x|"])
     assert total(ledger(broker)) >= billed(provider) and len(ledger(broker, "outcome")) == 1
     assert_nothing_held(broker)
 
@@ -93,11 +94,12 @@ def test_a_commit_whose_answer_is_lost_repeats_nothing(start, provider, backend,
 def test_a_task_whose_acceptance_was_not_heard_still_runs(start, backend, monkeypatch):
     broker = start(**backend("postgresql"))
     store, app = broker.services.store, broker.client("app")
-    commit = store._driver.commit
+    commit, lost = store._driver.commit, []
 
     async def commit_and_lose_the_answer(units):
         batch = await commit(units)
-        if any(topic == "queued" for topic, _ in batch.notices):
+        if not lost and await store.read(lambda db: db.all("SELECT id FROM tasks")):
+            lost.append(batch)
             raise StoreUnavailable(ConnectionError())
         return batch
 
