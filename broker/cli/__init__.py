@@ -1,5 +1,6 @@
 """The `broker` command. Each module in `commands` adds its own, and imports what is slow only when one runs."""
 
+import io
 import logging
 import pkgutil
 import sys
@@ -38,6 +39,8 @@ def build() -> typer.Typer:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # A command reports a store's failure itself, with no traceback. A server sets up its own log.
     logging.getLogger("broker.store").addHandler(logging.NullHandler())
     try:

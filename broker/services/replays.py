@@ -8,6 +8,7 @@ from broker.executor import Done, ModelError, Run
 from broker.identity import Caller
 from broker.journal import tasks
 from broker.journal.tasks import Task
+from broker.jsontext import encode
 from broker.live import Live
 from broker.routing.router import Router
 from broker.scope import Scope
@@ -21,6 +22,8 @@ from broker.tasks.rerun import CONTEXT_TYPES, Halt, RecordedRun
 from broker.tasks.run import Plant
 from broker.tools.tool import Bench
 
+MAX_PAGE_BYTES = 8 * 2**20
+
 
 class Replays:
     def __init__(self, plant: Plant, live: Live, router: Router, tasks: Tasks) -> None:
@@ -32,8 +35,12 @@ class Replays:
         def page(db: Db) -> Page[Step]:
             records = Records.load(db, task_id)
             later = [event for event in records.begun if event.seq > query.cursor]
-            items = [records.step(event) for event in later[: query.limit]]
-            return Page(items=items, next=str(items[-1].seq) if len(later) > query.limit else None)
+            items, size = list[Step](), 0
+            for event in later[: query.limit]:
+                items.append(records.step(event))
+                if (size := size + len(encode(items[-1].request))) > MAX_PAGE_BYTES:
+                    break
+            return Page(items=items, next=str(items[-1].seq) if len(later) > len(items) else None)
 
         return await self._store.report(page)
 

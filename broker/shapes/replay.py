@@ -7,7 +7,7 @@ from broker.shapes import NumberedPageQuery, Outgoing, UsdText
 
 class StepQuery(NumberedPageQuery):
     limit: int = Field(default=20, ge=1, le=100)
-    """Each model step holds its whole conversation."""
+    """Each model step holds its whole conversation, so a page also ends after 8 MB."""
 
 
 class Step(Outgoing):

@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 from broker.cli import build
 from broker.client.connection import Connection
 from broker.doors.rest import endpoints
+from broker.testing import says
 from tests.support import items
 from tests.test_cli import broker_command
 
@@ -131,3 +132,9 @@ def test_commands_complete_and_help_loads_no_server():
     assert broker_command(env=words).stdout.split() == ["cancel"]
     imported = broker_command("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
     assert not {"httpx2", "starlette", "casbin", "broker.app"} & set(imported)
+
+
+def test_text_that_the_terminal_cannot_show_is_spelt_out(broker, provider, tmp_path):
+    provider.script = [says("Café ✓")]
+    env = {"BROKER_URL": broker.url, "BROKER_KEY": broker.key("app"), "PYTHONIOENCODING": "ascii"}
+    assert broker_command("run", "x", cwd=tmp_path, env=env).stdout == "Caf\\xe9 \\u2713\n"

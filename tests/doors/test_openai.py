@@ -170,3 +170,16 @@ def test_an_answer_with_a_key_is_delivered_once(broker):
     again = {"model": "auto", "previous_response_id": asking.id, "extra_headers": {"Idempotency-Key": "answer"}}
     replies = [client.responses.create(input="blue", **again) for _ in range(2)]
     assert [(reply.id, reply.output_text) for reply in replies] == [(asking.id, "Painted blue.")] * 2
+
+
+def test_a_stream_that_a_shutdown_cuts_short_is_an_error_and_not_an_empty_answer(open_broker):
+    client = openai_client(broker := open_broker(own_process=True))
+    streams = [
+        client.chat.completions.create(model="auto", messages=[{"role": "user", "content": "Hang."}], stream=True),
+        client.responses.create(model="auto", input="Hang.", stream=True, safety_identifier="ann"),
+    ]
+    assert items(broker.client("app"), "/v1/tasks")[0]["labels"] == {"safety_identifier": "ann"}
+    broker.stop()
+    for stream in streams:
+        with pytest.raises(openai.APIError, match=r"restarting\. Task task_"):
+            list(stream)

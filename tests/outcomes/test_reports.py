@@ -119,3 +119,10 @@ def test_an_interrupted_eval_cancels_its_tasks(broker, provider, tmp_path):
         finally:
             go.set()
     assert [task["status"] for task in items(broker.client("app"), "/v1/tasks")] == ["cancelled"] * 2
+
+
+def test_a_page_of_steps_ends_at_its_size_limit(broker, monkeypatch):
+    monkeypatch.setattr("broker.services.replays.MAX_PAGE_BYTES", 200)
+    app, steps = broker.client("app"), f"/v1/tasks/{submit(broker)['id']}/steps"
+    assert len(app.get(steps).json()["items"]) == 1
+    assert [step["type"] for step in items(app, steps)] == ["model", "tool", "model"]

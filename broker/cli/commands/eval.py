@@ -80,7 +80,7 @@ def case(
     added = {"name": name or task_id, "task": submitted_request(client, task_id), "expect": expect}
     yaml = YAML()
     document: dict[str, list[object]] = {"cases": []}
-    if suite_file.exists():
+    if suite_file.exists() and suite_file.stat().st_size:
         if added["name"] in [known.name for known in load_suite(suite_file).cases]:
             raise SetupError(f"{suite_file} has a case {added['name']!r} already. Give another --name.")
         document = yaml.load(suite_file.read_bytes())

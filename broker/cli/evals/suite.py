@@ -59,7 +59,7 @@ def load_suite(path: Path) -> Suite:
     if not path.exists():
         raise SetupError(f"There is no suite {path}. `broker case TASK {path}` starts one from a real task.")
     try:
-        suite = Suite.model_validate(read_yaml(path))
+        suite = Suite.model_validate(read_yaml(path) or {})
     except ValidationError as error:
         raise SetupError(f"{path}: {describe(error)}") from None
     if len({case.name for case in suite.cases}) < len(suite.cases):

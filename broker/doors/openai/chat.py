@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator
 from datetime import datetime
 
 from pydantic import Field
-from sse_starlette import EventSourceResponse
 from starlette.responses import Response
 
 from broker.doors.http import read_json
 from broker.doors.openai import requests
 from broker.doors.openai.commentary import commentary
+from broker.doors.openai.streams import TaskStream
 from broker.doors.visit import Visit
 from broker.doors.wording import checked, notice, summary
 from broker.errors import BrokerError
@@ -18,6 +18,8 @@ from broker.jsontext import encode
 from broker.meter.openai_chat import error_body
 from broker.services import threads
 from broker.shapes.tasks import TaskView
+
+DONE = b"data: [DONE]\n\n"
 
 
 class Creation(requests.Body):
@@ -31,7 +33,9 @@ async def create(visit: Visit) -> Json | Response:
     text = requests.transcript(body.messages, "messages")
     task_id = await requests.submit_once(visit, requests.as_request(visit, body, text, body.response_format))
     if body.stream:
-        return EventSourceResponse(_frames(visit, task_id, bool(body.stream_options.get("include_usage"))), sep="\n")
+        return TaskStream(
+            task_id, _frames(visit, task_id, bool(body.stream_options.get("include_usage"))), _error_frame
+        )
     task = await _answered(visit, task_id)
     choice = {"index": 0, "message": {"role": "assistant", "content": task.output or ""}, "finish_reason": "stop"}
     extras = {"usage": await _usage(visit, task), "broker": summary(task, visit.base_url)}
@@ -47,25 +51,27 @@ async def _answered(visit: Visit, task_id: str) -> TaskView:
 
 
 async def _frames(visit: Visit, task_id: str, with_usage: bool) -> AsyncIterator[bytes]:
-    def frame(data: Json) -> bytes:
-        return b"data: %b\n\n" % encode(data)
-
     def chunk(delta: Json, finish_reason: str | None = None, **extras: Json) -> bytes:
-        return frame(outline | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}], **extras})
+        return _frame(outline | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish_reason}], **extras})
 
-    try:
-        outline = _outline(await visit.services.tasks.get(visit.caller, task_id), "chat.completion.chunk")
-        yield chunk({"role": "assistant", "content": ""})
-        async for piece in commentary(visit, task_id):
-            yield chunk({"reasoning_content": piece})
-        task = await _answered(visit, task_id)
-        yield chunk({"content": task.output or ""})
-        yield chunk({}, "stop", broker=summary(task, visit.base_url))
-        if with_usage:
-            yield frame(outline | {"choices": [], "usage": await _usage(visit, task)})
-    except BrokerError as error:
-        yield frame({"error": error_body(error)["error"] | error.extra})
-    yield b"data: [DONE]\n\n"
+    outline = _outline(await visit.services.tasks.get(visit.caller, task_id), "chat.completion.chunk")
+    yield chunk({"role": "assistant", "content": ""})
+    async for piece in commentary(visit, task_id):
+        yield chunk({"reasoning_content": piece})
+    task = await _answered(visit, task_id)
+    yield chunk({"content": task.output or ""})
+    yield chunk({}, "stop", broker=summary(task, visit.base_url))
+    if with_usage:
+        yield _frame(outline | {"choices": [], "usage": await _usage(visit, task)})
+    yield DONE
+
+
+def _frame(data: Json) -> bytes:
+    return b"data: %b\n\n" % encode(data)
+
+
+def _error_frame(error: BrokerError) -> bytes:
+    return _frame({"error": error_body(error)["error"] | error.extra}) + DONE
 
 
 def _outline(task: TaskView, object: str) -> Json:

@@ -55,6 +55,7 @@ class Body(BaseModel):
     stream: bool = False
     metadata: dict[str, str] = Field(default_factory=dict)
     user: str | None = None
+    safety_identifier: str | None = None
     broker: Json = Field(default_factory=dict)
     """Any fields of `POST /v1/tasks`."""
 
@@ -95,7 +96,8 @@ def _text(part: Json, place: str) -> str:
 
 def as_request(visit: Visit, body: Body, text: str, format: Json, **more: Any) -> TaskRequest:
     request = checked(TaskRequest, body.broker, "broker")
-    labels = request.labels | body.metadata | ({"user": body.user} if body.user else {})
+    people = body.model_dump(include={"user", "safety_identifier"}, exclude_none=True)
+    labels = request.labels | body.metadata | people
     settled = {
         "input": "\n\n".join(filter(None, (request.input, text))),
         "checks": [*request.checks, *_format_checks(format)],

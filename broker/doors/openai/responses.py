@@ -4,12 +4,12 @@ from collections.abc import AsyncIterator
 from datetime import datetime
 
 from pydantic import Field
-from sse_starlette import EventSourceResponse
 from starlette.responses import Response
 
 from broker.doors.http import idempotency_key, read_json
 from broker.doors.openai import requests
 from broker.doors.openai.commentary import commentary
+from broker.doors.openai.streams import TaskStream
 from broker.doors.visit import Visit
 from broker.doors.wording import checked, notice, summary
 from broker.errors import BrokerError
@@ -51,7 +51,7 @@ async def create(visit: Visit) -> Json | Response:
         follows = {"follows": earlier} if earlier else {}
         task_id = await requests.submit_once(visit, requests.as_request(visit, body, text, body.text.format, **follows))
     if body.stream:
-        return EventSourceResponse(_frames(visit, task_id, -1), sep="\n")
+        return _stream(visit, task_id)
     task = await threads.settled(visit.services, visit.caller, task_id, 0 if body.background else float("inf"))
     return await _response(visit, task, is_polled=body.background) | {"background": body.background}
 
@@ -60,7 +60,7 @@ async def retrieve(visit: Visit) -> Json | Response:
     query = checked(Retrieval, dict(visit.request.query_params))
     task = await visit.services.tasks.get(visit.caller, visit.request.path_params["id"])
     if query.stream:
-        return EventSourceResponse(_frames(visit, task.id, query.starting_after), sep="\n")
+        return _stream(visit, task.id, query.starting_after)
     return await _response(visit, task, is_polled=True)
 
 
@@ -131,20 +131,26 @@ def _message(task: TaskView, text: str, status: str) -> Json:
     return {"id": f"msg_{task.id}", "type": "message", "role": "assistant", "status": status, "content": [part]}
 
 
-async def _frames(visit: Visit, task_id: str, starting_after: int) -> AsyncIterator[bytes]:
+def _stream(visit: Visit, task_id: str, starting_after: int = -1) -> Response:
     number = 0
 
     def frame(type: str, data: Json) -> bytes:
         return b"event: %b\ndata: %b\n\n" % (type.encode(), encode({"type": type, "sequence_number": number, **data}))
 
-    try:
+    async def frames() -> AsyncIterator[bytes]:
+        nonlocal number
         async for type, data in _events(visit, task_id):
             # The end of a stream that was held up has numbers that the task, once it goes on, uses for other events.
             if number > starting_after or (data.get("response", {}).get("status") or "in_progress") != "in_progress":
                 yield frame(f"response.{type}", data)
             number += 1
-    except BrokerError as error:
-        yield frame("error", {"code": error.code, "message": error.detail, "param": None})
+
+    def error_frame(error: BrokerError) -> bytes:
+        # The specification has the fields at the top, and the SDKs raise only for those under `error`.
+        fields = {"code": error.code, "message": error.detail, "param": None}
+        return frame("error", fields | {"error": fields})
+
+    return TaskStream(task_id, frames(), error_frame)
 
 
 async def _events(visit: Visit, task_id: str) -> AsyncIterator[tuple[str, Json]]:
