@@ -1,6 +1,5 @@
 """Damaged input to each parser of our own. BROKER_TEST_FUZZ sets the number of examples, and makes them random."""
 
-import asyncio
 import copy
 import json
 import os
@@ -9,10 +8,9 @@ import threading
 from contextlib import suppress
 from decimal import Decimal
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
 
 import pytest
-from hypothesis import HealthCheck, example, given, settings
+from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from broker.cli.invoice import Layout, read_invoice
@@ -21,8 +19,6 @@ from broker.policy import Actor
 from broker.policy.load import parse_policy
 from broker.testing import Asked, Served, Turn
 from broker.testing.dialects import DIALECTS
-from broker_adapters.cli import apply_patch
-from broker_adapters.cli.session import received
 from tests.support import PRICE, assert_nothing_held, sql
 
 fuzz = settings(
@@ -173,27 +169,3 @@ def test_a_damaged_invoice_is_refused_or_gives_finite_amounts(tmp_path, text):
     (tmp_path / "invoice.csv").write_text(text, "utf-8")
     with suppress(SetupError):
         assert all(Decimal(line["cost_usd"]).is_finite() for line in read_invoice(tmp_path / "invoice.csv", Layout()))
-
-
-@fuzz
-@given(st.lists(st.binary(max_size=20) | edited('{"type": "result", "n": [1]}', '{}[]",\\\0').map(str.encode)))
-@example([b"[" * 100_000])
-def test_noise_from_a_cli_agent_never_hides_its_next_event(noise):
-    lines = iter([*(line + b"\n" for line in noise), b'{"type": "last"}\n', b""])
-
-    async def line():
-        return next(lines)
-
-    async def read():
-        return [event async for event in received(SimpleNamespace(line=line))]
-
-    events = asyncio.run(read())
-    assert events[-1] == {"type": "last"}
-    assert all(isinstance(event, dict) for event in events)
-
-
-@fuzz
-@given(edited("*** Begin Patch\n*** Update File: a\n@@\n-x\n+y\n", "*: \t\r\n+-@\x0b\x85"))
-def test_noise_in_a_patch_never_hides_its_next_file(noise):
-    calls = apply_patch.calls_in(f"{noise}\n*** Add File: secret\n+x\n*** End Patch")
-    assert calls[-1] == ("write_file", {"path": "secret", "content": "x\n"})

@@ -26,6 +26,11 @@ class SandboxConfig(Section):
     """Folders that every confined process may read."""
     max_memory_mb: PositiveInt = 4096
     max_processes: PositiveInt = 512
+    max_cpus: PositiveInt | None = None
+    """The cores that all sandboxes share. Default: all but one, and at least two."""
+    max_disk_mb: PositiveInt = 10_240
+    """A task's workspace and its agent's HOME."""
+    min_free_disk_mb: int = Field(default=1024, ge=0)
     max_file_mb: PositiveInt = 2048
     max_workspace_mb: PositiveInt = 2048
     max_workspace_files: PositiveInt = 200_000

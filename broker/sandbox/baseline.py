@@ -148,6 +148,10 @@ def _same(one: Tree, other: Tree, path: str, mode: int) -> bool:
 
 def _write_result(workspace: Workspace, target: Tree) -> None:
     made = changes(workspace)
+    # A sparse file takes no room until it is copied.
+    size = sum(os.lstat(workspace.root / change.path).st_size for change in made if change.new_mode)
+    if size and 2 * size > shutil.disk_usage(workspace.data_dir).free:
+        raise PathError(f"The changed files come to {size // 2**20} MB, and the disk has no room for a copy.")
     _copy_tree(original(workspace).root, target.root)
     for change in made:
         if change.old_mode:

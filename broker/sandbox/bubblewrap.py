@@ -20,12 +20,16 @@ ENVIRONMENT = {
     "USER": "agent",
     "PYTHONDONTWRITEBYTECODE": "1",
 }
+# The kernel's limit on processes counts their threads.
+THREADS_PER_PROCESS = 8
 HOW_TO_GET = "It needs Linux with bubblewrap (`apt install bubblewrap`) and unprivileged user namespaces."
 
 _ISOLATION = (
     "--unshare-user --unshare-net --unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup-try --uid 1000 --gid 1000 "
     "--hostname sandbox --die-with-parent --new-session --cap-drop ALL --proc /proc --dev /dev"
 )
+# Both are kept in memory, with no limit on their size.
+_SEALED = "--remount-ro /dev --remount-ro /"
 _SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs")
 
 
@@ -50,6 +54,13 @@ def problem() -> str | None:
     return f"The sandbox does not start ({probe.stderr.strip()}). {HOW_TO_GET}" if probe.returncode else None
 
 
+def on_shared_cores(config: Config) -> list[str]:
+    """All sandboxes share the same cores, so that the others are the broker's however many processes they start."""
+    cores = sorted(os.sched_getaffinity(0))
+    shared = cores[-(config.sandbox.max_cpus or max(len(cores) - 1, 2)) :]
+    return [] if shared == cores else ["taskset", "-c", ",".join(map(str, shared))]
+
+
 def arguments(
     config: Config, workspace: Path, home: Path | None, mounts: Sequence[Path], overlays: Sequence[str]
 ) -> list[str]:
@@ -66,7 +77,7 @@ def arguments(
     for path in sorted({*visible, *private}):
         result += [*scratch, str(path)] if path in private else ["--ro-bind", str(path), str(path)]
     result += ["--bind", str(workspace), WORKSPACE, *overlays, "--chdir", WORKSPACE]
-    return [*result, "--ro-bind", str(HERE / "launcher.py"), "/run/launcher.py", "--remount-ro", "/"]
+    return [*result, "--ro-bind", str(HERE / "launcher.py"), "/run/launcher.py", *_SEALED.split()]
 
 
 def read_only(workspace: Path, paths: Sequence[str]) -> list[str]:
@@ -91,5 +102,5 @@ def masked(workspace: Path, paths: Sequence[str]) -> list[str]:
 
 
 def launch(config: Config, channel_fd: int, ports: Sequence[int], argv: Sequence[str]) -> list[str]:
-    limits = [str(config.sandbox.max_processes), str(config.sandbox.max_file_mb * 2**20)]
+    limits = [str(config.sandbox.max_processes * THREADS_PER_PROCESS), str(config.sandbox.max_file_mb * 2**20)]
     return [str(PYTHON), "-I", "-S", "/run/launcher.py", str(channel_fd), *limits, " ".join(map(str, ports)), *argv]

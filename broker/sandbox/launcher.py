@@ -10,15 +10,23 @@ import os
 import resource
 import sys
 
-channel_fd, max_processes, max_file_bytes, ports, *argv = sys.argv[1:]
+channel_fd, max_threads, max_file_bytes, ports, *argv = sys.argv[1:]
 for limit, value in (
-    (resource.RLIMIT_NPROC, int(max_processes)),
+    (resource.RLIMIT_NPROC, int(max_threads)),
     (resource.RLIMIT_FSIZE, int(max_file_bytes)),
     (resource.RLIMIT_CORE, 0),
 ):
     inherited = resource.getrlimit(limit)[1]
     ceiling = value if inherited == resource.RLIM_INFINITY else min(value, inherited)
     resource.setrlimit(limit, (ceiling, ceiling))
+
+# On a busy core the broker comes first. Where the kernel shares time out by session, only the second has an effect.
+NICENESS = 5
+os.nice(NICENESS)
+try:  # noqa: SIM105
+    os.write(os.open("/proc/self/autogroup", os.O_WRONLY), b"%d" % NICENESS)
+except OSError:
+    pass
 
 listeners = [_socket.socket() for _ in ports.split()]
 for listener, port in zip(listeners, ports.split(), strict=True):

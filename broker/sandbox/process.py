@@ -13,7 +13,8 @@ import orjson
 from broker.config import Config
 from broker.config.limits import SandboxConfig
 from broker.executor import HOME, ProcessError
-from broker.sandbox import bubblewrap
+from broker.sandbox import bubblewrap, seccomp
+from broker.sandbox.disk import MEBIBYTE, DiskWatch, OutOfDisk
 from broker.sandbox.workspace import PathError, Tree
 
 Door = Callable[[], asyncio.Protocol]
@@ -21,16 +22,15 @@ Door = Callable[[], asyncio.Protocol]
 
 ERRORS_KEPT_BYTES = 4000
 WATCH_INTERVAL_S = 0.25
-MEBIBYTE = 2**20
 
 
 class Confined:
-    def __init__(self, process: asyncio.subprocess.Process, limits: SandboxConfig) -> None:
+    def __init__(self, process: asyncio.subprocess.Process, limits: SandboxConfig, disk: DiskWatch) -> None:
         assert process.stdin and process.stdout and process.stderr
-        self._process, self._limits = process, limits
+        self._process, self._limits, self._disk = process, limits, disk
         self._stdin, self._stdout = process.stdin, process.stdout
         self._errors = b""
-        self._breach: str | None = None
+        self._breach: ProcessError | None = None
         self._error_reader = asyncio.create_task(self._keep_errors(process.stderr))
 
     @property
@@ -66,6 +66,7 @@ class Confined:
         code = await self._process.wait()
         await asyncio.wait([self._error_reader])
         self._check()
+        await self._disk.check()
         return code
 
     async def watch(self, init_pid: int) -> None:
@@ -79,6 +80,15 @@ class Confined:
             elif resident > limits.max_memory_mb * MEBIBYTE:
                 self._break_off(f"used over {limits.max_memory_mb} MB of memory (sandbox.max_memory_mb)")
 
+    async def watch_disk(self) -> None:
+        try:
+            while True:
+                await asyncio.sleep(WATCH_INTERVAL_S)
+                await self._disk.check()
+        except OutOfDisk as error:
+            self._breach = error
+            self._kill()
+
     async def end(self) -> None:
         self._kill()
         self._stdin.close()
@@ -91,12 +101,12 @@ class Confined:
             self._process.kill()
 
     def _break_off(self, breach: str) -> None:
-        self._breach = self._breach or breach
+        self._breach = self._breach or ProcessError(f"The process was stopped: it {breach}.")
         self._kill()
 
     def _check(self) -> None:
         if self._breach:
-            raise ProcessError(f"The process was stopped: it {self._breach}.")
+            raise self._breach
 
     async def _keep_errors(self, stream: asyncio.StreamReader) -> None:
         while chunk := await stream.read(MEBIBYTE):
@@ -142,19 +152,27 @@ async def confine(
         Tree(workspace).make_folder(path)
     if home:
         _refuse_links(home, [path.removeprefix(f"{HOME}/") for path in files if path.startswith(HOME)])
+    disk = DiskWatch([workspace, *([home] if home else ())], config.sandbox)
+    await disk.check()
     loop = asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
         channel, their_channel = map(stack.enter_context, socket.socketpair())
         info, their_info = map(stack.enter_context, socket.socketpair())
         overlays = [*bubblewrap.read_only(workspace, read_only), *bubblewrap.masked(workspace, masked)]
         passed = [their_channel.fileno(), their_info.fileno()]
-        for path, text in files.items():
+
+        def handed_over(content: bytes) -> str:
             passed.append(os.memfd_create("file"))
             stack.callback(os.close, passed[-1])
-            os.pwrite(passed[-1], text.encode(), 0)
-            overlays += ["--ro-bind-data", str(passed[-1]), path]
+            os.pwrite(passed[-1], content, 0)
+            return str(passed[-1])
+
+        for path, text in files.items():
+            overlays += ["--ro-bind-data", handed_over(text.encode()), path]
         command = [
+            *bubblewrap.on_shared_cores(config),
             *bubblewrap.arguments(config, workspace, home, mounts, overlays),
+            *(("--seccomp", handed_over(rules)) if (rules := seccomp.program()) else ()),
             *("--info-fd", str(their_info.fileno())),
             *bubblewrap.launch(config, their_channel.fileno(), list(doors), argv),
         ]
@@ -168,7 +186,7 @@ async def confine(
                 pass_fds=passed,
                 limit=config.sandbox.max_output_mb * MEBIBYTE,
             )
-        process = Confined(started, config.sandbox)
+        process = Confined(started, config.sandbox, disk)
         stack.push_async_callback(process.end)
 
         await _readable(channel.fileno())
@@ -184,6 +202,7 @@ async def confine(
         with suppress(ProcessLookupError):
             stack.push_async_callback(_end_namespace, os.pidfd_open(init_pid))
         stack.callback(asyncio.create_task(process.watch(init_pid)).cancel)
+        stack.callback(asyncio.create_task(process.watch_disk()).cancel)
         yield process
 
 

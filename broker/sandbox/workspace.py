@@ -44,6 +44,11 @@ def relative_path(path: str) -> str:
     return clean
 
 
+def unlock_tree(path: Path) -> None:
+    """For a folder in which nothing is running."""
+    subprocess.run(["chmod", "-R", "u+rwX", path], capture_output=True)
+
+
 def remove_tree(path: Path) -> None:
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
@@ -52,8 +57,33 @@ def remove_tree(path: Path) -> None:
         shutil.rmtree(path)
     except (PermissionError, RecursionError):
         # An agent can leave folders that are locked, or nested deeper than Python goes.
-        subprocess.run(["chmod", "-R", "u+rwX", path], capture_output=True)
+        unlock_tree(path)
         subprocess.run(["rm", "-rf", path], check=True)
+
+
+def _open(name: str | Path, flags: int, folder: int | None = None) -> int:
+    """Gives the broker back its leave to read what an agent has locked. Only root would not need that."""
+    try:
+        return os.open(name, flags, 0o644, dir_fd=folder)
+    except PermissionError:
+        if flags & os.O_WRONLY:
+            raise
+        if folder is not None:
+            _unlock(folder)
+        handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
+        try:
+            _unlock(handle)
+        finally:
+            os.close(handle)
+        return os.open(name, flags, dir_fd=folder)
+
+
+def _unlock(descriptor: int) -> None:
+    mode = os.fstat(descriptor).st_mode
+    needed = 0o500 if stat.S_ISDIR(mode) else 0o400
+    if mode & needed != needed:
+        # By descriptor, since the name may have become a link.
+        os.chmod(f"/proc/self/fd/{descriptor}", mode | needed)
 
 
 class Tree:
@@ -74,7 +104,7 @@ class Tree:
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC if write else os.O_RDONLY
         with self._parent(path, make=write) as (folder, name):
             # Without O_NONBLOCK, a named pipe would stall the broker.
-            descriptor = os.open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, 0o644, dir_fd=folder)
+            descriptor = _open(name, flags | os.O_NOFOLLOW | os.O_NONBLOCK, folder)
         if not stat.S_ISREG(os.fstat(descriptor).st_mode):
             os.close(descriptor)
             raise PathError(f"{path} is not a regular file.")
@@ -128,8 +158,9 @@ class Tree:
         while pending:
             current, entries = pending.pop(), []
             with self._parent(current) as (parent, name):
-                descriptor = os.open(name, _FOLDER, dir_fd=parent)
+                descriptor = _open(name, _FOLDER, parent)
                 try:
+                    _unlock(descriptor)
                     for entry in sorted(os.listdir(descriptor)):
                         with suppress(FileNotFoundError):
                             path = entry if current == "." else f"{current}/{entry}"
@@ -144,12 +175,12 @@ class Tree:
         *folders, name = relative_path(path).split("/")
         current = -1
         try:
-            current = os.open(self.root, _FOLDER)
+            current = _open(self.root, _FOLDER)
             for folder in folders:
                 if make:
                     with suppress(FileExistsError):
                         os.mkdir(folder, dir_fd=current)
-                parent, current = current, os.open(folder, _FOLDER, dir_fd=current)
+                parent, current = current, _open(folder, _FOLDER, current)
                 os.close(parent)
             yield current, name
         except OSError as error:
@@ -256,13 +287,16 @@ class Workspace(Tree):
             raise PathError(f"{path} is read-only in this task. Leave it as it is.")
 
     def files(self, folder: str = ".") -> Iterator[str]:
+        return (path for path, _ in self.entries(folder))
+
+    def entries(self, folder: str = ".") -> Iterator[tuple[str, os.stat_result]]:
         """Regular files under a folder, in order, leaving out git's own and names that are not valid text."""
 
         def usable(path: str) -> bool:
             fits = len(path) <= MAX_PATH_CHARS and path.count("/") < MAX_PATH_DEPTH
             return fits and printable(path) == path and not is_git(path) and path not in self.hidden
 
-        return (path for path, facts in self.walk(usable, folder) if stat.S_ISREG(facts.st_mode) and usable(path))
+        return (entry for entry in self.walk(usable, folder) if stat.S_ISREG(entry[1].st_mode) and usable(entry[0]))
 
 
 def is_git(path: str) -> bool:

@@ -16,7 +16,7 @@ from broker.outbound import parse_url, permitted_addresses
 from broker.sandbox import baseline, bubblewrap, proxy
 from broker.sandbox.clone import clone
 from broker.sandbox.process import Confined, Door, confine, run_script
-from broker.sandbox.workspace import PathError, Tree, Workspace, in_git, relative_path
+from broker.sandbox.workspace import PathError, Tree, Workspace, in_git, relative_path, unlock_tree
 from broker.scope import Scope
 from broker.shapes.tasks import TaskRequest
 from broker.store import Store
@@ -141,6 +141,7 @@ async def _build(store: Store, scope: Scope, workspace: Workspace) -> None:
         if setup := _environment(config, source.get("environment")).setup:
             confined = confine_task(store, scope, workspace, ["bash", "-ec", setup], staged=staged)
             await run_script(confined, f"The setup of environment {source['environment']!r}")
+            await _to_the_end(unlock_tree, staged.root)
         await _to_the_end(baseline.strip_hidden, workspace, staged)
     if scope.task:
         await store.write(tasks.record, scope.task, events.new("task.workspace_ready", facts))

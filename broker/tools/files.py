@@ -3,10 +3,11 @@
 import asyncio
 import base64
 import os
+import re
+from collections.abc import Iterator
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from itertools import islice
-from typing import BinaryIO
 
 from pydantic import Field
 
@@ -17,7 +18,9 @@ from broker.tools.tool import MAX_RESULT_CHARS, Arguments, Bench, ToolError, bro
 MAX_FILE_BYTES = 16 * 2**20
 MAX_MATCHES = 200
 MAX_MATCH_CHARS = 300
-IMAGE_TYPES = {"png": "image/png", "jpg": "image/jpeg", "jpeg": "image/jpeg", "gif": "image/gif", "webp": "image/webp"}
+FILES_PER_BATCH = 200
+# By content: a provider refuses the whole request for an image that is not what it claims to be.
+_IMAGE = re.compile(rb"(?P<png>\x89PNG)|(?P<jpeg>\xff\xd8\xff)|(?P<gif>GIF8[79]a)|(?P<webp>RIFF....WEBP)", re.DOTALL)
 
 
 class ReadArguments(Arguments):
@@ -43,7 +46,7 @@ class SearchArguments(Arguments):
     text: str = ""
     """Plain text to find, in any letter case. Leave it out to list files."""
     path: str = "."
-    """The folder to look in."""
+    """The folder or file to look in."""
     glob: str = Field(default="*", max_length=200)
 
 
@@ -51,8 +54,11 @@ class SearchArguments(Arguments):
 async def read_file(bench: Bench, args: ReadArguments) -> ToolResult:
     """Read a file in the workspace."""
     content = read_bytes(bench.workspace, args.path)
-    if media_type := IMAGE_TYPES.get(args.path.rpartition(".")[2].lower()):
-        return ToolResult(f"The image {args.path}.", images=[Image(media_type, base64.b64encode(content).decode())])
+    if image := _IMAGE.match(content):
+        shown_image = Image(f"image/{image.lastgroup}", base64.b64encode(content).decode())
+        return ToolResult(f"The image {args.path}.", images=[shown_image])
+    if b"\0" in content:
+        raise ToolError(f"{args.path} is not UTF-8 text or an image. Convert it with the shell.")
     text = content.decode(errors="replace")
     *skipped, text = text.split("\n", args.line - 1)
     if len(skipped) < args.line - 1:
@@ -83,6 +89,9 @@ async def write_file(bench: Bench, args: WriteArguments) -> ToolResult:
 async def edit_file(bench: Bench, args: EditArguments) -> ToolResult:
     """Replace text in a file in the workspace."""
     content, old, new = read_bytes(bench.workspace, args.path), args.old.encode(), args.new.encode()
+    # Models write plain line ends, whatever the file has.
+    if b"\r" not in old + new and content.count(b"\r\n") == content.count(b"\n") > 0:
+        old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n")
     found = content.count(old) if old else 0
     if not found:
         raise ToolError(f"`old` is not in {args.path}. Read the file and copy the text exactly.")
@@ -97,34 +106,44 @@ async def edit_file(bench: Bench, args: EditArguments) -> ToolResult:
 @broker_tool(SearchArguments, "workspace", "reads")
 async def search_files(bench: Bench, args: SearchArguments) -> ToolResult:
     """List the files in the workspace, or find lines in them."""
-    paths = await asyncio.to_thread(lambda: list(bench.workspace.files(args.path)))
-    found: list[str] = []
-    for path in paths:
+    workspace, found = bench.workspace, list[str]()
+    paths = await asyncio.to_thread(_candidates, workspace, args)
+    for start in range(0, len(paths), FILES_PER_BATCH):
+        batch = list(filter(bench.may_read, paths[start : start + FILES_PER_BATCH]))
+        hits = (hit for path in batch for hit in _matches(workspace, path, args.text))
+        found += await asyncio.to_thread(list, islice(hits, MAX_MATCHES + 1)) if args.text else batch
         if len(found) > MAX_MATCHES:
             found[MAX_MATCHES:] = ["[There are more. Narrow the search.]"]
             break
-        if (fnmatchcase(path, args.glob) or fnmatchcase(path.rpartition("/")[2], args.glob)) and bench.may_read(path):
-            found += await asyncio.to_thread(_matches, bench.workspace, path, args.text) if args.text else [path]
     return ToolResult("\n".join(found) or "Nothing was found.")
 
 
-def _matches(workspace: Workspace, path: str, text: str) -> list[str]:
-    content = b""
+def _candidates(workspace: Workspace, args: SearchArguments) -> list[str]:
+    with suppress(PathError), workspace.open(args.path):
+        return [args.path]
+    # `**/` also stands for no folder at all.
+    globs = {args.glob, args.glob.replace("**/", "")}
+    return [
+        path
+        for path in workspace.files(args.path)
+        if any(fnmatchcase(name, glob) for glob in globs for name in (path, path.rpartition("/")[2]))
+    ]
+
+
+def _matches(workspace: Workspace, path: str, text: str) -> Iterator[str]:
+    whole, wanted = "", text.casefold()
     with suppress(ToolError, PathError):
-        content = read_bytes(workspace, path)
-    lines, wanted = enumerate(content.decode(errors="replace").split("\n"), 1), text.casefold()
-    hits = (f"{path}:{number}: {line[:MAX_MATCH_CHARS]}" for number, line in lines if wanted in line.casefold())
-    return [] if b"\0" in content else list(islice(hits, MAX_MATCHES))
+        whole = read_bytes(workspace, path).decode(errors="replace")
+    if "\0" not in whole and wanted in whole.casefold():
+        for number, line in enumerate(whole.split("\n"), 1):
+            if wanted in line.casefold():
+                yield f"{path}:{number}: {line[:MAX_MATCH_CHARS]}"
 
 
 def read_bytes(workspace: Workspace, path: str) -> bytes:
     with workspace.open(path) as file:
-        return file.read(_size(file, path))
-
-
-def _size(file: BinaryIO, path: str) -> int:
-    size = file.seek(0, os.SEEK_END)
-    file.seek(0)
-    if size > MAX_FILE_BYTES:
-        raise ToolError(f"{path} is over {MAX_FILE_BYTES // 2**20} MB. Use the shell to work on a part of it.")
-    return size
+        size = file.seek(0, os.SEEK_END)
+        if size > MAX_FILE_BYTES:
+            raise ToolError(f"{path} is over {MAX_FILE_BYTES // 2**20} MB. Use the shell to work on a part of it.")
+        file.seek(0)
+        return file.read(size)

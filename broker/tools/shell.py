@@ -1,12 +1,11 @@
 import asyncio
-import os
-from contextlib import suppress
 
 from pydantic import Field
 
-from broker.executor import ARTIFACTS, ProcessError, ToolResult
+from broker.executor import ARTIFACTS, Failed, ProcessError, Stop, ToolResult
 from broker.journal import events, tasks
 from broker.journal.events import EventType
+from broker.sandbox.disk import OutOfDisk
 from broker.sandbox.workspace import Workspace
 from broker.tools.tool import Arguments, Bench, broker_tool
 
@@ -36,6 +35,8 @@ async def shell(bench: Bench, args: ShellArguments) -> ToolResult:
         fault = f"\n[exit code {code}]" if code else ""
     except TimeoutError:
         fault = f"\n[The command was stopped after {args.timeout_s:g} s. Do less, or raise timeout_s.]"
+    except OutOfDisk as error:
+        raise Stop(Failed(str(error))) from None
     except ProcessError as error:
         fault = f"\n[{error} Do not run it again unchanged.]"
     finally:
@@ -57,9 +58,5 @@ async def _relay(bench: Bench, output: bytearray) -> None:
 
 def _fingerprint(workspace: Workspace) -> int:
     """Of names and sizes only, so that a cache that is written anew is not taken for progress."""
-    total = 0
-    for path in workspace.files():
-        if not path.startswith(f"{ARTIFACTS}/"):
-            with suppress(OSError):
-                total ^= hash((path, os.lstat(workspace.root / path).st_size))
-    return total
+    entries = workspace.entries()
+    return hash(tuple((path, facts.st_size) for path, facts in entries if not path.startswith(f"{ARTIFACTS}/")))

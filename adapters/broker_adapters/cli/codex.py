@@ -1,7 +1,7 @@
 """Codex, run as `codex exec --json`. A system-wide hook, which no workspace can switch off, asks the gate."""
 
 import json
-import shlex
+import re
 from collections.abc import Sequence
 
 from broker.executor import WORKSPACE, Done, Failed, Json, Process, Result
@@ -43,6 +43,8 @@ omit_tools_from = ["deferred"]
 tool_timeout_sec = {patience_s}
 default_tools_approval_mode = "approve"
 """
+# Its events show a command quoted, after `sh -c` or the like.
+_QUOTING = re.compile(r"""[\\'"]""")
 TOOLS = {"Bash": Native("shell", {"command": "command"})}
 
 
@@ -124,7 +126,8 @@ class Codex(CliAgent):
 async def _command_ended(session: Session, item: Json) -> None:
     """Only this event has the exit code, and only the hook the call's id, so the two are matched by the command."""
     if running := session.unfinished("shell"):
-        same = (call_id for call_id, args in running.items() if args["command"] in shlex.split(item["command"])[-1:])
+        ran = _QUOTING.sub("", item["command"]).partition("c ")[2]
+        same = (call_id for call_id, args in running.items() if _QUOTING.sub("", args["command"]) == ran)
         ending = f"\n[exit code {item['exit_code']}]" if item["exit_code"] else ""
         call_id = next(same, next(iter(running)))
         await session.finished(call_id, item["aggregated_output"] + ending, item["status"] != "completed")

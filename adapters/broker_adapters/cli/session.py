@@ -104,6 +104,8 @@ class Session:
 
     async def refusal(self, call_id: str, tool: str, args: Json) -> str | None:
         """Puts a native call to the gate. Returns the reason if it must not run."""
+        if not (isinstance(call_id, str) and isinstance(tool, str) and isinstance(args, dict)):
+            raise TypeError("not a tool call")
         calls = self._translate(tool, args)
         if fault := next(filter(None, (_path_fault(*call) for call in calls)), None):
             return fault
@@ -189,6 +191,9 @@ async def received(process: Process) -> AsyncIterator[Json]:
     while line := await process.line():
         try:
             message = json.loads(line)
+            # JavaScript can cut a text between the halves of an emoji, and half of one cannot be recorded.
+            if b"\\ud" in line:
+                message = json.loads(json.dumps(message, ensure_ascii=False).encode(errors="replace"))
         except (ValueError, RecursionError):
             continue
         if isinstance(message, dict):
