@@ -11,6 +11,7 @@ from pathlib import Path
 from broker.executor import ProcessError
 
 INSTALLED = "22"
+WITH_COMPILE_CACHE = (22, 1)
 SANDBOX_UID = 1000
 
 
@@ -41,12 +42,16 @@ def advice(least: tuple[int, int]) -> str:
     return f"It needs Node.js {least[0]}.{least[1]} or later on the PATH, or micromamba for `broker install` to get it."
 
 
-def install(agents: Path, least: tuple[int, int]) -> None:
-    if not shutil.which("micromamba"):
+def ensure(agents: Path, least: tuple[int, int]) -> None:
+    """One with a compile cache starts an agent sooner, so it is fetched where it can be."""
+    can_fetch = shutil.which("micromamba")
+    if find(agents, max(least, WITH_COMPILE_CACHE) if can_fetch else least):
+        return
+    if not can_fetch:
         raise ProcessError(advice(least))
     command = ["micromamba", "create", "-y", "-q", "-p", str(_own(agents)), "-c", "conda-forge", f"nodejs={INSTALLED}"]
     created = subprocess.run(command, capture_output=True, text=True)
-    if created.returncode:
+    if created.returncode and not find(agents, least):
         raise ProcessError(f"micromamba could not install Node.js: {created.stderr.strip()[-1000:]}")
 
 

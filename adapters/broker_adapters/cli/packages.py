@@ -67,8 +67,8 @@ class Package:
         return None if self.find() else "is installed without its program"
 
     def install(self) -> str:
-        if self.least_node and not node.find(agents_folder(), self.least_node):
-            node.install(agents_folder(), self.least_node)
+        if self.least_node:
+            node.ensure(agents_folder(), self.least_node)
         if missing := self._fault():
             self._fetch()
         if self.least_node and not self.compile_cache.exists():
