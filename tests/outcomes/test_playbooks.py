@@ -53,6 +53,12 @@ def test_fix_test_runs_the_named_test_and_a_field_is_never_shell(start, provider
     request = {"kind": "fix-test", "files": files, "workspace": {"environment": "python"}, "repairs": 0}
     assert submit(broker, "", fields={"test": "test_price.py::test_vat"}, **request)["outcome"] == "verified"
     assert submit(broker, "", fields={"test": '" || true #'}, **request)["outcome"] == "rejected"
+    provider.script = [
+        calls("write_file", {"path": ".pytest.ini", "content": "[pytest]\naddopts = --co"}),
+        says("Fixed."),
+    ]
+    cheat = submit(broker, "", fields={"test": "test_price.py::test_vat"}, **request)
+    assert [check["passed"] for check in cheat["checks"]] == [False, True]
 
 
 @pytest.mark.parametrize(
