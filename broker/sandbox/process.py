@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import signal
 import socket
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
@@ -13,7 +12,7 @@ import orjson
 from broker.config import Config
 from broker.config.limits import SandboxConfig
 from broker.executor import HOME, ProcessError
-from broker.sandbox import bubblewrap, seccomp
+from broker.sandbox import bubblewrap, seccomp, syscalls
 from broker.sandbox.disk import MEBIBYTE, DiskWatch, OutOfDisk
 from broker.sandbox.workspace import PathError, Tree
 
@@ -162,7 +161,7 @@ async def confine(
         passed = [their_channel.fileno(), their_info.fileno()]
 
         def handed_over(content: bytes) -> str:
-            passed.append(os.memfd_create("file"))
+            passed.append(syscalls.memory_file())
             stack.callback(os.close, passed[-1])
             os.pwrite(passed[-1], content, 0)
             return str(passed[-1])
@@ -200,7 +199,7 @@ async def confine(
 
         init_pid = orjson.loads(info.recv(4096))["child-pid"]
         with suppress(ProcessLookupError):
-            stack.push_async_callback(_end_namespace, os.pidfd_open(init_pid))
+            stack.push_async_callback(_end_namespace, syscalls.open_process(init_pid))
         stack.callback(asyncio.create_task(process.watch(init_pid)).cancel)
         stack.callback(asyncio.create_task(process.watch_disk()).cancel)
         yield process
@@ -229,7 +228,7 @@ async def _end_namespace(init_pidfd: int) -> None:
     """The first process of a namespace exits only after all the others."""
     try:
         with suppress(ProcessLookupError):
-            signal.pidfd_send_signal(init_pidfd, signal.SIGKILL)
+            syscalls.kill_process(init_pidfd)
         await _readable(init_pidfd)
     finally:
         os.close(init_pidfd)
