@@ -13,7 +13,7 @@ import pytest
 from broker import clock
 from broker.cli.invoice import Layout, read_invoice
 from broker.errors import SetupError
-from broker.ledger import exports, holds, reports
+from broker.ledger import costliest, exports, holds
 from broker.ledger.budgets import task_account
 from broker.ledger.rows import LedgerRow
 from broker.testing import calls, says
@@ -209,8 +209,8 @@ def test_spend_splits_and_filters_in_a_time_zone_within_what_the_reader_may_see(
 
 @pytest.mark.parametrize("tried", [4, 4000])
 def test_the_costliest_tasks_are_ranked_by_the_part_that_is_picked(broker, monkeypatch, tried):
-    monkeypatch.setattr(reports, "MOST_TASKS_TRIED", tried)
-    monkeypatch.setattr(reports, "TASKS_AT_A_TIME", 2)
+    monkeypatch.setattr(costliest, "MOST_TASKS_TRIED", tried)
+    monkeypatch.setattr(costliest, "TASKS_AT_A_TIME", 2)
     ids = [submit(broker)["id"] for _ in range(8)]
     book(broker, *(spent(usd=10 * n, task_id=id) for n, id in enumerate(ids, 1)))
     book(broker, *(spent(usd=9 - n, task_id=id, model="slow") for n, id in enumerate(ids, 1)))

@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from broker import clock
 from broker.errors import BrokerError, suggest
 from broker.identity import Caller
-from broker.ledger import balances, exports, reconcile, reports, verify
+from broker.ledger import balances, costliest, exports, reconcile, reports, verify
 from broker.ledger.budgets import FOREVER_MS
 from broker.ledger.exports import Cursor, Export
 from broker.ledger.reports import FIGURES, LABEL, PERIODS, Selection
@@ -77,7 +77,7 @@ class Books:
         return await self._store.report(_spend, await self.select(caller, query), by, query.tz)
 
     async def costliest(self, caller: Caller, query: CostliestQuery) -> Page[TaskCost]:
-        rows = await self._store.report(reports.costliest, await self.select(caller, query), query.limit)
+        rows = await self._store.report(costliest.tasks, await self.select(caller, query), query.limit)
         shown = (
             dict(row) | {"team": row["team"] or None, "at": clock.to_iso(row["at_ms"]), "cost_usd": to_usd(row["cost"])}
             for row in rows
