@@ -39,7 +39,8 @@ class Scope:
         """For work that costs money, which belongs to exactly one of the caller's teams, if it has any."""
         teams = live.policy.standing(Actor(caller.principal, caller.groups)).teams
         if team is None and len(teams) > 1:
-            detail = f"{caller.principal} is in several teams ({', '.join(teams)}). Name one as `team`."
+            fix = "Name one as `team` or, for /llm and /mcp, in the header Broker-Team."
+            detail = f"{caller.principal} is in several teams ({', '.join(teams)}). {fix}"
             raise BrokerError(422, "team_required", detail)
         team = team.removeprefix(TEAM) if team is not None else teams[0] if teams else None
         if team is not None and team not in teams:
