@@ -83,9 +83,9 @@ def measure() -> Iterator[Figure]:
         _user(provider, sample_ledger.TASKS) as large,
     ):
         for what, probes, rounds in (
-            ("Console page", _User.pages, 3),
-            ("REST route", _User.routes, 9),
-            ("Call to another door", _User.doors, 9),
+            ("Console page", _User.pages, 5),
+            ("REST route", _User.routes, 30),
+            ("Call to another door", _User.doors, 30),
             ("Command", _User.commands, 2),
         ):
             times = _side_by_side(probes(large), probes(small), rounds)
