@@ -29,7 +29,8 @@ def test_a_new_user_gets_from_init_to_spend(tmp_path, provider):
         server = subprocess.Popen([sys.executable, "-m", "broker", "serve", "--port", "0"], cwd=tmp_path, stderr=log)
     try:
         url = json.loads(eventually((tmp_path / "log").read_text).splitlines()[0])["url"]
-        here = {"cwd": tmp_path, "env": {"BROKER_URL": url, "BROKER_KEY": key}}
+        useless_proxy = {"http_proxy": provider.url, "no_proxy": "", "NO_PROXY": ""}
+        here = {"cwd": tmp_path, "env": {"BROKER_URL": url, "BROKER_KEY": key, **useless_proxy}}
         ran = broker_command("run", "-", "-f", "a.txt", input="What colour?", **here)
         assert (ran.returncode, ran.stdout) == (0, "[bold]It is red.\n")
         assert "read_file" in ran.stderr

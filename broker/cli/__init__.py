@@ -2,6 +2,7 @@
 
 import io
 import logging
+import os
 import pkgutil
 import sys
 from importlib import import_module
@@ -38,7 +39,15 @@ def build() -> typer.Typer:
     return app
 
 
+def keep_loopback_off_proxies() -> None:
+    """For every library at once. A company's proxy cannot reach this machine's servers, and must not see their keys."""
+    direct = os.getenv("no_proxy") or os.getenv("NO_PROXY") or ""
+    if direct != "*" and any(name.lower().endswith("_proxy") for name in os.environ):
+        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{direct},localhost,127.0.0.1,::1".lstrip(",")
+
+
 def main() -> None:
+    keep_loopback_off_proxies()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     # A command reports a store's failure itself, with no traceback. A server sets up its own log.

@@ -19,6 +19,8 @@ from broker.store.db import Batch, Db, Listener, Row, StoreUnavailable, T, Unit
 BUSY_WAIT_S = 10
 BUSY_POLL_S = 0.005
 WAL_BYTES = 32 * 2**20
+# The first with RETURNING.
+OLDEST_VERSION = (3, 35)
 
 
 class SqliteDb(Db):
@@ -53,6 +55,9 @@ class SqliteDb(Db):
 
 class SqliteDriver:
     def __init__(self, path: Path) -> None:
+        if sqlite3.sqlite_version_info < OLDEST_VERSION:
+            fix = "Use a Python with 3.35 or later, such as conda's or uv's, or set `database` to a PostgreSQL."
+            raise SetupError(f"This Python has SQLite {sqlite3.sqlite_version}, which is too old. {fix}")
         self._path = path
         self._writer = SqliteDb(
             path,
