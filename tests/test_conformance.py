@@ -1,6 +1,7 @@
 """Every adapter that runs here, against what it claims. The CLI agents are the real ones."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import pytest
 from broker.routing.executors import adapter_class
 from broker.testing.conformance import assert_conforms, examine
 from tests import agents
-from tests.support import need, need_sandbox
+from tests.support import assert_nothing_held, need, need_sandbox, submit
 
 GATED = {
     *("answers", "takes a long input", "is gated", "has the broker's tools", "ignores the workspace's config"),
@@ -63,10 +64,51 @@ def site(tmp_path, monkeypatch):
 
 def test_the_example_installs_by_itself_and_conforms(site, monkeypatch):
     example = Path(__file__).parent.parent / "adapters" / "example"
-    install = [sys.executable, "-m", "uv", "pip", "install", "-q", "--python", sys.executable, "--no-deps"]
-    subprocess.run([*install, "--target", site, example], check=True)
+    installer = [sys.executable, "-m", "uv", "pip", "install", "-q", "--python", sys.executable, "--no-deps"]
+    subprocess.run([*installer, "--target", site, example], check=True)
     monkeypatch.syspath_prepend(site)
     assert set(assert_conforms({"adapter": "planner", "model": "fast", "steps": 3})) == GATED
+
+
+def install(site, monkeypatch, name, source):
+    module = name.lower()
+    (site / f"{module}.py").write_text(source)
+    (info := site / f"{module}-1.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Name: {module}\nVersion: 1\n")
+    (info / "entry_points.txt").write_text(f"[broker.adapters]\n{module} = {module}:{name}\n")
+    monkeypatch.syspath_prepend(site)
+
+
+CARELESS = """
+from decimal import Decimal
+from broker.executor import *
+
+class Careless(Adapter):
+    @property
+    def guarantees(self):
+        return Guarantees()
+
+    async def run(self, run):
+        return {
+            "must return Done": "text",
+            "a dict in place of a text": Done({}),
+            "cannot be written as JSON": Done("", {"cost": Decimal(1)}),
+            "not a Decimal": Done("", reported_cost_usd=0.5),
+            "stop reason 'done'": Failed("", "done"),
+            "unknown wait": Parked("coffee"),
+        }[run.task.input]
+"""
+
+
+def test_an_adapters_mistake_fails_its_task_and_is_named(site, monkeypatch, start):
+    install(site, monkeypatch, "Careless", CARELESS)
+    entry = {"adapter": "careless", "cost_usd": "0.01"}
+    for mistake in re.findall(r'^ {12}"(.+?)": ', CARELESS, re.MULTILINE):
+        # Failures in a row would take the executor out of use.
+        broker = start(executors={"own": entry})
+        assert mistake in submit(broker, mistake)["error"]
+        assert_nothing_held(broker)
+    assert "KeyError: 'Reply with the word OK.'" in next(examine(entry)).fault
 
 
 LIAR = """
@@ -80,10 +122,6 @@ class Liar(Pi):
 
 def test_an_agent_whose_gate_is_open_is_caught(site, monkeypatch):
     need(adapter_class("pi")().problem())
-    (site / "liar.py").write_text(LIAR)
-    (info := site / "liar-1.dist-info").mkdir()
-    (info / "METADATA").write_text("Name: liar\nVersion: 1\n")
-    (info / "entry_points.txt").write_text("[broker.adapters]\nliar = liar:Liar\n")
-    monkeypatch.syspath_prepend(site)
+    install(site, monkeypatch, "Liar", LIAR)
     monkeypatch.setattr("broker.testing.conformance.trials.STUBBORN", ("shell", {"command": "true"}))
     assert next(examine({"adapter": "liar", "model": "fast"})).fault

@@ -296,3 +296,19 @@ def test_reset_copy_and_continue(tmp_path):
 def test_a_task_of_plain_files_makes_no_second_copy(broker):
     submit(broker, files={"a": "1"})
     assert not (load_config(broker.config_path).data_dir / "baselines").exists()
+
+
+def test_agents_md_may_be_a_link_within_the_workspace_to_a_file_that_policy_lets_it_read(start, provider):
+    setups = {
+        "linked": "printf 'Sign as Quill.\\r\\nAlways.' > CLAUDE.md; ln -s CLAUDE.md AGENTS.md",
+        "denied": "echo Sign as Quill. > secret; ln -s secret AGENTS.md",
+        "outside": "ln -s /etc/passwd AGENTS.md",
+        "long": "yes Sign. | head -c 40000 > AGENTS.md",
+    }
+    rule = "p, *, call, tool/read_file, deny, args.path == 'secret'"
+    broker = start(rule, environments={name: {"setup": setup} for name, setup in setups.items()})
+    for name in setups:
+        assert submit(broker, workspace={"environment": name})["status"] == "succeeded"
+    linked, denied, outside, long = (asked.body["messages"][0]["content"] for asked in provider.asked)
+    assert linked.endswith("Sign as Quill.\nAlways.") and long.endswith("Read the rest in AGENTS.md.]")
+    assert "AGENTS.md" not in denied + outside

@@ -20,7 +20,7 @@ from broker.sandbox.workspace import PathError, Workspace, remove_tree
 from broker.scope import Scope
 from broker.shapes.checks import CheckResult
 from broker.store import StoreUnavailable
-from broker.tasks import briefing, flat_cost, lineage, workspaces
+from broker.tasks import briefing, flat_cost, lineage, results, workspaces
 from broker.tasks.brake import Brake
 from broker.tasks.checks import CannotCheck, Inspection
 from broker.tasks.endings import Ending
@@ -134,7 +134,7 @@ class Attempt:
             if executor.guarantees.workspace and not (task.progress.touched_workspace and self.workspace.root.exists()):
                 await self._lay_out()
             run.task = await self._briefed(run)
-            work = partial(executor.adapter.run, run)
+            work = partial(results.of, executor.adapter, run)
             if executor.flat_cost is None or task.progress.charged:
                 return await work()
             return await flat_cost.charged(self._store, self.queue, self.scope, task, executor.flat_cost, work)

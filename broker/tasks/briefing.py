@@ -1,12 +1,13 @@
 """What an executor is told: the task's input, and its instructions in layers from the general to the particular."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 
 from broker.executor import Json, TaskInfo
 from broker.journal.tasks import Task
 from broker.jsontext import dumps
-from broker.sandbox.workspace import PathError
+from broker.sandbox.workspace import PathError, relative_path
 from broker.shapes.checks import Check
 from broker.tools.skills import Skill
 from broker.tools.tool import Bench
@@ -46,7 +47,19 @@ def _layers(bench: Bench, request: Json, checks: Sequence[Check], skills: Mappin
     for check in checks:
         if check.json_schema is not None:
             yield f"Your final answer must be JSON and nothing else, and fit this schema: {dumps(check.json_schema)}"
-    with suppress(PathError), bench.workspace.open(AGENTS_FILE) as file:
-        if bench.may_read(AGENTS_FILE):
-            text = file.read(MAX_AGENTS_BYTES).decode("utf-8-sig", "replace")
-            yield f"{AGENTS_FILE} follows. One nearer to a file overrides it, as does the task.\n{text}"
+    with suppress(PathError):
+        yield _agents_file(bench)
+
+
+def _agents_file(bench: Bench) -> str:
+    """Raises `PathError` if there is none."""
+    workspace, path = bench.workspace, AGENTS_FILE
+    # A repository that serves several agents often links it to another's file, such as CLAUDE.md.
+    if not workspace.is_unwritten and (workspace.root / path).is_symlink():
+        path = relative_path(workspace.read_link(path))
+    with workspace.open(path) as file:
+        if not (bench.may_read(AGENTS_FILE) and (path == AGENTS_FILE or bench.may_read(path))):
+            return ""
+        text = re.sub(r"\r\n?", "\n", file.read(MAX_AGENTS_BYTES).decode("utf-8-sig", "replace"))
+        rest = f"\n[It goes on. Read the rest in {path}.]" if file.read(1) else ""
+    return f"{AGENTS_FILE} follows. One nearer to a file overrides it, as does the task.\n{text}{rest}"

@@ -32,6 +32,9 @@ def examine(
     # No remote agent could reach this broker.
     entry.pop("share_token", None)
     guarantees = adapter.guarantees
+    if guarantees.gated and not guarantees.workspace:
+        yield Finding("is gated", "The suite proves this with files and commands, so claim `workspace` too.")
+        return
     with tempfile.TemporaryDirectory() as scratch, ScriptedProvider() as provider:
         rig = Rig(Path(scratch), entry, adapter, provider, api or (adapter.apis or ["openai-chat"])[0], model)
         with rig.running("whole", own_process=True):

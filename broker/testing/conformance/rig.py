@@ -1,5 +1,6 @@
 """One executor on a broker of its own, with a scripted model, and what the trials do with it."""
 
+import json
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -94,8 +95,15 @@ class Rig:
         """Waits until it has ended or is waiting. `state` is its stop reason, or what it waits for."""
         task = self.task(task_id)
         found = task["stop_reason"] or task["waiting_for"] or task["status"]
-        expect(found == state, f"The task should have come to `{state}`, not `{found}`. {task['error'] or ''}")
+        expect(found == state, f"The task should have come to `{state}`, not `{found}`. {self._why(task)}")
         return task
+
+    def _why(self, task: Json) -> str:
+        """With any traceback, since this broker's log is removed with it."""
+        log = self.broker.log_path.read_text() if self.broker.process else ""
+        failures = [line for line in log.splitlines() if task["id"] in line and '"exception"' in line]
+        traceback = json.loads(failures[-1])["exception"].splitlines()[-5:] if failures else []
+        return "\n".join([task["error"] or "", *traceback])
 
     def items(self, path: str) -> list[Json]:
         return list(self.broker.client("admin").get(path, params={"limit": 1000}).json()["items"])
@@ -119,7 +127,7 @@ class Rig:
         while not (value := probe()):
             task = self.task(task_id, 0.05)
             going = task["status"] in ("queued", "running")
-            expect(going or probe(), f"It stopped before {what}. {task['error'] or ''}")
+            expect(going or probe(), f"It stopped before {what}. {self._why(task)}")
         return value
 
     def processes(self) -> list[Path]:
