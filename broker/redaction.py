@@ -7,8 +7,8 @@ from urllib.parse import quote
 from broker.jsontext import dumps
 
 MASK = "[redacted]"
-# Masking shorter values would mangle ordinary words.
-SHORTEST_SECRET = 8
+# Masking a short value or one plain word, such as `postgres`, would mangle the prompts, files and patches that have it.
+_ORDINARY = re.compile(r".{0,7}|[A-Za-z][a-z]{0,10}", re.DOTALL)
 _CREDENTIAL = re.compile(r"hb[kt]_[0-9a-f]{48}")
 _CREDENTIAL_BYTES = 52
 _SCHEME = re.compile(r"^(bearer|basic|token) +", re.IGNORECASE)
@@ -18,7 +18,7 @@ _secrets: list[str] = []
 def protect(secret: str) -> None:
     """Also hides it without its scheme, in an address, in JSON, and in JSON that is held as text in JSON."""
     bare = _SCHEME.sub("", secret.strip())
-    if len(bare) >= SHORTEST_SECRET:
+    if not _ORDINARY.fullmatch(bare):
         as_json = dumps(bare)[1:-1]
         forms = {bare, quote(bare, safe=""), as_json, dumps(as_json)[1:-1]}
         _secrets[:] = sorted({*_secrets, *forms}, key=len, reverse=True)

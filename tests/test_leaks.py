@@ -9,7 +9,7 @@ from broker.testing import calls, fails, says
 from broker.testing.provider import API_KEY
 from tests.agents import shell_agent
 from tests.receiver import Receiver
-from tests.support import eventually, items, need_sandbox, submit
+from tests.support import eventually, file_of, items, need_sandbox, submit
 
 SIGNING_SECRET = "whsec_" + "bWFkZS11cC0y" * 4
 MARKER = "made-up-marker-value"
@@ -70,3 +70,23 @@ def test_a_secret_is_known_wherever_the_config_holds_it_and_however_it_is_escape
     for text in ("made-up-password", "made-up-parameter", "made-up%2F%22header%22", json.dumps(json.dumps(header))):
         assert "made-up" not in redact(text)
     assert redact("production") == "production"
+
+
+def test_ordinary_values_in_the_config_do_not_mangle_a_tasks_files(start, provider, tmp_path, monkeypatch):
+    monkeypatch.setenv("STAGE", "production")
+    monkeypatch.setenv("TOOLS", str(tmp_path))
+    headers = {"Accept": "application/json", "X-Tenant": "acme-corp", "X-Pass": "a1b2c3d4e5f6a7", "X-Auth": "made-up-1"}
+    with Receiver((500, {}, b"")) as receiver:
+        broker = start(
+            providers={
+                "scripted": provider.config("openai-chat"),
+                "local": provider.config("openai-chat") | {"api_key": "anything"},
+            },
+            connectors={
+                "crm": {"url": receiver.url, "headers": headers},
+                "local": {"command": ["false"], "env": {"STAGE": "${STAGE}", "TOOLS": "${TOOLS}"}},
+            },
+        )
+        ordinary = f"application/json acme-corp production anything {tmp_path}"
+        task = submit(broker, files={"a": ordinary, "b": "a1b2c3d4e5f6a7 made-up-1"})
+        assert (file_of(broker, task, "a"), file_of(broker, task, "b")) == (ordinary, f"{MASK} {MASK}")

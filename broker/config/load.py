@@ -15,7 +15,10 @@ from broker.redaction import protect
 
 _REFERENCE = re.compile(r"\$\{(file:)?([^}]+)\}")
 _SECRET_PLACE = re.compile(r"key|token|secret|password|headers|\benv\b", re.IGNORECASE)
-_SECRET_NAME = re.compile(r"(?i:(?<![a-z])(api)?key|token|secret|password|authorization|cookie)$|[a-z]Key$")
+_SECRET_NAME = re.compile(
+    r"(?i:(?<![a-z])(api)?key|token|secret|password|(?<![a-z])auth|authorization|cookie)$|[a-z]Key$"
+)
+_RANDOM = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{12}", re.IGNORECASE)
 _IN_ADDRESS = re.compile(r"://[^/@:\s]*:([^/@\s]+)@|[?&][\w-]*(?:key|token|secret|password)=([^&\s]+)", re.IGNORECASE)
 
 
@@ -63,7 +66,7 @@ def _filled(value: Any, folder: Path, place: str, needs_secrets: bool) -> Any:
             if needs_secrets or not (is_target or _SECRET_NAME.search(place) or re.search(r"\.(headers|env)\.", place)):
                 raise
             return "https://unset.invalid" if is_target else "unset" * 8
-        if _SECRET_NAME.search(place):
+        if _SECRET_NAME.search(place) or (".headers." in place and _RANDOM.search(value)):
             protect(value)
         for password, parameter in _IN_ADDRESS.findall(value):
             protect(password or parameter)
@@ -78,6 +81,6 @@ def _look_up(reference: re.Match[str], folder: Path, place: str) -> str:
         raise SetupError(f"{place} needs the environment variable {name}, which is not set.") from None
     except (OSError, UnicodeError) as error:
         raise SetupError(f"{place} needs the file {name}, which cannot be read: {error}") from None
-    if _SECRET_PLACE.search(f"{place} {name}"):
+    if _SECRET_PLACE.search(f"{place} {name}") and not os.path.exists(text.partition(os.pathsep)[0]):
         protect(text)
     return text

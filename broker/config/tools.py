@@ -2,9 +2,9 @@
 
 from typing import Self
 
-from pydantic import Field, model_validator
+from pydantic import Field, SecretStr, model_validator
 
-from broker.config.base import Name, Secret, Section
+from broker.config.base import Name, Section
 
 
 class ConnectorConfig(Section):
@@ -13,7 +13,7 @@ class ConnectorConfig(Section):
     command: list[str] | None = Field(default=None, min_length=1)
     env: dict[str, str] = Field(default_factory=dict, repr=False)
     url: str | None = Field(default=None, pattern="^https?://")
-    headers: dict[str, Secret] = Field(default_factory=dict)
+    headers: dict[str, SecretStr] = Field(default_factory=dict)
     category: Name | None = None
     data: list[Name] = Field(default_factory=list)
     """The data classes that a task has touched once it has used this connector."""
