@@ -105,12 +105,11 @@ def _slows_most(what: str, times: Times) -> Figure:
 
 
 def _side_by_side(large: Probes, small: Probes, rounds: int) -> Times:
-    """The best time of each. They take turns, so that a busy moment falls on both."""
-    times = {}
-    for name in large:
-        big, little = map(min, zip(*((_ms(large[name]), _ms(small[name])) for _ in range(rounds)), strict=True))
-        times[name] = big, little
-        if os.getenv("BENCHMARK_DETAIL"):
+    """The best time of each. They all take turns, so that a busy moment spoils only one round."""
+    taken = [{name: (_ms(large[name]), _ms(small[name])) for name in large} for _ in range(rounds)]
+    times = {name: (min(t[name][0] for t in taken), min(t[name][1] for t in taken)) for name in large}
+    if os.getenv("BENCHMARK_DETAIL"):
+        for name, (big, little) in times.items():
             print(f"{big:6.1f} / {little:6.1f} ms = {big / little:4.1f} {name}", flush=True)
     return times
 
