@@ -101,6 +101,20 @@ def test_it_loads_a_skill_reports_a_failed_command_and_goes_on_in_a_follow_up(
     assert (sent.count("The first job."), sent.count("The second job.")) == (1, 1)
 
 
+@pytest.mark.parametrize(
+    ("adapter", "fault"),
+    [
+        ("gemini-cli", {"output_tokens": 10**6}),
+        ("gemini-cli", {"drop_after": 2}),
+        ("opencode", {"output_tokens": 10**6}),
+        ("codex", {"drop_after": 2}),
+    ],
+)
+def test_half_a_reply_is_no_answer_and_is_asked_for_again(start_agent, provider, adapter, fault):
+    provider.script = in_order(says("The first half", **fault), says("All of it."))
+    assert submit(start_agent(adapter, name=MODELS[adapter]))["output"] == "All of it."
+
+
 def test_a_follow_up_whose_session_is_gone_gets_the_gist_once(start_agent, provider, tmp_path):
     broker = start_agent("claude-code")
     first = submit(broker, "The first job.")

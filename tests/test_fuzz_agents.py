@@ -103,7 +103,7 @@ def play(name, steps, refusal=None):
     """The result of one turn, the `Run` that it used, and all that the agent was answered."""
     agent = adapter_class(name)(**({"command": ["x"]} if name == "acp" else {}))
     run = AsyncMock(task=TaskInfo("t", "x", "general", "", {}, 1, False), access=Access("url", "token"))
-    run.authorize.return_value = refusal
+    run.authorize.return_value, run.last_event.return_value = refusal, None
     session, pending, answers = Session(run, agent.translate, None), iter(steps), []
 
     async def line():

@@ -30,12 +30,19 @@ _ISOLATION = (
 )
 # Both are kept in memory, with no limit on their size.
 _SEALED = "--remount-ro /dev --remount-ro /"
-_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache", "/etc/ssl/certs")
+_SYSTEM = ("/usr", "/bin", "/sbin", "/lib", "/lib64", "/etc/alternatives", "/etc/ld.so.cache")
+# Where Debian, Red Hat and Arch keep the certificates that a clone trusts.
+_SYSTEM_TRUST = (
+    "/etc/ssl/certs",
+    "/etc/pki/tls/certs",
+    "/etc/pki/ca-trust/extracted",
+    "/etc/ca-certificates/extracted",
+)
 
 
 def _system() -> list[str]:
     arguments = [shutil.which("bwrap") or "bwrap", *_ISOLATION.split()]
-    for path in _SYSTEM:
+    for path in (*_SYSTEM, *_SYSTEM_TRUST):
         arguments += ["--symlink", os.readlink(path), path] if os.path.islink(path) else ["--ro-bind-try", path, path]
     for name in ("passwd", "group", "hosts"):
         arguments += ["--ro-bind", str(HERE / "etc" / name), f"/etc/{name}"]

@@ -68,7 +68,9 @@ class Connector:
         except Exception as error:
             log.warning("a connector's tools cannot be listed", extra={"connector": self.name, "error": repr(error)})
             self._stale_at = time.monotonic() + RETRY_S
-            await self._shared.close()
+            # A server that does one thing at a time is not dead while it works on a call.
+            if not self._shared.open_calls:
+                await self._shared.close()
         self._has_tried = True
 
     def _as_tool(self, listed: "types.Tool") -> Tool:

@@ -27,6 +27,7 @@ MAX_TOOLS = 5000
 class McpSession:
     def __init__(self, name: str, config: ConnectorConfig, folder: Path, command: Sequence[str] | None) -> None:
         self._name, self._config, self._folder, self._command = name, config, folder, command
+        self.open_calls = 0
         self._holder: asyncio.Task[None] | None = None
         self._ready: asyncio.Future[Client | None]
 
@@ -41,6 +42,13 @@ class McpSession:
                 return found
 
     async def call(self, tool: str, args: Json, *, repeatable: bool) -> "CallToolResult":
+        self.open_calls += 1
+        try:
+            return await self._call(tool, args, repeatable)
+        finally:
+            self.open_calls -= 1
+
+    async def _call(self, tool: str, args: Json, repeatable: bool) -> "CallToolResult":
         await self._client()
         from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 

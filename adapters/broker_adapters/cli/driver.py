@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import ClassVar, NamedTuple
 
 from broker.executor import Adapter, Api, Done, Failed, Guarantees, Json, Process, ProcessError, Result, Run, Stop
+from broker_adapters.cli import replies
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import CUT_OFF, Call, Session, absolute
 
@@ -20,6 +21,8 @@ SAVE_GRACE_S = 2
 # Agents write their session a little behind, so one that is held at a call is not ended at once.
 FLUSH_S = 1
 RETRIES_WHEN_CUT_OFF = 2
+LOST = Failed("The provider lost the model's replies again and again. Try later.")
+SAY_AGAIN = "Your last reply was cut off. If it was your answer, give it again, whole, and shorter if you can."
 UNREADABLE = (LookupError, TypeError, ValueError, AttributeError)
 # These agents run a call whose hook has failed, unless it exits with 2.
 HOOK_SCRIPT = r"""
@@ -106,14 +109,17 @@ class SessionAgent(Adapter):
                 session.forget()
                 result = await self._turn(session, await session.prompt(()))
             # The meter shortens a reply when money is short. Its next call tells which limit that was.
-            if result is CUT_OFF and retries:
-                messages, retries = (), retries - 1
+            if (result := await self._as_metered(run, result)) in (CUT_OFF, LOST) and retries:
+                messages, retries = [SAY_AGAIN], retries - 1
                 continue
             if not isinstance(result, Done):
                 return result
             await session.answered()
             if not (messages := await run.inbox()):
                 return result
+
+    async def _as_metered(self, run: Run, result: Result) -> Result:
+        return result
 
     async def _turn(self, session: Session, prompt: str) -> Result:
         run, launch, gone = session.run, self.launch(session), asyncio.Event()
@@ -190,6 +196,11 @@ class CliAgent(SessionAgent):
     @classmethod
     def install(cls) -> str:
         return cls.package.install()
+
+    async def _as_metered(self, run: Run, result: Result) -> Result:
+        if await replies.was_lost(run):
+            return LOST
+        return CUT_OFF if isinstance(result, Done) and replies.is_cut_off(await replies.latest(run)) else result
 
 
 async def _exit(process: Process) -> Json:

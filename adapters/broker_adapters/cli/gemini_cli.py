@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 
 from broker.executor import HOME, Done, Failed, Json, Process, Result
+from broker_adapters.cli import replies
 from broker_adapters.cli.driver import HOOK, PATIENCE_S, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import Call, Session, absolute, digest_of, received, text_of
@@ -83,8 +84,8 @@ class GeminiCli(CliAgent):
                     await session.say("".join(pieces))
                     pieces.clear()
                 case {"type": "result", "status": status}:
-                    await session.say(answer := "".join(pieces))
-                    error = event.get("error", {}).get("message")
+                    await session.say(answer := await _last_try(session, "".join(pieces)))
+                    error = event.get("error", {}).get("message") or "the model gave no usable reply"
                     return Done(answer) if status == "success" else Failed(f"Gemini CLI failed: {error}")
         return None
 
@@ -108,3 +109,12 @@ class GeminiCli(CliAgent):
             return {"decision": "deny", "reason": refusal}
         rewritten = {"hookSpecificOutput": {"tool_input": exact}} if args | exact != args else {}
         return {"decision": "allow", **rewritten}
+
+
+async def _last_try(session: Session, text: str) -> str:
+    """It repeats a call whose stream broke, and prints the new reply after the start of the old."""
+    match await replies.latest(session.run):
+        case {"candidates": [{"content": {"parts": parts}}, *_]}:
+            last = text_of([part for part in parts if not part.get("thought")])
+            return last if last and text.endswith(last) else text
+    return text
