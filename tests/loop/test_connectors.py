@@ -9,12 +9,13 @@ import threading
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import psutil
 import pytest
 
 from broker.testing import Turn, calls, says
-from tests.support import events_of, eventually, need, submit
+from tests.support import ended, events_of, eventually, need, submit
 
 HERE = Path(__file__).resolve().parent
 NODE_PROGRAMS = HERE.parent / "node/node_modules/.bin"
@@ -217,3 +218,19 @@ def test_python_tools_and_hooks_load_by_entry_point(start, provider, tmp_path):
     greeted, refused, broken = (result["text"] for result in results(broker, task))
     assert (greeted, refused) == (f"Hi app of support in {task['id']}", "Not that one.")
     assert "was not run" in broken
+
+
+def test_a_listing_that_fails_does_not_end_a_call_that_is_under_way(start, provider, crm, monkeypatch):
+    broker = start(connectors=crm())
+    provider.script = [calls("crm__meet", {}), says("ok")]
+    first = submit(broker, wait=0)
+    connector = broker.services.plant.gate.catalogue.connectors["crm"]
+    eventually(lambda: connector._shared.open_calls)
+    monkeypatch.setattr(connector._shared, "tools", AsyncMock(side_effect=TimeoutError))
+    closed = AsyncMock()
+    with monkeypatch.context() as patch:
+        patch.setattr(connector._shared, "close", closed)
+        broker.run(connector._list())
+    assert not closed.called
+    submit(broker)
+    assert ended(broker, first)["unresolved_errors"] == []
