@@ -1,5 +1,6 @@
 """JSON in and out, with refusals in the broker's own terms."""
 
+from codecs import BOM_UTF8
 from typing import Any
 
 import orjson
@@ -28,7 +29,7 @@ def parse_object(text: bytes) -> dict[str, Any]:
             413, "too_many_values", f"The body has over {MAX_CONTAINERS:,} brackets. Send less at a time."
         )
     try:
-        value = orjson.loads(text)
+        value = orjson.loads(text.removeprefix(BOM_UTF8))
     except orjson.JSONDecodeError as error:
         raise BrokerError(422, "invalid_json", f"The body is not valid JSON: {error}.") from error
     if not isinstance(value, dict):

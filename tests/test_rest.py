@@ -114,3 +114,8 @@ def test_metrics_need_permission(broker):
 def test_an_unknown_route_is_a_problem_too(broker):
     assert broker.client("app").get("/v1/task").json()["code"] == "no_such_route"
     assert httpx2.get(f"{broker.url}/readyz").status_code == 200
+
+
+def test_a_body_saved_with_a_byte_order_mark_reads_the_same(broker):
+    reply = broker.client("app").post("/v1/tasks?wait=60", content='{"input": "é"}'.encode("utf-8-sig"))
+    assert reply.json()["title"] == "é"
