@@ -71,6 +71,23 @@ def test_a_question_is_a_wait_for_input_and_is_charged_once(start, http_agent, t
     assert (task["output"], task["cost_usd"]) == ("4 for dinner", "0.05"), task["error"]
 
 
+def test_a_cost_that_is_reported_after_a_question_raises_the_charge(start, http_agent):
+    broker = start(executors={"remote": http_agent | {"tool": "quote", "reported_cost": "cost"}})
+    assert answer(broker, submit(broker), "4")["cost_usd"] == "0.40"
+    assert [(row["basis"], row["cost_usd"]) for row in ledger(broker, "executor")] == [
+        ("flat", "0.05"),
+        ("reported", "0.35"),
+    ]
+
+
+def test_a_repair_after_a_question_is_another_call_to_pay_for(start, http_agent):
+    broker = start(executors={"remote": http_agent | {"tool": "book"}})
+    task = submit(broker, checks=[{"contains": "5 for"}])
+    assert answer(broker, task, "4")["waiting_for"] == "input"
+    task = answer(broker, task, "5")
+    assert (task["outcome"], task["cost_usd"]) == ("verified", "0.10")
+
+
 def test_a_shared_token_opens_the_gated_tools_until_the_task_ends(start, http_agent):
     remote = http_agent | {"tool": "borrow", "share_token": True}
     broker = start("p, *, call, tool/fetch, ask", executors={"remote": remote}, approval_grace_s=0)

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 from decimal import Decimal
 
-from broker.executor import Failed, Parked, Result
+from broker.executor import Done, Failed, Parked, Result
 from broker.ids import new_id
 from broker.journal import tasks
 from broker.journal.tasks import Task
@@ -21,6 +21,8 @@ MOST_REPORTED_USD = Decimal(10**6)
 async def charged(
     store: Store, queue: HoldQueue, scope: Scope, task: Task, cost: int, work: Callable[[], Awaitable[Result]]
 ) -> Result:
+    if task.progress.charged:
+        return await _paid_already(store, scope, task, cost, work)
     flat = scope.row("executor", "flat", cost=cost)
     expires_ms = flat.at_ms + int((task.terms.timeout_s + 2 * PATIENCE_S) * 1000)
     hold = Hold(new_id("run"), scope.accounts(flat.at_ms), flat, expires_ms, fixed=cost)
@@ -30,10 +32,25 @@ async def charged(
         result = await work()
         return result
     finally:
+        task.progress.charged = isinstance(result, Parked)
         row = None if isinstance(result, Failed) and result.never_started else flat
-        if isinstance(result, Parked):
-            task.progress.charged = True
-        elif result and (usd := result.reported_cost_usd) and usd.is_finite():
-            reported = to_nano(max(min(usd, MOST_REPORTED_USD), Decimal(0)))
-            row = flat._replace(basis="reported", cost=reported) if reported > cost else row
+        if (reported := _reported(result)) > cost:
+            row = flat._replace(basis="reported", cost=reported)
         await store.write(holds.settle, hold.id, row)
+
+
+async def _paid_already(
+    store: Store, scope: Scope, task: Task, cost: int, work: Callable[[], Awaitable[Result]]
+) -> Result:
+    """Work that goes on after a wait owes only what it reports above its flat cost."""
+    result = await work()
+    task.progress.charged = isinstance(result, Parked)
+    if (excess := _reported(result) - cost) > 0:
+        row = scope.row("executor", "reported", cost=excess)
+        await store.write(holds.charge, scope.accounts(row.at_ms), row)
+    return result
+
+
+def _reported(result: Result | None) -> int:
+    usd = result.reported_cost_usd if isinstance(result, Done | Failed) else None
+    return to_nano(max(min(usd, MOST_REPORTED_USD), Decimal(0))) if usd and usd.is_finite() else 0

@@ -47,6 +47,11 @@ def book(prompt: str, wanted: Annotated[Seats, Resolve(ask_for_seats)]) -> str:
 
 
 @server.tool()
+def quote(prompt: str, wanted: Annotated[Seats, Resolve(ask_for_seats)]) -> dict[str, float]:
+    return {"cost": wanted.seats / 10}
+
+
+@server.tool()
 async def borrow(prompt: str, context: Context) -> str:
     """Calls the broker's tool that the prompt names."""
     access = context.request_context.meta["harness-broker/access"]
