@@ -91,7 +91,7 @@ class Progress:
     """The data classes that the task has touched."""
     needs_approval: bool = False
     charged: bool = False
-    """This attempt's flat cost is paid."""
+    """The flat cost of work that has had to wait is paid."""
     touched_workspace: bool = False
     snapshot: str = ""
     """Of the workspace, where workspaces are kept in a bucket."""
@@ -231,9 +231,16 @@ def record_answer(db: Db, task: Task, answer: NewEvent) -> None:
     record(db, task)
 
 
-def requeue(db: Db, task: Task, event: NewEvent) -> None:
-    """Gives the task up for another stretch, under the executor that it now names."""
-    record(db, task, event)
+def has_unread(db: Db, task: Task) -> bool:
+    """Whether somebody has sent a message that this attempt has not taken from its inbox."""
+    messages = events.of_types(db, task.id, task.progress.inbox_seq, [EventType.TASK_MESSAGE])
+    return any("attempt" not in message.data for message in messages)
+
+
+def requeue(db: Db, task: Task, *batch: NewEvent) -> None:
+    """Gives the task back to the executor that it now names, for another stretch."""
+    task.progress.answer_seq = 0
+    record(db, task, *batch)
     db.run("UPDATE tasks SET status = 'queued', executor = ?, epoch = epoch + 1 WHERE id = ?", task.executor, task.id)
     db.announce(QUEUED, task.id)
 

@@ -69,33 +69,30 @@ class Meter:
         sink: Sink | None = None,
         on_text: OnText | None = None,
         settles_behind: bool = False,
+        is_step: bool = True,
     ) -> Answer:
         """Raises `BrokerError`. However it ends, cancelling included, the hold is settled or released.
 
         A streamed call gives `sink` the provider's events, and `on_text` each piece of the assistant's text.
         `settles_behind` is for a task that can act on the reply only after a later write, which shares its commit.
+        A call that the broker makes for itself is no step of the task.
         """
         wire = _wire(model, api)
         ask = partial(self._call, scope, wire, request, purpose, headers or {}, sink, on_text, settles_behind)
         try:
-            return await ask(model)
+            return await ask(model, is_step=is_step)
         except BrokerError as first:
             if not retries.may_pass(first):
                 raise
             for name in model.config.fallbacks:
                 if api not in (fallback := self.models[name]).info.apis:
                     continue
-                steps = scope.task.progress.steps if scope.task else 0
-                if scope.task:
-                    # The call that it stands in for has used the step.
-                    scope.task.progress.steps -= 1
                 try:
-                    return await ask(fallback)
+                    # The call that it stands in for has used the step.
+                    return await ask(fallback, is_step=False)
                 except BrokerError as error:
                     if not retries.may_pass(error) and error.status not in (402, 403):
                         raise
-                    if scope.task:
-                        scope.task.progress.steps = max(scope.task.progress.steps, steps)
             raise
 
     async def count_tokens(
@@ -124,12 +121,14 @@ class Meter:
         on_text: OnText | None,
         settles_behind: bool,
         model: Model,
+        *,
+        is_step: bool,
     ) -> Answer:
         with traces.model_span(model.info.provider_name, wire.vendor, scope.trace) as span:
             demand = wire.demand(request)
             clearance = await clear(self._store, scope, model, demand, self.models)
             call = Call(scope, wire, model, request, demand, clearance, purpose, traces.trace_id(span))
-            cap = await self._hold(call)
+            cap = await self._hold(call, is_step=is_step)
             exchange = Exchange(wire.assembler(request, on_text) if request.get("stream") else None)
             started, failure = time.monotonic(), None
             try:
@@ -150,8 +149,8 @@ class Meter:
             traces.capture(span, "gen_ai.output.messages", settlement.reply)
             return Answer(call.id, settlement.reply, exchange.unsent)
 
-    async def _hold(self, call: Call) -> int:
-        task = call.scope.task
+    async def _hold(self, call: Call, *, is_step: bool) -> int:
+        task = call.scope.task if is_step else None
         if task:
             if task.progress.steps >= task.terms.max_steps:
                 detail = f"The task has made its {task.terms.max_steps} model calls. Raise limits.max_steps."

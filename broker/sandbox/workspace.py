@@ -200,6 +200,7 @@ class Workspace(Tree):
         self.data_dir, self.task_id = data_dir, task_id
         self.given_files: Mapping[str, str] = (request or {}).get("files", {})
         self.source: Json = (request or {}).get("workspace") or {}
+        self.follows: str | None = (request or {}).get("follows")
         self.read_only = Patterns(self.source.get("read_only", ()))
         self.hidden = Patterns(self.source.get("hidden", ()))
         self.keep: Callable[[], Awaitable[None]] | None = None
@@ -227,15 +228,14 @@ class Workspace(Tree):
 
     @property
     def is_unwritten(self) -> bool:
-        return not (self.source or os.access(self.root, os.F_OK))
+        return not (self.source or self.follows or os.access(self.root, os.F_OK))
 
     def write_out(self) -> None:
-        if not self.is_unwritten:
-            return
-        if self.given_files:
+        if self.is_unwritten and self.given_files:
             with self.staging(self.root) as staged:
                 staged.fill(self.given_files)
-        self.root.mkdir(parents=True, exist_ok=True)
+        elif not self.source:
+            self.root.mkdir(parents=True, exist_ok=True)
 
     @contextmanager
     def staging(self, target: Path) -> Iterator[Tree]:

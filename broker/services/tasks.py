@@ -23,7 +23,7 @@ from broker.services.authority import Authority
 from broker.shapes import NumberedPageQuery, Page
 from broker.shapes.tasks import ENDED, AppliedLimits, EventView, FileView, TaskQuery, TaskView
 from broker.store import Db, Row, Store, marks
-from broker.tasks import endings
+from broker.tasks import endings, workspaces
 from broker.tasks.storage import Storage
 
 # A notice can be lost, so a waiter also looks for itself now and then.
@@ -133,8 +133,7 @@ class Tasks:
 
     async def workspace(self, caller: Caller, task_id: str) -> Workspace:
         await self.readable(caller, task_id)
-        source = await self._store.report(tasks.workspace_source, task_id)
-        return await asyncio.to_thread(self._storage.readable, task_id, *source)
+        return await workspaces.readable(self._store, self._storage, task_id)
 
     def _cancel(self, db: Db, caller: Caller, task_id: str) -> None:
         row = tasks.find(db, task_id)
@@ -151,7 +150,7 @@ def deliver(db: Db, caller: Caller, task_id: str, text: str, key: str | None = N
         return earlier.seq
     row = tasks.find(db, task_id)
     if row is None or row["status"] in ENDED:
-        raise BrokerError(409, "task_ended", "The task has ended. Submit a new one.")
+        raise BrokerError(409, "task_ended", "The task has ended. Go on in a new one that `follows` it.")
     message = {"text": text, "by": caller.principal} | ({"key": digest(key)} if key else {})
     seq = tasks.annotate(db, task_id, events.new(EventType.TASK_MESSAGE, message))
     tasks.wake(db, task_id)

@@ -19,7 +19,7 @@ from broker.sandbox import baseline
 from broker.sandbox.workspace import PathError, Workspace, remove_tree
 from broker.scope import Scope
 from broker.shapes.checks import CheckResult
-from broker.store import StoreUnavailable
+from broker.store import Db, StoreUnavailable
 from broker.tasks import briefing, flat_cost, lineage, results, workspaces
 from broker.tasks.brake import Brake
 from broker.tasks.checks import CannotCheck, Inspection
@@ -96,16 +96,7 @@ class Attempt:
     async def _work(self, brake: Brake) -> Result:
         task, name = self.task, self.executor.name
         info = briefing.outline(task, self.request, self.resumed)
-        run = TaskRun(
-            self.plant,
-            self.scope,
-            task,
-            self.executor,
-            info,
-            brake,
-            self.workspace,
-            self.request.get("follows"),
-        )
+        run = TaskRun(self.plant, self.scope, task, self.executor, info, brake, self.workspace)
         timed_out = Failed(f"The task worked for its {task.terms.timeout_s:g} s. Raise limits.timeout_s.", "timeout")
         self.capacity.wanted[name] += 1
         try:
@@ -131,11 +122,11 @@ class Attempt:
                 with brake.paused(task.skip_time):
                     await slot.enter_async_context(self.capacity.slot(executor, task.team or task.principal))
             # Until something has changed the workspace, the request is its durable copy.
-            if executor.guarantees.workspace and not (task.progress.touched_workspace and self.workspace.root.exists()):
+            if not (task.progress.touched_workspace and self.workspace.root.exists()):
                 await self._lay_out()
             run.task = await self._briefed(run)
             work = partial(results.of, executor.adapter, run)
-            if executor.flat_cost is None or task.progress.charged:
+            if executor.flat_cost is None:
                 return await work()
             return await flat_cost.charged(self._store, self.queue, self.scope, task, executor.flat_cost, work)
 
@@ -144,7 +135,9 @@ class Attempt:
         if self.task.progress.attempt > 1:
             for folder in (workspace.root, workspace.home):
                 await asyncio.to_thread(remove_tree, folder)
-        if not (follows := self.request.get("follows")):
+        if not self.executor.guarantees.workspace:
+            return
+        if not (follows := workspace.follows):
             await workspaces.lay_out(self._store, self.scope, workspace)
         else:
             kept = self.executor.adapter.session_paths
@@ -158,13 +151,20 @@ class Attempt:
             parts.insert(0, await self._store.report(lineage.gist, self.request["follows"]) + "\n\nNow:")
         if "playbook" in self.request and not guarantees.gated:
             parts, instructions = [instructions, *parts], ""
-        if self.task.progress.repairs and not guarantees.continues_conversations:
-            latest = await self._store.read(events.latest, self.task.id, 0, EventType.TASK_MESSAGE)
-            parts += [latest.data["text"]] if latest else []
+        if self.resumed and not guarantees.continues_conversations:
+            parts += await self._store.report(self._told_before)
         return replace(run.task, input="\n\n".join(parts), instructions=instructions)
+
+    def _told_before(self, db: Db) -> list[str]:
+        """People's messages that the inbox will not give again, and then the latest failures of the checks."""
+        progress, messages = self.task.progress, events.of_types(db, self.task.id, 0, [EventType.TASK_MESSAGE])
+        heard = [m for m in messages if "attempt" not in m.data and m.seq <= progress.inbox_seq]
+        failures = [m for m in messages if m.data.get("attempt") == progress.attempt]
+        return [message.data["text"] for message in heard + failures[-1:]]
 
     async def _inspect(self, result: Done | Failed, brake: Brake) -> Ending | Parked | Repair:
         ending = Ending(result, planned_steps=self.request.get("playbook", {}).get("next_steps", ()))
+        ending.can_go_on = self.executor.guarantees.continues_conversations and self.executor.guarantees.resumable
         if isinstance(result, Done):
             ending.outcome, ending.output = "unverified", result.output
         if not (self.task.progress.touched_workspace or (self._checks and isinstance(result, Done))):

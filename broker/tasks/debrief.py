@@ -49,9 +49,18 @@ def unresolved_errors(db: Db, task: Task) -> list[Json]:
 
 
 def next_steps(
-    db: Db, task: Task, stop_reason: StopReason, changed: Sequence[str], errors: Sequence[Json], planned: Sequence[str]
+    db: Db,
+    task: Task,
+    stop_reason: StopReason,
+    changed: Sequence[str],
+    errors: Sequence[Json],
+    planned: Sequence[str],
+    *,
+    has_unread: bool,
 ) -> list[str]:
     steps = [_ADVICE[stop_reason].format(id=task.id, executor=task.executor)] if stop_reason in _ADVICE else []
+    if has_unread and stop_reason != "cancelled":
+        steps.append(f"{task.executor} did not read the last message. Send it in a new task with `follows: {task.id}`.")
     if errors:
         steps.append(f"Look into the call that still fails: {errors[-1]['tool']} {errors[-1]['target']}".strip())
     if changed:

@@ -28,6 +28,7 @@ FALLS_BACK: tuple[StopReason, ...] = ("error", "stuck", "check_failed", "interru
 # These say something of the executor. A cancel, a denial or a wait that expired does not.
 TEACHES: tuple[StopReason, ...] = ("done", "max_cost", "max_steps", "timeout", *FALLS_BACK)
 MOST_CHANGES_LISTED = 200
+_STANDING = "SELECT woken, spent FROM tasks LEFT JOIN balances ON account = id WHERE id = ?"
 
 
 @dataclass(slots=True)
@@ -42,6 +43,8 @@ class Ending:
     planned_steps: Sequence[str] = ()
     is_final: bool = False
     """Another executor would fare no better."""
+    can_go_on: bool = False
+    """The executor keeps its conversation, so it could still take a message."""
 
     @property
     def stop_reason(self) -> StopReason:
@@ -71,7 +74,14 @@ def cancel(db: Db, live: Live, row: Row) -> None:
 
 
 def end(db: Db, scope: Scope, task: Task, ending: Ending) -> None:
-    spent = _write_outcome(db, scope, task, ending)
+    [row] = db.all(_STANDING, task.id)
+    spent: int = row["spent"] or 0
+    # A claim clears `woken`, also one that only takes up the checks.
+    has_unread = bool(row["woken"] or task.progress.answer_seq) and tasks.has_unread(db, task)
+    if has_unread and ending.can_go_on and ending.stop_reason == "done":
+        tasks.requeue(db, task)
+        return
+    _write_outcome(db, scope, task, ending, spent)
     approvals.close_all(db, task.id)
     result = ending.result
     shown: Json = {
@@ -91,17 +101,16 @@ def end(db: Db, scope: Scope, task: Task, ending: Ending) -> None:
         "parsed_output": ending.parsed,
         "changed_files": ending.changed[:MOST_CHANGES_LISTED],
         "unresolved_errors": errors,
-        "next_steps": debrief.next_steps(db, task, ending.stop_reason, ending.changed, errors, ending.planned_steps),
+        "next_steps": debrief.next_steps(
+            db, task, ending.stop_reason, ending.changed, errors, ending.planned_steps, has_unread=has_unread
+        ),
     }
     tasks.end(db, task, ending.stop_reason, ending.outcome, shown)
     _tell_family(db, scope.live, task)
 
 
-def _write_outcome(db: Db, scope: Scope, task: Task, ending: Ending) -> int:
-    """Returns all that the task has spent."""
+def _write_outcome(db: Db, scope: Scope, task: Task, ending: Ending, spent: int) -> None:
     progress, stop_reason, outcome = task.progress, ending.stop_reason, ending.outcome or ""
-    balance = db.one("SELECT spent FROM balances WHERE account = ?", task.id)
-    spent: int = balance["spent"] if balance else 0
     cost, duration_ms = spent - progress.spent_before, task.count_time() - progress.active_before_ms
     detail = {"duration_ms": duration_ms, "attempt_cost_usd": to_usd(cost), "playbook": task.terms.playbook}
     if any(check.model_judged for check in ending.checks):
@@ -121,7 +130,6 @@ def _write_outcome(db: Db, scope: Scope, task: Task, ending: Ending) -> int:
     metrics.attempt_seconds(task.executor).observe(duration_ms / 1000)
     ids = {"task_id": task.id, "trace_id": task.terms.trace_id}
     log.info("attempt ended", extra=ids | {"executor": task.executor, "stop_reason": stop_reason})
-    return spent
 
 
 def _tell_family(db: Db, live: Live, task: Task) -> None:

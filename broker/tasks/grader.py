@@ -29,13 +29,7 @@ async def judge(meter: Meter, scope: Scope, rubric: str, input: str, output: str
     model, pieces = meter.find(name), list[str]()
     api = model.info.apis[0]
     prompt = PROMPT.format(rubric=rubric, work=dumps({"task": input, "answer": output}))
-    # The agent may have used every step, and this one is not the agent's.
-    steps = scope.task.progress.steps
-    scope.task.progress.steps = 0
-    try:
-        await meter.call(scope, model, api, _request(api, prompt), purpose="check", on_text=pieces.append)
-    finally:
-        scope.task.progress.steps = steps
+    await meter.call(scope, model, api, _request(api, prompt), purpose="check", on_text=pieces.append, is_step=False)
     text = "".join(pieces).strip()
     verdict = _VERDICT.search(text)
     if verdict is None:

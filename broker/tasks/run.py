@@ -76,13 +76,12 @@ class TaskRun:
         task: TaskInfo,
         brake: Brake,
         files: Workspace,
-        follows: str | None,
     ) -> None:
         self.task = task
         self.scope = scope
         self.executor = executor
         self._plant, self._store, self._record = plant, plant.store, record
-        self._files, self._follows = files, follows
+        self._files = files
         self.bench = Bench(plant.store, scope, self._files, self._confine, self)
         self.guard = Guard(self.bench, brake, resumable=executor.guarantees.resumable)
         self._line = AgentLine(plant.meter, plant.gate, self.bench, self.guard, executor.guarantees)
@@ -137,7 +136,7 @@ class TaskRun:
         return last[1:] if last else None
 
     async def earlier(self) -> Earlier | None:
-        return await self._store.report(lineage.earlier, self._follows) if self._follows else None
+        return await self._store.report(lineage.earlier, self._files.follows) if self._files.follows else None
 
     async def spawn(self, key: str, request: Json) -> str:
         parent = self._record

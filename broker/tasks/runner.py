@@ -109,7 +109,7 @@ class Runner:
         if isinstance(result, Parked):
             tasks.park(db, task, result, scope.wait_until_ms())
         elif isinstance(result, Repair):
-            task.progress.repairs, task.progress.answer_seq = task.progress.repairs + 1, 0
+            task.progress.repairs += 1
             said = {"text": result.message, "by": None, "attempt": task.progress.attempt}
             tasks.requeue(db, task, events.new(EventType.TASK_MESSAGE, said))
         else:

@@ -66,9 +66,17 @@ async def lay_out_after(
     store: Store, storage: Storage, earlier_id: str, workspace: Workspace, session_paths: Sequence[str]
 ) -> None:
     """A follow-up starts with the files, and the agent's session, that the earlier task ended with."""
-    source = await store.report(tasks.workspace_source, earlier_id)
-    earlier = await asyncio.to_thread(storage.readable, earlier_id, *source)
+    earlier = await readable(store, storage, earlier_id)
+    # A follow-up that was never laid out has only its own `files` to add to those before it.
+    while earlier.follows and not earlier.baseline.exists():
+        workspace.given_files = {**earlier.given_files, **workspace.given_files}
+        earlier = await readable(store, storage, earlier.follows)
     await asyncio.to_thread(baseline.continue_from, earlier, workspace, session_paths)
+
+
+async def readable(store: Store, storage: Storage, task_id: str) -> Workspace:
+    source = await store.report(tasks.workspace_source, task_id)
+    return await asyncio.to_thread(storage.readable, task_id, *source)
 
 
 @asynccontextmanager

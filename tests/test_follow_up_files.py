@@ -1,0 +1,36 @@
+"""A follow-up starts with the files of the tasks before it, whatever became of them."""
+
+import pytest
+
+from broker.testing import calls, says
+from tests.support import ended, file_of, items, submit
+
+ASK = "p, *, submit, kind/held, ask"
+
+
+@pytest.fixture
+def first(start, provider):
+    provider.script = [calls("write_file", {"path": "made", "content": "1"}), says("ok")]
+    broker = start(ASK)
+    task = submit(broker, files={"given": "1"})
+    provider.script = [says("ok")]
+    return broker, task
+
+
+def test_looking_at_one_before_it_starts_loses_nothing(first):
+    broker, earlier = first
+    task = submit(broker, kind="held", follows=earlier["id"], files={"new": "2"})
+    for part in ("files", "patch"):
+        assert broker.client("app").get(f"/v1/tasks/{task['id']}/{part}").is_success
+    [approval] = items(broker.client("lead"), "/v1/approvals")
+    broker.client("lead").post(f"/v1/approvals/{approval['id']}", json={"decision": "approve"})
+    ended(broker, task)
+    assert [file_of(broker, task, path) for path in ("given", "made", "new")] == ["1", "1", "2"]
+
+
+def test_one_that_never_started_passes_the_files_on(first):
+    broker, earlier = first
+    unstarted = submit(broker, kind="held", follows=earlier["id"], files={"given": "2", "new": "2"})
+    broker.client("app").post(f"/v1/tasks/{unstarted['id']}/cancel")
+    task = submit(broker, follows=unstarted["id"], files={"new": "3"})
+    assert [file_of(broker, task, path) for path in ("given", "made", "new")] == ["2", "1", "3"]
