@@ -5,6 +5,7 @@ import pytest
 
 from broker.testing.conformance import assert_conforms
 from tests import agents
+from tests.loop.test_connectors import node_program
 from tests.support import assert_nothing_held, ended, events_of, eventually, items, ledger, refresh, submit
 
 
@@ -145,3 +146,11 @@ def test_a_held_call_ends_with_its_task_and_is_not_begun_again_after_a_restart(o
     broker.start()
     assert answer(broker, restarted, "yes")["stop_reason"] == "interrupted"
     assert [psutil.pid_exists(pid) for pid in begun()] == [False, False]
+
+
+def test_the_reference_server_gets_the_answer_to_its_form(start):
+    command = [node_program("mcp-server-everything")]
+    broker = start(executors={"remote": agents.MCP | {"command": command, "tool": "trigger-elicitation-request"}})
+    task = submit(broker)
+    assert task["waiting"]["schema"]["required"] == ["name"]
+    assert "Name: Ada" in answer(broker, task, '{"name": "Ada"}')["output"]

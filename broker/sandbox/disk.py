@@ -5,6 +5,7 @@ the disk has lost enough for them to be over their limit.
 """
 
 import asyncio
+import math
 import os
 import subprocess
 from collections.abc import Sequence
@@ -16,7 +17,10 @@ from broker.executor import ProcessError
 MEBIBYTE = 2**20
 # A disk can run out of files before it runs out of bytes.
 BYTES_PER_FILE = 16_384
+FASTEST_BYTES_PER_S = 5 * 2**30
+FASTEST_FILES_PER_S = 500_000
 MOST_RESERVED_SHARE = 0.1
+NEARLY_FULL = "The broker's disk is nearly full (sandbox.min_free_disk_mb), so no process may run. Make room on it."
 
 
 class OutOfDisk(ProcessError):
@@ -29,15 +33,26 @@ class DiskWatch:
         self._taken = _taken(os.statvfs(folders[0]))
         self._unmeasured_bytes, self._room_bytes = 0, MEBIBYTE
 
-    async def check(self) -> None:
+    def check_free(self) -> float:
+        """Raises `OutOfDisk`. Returns for how many seconds even a fast writer cannot use up half the reserve."""
+        disk = os.statvfs(self._folders[0])
+        most_bytes = self._limits.min_free_disk_mb * MEBIBYTE
+        supplies = (
+            (disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize, most_bytes, FASTEST_BYTES_PER_S),
+            (disk.f_favail, disk.f_files, most_bytes / BYTES_PER_FILE, FASTEST_FILES_PER_S),
+        )
+        seconds = math.inf
+        # Some file systems have no count of inodes.
+        for free, total, most, speed in (supply for supply in supplies if supply[1]):
+            reserved = min(most, MOST_RESERVED_SHARE * total)
+            if free < reserved:
+                raise OutOfDisk(NEARLY_FULL)
+            seconds = min(seconds, (free - reserved / 2) / speed)
+        return seconds
+
+    async def check_size(self) -> None:
         """Raises `OutOfDisk`."""
         limits, disk = self._limits, os.statvfs(self._folders[0])
-        free = disk.f_bavail * disk.f_frsize
-        reserved = min(limits.min_free_disk_mb * MEBIBYTE, MOST_RESERVED_SHARE * disk.f_blocks * disk.f_frsize)
-        if free < reserved or disk.f_favail < min(reserved / BYTES_PER_FILE, MOST_RESERVED_SHARE * disk.f_files):
-            raise OutOfDisk(
-                "The broker's disk is nearly full (sandbox.min_free_disk_mb), so no process may run. Make room on it."
-            )
         self._unmeasured_bytes += max(_taken(disk) - self._taken, 0)
         self._taken = _taken(disk)
         if self._unmeasured_bytes > self._room_bytes:

@@ -3,8 +3,8 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager, contextmanager, suppress
 from pathlib import Path
 
 import orjson
@@ -21,6 +21,7 @@ Door = Callable[[], asyncio.Protocol]
 
 ERRORS_KEPT_BYTES = 4000
 WATCH_INTERVAL_S = 0.25
+SHORTEST_INTERVAL_S = 0.005
 
 
 class Confined:
@@ -65,10 +66,10 @@ class Confined:
         code = await self._process.wait()
         await asyncio.wait([self._error_reader])
         self._check()
-        await self._disk.check()
+        await self._disk.check_size()
         return code
 
-    async def watch(self, init_pid: int) -> None:
+    async def watch_tree(self, init_pid: int) -> None:
         """Sums up the whole tree, which the kernel's per-process limits do not, and which they skip for root."""
         limits = self._limits
         while not self._breach:
@@ -79,14 +80,16 @@ class Confined:
             elif resident > limits.max_memory_mb * MEBIBYTE:
                 self._break_off(f"used over {limits.max_memory_mb} MB of memory (sandbox.max_memory_mb)")
 
-    async def watch_disk(self) -> None:
-        try:
+    async def watch_free_space(self) -> None:
+        with self._ended_when_out_of_disk():
+            while True:
+                await asyncio.sleep(min(max(self._disk.check_free(), SHORTEST_INTERVAL_S), WATCH_INTERVAL_S))
+
+    async def watch_size(self) -> None:
+        with self._ended_when_out_of_disk():
             while True:
                 await asyncio.sleep(WATCH_INTERVAL_S)
-                await self._disk.check()
-        except OutOfDisk as error:
-            self._breach = error
-            self._kill()
+                await self._disk.check_size()
 
     async def end(self) -> None:
         self._kill()
@@ -94,6 +97,14 @@ class Confined:
         await self._stdout.read()
         await self._process.wait()
         await asyncio.wait([self._error_reader])
+
+    @contextmanager
+    def _ended_when_out_of_disk(self) -> Iterator[None]:
+        try:
+            yield
+        except OutOfDisk as error:
+            self._breach = error
+            self._kill()
 
     def _kill(self) -> None:
         with suppress(ProcessLookupError):
@@ -152,7 +163,7 @@ async def confine(
     if home:
         _refuse_links(home, [path.removeprefix(f"{HOME}/") for path in files if path.startswith(HOME)])
     disk = DiskWatch([workspace, *([home] if home else ())], config.sandbox)
-    await disk.check()
+    disk.check_free()
     loop = asyncio.get_running_loop()
     async with AsyncExitStack() as stack:
         channel, their_channel = map(stack.enter_context, socket.socketpair())
@@ -200,8 +211,8 @@ async def confine(
         init_pid = orjson.loads(info.recv(4096))["child-pid"]
         with suppress(ProcessLookupError):
             stack.push_async_callback(_end_namespace, syscalls.open_process(init_pid))
-        stack.callback(asyncio.create_task(process.watch(init_pid)).cancel)
-        stack.callback(asyncio.create_task(process.watch_disk()).cancel)
+        for watch in (process.watch_tree(init_pid), process.watch_free_space(), process.watch_size()):
+            stack.callback(asyncio.create_task(watch).cancel)
         yield process
 
 
