@@ -55,7 +55,8 @@ def load_executors(config: Config) -> dict[str, Executor]:
         except ValueError as error:
             raise SetupError(str(error)) from None
         max_running = entry.max_running or (MAX_RUNNING_SANDBOXED if adapter.guarantees.sandboxed else None)
-        executors[name] = Executor(name, entry.adapter, adapter, adapter.guarantees, _problem(adapter), max_running)
+        problem = _wrong_format(config, adapter) or _problem(adapter)
+        executors[name] = Executor(name, entry.adapter, adapter, adapter.guarantees, problem, max_running)
     return executors
 
 
@@ -64,10 +65,18 @@ def _check(config: Config, place: str, adapter: Adapter) -> None:
         raise ValueError(f"{place}.cost_usd: the meter cannot see this executor's spend. Give its cost for each task.")
     if adapter.model:
         require(f"{place}.model", adapter.model, config.models)
-    if apis := adapter.apis:
-        served = config.providers[config.models[adapter.model].provider].api if adapter.model else []
-        if not set(apis) & set(served):
-            raise ValueError(f"{place}.model: name a model whose provider's api is {' or '.join(apis)}.")
+    elif adapter.apis:
+        raise ValueError(f"{place}.model: name a model whose provider's api is {' or '.join(adapter.apis)}.")
+
+
+def _wrong_format(config: Config, adapter: Adapter) -> str | None:
+    if not (adapter.model and adapter.apis):
+        return None
+    provider = config.models[adapter.model].provider
+    if set(adapter.apis) & set(config.providers[provider].api):
+        return None
+    fix = f"List that in providers.{provider}.api if the provider serves it, or name another model."
+    return f"It speaks {' or '.join(adapter.apis)}. {fix}"
 
 
 def _problem(adapter: Adapter) -> str | None:
