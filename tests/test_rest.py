@@ -119,3 +119,10 @@ def test_an_unknown_route_is_a_problem_too(broker):
 def test_a_body_saved_with_a_byte_order_mark_reads_the_same(broker):
     reply = broker.client("app").post("/v1/tasks?wait=60", content='{"input": "é"}'.encode("utf-8-sig"))
     assert reply.json()["title"] == "é"
+
+
+def test_a_refusal_names_the_allow_rule_whose_condition_does_not_hold(start):
+    broker = start("p, intern, submit, kind/*, allow, task.max_cost_usd <= 2")
+    reply = broker.client("intern").post("/v1/tasks", json={"input": "x", "limits": {"max_cost_usd": 3}})
+    assert (reply.status_code, reply.json()["rule"]) == (403, None)
+    assert "task.max_cost_usd <= 2" in reply.json()["detail"]

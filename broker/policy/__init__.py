@@ -35,6 +35,8 @@ class Decision:
     """The hash of the version that decided."""
     party: Actor
     """Whose rules decided: the actor, or the person on whose behalf it works."""
+    unmet: Rule | None = None
+    """Where no rule allows it, one that would but for its condition."""
 
     @property
     def allowed(self) -> bool:
@@ -45,6 +47,8 @@ class Decision:
         wish = f"{self.party.principal} to {self.action} {self.object}"
         if self.rule is None and is_private_host(self.facts):
             return f"No policy rule allows {wish}. It is a private address, which an allow rule has to name."
+        if self.unmet:
+            return f"No policy rule allows {wish} here. This one's condition does not hold: {self.unmet}."
         if self.rule is None:
             return f"No policy rule allows {wish}. An admin can add an allow rule for it."
         return f"Policy does not allow {wish} ({self.rule})."
@@ -101,6 +105,8 @@ class Policy:
             if worst is None or SEVERITY.index(effect) > SEVERITY.index(worst.effect):
                 worst = Decision(actor, action, object, facts, effect, rule, self.version, party)
         assert worst
+        if worst.rule is None:
+            worst.unmet = next((r for r in self.relevant(worst.party, action, object) if r.effect == "allow"), None)
         return worst
 
     def _could_allow(self, actor: Actor, action: str, object: str) -> bool:
