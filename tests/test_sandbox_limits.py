@@ -28,6 +28,8 @@ def test_a_task_that_writes_too_much_is_ended(start, provider):
         task = submit(broker, text, executor=executor)
         assert "sandbox.max_disk_mb" in task["error"] and "100" not in task["changed_files"]
     assert len(provider.asked) == 1
+    checked = submit(broker, "true", executor="sh", checks=[{"command": writes}])
+    assert "sandbox.max_disk_mb" in checked["error"] and checked["outcome"] is None
 
 
 @pytest.mark.parametrize("scarce", ["f_bavail", "f_favail"])

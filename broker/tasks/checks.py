@@ -18,6 +18,7 @@ from broker.meter import Meter
 from broker.routing.executors import Executor
 from broker.sandbox import baseline
 from broker.sandbox.baseline import Change
+from broker.sandbox.disk import OutOfDisk
 from broker.sandbox.patterns import Patterns
 from broker.sandbox.workspace import PathError, Workspace, printable, relative_path, remove_tree
 from broker.scope import Scope
@@ -129,6 +130,9 @@ class Inspection:
                 try:
                     output = (await process.output()).decode(errors="replace")[-OUTPUT_SHOWN_CHARS:]
                     code = await process.wait()
+                except OutOfDisk:
+                    # A full disk says nothing of the work.
+                    raise
                 except ProcessError as breach:
                     return str(breach)
         except TimeoutError:
