@@ -34,3 +34,13 @@ def test_one_that_never_started_passes_the_files_on(first):
     broker.client("app").post(f"/v1/tasks/{unstarted['id']}/cancel")
     task = submit(broker, follows=unstarted["id"], files={"new": "3"})
     assert [file_of(broker, task, path) for path in ("given", "made", "new")] == ["2", "1", "3"]
+
+
+def test_a_change_that_a_check_forbade_is_not_passed_on_to_be_verified(broker, provider):
+    edits = [calls("write_file", {"path": path, "content": "2"}) for path in ("tests/a", "tests/new", "code")]
+    provider.script = [*edits, says("ok")]
+    guarded = {"checks": [{"unchanged": ["tests/**"]}], "repairs": 0}
+    rejected = submit(broker, files={"tests/a": "1"}, **guarded)
+    task = submit(broker, follows=rejected["id"], **guarded)
+    assert (rejected["outcome"], task["outcome"]) == ("rejected", "verified")
+    assert [file_of(broker, task, path) for path in ("tests/a", "tests/new", "code")] == ["1", None, "2"]
