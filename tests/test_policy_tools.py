@@ -155,3 +155,9 @@ def test_the_audit_log_is_narrowed_by_each_filter(start):
     assert found(task=task["id"], effect="allow", action="submit") == [("app", "submit")]
     assert found(effect="deny") == found(principal="other") == [("other", "submit")]
     assert found(type="admin") == found(action="keys.create") == [("testing", "keys.create")] * 3
+
+
+def test_a_wildcard_allows_no_provider_tool_here_as_at_the_meter(project):
+    (project / "policies" / "more.csv").write_text("p, x, call, tool/*, allow\np, x, call, tool/provider.a, allow")
+    effects = [policy_command("explain", "x", "call", f"tool/provider.{name}")[1]["effect"] for name in "ab"]
+    assert effects == ["allow", "deny"]

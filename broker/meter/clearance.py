@@ -7,7 +7,7 @@ from broker.errors import BrokerError
 from broker.ledger import audit, stored_ids
 from broker.meter.models import Model
 from broker.meter.wire import Demand
-from broker.policy import Decision
+from broker.policy import PROVIDER_TOOLS, Decision
 from broker.scope import Scope
 from broker.store import Store
 
@@ -52,19 +52,9 @@ async def clear(store: Store, scope: Scope, model: Model, demand: Demand, models
 
 
 async def _clear_tool(store: Store, scope: Scope, model: Model, tool: str) -> Decision:
-    """The gate never sees these calls, so a wildcard that was written for the gate's tools does not allow them."""
-    object = f"tool/provider.{tool}"
+    object = PROVIDER_TOOLS + tool
     facts = {"name": f"provider.{tool}", "effect": "changes"}
     decision = scope.decide("call", object, model=model.facts, tool=facts, args={})
-    if decision.allowed:
-        policy = scope.live.policy
-        for party in policy.parties(scope.actor):
-            rules, seen = policy.relevant(party, "call", object), policy.with_caller(party, decision.facts)
-            naming = (rule for rule in rules if (rule.object, rule.effect) == (object, "allow") and rule.is_met(seen))
-            decision.rule = next(naming, None)
-            if decision.rule is None:
-                decision.effect = "deny"
-                break
     if not decision.allowed:
         await store.write(audit.record_decisions, scope.task_id, decision)
         fix = f"Remove that tool, or have an admin allow `call, {object}` by name."

@@ -22,6 +22,9 @@ MODEL = Path(__file__).with_name("model.conf")
 MEMO_SIZE = 8192
 SEVERITY = ("allow", "ask", "deny")
 
+# The gate never sees these calls, so a wildcard that was written for the gate's tools does not allow them.
+PROVIDER_TOOLS = "tool/provider."
+
 
 @dataclass(slots=True)
 class Decision:
@@ -149,6 +152,8 @@ class Policy:
             and covers(rule.action, action, rule.effect)
             and acts_as(standing, rule.subject, rule.effect)
         }
+        if object.startswith(PROVIDER_TOOLS):
+            found = {rule for rule in found if rule.effect != "allow" or rule.object == object}
         return tuple(sorted(found, key=self._order.__getitem__))
 
     def _enforce(self, actor: Actor, action: str, object: str, met: tuple[Rule, ...]) -> tuple[Effect, Rule | None]:
