@@ -3,7 +3,7 @@
 import pytest
 
 from broker.testing import calls, says
-from tests.support import ended, file_of, items, submit
+from tests.support import ended, file_of, items, need_sandbox, submit
 
 ASK = "p, *, submit, kind/held, ask"
 
@@ -44,3 +44,15 @@ def test_a_change_that_a_check_forbade_is_not_passed_on_to_be_verified(broker, p
     task = submit(broker, follows=rejected["id"], **guarded)
     assert (rejected["outcome"], task["outcome"]) == ("rejected", "verified")
     assert [file_of(broker, task, path) for path in ("tests/a", "tests/new", "code")] == ["1", None, "2"]
+
+
+@pytest.mark.parametrize(("max_steps", "stop_reason"), [(1, "max_steps"), (2, "check_failed")])
+def test_a_change_that_policy_forbids_is_not_passed_on(start, provider, max_steps, stop_reason):
+    need_sandbox()
+    provider.script = [calls("shell", {"command": "echo 2 | tee 'keep*' keep*x"}), says("ok")]
+    broker = start("p, *, call, tool/write_file, deny, args.path == 'keep*' && executor.name == 'loop'")
+    failed = submit(broker, files={"keep*": "1"}, limits={"max_steps": max_steps})
+    provider.script = [says("ok")]
+    task = submit(broker, follows=failed["id"])
+    assert (failed["stop_reason"], task["status"]) == (stop_reason, "succeeded")
+    assert [file_of(broker, task, path) for path in ("keep*", "keep*x")] == ["1", "2\n"]

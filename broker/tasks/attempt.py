@@ -13,14 +13,14 @@ from broker.journal import events, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Task
 from broker.ledger.queue import HoldQueue
-from broker.routing.capacity import Capacity
 from broker.routing.executors import Executor
+from broker.routing.router import Router
 from broker.sandbox import baseline
 from broker.sandbox.workspace import PathError, Workspace, remove_tree
 from broker.scope import Scope
 from broker.shapes.checks import CheckResult
 from broker.store import Db, StoreUnavailable
-from broker.tasks import briefing, flat_cost, lineage, results, workspaces
+from broker.tasks import briefing, flat_cost, follow_ups, lineage, results, workspaces
 from broker.tasks.brake import Brake
 from broker.tasks.checks import CannotCheck, Inspection
 from broker.tasks.endings import Ending
@@ -51,7 +51,7 @@ class Repair:
 class Attempt:
     plant: Plant
     queue: HoldQueue
-    capacity: Capacity
+    router: Router
     scope: Scope
     task: Task
     executor: Executor
@@ -98,7 +98,7 @@ class Attempt:
         info = briefing.outline(task, self.request, self.resumed)
         run = TaskRun(self.plant, self.scope, task, self.executor, info, brake, self.workspace)
         timed_out = Failed(f"The task worked for its {task.terms.timeout_s:g} s. Raise limits.timeout_s.", "timeout")
-        self.capacity.wanted[name] += 1
+        self.router.capacity.wanted[name] += 1
         try:
             seconds = task.terms.timeout_s - task.count_time() / 1000
             result = await brake.run(partial(self._drive, run, brake), seconds, timed_out)
@@ -109,7 +109,7 @@ class Attempt:
                 raise StoreUnavailable(error) from error
             result = self._result_of(error)
         finally:
-            self.capacity.wanted[name] -= 1
+            self.router.capacity.wanted[name] -= 1
             await run.close()
         if run.guard.outage:
             raise run.guard.outage
@@ -120,7 +120,7 @@ class Attempt:
         async with AsyncExitStack() as slot:
             if executor.max_running:
                 with brake.paused(task.skip_time):
-                    await slot.enter_async_context(self.capacity.slot(executor, task.team or task.principal))
+                    await slot.enter_async_context(self.router.capacity.slot(executor, task.team or task.principal))
             # Until something has changed the workspace, the request is its durable copy.
             if not (task.progress.touched_workspace and self.workspace.root.exists()):
                 await self._lay_out()
@@ -137,11 +137,11 @@ class Attempt:
                 await asyncio.to_thread(remove_tree, folder)
         if not self.executor.guarantees.workspace:
             return
-        if not (follows := workspace.follows):
-            await workspaces.lay_out(self._store, self.scope, workspace)
+        if workspace.follows:
+            live, kept = self.scope.live, self.executor.adapter.session_paths
+            await follow_ups.lay_out(self._store, self.plant.storage, live, self.router.executors, workspace, kept)
         else:
-            kept = self.executor.adapter.session_paths
-            await workspaces.lay_out_after(self._store, self.plant.storage, follows, workspace, kept)
+            await workspaces.lay_out(self._store, self.scope, workspace)
 
     async def _briefed(self, run: TaskRun) -> TaskInfo:
         """An executor that keeps no conversation gets all that it has to know in its input."""
@@ -188,7 +188,7 @@ class Attempt:
         return self._judged(ending, verdict)
 
     async def _check(self, inspection: Inspection, ending: Ending) -> Result:
-        forbidden = await inspection.forbidden_writes() if self.task.progress.ran_processes else None
+        forbidden = await inspection.policy_fault() if self.task.progress.ran_processes else None
         ending.checks = [forbidden] if forbidden else await inspection.run(self._checks)
         ending.parsed = inspection.parsed
         failed = next((check for check in ending.checks if not check.passed), None)

@@ -3,7 +3,7 @@
 import asyncio
 import re
 import sys
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -15,6 +15,7 @@ from broker import schemas
 from broker.executor import Json, ProcessError
 from broker.jsontext import encode
 from broker.meter import Meter
+from broker.policy import Decision
 from broker.routing.executors import Executor
 from broker.sandbox import baseline
 from broker.sandbox.baseline import Change
@@ -71,18 +72,10 @@ class Inspection:
     def changed_paths(self) -> list[str]:
         return [printable(change.path) for change in self.changes if not change.is_incidental]
 
-    async def forbidden_writes(self) -> CheckResult | None:
-        """A shell can write what `write_file` may not, so every changed file is put to policy afterwards."""
-        actor, policy = self.scope.actor, self.scope.live.policy
-        # A policy that never speaks of `write_file` does not forbid a shell's or a program's files.
-        speaks_of_writing = policy.could_allow(actor, "call", "tool/write_file")
-        for path in self.changed_paths:
-            args = {"path": path, "content": await asyncio.to_thread(self._content, path)}
-            writing = self.scope.decide(
-                "call", "tool/write_file", tool={"name": "write_file", "effect": "changes"}, args=args
-            )
-            if writing.effect == "deny" and (writing.rule or speaks_of_writing):
-                return CheckResult(kind="policy", passed=False, detail=f"{path} was changed. {writing.reason}")
+    async def policy_fault(self) -> CheckResult | None:
+        if found := await anext(forbidden_writes(self.scope, self.workspace, self.changes), None):
+            path, writing = found
+            return CheckResult(kind="policy", passed=False, detail=f"{printable(path)} was changed. {writing.reason}")
         return None
 
     async def run(self, checks: Sequence[Check]) -> list[CheckResult]:
@@ -170,10 +163,24 @@ class Inspection:
         self.parsed = None if fault else value
         return fault and f"The answer does not fit the schema {fault}."
 
-    def _content(self, path: str) -> str:
-        with suppress(PathError), self.workspace.open(path) as file:
-            return file.read(MAX_JUDGED_BYTES).decode(errors="replace")
-        return ""
+
+async def forbidden_writes(
+    scope: Scope, workspace: Workspace, changes: Sequence[Change]
+) -> AsyncIterator[tuple[str, Decision]]:
+    """A shell can write what `write_file` may not, so every changed file is put to policy afterwards."""
+    # A policy that never speaks of `write_file` does not forbid a shell's or a program's files.
+    speaks_of_writing = scope.live.policy.could_allow(scope.actor, "call", "tool/write_file")
+    for path in (change.path for change in changes if not change.is_incidental):
+        args = {"path": printable(path), "content": await asyncio.to_thread(_content, workspace, path)}
+        writing = scope.decide("call", "tool/write_file", tool={"name": "write_file", "effect": "changes"}, args=args)
+        if writing.effect == "deny" and (writing.rule or speaks_of_writing):
+            yield path, writing
+
+
+def _content(workspace: Workspace, path: str) -> str:
+    with suppress(PathError), workspace.open(path) as file:
+        return file.read(MAX_JUDGED_BYTES).decode(errors="replace")
+    return ""
 
 
 async def _misfit_apart(job: bytes) -> str:

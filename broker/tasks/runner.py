@@ -67,7 +67,7 @@ class Runner:
             progress.attempt_seq = row["last_seq"] + 1
         kind = EventType.ATTEMPT_RESUMED if resumed else EventType.ATTEMPT_STARTED
         tasks.record(db, task, events.new(kind, {"attempt": progress.attempt, "executor": task.executor}))
-        return Attempt(self._plant, self._queue, self._router.capacity, scope, task, executor, request, resumed)
+        return Attempt(self._plant, self._queue, self._router, scope, task, executor, request, resumed)
 
     def _obstacle(self, db: Db, scope: Scope, task: Task, interrupted: bool) -> Failed | Parked | None:
         """Policy and config may have changed since admission, so they are asked again."""

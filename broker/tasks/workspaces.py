@@ -15,13 +15,11 @@ from broker.ledger import audit
 from broker.outbound import parse_url, permitted_addresses
 from broker.sandbox import baseline, bubblewrap, proxy
 from broker.sandbox.clone import clone
-from broker.sandbox.patterns import Patterns
 from broker.sandbox.process import Confined, Door, confine, run_script
 from broker.sandbox.workspace import PathError, Tree, Workspace, in_git, relative_path, unlock_tree
 from broker.scope import Scope
 from broker.shapes.tasks import TaskRequest
 from broker.store import Store
-from broker.tasks import briefing
 from broker.tasks.storage import Storage
 
 # Up to this many files are written only when needed, and faster than a thread could be woken for them.
@@ -62,22 +60,6 @@ async def lay_out(store: Store, scope: Scope, workspace: Workspace) -> None:
             await asyncio.to_thread(workspace.fill, workspace.given_files)
     except PathError as error:
         raise ProcessError(str(error)) from None
-
-
-async def lay_out_after(
-    store: Store, storage: Storage, earlier_id: str, workspace: Workspace, session_paths: Sequence[str]
-) -> None:
-    """A follow-up starts with the files, and the agent's session, that the earlier task ended with."""
-    earlier = await readable(store, storage, earlier_id)
-    # A follow-up that was never laid out has only its own `files` to add to those before it.
-    while earlier.follows and not earlier.baseline.exists():
-        workspace.given_files = {**earlier.given_files, **workspace.given_files}
-        earlier = await readable(store, storage, earlier.follows)
-    # A change that a check forbade would become the follow-up's start, and pass the same check there.
-    checks = briefing.task_checks(await store.report(tasks.submitted, earlier.task_id))
-    guarded = [glob for check in checks for glob in check.unchanged or ()]
-    earlier.read_only = Patterns([*earlier.source.get("read_only", ()), *guarded])
-    await asyncio.to_thread(baseline.continue_from, earlier, workspace, session_paths)
 
 
 async def readable(store: Store, storage: Storage, task_id: str) -> Workspace:
