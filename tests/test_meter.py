@@ -91,6 +91,12 @@ def test_a_refused_call_costs_nothing(start, provider, api):
     assert_nothing_held(broker)
 
 
+def test_half_an_emoji_does_not_cost_an_agent_its_call(broker, provider):
+    body = rb'{"model": "fast", "messages": [{"role": "user", "content": "\ud83d\ude00 \\ud83d \ud83d"}]}'
+    assert broker.client("app").post("/llm/v1/chat/completions", content=body).status_code == 200
+    assert provider.asked[0].prompt == "\U0001f600 \\ud83d \ufffd"
+
+
 def test_a_dead_provider_is_named_and_costs_nothing(start):
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

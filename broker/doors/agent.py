@@ -50,7 +50,7 @@ def routes(services: Services) -> list[Route]:
 async def _read(services: Services, request: Request) -> tuple[AgentLine, Json]:
     token = credential(request.headers)
     if services.plant.line_for(token):
-        body = await read_json(request)
+        body = await read_json(request, from_agent=True)
         # The task may have stopped while the body was on its way.
         if line := services.plant.line_for(token):
             return line, body

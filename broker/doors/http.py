@@ -43,8 +43,8 @@ async def read_body(request: Request, most_bytes: int = MAX_BODY_BYTES) -> bytes
     raise BrokerError(413, "body_too_large", f"The body is over {most_bytes // 2**20} MB. Send less at a time.")
 
 
-async def read_json(request: Request) -> Json:
-    return parse_object(await read_body(request))
+async def read_json(request: Request, *, from_agent: bool = False) -> Json:
+    return parse_object(await read_body(request), from_agent=from_agent)
 
 
 def error_response(error: BrokerError, body: str, media_type: str = "application/json") -> Response:

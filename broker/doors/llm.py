@@ -102,7 +102,7 @@ class MeterDoor:
         return scope, None, await self._body(request)
 
     async def _body(self, request: Request) -> Json:
-        body = await read_json(request) if request.method == "POST" else {}
+        body = await read_json(request, from_agent=True) if request.method == "POST" else {}
         if self._wire.api == "gemini":
             streamed = request.scope["path"].endswith(":streamGenerateContent")
             if streamed and request.query_params.get("alt") != "sse":
