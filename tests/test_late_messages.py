@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from broker.tasks.checks import Inspection
+from broker.tasks.run import TaskRun
 from broker.testing import says
 from tests import agents
-from tests.support import ended, eventually, ledger, need_sandbox, submit
+from tests.support import ended, events_of, eventually, ledger, need_sandbox, submit
 
 
 @pytest.fixture
@@ -42,6 +43,14 @@ def test_a_message_during_the_checks_gets_an_answer_that_is_checked(start, provi
     task = tell_while_checking(broker, restart=restart, checks=[{"contains": "o"}])
     assert (task["output"], task["outcome"], task["next_steps"]) == ("bonjour", "verified", [])
     assert len(ledger(broker, "outcome")) == 1
+
+
+def test_an_executor_that_never_reads_its_inbox_is_called_back_once(broker, provider, tell_while_checking, monkeypatch):
+    monkeypatch.setattr(TaskRun, "inbox", lambda _: asyncio.sleep(0, ()))
+    provider.script = [says("hello")]
+    task = tell_while_checking(broker, checks=[{"contains": "o"}])
+    assert (task["outcome"], len(events_of(broker, task, "attempt.resumed"))) == ("verified", 1)
+    assert "did not read" in task["next_steps"][0]
 
 
 def test_an_executor_that_keeps_no_conversation_is_not_run_again_for_one(start, tell_while_checking):

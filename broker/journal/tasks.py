@@ -87,6 +87,8 @@ class Progress:
     steps: int = 0
     active_ms: int = 0
     inbox_seq: int = 0
+    recalled_at_seq: int = -1
+    """Where the inbox stood when the executor was last called back for a late message."""
     data: list[str] = field(default_factory=list)
     """The data classes that the task has touched."""
     needs_approval: bool = False

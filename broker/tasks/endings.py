@@ -78,7 +78,9 @@ def end(db: Db, scope: Scope, task: Task, ending: Ending) -> None:
     spent: int = row["spent"] or 0
     # A claim clears `woken`, also one that only takes up the checks.
     has_unread = bool(row["woken"] or task.progress.answer_seq) and tasks.has_unread(db, task)
-    if has_unread and ending.can_go_on and ending.stop_reason == "done":
+    ignores_inbox = task.progress.recalled_at_seq == task.progress.inbox_seq
+    if has_unread and ending.can_go_on and ending.stop_reason == "done" and not ignores_inbox:
+        task.progress.recalled_at_seq = task.progress.inbox_seq
         tasks.requeue(db, task)
         return
     _write_outcome(db, scope, task, ending, spent)
