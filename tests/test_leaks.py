@@ -36,7 +36,7 @@ def test_no_secret_or_token_is_stored_logged_traced_or_answered(start, provider)
         tasks = [submit(broker, executor="blabber")]
         assert tasks[0]["output"].strip() == f"token={MASK} marker="
         for script in (
-            [fails(401, f"Incorrect key: {API_KEY}")],
+            [fails(400, f"Incorrect key: {API_KEY}")],
             [says(f"It is {API_KEY}")],
             [calls("write_file", {"path": "a", "content": API_KEY})],
         ):

@@ -91,6 +91,15 @@ def test_a_refused_call_costs_nothing(start, provider, api):
     assert_nothing_held(broker)
 
 
+def test_a_wrong_provider_key_is_not_blamed_on_the_caller(broker, provider):
+    provider.script = [fails(401, "Incorrect API key provided: sk-ab***yz")]
+    with pytest.raises(openai.APIStatusError, match=r"424.*Check providers.scripted.api_key") as refused:
+        ask(broker, "openai-chat", False)
+    assert "sk-ab" not in str(refused.value)
+    assert "Check providers.scripted.api_key" in submit(broker)["error"]
+    assert ledger(broker, "model") == []
+
+
 def test_half_an_emoji_does_not_cost_an_agent_its_call(broker, provider):
     body = rb'{"model": "fast", "messages": [{"role": "user", "content": "\ud83d\ude00 \\ud83d \ud83d"}]}'
     assert broker.client("app").post("/llm/v1/chat/completions", content=body).status_code == 200

@@ -111,6 +111,10 @@ class Upstream:
                 exchange.request_id = response.headers.get("x-request-id") or response.headers.get("request-id", "")
                 if response.status >= 300:
                     exchange.may_be_billed = False
+                    if response.status == 401:
+                        # Passed on, it would tell the caller that its own key is wrong, and show a part of this one.
+                        detail = f"Provider {provider!r} refused the broker's key. Check providers.{provider}.api_key."
+                        raise BrokerError(424, "provider_key_refused", detail)
                     raise ProviderRefusal(provider, response.status, await _whole(response), response.headers)
                 if exchange.assembler:
                     await _relay(response, exchange, exchange.assembler, sink)
