@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, cast
 
 from broker.config.limits import SandboxConfig
-from broker.sandbox.workspace import MAX_PATH_CHARS, PathError, Tree, in_git
+from broker.sandbox.tree import MAX_PATH_CHARS, PathError, Tree, in_git
 
 MAX_HEADER_BYTES = 2**20
 _DAMAGE = (

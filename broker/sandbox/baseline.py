@@ -17,7 +17,8 @@ from typing import Literal, NamedTuple
 
 from broker.executor import ARTIFACTS
 from broker.ids import new_id
-from broker.sandbox.workspace import STAGED, PathError, Tree, Workspace, is_git, remove_tree
+from broker.sandbox.tree import STAGED, PathError, Tree, is_git, remove_tree
+from broker.sandbox.workspace import Workspace
 
 CACHES = {"__pycache__", ".pytest_cache"}
 CHUNK_BYTES = 2**20

@@ -11,7 +11,8 @@ from typing import IO, Any, BinaryIO
 
 from broker.sandbox import baseline
 from broker.sandbox.baseline import LINK, Change
-from broker.sandbox.workspace import PathError, Tree, Workspace
+from broker.sandbox.tree import PathError, Tree
+from broker.sandbox.workspace import Workspace
 
 MAX_PATCHED_MB = 512
 

@@ -14,7 +14,7 @@ from broker.config.limits import SandboxConfig
 from broker.executor import HOME, ProcessError
 from broker.sandbox import bubblewrap, seccomp, syscalls
 from broker.sandbox.disk import MEBIBYTE, DiskWatch, OutOfDisk
-from broker.sandbox.workspace import PathError, Tree
+from broker.sandbox.tree import PathError, Tree
 
 Door = Callable[[], asyncio.Protocol]
 """Serves one connection that a confined process has made."""

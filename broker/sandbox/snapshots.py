@@ -16,7 +16,8 @@ from tempfile import TemporaryFile
 from typing import IO, NamedTuple, Protocol
 
 from broker.ids import new_id
-from broker.sandbox.workspace import MAX_PATH_CHARS, MAX_PATH_DEPTH, PathError, Tree, Workspace
+from broker.sandbox.tree import MAX_PATH_CHARS, MAX_PATH_DEPTH, PathError, Tree
+from broker.sandbox.workspace import Workspace
 
 CHUNK_BYTES = 2**20
 # File times move in ticks, so a file this fresh could change again and look the same.

@@ -18,7 +18,8 @@ from broker.ledger import audit
 from broker.live import Live
 from broker.money import to_usd
 from broker.redaction import redact
-from broker.sandbox.workspace import PathError, Workspace
+from broker.sandbox.tree import PathError
+from broker.sandbox.workspace import Workspace
 from broker.services.authority import Authority
 from broker.shapes import NumberedPageQuery, Page
 from broker.shapes.tasks import ENDED, AppliedLimits, EventView, FileView, TaskQuery, TaskView

@@ -8,7 +8,8 @@ from typing import BinaryIO, TypeVar
 from broker.errors import BrokerError
 from broker.sandbox import baseline
 from broker.sandbox import patch as patches
-from broker.sandbox.workspace import PathError, Workspace, printable
+from broker.sandbox.tree import PathError, printable
+from broker.sandbox.workspace import Workspace
 from broker.shapes import NumberedPageQuery, Page
 from broker.shapes.workspaces import ChangeView, PatchQuery
 

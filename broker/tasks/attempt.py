@@ -16,7 +16,8 @@ from broker.ledger.queue import HoldQueue
 from broker.routing.executors import Executor
 from broker.routing.router import Router
 from broker.sandbox import baseline
-from broker.sandbox.workspace import PathError, Workspace, remove_tree
+from broker.sandbox.tree import PathError, remove_tree
+from broker.sandbox.workspace import Workspace
 from broker.scope import Scope
 from broker.shapes.checks import CheckResult
 from broker.store import Db, StoreUnavailable

@@ -18,7 +18,8 @@ from broker.jsontext import dumps
 from broker.ledger import audit, holds, verify
 from broker.ledger.budgets import FOREVER_MS
 from broker.sandbox.snapshots import Snapshots
-from broker.sandbox.workspace import Workspace, remove_tree
+from broker.sandbox.tree import remove_tree
+from broker.sandbox.workspace import Workspace
 from broker.store import Db, Store, open_store
 from broker.store.copying import copy_tables, open_file
 from broker.tasks.storage import Storage

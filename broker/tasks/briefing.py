@@ -7,7 +7,7 @@ from contextlib import suppress
 from broker.executor import Json, TaskInfo
 from broker.journal.tasks import Task
 from broker.jsontext import dumps
-from broker.sandbox.workspace import PathError, relative_path
+from broker.sandbox.tree import PathError, relative_path
 from broker.shapes.checks import Check
 from broker.tools.skills import Skill
 from broker.tools.tool import Bench

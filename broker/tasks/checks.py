@@ -21,7 +21,8 @@ from broker.sandbox import baseline
 from broker.sandbox.baseline import Change
 from broker.sandbox.disk import OutOfDisk
 from broker.sandbox.patterns import Patterns
-from broker.sandbox.workspace import PathError, Workspace, printable, relative_path, remove_tree
+from broker.sandbox.tree import PathError, printable, relative_path, remove_tree
+from broker.sandbox.workspace import Workspace
 from broker.scope import Scope
 from broker.shapes.checks import Check, CheckResult
 from broker.store import Store

@@ -16,7 +16,8 @@ from broker.executor import Json
 from broker.ids import new_id
 from broker.journal.tasks import Task
 from broker.sandbox.snapshots import Bucket, Snapshots
-from broker.sandbox.workspace import PathError, Workspace, remove_tree
+from broker.sandbox.tree import PathError, remove_tree
+from broker.sandbox.workspace import Workspace
 from broker.store import Db, StoreUnavailable
 
 T = TypeVar("T")

@@ -16,7 +16,8 @@ from broker.outbound import parse_url, permitted_addresses
 from broker.sandbox import baseline, bubblewrap, proxy
 from broker.sandbox.clone import clone
 from broker.sandbox.process import Confined, Door, confine, run_script
-from broker.sandbox.workspace import PathError, Tree, Workspace, in_git, relative_path, unlock_tree
+from broker.sandbox.tree import PathError, Tree, in_git, relative_path, unlock_tree
+from broker.sandbox.workspace import Workspace
 from broker.scope import Scope
 from broker.shapes.tasks import TaskRequest
 from broker.store import Store

@@ -9,7 +9,7 @@ from dataclasses import replace
 from broker.executor import ARTIFACTS, ToolResult
 from broker.ids import new_id
 from broker.redaction import redact
-from broker.sandbox.workspace import PathError
+from broker.sandbox.tree import PathError
 from broker.tools.tool import MAX_RESULT_CHARS, Bench
 
 EXCERPT_CHARS = 8000

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from broker.errors import BrokerError
 from broker.executor import Json, ProcessError, Stop, ToolResult
 from broker.plugins import Hook
-from broker.sandbox.workspace import PathError
+from broker.sandbox.tree import PathError
 from broker.tools import artifacts
 from broker.tools.tool import Bench, Tool, ToolError
 

@@ -12,7 +12,8 @@ from itertools import islice
 from pydantic import Field
 
 from broker.executor import Image, ToolResult
-from broker.sandbox.workspace import PathError, Workspace
+from broker.sandbox.tree import PathError
+from broker.sandbox.workspace import Workspace
 from broker.tools.tool import MAX_RESULT_CHARS, Arguments, Bench, ToolError, broker_tool
 
 MAX_FILE_BYTES = 16 * 2**20

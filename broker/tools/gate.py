@@ -12,7 +12,7 @@ from broker.ledger import audit
 from broker.ledger.queue import HoldQueue
 from broker.notifications import seek_approval
 from broker.policy import SEVERITY, Decision
-from broker.sandbox.workspace import PathError
+from broker.sandbox.tree import PathError
 from broker.store import Db, Store
 from broker.telemetry import traces
 from broker.tools import charges, execution

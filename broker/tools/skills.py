@@ -11,7 +11,7 @@ from pathlib import Path
 from broker.config.markdown import read_markdown
 from broker.errors import SetupError, suggest
 from broker.executor import ARTIFACTS, ToolResult
-from broker.sandbox.workspace import PathError
+from broker.sandbox.tree import PathError
 from broker.tools.tool import Arguments, Bench, Tool, ToolError, broker_tool
 
 MAX_DESCRIPTION_CHARS = 1024
