@@ -3,9 +3,10 @@
 import asyncio
 import statistics
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
+from uuid import uuid4
 
 import aiohttp
 import orjson
@@ -13,6 +14,9 @@ import psutil
 import uvloop
 
 CONCURRENCY = 64
+ROUNDS = 5
+UNIQUE = "{unique}"
+"""In a body, it stands for another value each time."""
 
 
 @dataclass(frozen=True)
@@ -46,14 +50,20 @@ def median_ms(target: Target, count: int) -> float:
     return statistics.median(send(target, count, 1)) * 1000
 
 
+def in_turns(*measures: Callable[[], float]) -> list[float]:
+    """The median of each. Taking turns spreads the machine's noise over them all."""
+    rounds = [[measure() for measure in measures] for _ in range(ROUNDS)]
+    return [statistics.median(results) for results in zip(*rounds, strict=True)]
+
+
 def send(target: Target, count: int, concurrency: int) -> list[float]:
     """Returns each request's duration."""
-    data, remaining, durations = orjson.dumps(target.body), iter(range(count)), []
+    parts, remaining, durations = orjson.dumps(target.body).split(UNIQUE.encode()), iter(range(count)), []
     headers = {"Content-Type": "application/json", **target.headers}
 
     async def worker(session: aiohttp.ClientSession) -> None:
         for _ in remaining:
-            started = time.perf_counter()
+            data, started = uuid4().hex.encode().join(parts), time.perf_counter()
             async with session.post(target.url, data=data, headers=headers) as response:
                 reply = await response.read()
             durations.append(time.perf_counter() - started)

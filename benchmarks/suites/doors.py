@@ -1,18 +1,14 @@
 """What the same task costs the broker through each door."""
 
-import asyncio
-import json
 import subprocess
 import sys
 import time
 from collections.abc import Iterator
-
-import aiohttp
+from functools import partial
 
 from benchmarks import stage
 from benchmarks.figures import Figure
-from benchmarks.load import CONCURRENCY, cpu_seconds
-from broker.testing import LocalBroker
+from benchmarks.load import UNIQUE, Target, cpu_ms_each, in_turns
 
 COUNT = 500
 MODERN = "2026-07-28"
@@ -40,39 +36,22 @@ def measure() -> Iterator[Figure]:
         "MCP 2025-11-25": ("/mcp", call("tools/call", tool), accept | {"MCP-Protocol-Version": "2025-11-25"}),
         "A2A": (
             "/a2a",
-            call("SendMessage", {"message": message | {"messageId": "{number}", "metadata": options}}),
+            call("SendMessage", {"message": message | {"messageId": UNIQUE, "metadata": options}}),
             {"A2A-Version": "1.0"},
         ),
     }
     with stage.provider() as provider, stage.broker(provider) as broker:
-        baseline = "REST", cpu_ms_each(broker, "/v1/tasks?wait=60", task, {})
-        for name, request in doors.items():
-            cpu = cpu_ms_each(broker, *request)
-            yield Figure(f"Reference task through {name}, CPU", cpu, "ms", baseline, times_less=0.5)
+        key = {"Authorization": f"Bearer {broker.key('app')}"}
+        targets = [
+            Target(broker.url + path, broker.process.pid, body, b'"Done."', headers | key)
+            for path, body, headers in (("/v1/tasks?wait=60", task, {}), *doors.values())
+        ]
+        rest, *others = in_turns(*(partial(cpu_ms_each, target, COUNT) for target in targets))
+        for name, cpu in zip(doors, others, strict=True):
+            yield Figure(f"Reference task through {name}, CPU", cpu, "ms", ("REST", rest), times_less=0.5)
         env = {"BROKER_URL": broker.url, "BROKER_KEY": broker.key("app")}
         for arguments in ("--help", "whoami"):
             yield Figure(f"broker {arguments}, wall time", min(wall_ms(arguments, env) for _ in range(3)), "ms")
-
-
-def cpu_ms_each(broker: LocalBroker, path: str, body: object, headers: dict[str, str]) -> float:
-    """Each request has a number of its own, since A2A runs a repeated message only once."""
-    text = json.dumps(body)
-    headers = headers | {"Authorization": f"Bearer {broker.key('app')}", "Content-Type": "application/json"}
-
-    async def send(numbers: Iterator[int]) -> None:
-        async def worker() -> None:
-            for number in numbers:
-                async with session.post(broker.url + path, data=text.replace("{number}", str(number))) as response:
-                    if '"Done."' not in (reply := await response.text()):
-                        raise RuntimeError(f"{path} answered {response.status}: {reply[:500]}")
-
-        async with aiohttp.ClientSession(headers=headers) as session:
-            await asyncio.gather(*(worker() for _ in range(CONCURRENCY)))
-
-    asyncio.run(send(iter(range(-CONCURRENCY, 0))))
-    before = cpu_seconds(broker.process.pid)
-    asyncio.run(send(iter(range(COUNT))))
-    return (cpu_seconds(broker.process.pid) - before) / COUNT * 1000
 
 
 def wall_ms(arguments: str, env: dict[str, str]) -> float:

@@ -1,14 +1,13 @@
 """3 model calls and 2 `read_file` calls, over HTTP, on a provider with no latency."""
 
 from collections.abc import Iterator
-from statistics import median
+from functools import partial
 
 from benchmarks import stage
 from benchmarks.figures import Figure
-from benchmarks.load import Target, cpu_ms_each, median_ms
+from benchmarks.load import Target, cpu_ms_each, in_turns, median_ms
 
 PEER = ("pydantic-ai-slim[openai,dbos]==2.85.0", "starlette", "uvicorn[standard]")
-ROUNDS = range(5)
 ANSWERED = b'"output":"Done."'
 
 
@@ -24,11 +23,9 @@ def measure() -> Iterator[Figure]:
         ours = Target(f"{broker.url}/v1/tasks?wait=60", broker.process.pid, stage.REFERENCE_TASK, ANSWERED, key)
         plain = Target(f"{plain_url}/tasks", plain_pid, stage.REFERENCE_TASK, ANSWERED)
         durable = Target(f"{durable_url}/tasks", durable_pid, stage.REFERENCE_TASK, ANSWERED)
-        # Taking turns spreads the machine's noise over all three.
-        cpu_rounds = [(cpu_ms_each(ours, 1500), cpu_ms_each(plain, 300), cpu_ms_each(durable, 200)) for _ in ROUNDS]
-        latency_rounds = [(median_ms(ours, 150), median_ms(plain, 75)) for _ in ROUNDS]
-    cpu, plain_cpu, durable_cpu = map(median, zip(*cpu_rounds, strict=True))
-    latency, plain_latency = map(median, zip(*latency_rounds, strict=True))
+        loads = ((ours, 1500), (plain, 300), (durable, 200))
+        cpu, plain_cpu, durable_cpu = in_turns(*(partial(cpu_ms_each, *load) for load in loads))
+        latency, plain_latency = in_turns(partial(median_ms, ours, 150), partial(median_ms, plain, 75))
     yield Figure("Reference task, CPU", cpu, "ms", ("pydantic-ai", plain_cpu), times_less=5)
     yield Figure("Reference task, CPU", cpu, "ms", ("pydantic-ai with DBOS on SQLite", durable_cpu), times_less=15)
     yield Figure("Reference task, median latency", latency, "ms", ("pydantic-ai", plain_latency), times_less=2)
