@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 from pathlib import Path
 
 import httpx2
@@ -52,6 +53,12 @@ def test_groups_give_the_mapped_roles_and_no_others(broker, issuer):
     assert (
         ask(broker, token(issuer, groups=["Help Desk", "Contractors"]), "/v1/tasks", {"input": "x"}).status_code == 403
     )
+
+
+def test_the_doctor_finds_the_signing_keys(broker, issuer):
+    command = [sys.executable, "-m", "broker", "doctor", "--json", "--config", broker.config_path]
+    doctor = subprocess.run(command, capture_output=True, text=True)
+    assert (doctor.returncode, f"signing keys at {issuer}: 1" in doctor.stdout) == (0, True), doctor.stdout
 
 
 def test_work_on_a_persons_behalf_is_bound_by_the_groups_of_their_last_token(broker, issuer, monkeypatch):

@@ -130,7 +130,7 @@ def _use_oidc(config: "OidcConfig") -> str:
 
     from broker.identity.oidc import OidcProvider
 
-    return f"{config.issuer} lists {asyncio.run(OidcProvider(config).count_keys())} signing keys"
+    return f"signing keys at {config.issuer}: {asyncio.run(OidcProvider(config).count_keys())}"
 
 
 def _reach(base_url: str) -> tuple[str, str]:
