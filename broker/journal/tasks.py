@@ -182,6 +182,11 @@ def _gist(task: Task, request: Json) -> str:
     return f"{task.kind}: {texts}" if texts else task.kind
 
 
+def lane(team: str, principal: str) -> str:
+    """Who takes turns when tasks have to wait: each team, and each caller that has none."""
+    return f"team:{team}" if team else principal
+
+
 def find(db: Db, task_id: str) -> Row | None:
     return db.one("SELECT * FROM tasks WHERE id = ?", task_id)
 

@@ -120,8 +120,9 @@ class Attempt:
         task, executor = self.task, self.executor
         async with AsyncExitStack() as slot:
             if executor.max_running:
+                lane = tasks.lane(task.team, task.principal)
                 with brake.paused(task.skip_time):
-                    await slot.enter_async_context(self.router.capacity.slot(executor, task.team or task.principal))
+                    await slot.enter_async_context(self.router.capacity.slot(executor, lane))
             # Until something has changed the workspace, the request is its durable copy.
             if not (task.progress.touched_workspace and self.workspace.root.exists()):
                 await self._lay_out()

@@ -154,7 +154,7 @@ class EmbeddedDispatcher:
 
 def _lanes_of(db: Db, task_ids: list[str]) -> dict[str, str]:
     rows = db.all(f"SELECT id, team, principal FROM tasks WHERE id IN ({marks(task_ids)})", *task_ids)
-    return {row["id"]: f"team:{row['team']}" if row["team"] else row["principal"] for row in rows}
+    return {row["id"]: tasks.lane(row["team"], row["principal"]) for row in rows}
 
 
 def _unfinished(db: Db) -> list[str]:

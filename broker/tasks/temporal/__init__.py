@@ -167,7 +167,7 @@ class TemporalDispatcher:
 
 def _lane(row: Row) -> str:
     """Teams take turns. A hash keeps names out of Temporal, and fits its limit of 64 bytes."""
-    name = f"team:{row['team']}" if row["team"] else row["principal"]
+    name = tasks.lane(row["team"], row["principal"])
     return hashlib.blake2b(name.encode(), digest_size=8).hexdigest()
 
 
