@@ -8,7 +8,6 @@ import stat
 import subprocess
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import lru_cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -26,7 +25,6 @@ class PathError(ValueError):
     """A path that cannot be used, in words that name no folder of this machine."""
 
 
-@lru_cache(1024)
 def relative_path(path: str) -> str:
     """The one spelling of a path that policy sees and tools use. The workspace itself is `.`."""
     clean = posixpath.normpath(path)

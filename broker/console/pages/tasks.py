@@ -2,7 +2,7 @@
 
 from typing import get_args
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 from starlette.responses import Response
 
 from broker.console.periods import DAY, Day
@@ -11,6 +11,7 @@ from broker.shapes.tasks import Outcome, Status, TaskQuery
 
 FILTERS = ("q", "status", "outcome", "kind", "executor", "team", "principal", "label", "parent")
 PAGE = 50
+_DAYS = TypeAdapter(dict[str, Day], config=ConfigDict(defer_build=True))
 
 
 @page("GET /tasks")
@@ -18,7 +19,7 @@ async def show(visit: Visit) -> Response:
     filters = visit.filled(*FILTERS)
     if (words := filters.get("q", "")).startswith("task_") and words.isidentifier() and len(words) > 24:
         return redirect(f"/tasks/{words}")
-    days = TypeAdapter(dict[str, Day]).validate_python(visit.filled("first", "last"))
+    days = _DAYS.validate_python(visit.filled("first", "last"))
     span = {"from": days.get("first"), "to": days["last"] + DAY if "last" in days else None}
     query = TaskQuery.model_validate(filters | span | visit.filled("cursor") | {"limit": PAGE})
     found = await visit.services.tasks.page(visit.caller, query)
