@@ -2,7 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 SERVERS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/harness-broker/servers
 FOCUS := $(dir $(SERVERS))focus-validator
-ON_BOTH_DATABASES := $(patsubst %,tests/test_%.py,store books meter rest admission approvals rate_limits)
+ON_BOTH_DATABASES := $(patsubst %,tests/%.py,store/test_store ledger/test_books meter/test_meter api/test_rest \
+  tasks/test_admission services/test_approvals identity/test_rate_limits)
 
 .PHONY: demo test lint bench agents lock servers focus-validator
 
@@ -10,7 +11,7 @@ demo: .venv/runtime
 	@$(BIN)/broker install claude-code >/dev/null || true
 	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
 
-test: lint agents servers focus-validator tests/doors/node/node_modules tests/axe/node_modules tests/oidc/node_modules tests/node/node_modules
+test: lint agents servers focus-validator tests/api/node/node_modules tests/console/axe/node_modules tests/support/oidc/node_modules tests/support/node/node_modules
 	$(BIN)/pytest -n 2 $(ARGS)
 	BROKER_TEST_BACKEND=postgresql $(BIN)/pytest -n 2 $(ON_BOTH_DATABASES)
 

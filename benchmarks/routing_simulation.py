@@ -12,7 +12,7 @@ from pathlib import Path
 from broker.app import Setup, running
 from broker.identity import Caller
 from broker.routing import ranking
-from broker.shapes.tasks import TaskRequest
+from broker.schemas.tasks import TaskRequest
 
 Field = Mapping[str, tuple[float, float]]
 """Each executor's mean cost in dollars, and its success rate."""
@@ -59,8 +59,8 @@ async def simulate(folder: Path, seed: int, kind: str, tasks: int, field_at: Cal
         services.router.chance.seed(seed + 1)
         for number in range(tasks):
             task = await services.admission.preview(Caller("app"), TaskRequest(input="x", kind=kind))
-            orders.append(task.terms.executors)
-            for name in task.terms.executors:
+            orders.append(task.spec.executors)
+            for name in task.spec.executors:
                 cost, rate = field_at(number)[name]
                 spent, verified = int(cost * chance.uniform(0.5, 1.5) * 10**9), chance.random() < rate
                 await services.store.write(ranking.learn, kind, name, spent, verified)

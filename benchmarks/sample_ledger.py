@@ -8,13 +8,13 @@ from pathlib import Path
 
 from benchmarks import sample_tasks
 from benchmarks.stage import CACHE
-from broker import clock
-from broker.jsontext import dumps
 from broker.ledger import holds, rows
 from broker.ledger.budgets import task_account
 from broker.ledger.rows import LedgerRow
 from broker.store.migrations import SCHEMA, migrate
 from broker.store.sqlite import SqliteDb
+from broker.util import clock
+from broker.util.jsontext import dumps
 
 ROWS = 5_000_000
 TASKS = ROWS // 4

@@ -1,21 +1,21 @@
 """A task, its first and last events and its outcome, for each task in the sample ledger."""
 
 from broker.journal import shelves
-from broker.journal.tasks import Progress, Terms
-from broker.jsontext import dumps
+from broker.journal.tasks import Progress, TaskSpec
 from broker.store import Db
+from broker.util.jsontext import dumps
 
 
 def fill(db: Db) -> None:
     route = [{"executor": "executor0", "verdict": "chosen", "reason": "It is first on the route."}]
-    terms = dumps(Terms([], {}, 10**9, 50, 900, ["executor0"], route))
+    spec = dumps(TaskSpec([], {}, 10**9, 50, 900, ["executor0"], route))
     db.run(
         "INSERT INTO tasks (id, created_ms, principal, team, kind, title, terms, status, outcome, stop_reason, "
         "ended_ms, result_seq, executor, progress, last_seq) SELECT task_id, at_ms, principal, team, kind, "
         "'Look into ticket ' || seq || ' and draft a reply to the customer', "
         "json_set(?, '$.labels', json(labels), '$.trace_id', trace_id), 'succeeded', outcome, stop_reason, "
         "at_ms + 9000, 2, executor, ?, 2 FROM ledger WHERE type = 'outcome'",
-        *(terms, dumps(Progress(steps=3))),
+        *(spec, dumps(Progress(steps=3))),
     )
     db.run(
         "INSERT INTO events (task_id, seq, at_ms, type, data) SELECT id, n, created_ms, type, json_object(key, title) "

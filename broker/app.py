@@ -13,10 +13,10 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from broker import console
+from broker.api import a2a, agent, health, llm, mcp, openai, rest
+from broker.api.http import problem
 from broker.config import Config, watch
 from broker.config.load import load_config
-from broker.doors import a2a, agent, health, llm, mcp, openai, rest
-from broker.doors.http import problem
 from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
 from broker.identity import Caller
@@ -24,13 +24,16 @@ from broker.journal.shelves import keep_shelving
 from broker.ledger.queue import HoldQueue
 from broker.live import Live
 from broker.meter import Meter
-from broker.meter.models import Model, load_models
 from broker.notifications import budgets as budget_alerts
-from broker.notifications.courier import Courier
+from broker.notifications.sender import WebhookSender
+from broker.ops.reload import Reloader
+from broker.ops.retention import keep_pruning
 from broker.policy import Policy
 from broker.policy.load import load_policy
+from broker.providers.models import Model, load_models
 from broker.routing.executors import Executor, load_executors
 from broker.routing.router import Router
+from broker.schemas.playbooks import PlaybookView
 from broker.services import Services
 from broker.services.approvals import Approvals
 from broker.services.authority import Authority
@@ -43,22 +46,19 @@ from broker.services.policies import Policies
 from broker.services.replays import Replays
 from broker.services.sessions import Sessions
 from broker.services.tasks import Tasks
-from broker.shapes.playbooks import PlaybookView
 from broker.store import open_store
 from broker.tasks.admission import Admission
 from broker.tasks.dispatch import Dispatcher, EmbeddedDispatcher
-from broker.tasks.erasure import keep_pruning
 from broker.tasks.playbooks import load_playbooks
-from broker.tasks.reloading import Reloader
 from broker.tasks.run import Plant
 from broker.tasks.runner import Runner
 from broker.tasks.schedules import keep_ticking
-from broker.tasks.storage import Storage
 from broker.tasks.sweeper import keep_sweeping
 from broker.telemetry import traces
 from broker.tools.catalogue import Catalogue
 from broker.tools.gate import Gate
 from broker.tools.skills import Skill, load_skills
+from broker.workspaces.storage import Storage
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,12 @@ async def running(setup: Setup, executors: Collection[str] | None = None) -> Asy
         admission, catalogue = Admission(store, live, router), Catalogue()
         stack.push_async_callback(catalogue.close)
         plant = Plant(
-            store, meter, Gate(store, queue, catalogue), admission, cache(lambda: agent.agent_door(services)), storage
+            store,
+            meter,
+            Gate(store, queue, catalogue),
+            admission,
+            cache(lambda: agent.agent_listener(services)),
+            storage,
         )
         authority = Authority(store, live)
         tasks = Tasks(store, live, authority, storage)
@@ -153,7 +158,7 @@ async def running(setup: Setup, executors: Collection[str] | None = None) -> Asy
             keep_ticking(store, live, admission),
             keep_shelving(store),
             Reloader(store, live, setup.path, setup.files, partial(_prepare_reload, setup, services)).keep_current(),
-            Courier(store, live, partial(_describe_task, services)).keep_delivering(),
+            WebhookSender(store, live, partial(_describe_task, services)).keep_delivering(),
             budget_alerts.keep_watching(store, live),
         ):
             stack.callback(asyncio.create_task(chore).cancel)
@@ -166,7 +171,7 @@ def _dispatcher(plant: Plant, live: Live, router: Router, runner: Runner, only: 
         plant.admission.head_start = embedded.start_at_once
         return embedded
     with needs_extra("cluster", "`cluster`"):
-        from broker.tasks.temporal import TemporalDispatcher
+        from broker.tasks.dispatch.temporal import TemporalDispatcher
     return TemporalDispatcher(plant.store, live, router, runner.work, live.config.cluster, only)
 
 

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 
 
 class BrokerError(Exception):
-    """A refusal with an HTTP status and a stable code. Each door words it in its own protocol."""
+    """A refusal with an HTTP status and a stable code. Each API words it in its own protocol."""
 
     def __init__(self, status: int, code: str, detail: str, *, retry_after_s: int | None = None, **extra: Any) -> None:
         super().__init__(detail)

@@ -1,9 +1,9 @@
 """The config and policy in force."""
 
-from broker import clock
 from broker.config import Config
 from broker.ledger.budgets import Budgets
 from broker.policy import Policy
+from broker.util import clock
 
 
 class Live:

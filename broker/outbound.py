@@ -13,7 +13,7 @@ from broker.config.proxies import proxy_for
 from broker.errors import BrokerError
 from broker.ledger import audit
 from broker.policy import Decision, hosts
-from broker.scope import Scope
+from broker.scope import CallScope
 from broker.store import Store
 
 MAX_REDIRECTS = 5
@@ -30,10 +30,10 @@ class Reply:
     headers: Mapping[str, str]
     body: bytes
     truncated: bool
-    """The body went on past `most_bytes`."""
+    """The body went on past `max_bytes`."""
 
 
-async def permitted_addresses(store: Store, scope: Scope, host: str, port: int) -> list[str]:
+async def permitted_addresses(store: Store, scope: CallScope, host: str, port: int) -> list[str]:
     """Connect to these and never to the name, whose answer may change.
 
     Raises `BrokerError`: 403 if policy refuses, 422 for what is not a host, 502 if the name does not resolve.
@@ -57,7 +57,7 @@ async def permitted_addresses(store: Store, scope: Scope, host: str, port: int) 
     return permitted
 
 
-def judge_name(scope: Scope, host: str, port: int) -> Decision:
+def judge_name(scope: CallScope, host: str, port: int) -> Decision:
     """What can be said without a look-up. It is enough to refuse, but not to connect."""
     try:
         name = hosts.canonical(host)
@@ -69,11 +69,11 @@ def judge_name(scope: Scope, host: str, port: int) -> Decision:
     return _decide(scope, name, port, private=literal is not None and hosts.is_private(literal))
 
 
-def _decide(scope: Scope, name: str, port: int, *, private: bool) -> Decision:
+def _decide(scope: CallScope, name: str, port: int, *, private: bool) -> Decision:
     return scope.decide("connect", f"host/{name}", host={"name": name, "port": port, "private": private})
 
 
-def _judge_address(scope: Scope, by_name: Decision, name: str, address: hosts.Address, port: int) -> Decision:
+def _judge_address(scope: CallScope, by_name: Decision, name: str, address: hosts.Address, port: int) -> Decision:
     private = hosts.is_private(address)
     by_address = _decide(scope, str(address), port, private=private)
     if by_address.effect == "deny" and by_address.rule:
@@ -107,13 +107,13 @@ def parse_url(text: str, base: URL | None = None) -> URL:
 
 async def request(
     store: Store,
-    scope: Scope | None,
+    scope: CallScope | None,
     method: str,
     url: str,
     *,
     headers: Mapping[str, str] | None = None,
     body: bytes | None = None,
-    most_bytes: int = MAX_REPLY_BYTES,
+    max_bytes: int = MAX_REPLY_BYTES,
     timeout_s: float = TIMEOUT_S,
 ) -> Reply:
     """Judges every hop. No scope means that the operator configured the address, and then no redirect is followed.
@@ -127,7 +127,7 @@ async def request(
                 resolver = None
                 if scope:
                     resolver = _Pinned(await permitted_addresses(store, scope, target.raw_host or "", target.port or 0))
-                reply = await _exchange(resolver, method, target, headers or {}, body, most_bytes)
+                reply = await _exchange(resolver, method, target, headers or {}, body, max_bytes)
                 # The other redirects would drop the body, and a message that was lost would count as delivered.
                 followed = _REDIRECTS if body is None else (307, 308)
                 if scope is None or reply.status not in followed or "location" not in reply.headers:
@@ -168,7 +168,7 @@ class _Pinned(AbstractResolver):
 
 
 async def _exchange(
-    resolver: _Pinned | None, method: str, url: URL, headers: Mapping[str, str], body: bytes | None, most_bytes: int
+    resolver: _Pinned | None, method: str, url: URL, headers: Mapping[str, str], body: bytes | None, max_bytes: int
 ) -> Reply:
     """A connection is never pooled, since the next caller's policy may not permit its address."""
     connector = aiohttp.TCPConnector(resolver=resolver, force_close=True)
@@ -179,8 +179,6 @@ async def _exchange(
         session.request(method, url, headers=headers, data=body, allow_redirects=False, proxy=proxy) as response,
     ):
         content = bytearray()
-        while len(content) <= most_bytes and (chunk := await response.content.read(most_bytes + 1 - len(content))):
+        while len(content) <= max_bytes and (chunk := await response.content.read(max_bytes + 1 - len(content))):
             content += chunk
-        return Reply(
-            str(url), response.status, response.headers, bytes(content[:most_bytes]), len(content) > most_bytes
-        )
+        return Reply(str(url), response.status, response.headers, bytes(content[:max_bytes]), len(content) > max_bytes)

@@ -7,24 +7,24 @@ from typing import Any
 
 from opentelemetry.context import Context
 
-from broker import clock
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.identity import Caller, rates
 from broker.journal.conversation import Conversations
 from broker.journal.tasks import Task
-from broker.jsontext import dumps
 from broker.ledger.budgets import Account, task_account
 from broker.ledger.rows import Basis, LedgerRow, RowType
 from broker.live import Live
-from broker.money import NANO
 from broker.policy import Actor, Decision
 from broker.policy.context import NO_EXECUTOR
 from broker.policy.roles import TEAM
+from broker.util import clock
+from broker.util.jsontext import dumps
+from broker.util.money import NANO
 
 
 @dataclass(slots=True)
-class Scope:
+class CallScope:
     live: Live
     actor: Actor
     labels: dict[str, str] = field(default_factory=dict)
@@ -35,7 +35,7 @@ class Scope:
     conversations: Conversations = field(default_factory=Conversations)
 
     @classmethod
-    def of_caller(cls, live: Live, caller: Caller, team: str | None = None, on_behalf_of: str = "") -> "Scope":
+    def of_caller(cls, live: Live, caller: Caller, team: str | None = None, on_behalf_of: str = "") -> "CallScope":
         """For work that costs money, which belongs to exactly one of the caller's teams, if it has any."""
         teams = live.policy.standing(Actor(caller.principal, caller.groups)).teams
         if team is None and len(teams) > 1:
@@ -48,10 +48,10 @@ class Scope:
         return cls(live, Actor(caller.principal, caller.groups, team or "", on_behalf_of))
 
     @classmethod
-    def of_task(cls, live: Live, task: Task) -> "Scope":
-        terms = task.terms
-        actor = Actor(task.principal, tuple(terms.groups), task.team, terms.on_behalf_of, tuple(terms.person_groups))
-        return cls(live, actor, task.terms.labels, task=task)
+    def of_task(cls, live: Live, task: Task) -> "CallScope":
+        spec = task.spec
+        actor = Actor(task.principal, tuple(spec.groups), task.team, spec.on_behalf_of, tuple(spec.person_groups))
+        return cls(live, actor, task.spec.labels, task=task)
 
     @property
     def task_id(self) -> str:
@@ -63,7 +63,7 @@ class Scope:
 
     def objection_to(self, data: Sequence[str]) -> Decision | None:
         """The denial, if the executor at work could not have been given the task with these data classes in it."""
-        if not self.task or set(data) <= set(self.task.progress.data):
+        if not self.task or set(data) <= set(self.task.state.data):
             return None
         facts = self._task_facts()
         facts["data"] = sorted({*facts["data"], *data})
@@ -79,11 +79,11 @@ class Scope:
             "principal": actor.principal,
             "on_behalf_of": actor.on_behalf_of,
             "labels": self.labels,
-            "data": sorted({*task.progress.data, *data}) if task and task.progress.data else list(data),
+            "data": sorted({*task.state.data, *data}) if task and task.state.data else list(data),
         }
         if task:
-            terms = task.terms
-            facts.update(max_cost_usd=terms.max_cost / NANO, max_steps=terms.max_steps, timeout_s=terms.timeout_s)
+            spec = task.spec
+            facts.update(max_cost_usd=spec.max_cost / NANO, max_steps=spec.max_steps, timeout_s=spec.timeout_s)
         return facts
 
     def budgets(self, at_ms: int) -> tuple[Account, ...]:
@@ -105,13 +105,13 @@ class Scope:
 
     def accounts(self, at_ms: int) -> list[Account]:
         """The task's own limit comes first, since running out of it is final."""
-        limits = [(self.task.id, self.task.terms.max_cost), *self.task.terms.ancestors] if self.task else []
+        limits = [(self.task.id, self.task.spec.max_cost), *self.task.spec.ancestors] if self.task else []
         return [*starmap(task_account, limits), *self.budgets(at_ms)]
 
     def row(self, type: RowType, basis: Basis, **columns: Any) -> LedgerRow:
         if task := self.task:
-            columns.update(task_id=task.id, attempt=task.progress.attempt, kind=task.kind, executor=task.executor)
-            columns.update(trace_id=task.terms.trace_id)
+            columns.update(task_id=task.id, attempt=task.state.attempt, kind=task.kind, executor=task.executor)
+            columns.update(trace_id=task.spec.trace_id)
         actor, centres = self.actor, self.live.config.cost_centres
         columns["cost_centre"] = centres.get(actor.team) or centres.get(TEAM + actor.team, "")
         columns["payers"] = self.live.policy.payers(actor)

@@ -1,13 +1,15 @@
 import os
 from contextlib import ExitStack
+from functools import partial
 from itertools import count
 
 import pytest
 
-from broker.ids import new_id
 from broker.testing import LocalBroker, ScriptedProvider
-from tests import servers
-from tests.support import OPEN_POLICY, PRICE, need
+from broker.util.ids import new_id
+from tests.support import OPEN_POLICY, PRICE, need, servers
+
+pytest_plugins = ["tests.support.fixtures"]
 
 
 def _running(kind):
@@ -89,3 +91,9 @@ def start(tmp_path, provider, backend):
 @pytest.fixture
 def broker(start):
     return start()
+
+
+@pytest.fixture(params=["openai-chat", "openai-responses", "anthropic"])
+def start_each(request, start):
+    """`start`, once for each wire format that the loop speaks."""
+    return partial(start, api=request.param)

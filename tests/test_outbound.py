@@ -3,16 +3,16 @@ import pytest
 from broker import outbound
 from broker.errors import BrokerError
 from broker.identity import Caller
-from broker.scope import Scope
-from tests.receiver import Receiver
+from broker.scope import CallScope
 from tests.support import items
+from tests.support.receiver import Receiver
 
 ANY_HOST = "p, app, connect, host/*, allow\n"
 LOOPBACK = "p, app, connect, host/127.0.0.1, allow\n"
 
 
 def as_app(broker, function, *args, **options):
-    scope = Scope.of_caller(broker.services.live, Caller("app"))
+    scope = CallScope.of_caller(broker.services.live, Caller("app"))
     return broker.run(function(broker.services.store, scope, *args, **options))
 
 
@@ -29,7 +29,7 @@ def test_a_name_leads_only_to_its_permitted_addresses(start):
     with Receiver((200, {}, b"x" * 100)) as listener:
         broker = start(ANY_HOST + LOOPBACK)
         assert as_app(broker, outbound.permitted_addresses, "localhost", listener.port) == ["127.0.0.1"]
-        reply = as_app(broker, outbound.request, "GET", f"http://localhost:{listener.port}/", most_bytes=10)
+        reply = as_app(broker, outbound.request, "GET", f"http://localhost:{listener.port}/", max_bytes=10)
         assert (reply.body, reply.truncated) == (b"x" * 10, True)
 
         broker = start(

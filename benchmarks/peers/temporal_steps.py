@@ -17,7 +17,7 @@ from temporalio.worker import Worker
 
 PATH = {"type": "object", "properties": {"path": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "read_file", "parameters": PATH}}]
-PATIENCE = {"start_to_close_timeout": timedelta(seconds=60)}
+TIMEOUTS = {"start_to_close_timeout": timedelta(seconds=60)}
 
 
 @workflow.defn(sandboxed=False)
@@ -26,12 +26,12 @@ class Agent:
     async def run(self, task: dict) -> str:
         messages = [{"role": "user", "content": task["input"]}]
         while True:
-            messages.append(said := await workflow.execute_activity("ask_model", messages, **PATIENCE))
+            messages.append(said := await workflow.execute_activity("ask_model", messages, **TIMEOUTS))
             if not said.get("tool_calls"):
                 return said["content"]
             for call in said["tool_calls"]:
                 arguments = [task["files"], call["function"]["arguments"]]
-                text = await workflow.execute_activity("read_file", args=arguments, **PATIENCE)
+                text = await workflow.execute_activity("read_file", args=arguments, **TIMEOUTS)
                 messages.append({"role": "tool", "tool_call_id": call["id"], "content": text})
 
 

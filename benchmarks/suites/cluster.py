@@ -8,10 +8,9 @@ from collections.abc import Iterator
 from benchmarks import stage
 from benchmarks.figures import Figure
 from benchmarks.load import Target, cpu_seconds, send
-from broker.ids import new_id
 from broker.testing import LocalBroker, ScriptedProvider, says
-from tests import servers
-from tests.support import eventually
+from broker.util.ids import new_id
+from tests.support import eventually, servers
 
 ANSWERED = b'"output":"Done."'
 TASKS, CALLS, CONCURRENCY = 300, 2000, 32

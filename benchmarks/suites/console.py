@@ -14,9 +14,9 @@ import httpx2
 
 from benchmarks import sample_ledger, stage
 from benchmarks.figures import Figure
-from benchmarks.suites.doors import call
+from benchmarks.suites.apis import call
 from broker import console
-from broker.doors import rest
+from broker.api import rest
 from broker.testing import LocalBroker
 
 Probes = dict[str, Callable[[], object]]
@@ -85,7 +85,7 @@ def measure() -> Iterator[Figure]:
         for what, probes, rounds in (
             ("Console page", _User.pages, 5),
             ("REST route", _User.routes, 30),
-            ("Call to another door", _User.doors, 30),
+            ("Call to another API", _User.apis, 30),
             ("Command", _User.commands, 2),
         ):
             times = _side_by_side(probes(large), probes(small), rounds)
@@ -146,7 +146,7 @@ class _User:
             "POST /v1/routes/preview": partial(_post, self._admin, "/v1/routes/preview", task, "chosen"),
         }
 
-    def doors(self) -> Probes:
+    def apis(self) -> Probes:
         task, task_id = stage.REFERENCE_TASK, self._task["id"]
         options = {"broker": {"files": task["files"]}}
 

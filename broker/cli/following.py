@@ -4,7 +4,7 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from broker.cli.output import plain, print_json, print_text, say
-from broker.narration import describe_event
+from broker.util.narration import describe_event
 
 if TYPE_CHECKING:
     from broker.client import Client

@@ -13,7 +13,7 @@ from pathlib import Path
 from broker.cli.connection import download, route
 from broker.cli.output import say
 from broker.errors import SetupError
-from broker.sandbox.patterns import Patterns
+from broker.workspaces.patterns import Patterns
 
 # In base64, this nearly fills the largest body that the broker takes.
 MAX_ARCHIVE_MB = 23

@@ -11,9 +11,9 @@ from broker.cli.following import describe_ending
 from broker.cli.output import print_table, say
 from broker.demo import company, console
 from broker.demo.company import Errand
-from broker.narration import describe_event
 from broker.starter import choose_preset
 from broker.testing import LocalBroker, ScriptedProvider
+from broker.util.narration import describe_event
 
 
 def show_demo(provider: str | None, with_console: bool) -> None:

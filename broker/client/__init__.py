@@ -4,6 +4,6 @@ from broker.client.blocking import Client
 from broker.client.connection import Unreachable
 from broker.client.operations import AsyncClient
 from broker.errors import BrokerError
-from broker.shapes.tasks import EventView, TaskRequest, TaskView
+from broker.schemas.tasks import EventView, TaskRequest, TaskView
 
 __all__ = ["AsyncClient", "BrokerError", "Client", "EventView", "TaskRequest", "TaskView", "Unreachable"]

@@ -13,9 +13,9 @@ from pydantic_core import to_jsonable_python
 
 from broker.client.connection import Connection, Outage
 from broker.errors import BrokerError
-from broker.shapes.approvals import ApprovalView
-from broker.shapes.books import SpendReport
-from broker.shapes.tasks import EventView, TaskRequest, TaskView
+from broker.schemas.approvals import ApprovalView
+from broker.schemas.books import SpendReport
+from broker.schemas.tasks import EventView, TaskRequest, TaskView
 
 # Under the idle limit of common load balancers.
 POLL_S = 30

@@ -7,20 +7,16 @@ from typing import Self
 from pydantic import Field, PositiveInt, PrivateAttr, ValidationInfo, model_validator
 
 from broker.config.base import Name, Section
-from broker.config.budgets import BudgetConfig, CostCentre
-from broker.config.limits import Limits, MaxLimits, SandboxConfig
+from broker.config.limits import BudgetConfig, CostCentre, Limits, MaxLimits, RateLimitConfig, SandboxConfig
 from broker.config.models import ModelConfig, ProviderConfig
-from broker.config.notifications import TargetConfig
 from broker.config.oidc import OidcConfig
-from broker.config.operations import ClusterConfig, DatabaseUrl, RetentionConfig
-from broker.config.rates import RateLimitConfig
-from broker.config.routes import ChecksConfig, ExecutorConfig, RouteConfig
-from broker.config.schedules import ScheduleConfig
+from broker.config.operations import ClusterConfig, DatabaseUrl, RetentionConfig, TargetConfig
+from broker.config.routes import ChecksConfig, ExecutorConfig, RouteConfig, ScheduleConfig
 from broker.config.tools import ConnectorConfig, InstructionsConfig
 from broker.config.workspaces import EnvironmentConfig, GitCredential
 from broker.errors import suggest
 from broker.executor import ConfigPath
-from broker.money import Usd
+from broker.util.money import Usd
 
 
 class Config(Section):

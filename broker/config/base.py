@@ -2,8 +2,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, SecretStr
 
-from broker.redaction import protect
-from broker.shapes import Name
+from broker.schemas import Name
+from broker.util.redaction import protect
 
 __all__ = ["Name", "Secret", "Section"]
 

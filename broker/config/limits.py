@@ -1,12 +1,16 @@
-"""`limits:`, `max_limits:` and `sandbox:`."""
+"""What work may take: `limits:`, `max_limits:`, `sandbox:`, `budgets:` and `rate_limits:`."""
 
+import re
 from decimal import Decimal
+from typing import Annotated, Literal, Self
+from zoneinfo import ZoneInfo
 
-from pydantic import Field, PositiveInt
+from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from broker.config.base import Section
 from broker.executor import ConfigPath
-from broker.money import Usd
+from broker.schemas import ShortText
+from broker.util.money import Usd
 
 
 class Limits(Section):
@@ -37,3 +41,59 @@ class SandboxConfig(Section):
     """The most that a repository or an archive may unpack to."""
     max_output_mb: PositiveInt = 16
     """The longest line that an agent may write, and the most that a command may print."""
+
+
+Period = Literal["day", "week", "month", "total"]
+
+
+def _as_written(code: object) -> str:
+    if not isinstance(code, str):
+        raise ValueError("put quotes round it, since YAML reads 0042 as 42")
+    return code.strip()
+
+
+CostCentre = Annotated[ShortText, BeforeValidator(_as_written)]
+
+
+class BudgetConfig(Section):
+    subject: str = Field(alias="for", min_length=1)
+    """A principal, a role, `label:KEY=VALUE` or `*`."""
+    limit_usd: Usd
+    per: Period = "month"
+    each: Literal["principal"] | None = None
+    timezone: ZoneInfo = ZoneInfo("UTC")
+
+    @field_validator("subject")
+    @classmethod
+    def _can_cover_something(cls, subject: str) -> str:
+        if subject.startswith("label:"):
+            if not re.fullmatch(r"label:[\w.-]+=.+", subject):
+                raise ValueError("write a label as label:KEY=VALUE")
+        elif "*" in subject and subject != "*":
+            raise ValueError("a budget takes no pattern; name one principal or role, or write * alone")
+        return subject
+
+
+class RateLimitConfig(Section):
+    subject: str = Field(alias="for", min_length=1)
+    """A principal, a role or `*`."""
+    each: Literal["principal", "team"] | None = None
+    """Default: all whom it covers share one allowance."""
+    requests_per_minute: int | None = Field(default=None, gt=0, le=10**7)
+    """Every request with a key or an OIDC token, direct model calls included."""
+    tasks_per_minute: int | None = Field(default=None, gt=0, le=10**7)
+    concurrent_tasks: int | None = Field(default=None, gt=0, le=10**7)
+    """Tasks that are queued or running."""
+
+    @field_validator("subject")
+    @classmethod
+    def _can_cover_something(cls, subject: str) -> str:
+        if subject.startswith("label:") or ("*" in subject and subject != "*"):
+            raise ValueError("name one principal or role, or write * alone, with `each` for an allowance apiece")
+        return subject
+
+    @model_validator(mode="after")
+    def _limits_something(self) -> Self:
+        if not (self.requests_per_minute or self.tasks_per_minute or self.concurrent_tasks):
+            raise ValueError("give requests_per_minute, tasks_per_minute or concurrent_tasks.")
+        return self

@@ -11,7 +11,7 @@ from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from broker.config import Config
 from broker.errors import SetupError, describe
-from broker.redaction import protect
+from broker.util.redaction import protect
 
 _REFERENCE = re.compile(r"\$\{(file:)?([^}]+)\}")
 _SECRET_PLACE = re.compile(r"key|token|secret|password|headers|\benv\b", re.IGNORECASE)

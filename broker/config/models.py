@@ -7,7 +7,7 @@ from pydantic import BeforeValidator, Field, PositiveInt
 
 from broker.config.base import Name, Secret, Section
 from broker.executor import Api
-from broker.money import Usd
+from broker.util.money import Usd
 
 Factor = Annotated[Decimal, Field(gt=0, le=1000)]
 

@@ -1,11 +1,15 @@
-"""`executors:`, `routes:` and `checks:`."""
+"""How work reaches an executor: `executors:`, `routes:`, `checks:` and `schedules:`."""
 
+from datetime import datetime
 from typing import Literal
+from zoneinfo import ZoneInfo
 
-from pydantic import ConfigDict, Field, PositiveInt
+from cronsim import CronSim, CronSimError
+from pydantic import ConfigDict, Field, PositiveInt, field_validator
 
 from broker.config.base import Name, Section
-from broker.shapes.checks import MAX_REPAIRS
+from broker.schemas.checks import MAX_REPAIRS
+from broker.schemas.tasks import TaskRequest
 
 
 class ExecutorConfig(Section):
@@ -33,3 +37,21 @@ class ChecksConfig(Section):
     """How often a failed check goes back to the agent, unless the task or its playbook says."""
     grader: Name | None = None
     """The model that judges rubrics. Default: the executor's."""
+
+
+class ScheduleConfig(Section):
+    cron: str
+    timezone: ZoneInfo = ZoneInfo("UTC")
+    principal: str
+    """Whose task it is. Policy and budgets apply as if they had sent it."""
+    task: TaskRequest
+
+    @field_validator("cron")
+    @classmethod
+    def _five_fields(cls, cron: str) -> str:
+        try:
+            if len(cron.split()) == 5 and next(CronSim(cron, datetime(2024, 1, 1)), None):
+                return cron
+        except CronSimError:
+            pass
+        raise ValueError("give a cron line of five fields that is sometimes due, such as '0 9 * * mon-fri'")

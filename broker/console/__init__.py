@@ -1,10 +1,10 @@
-"""The web console: every `@page` in `pages`. Like a door, it calls the services and decides nothing."""
+"""The web console: every `@page` in `pages`. Like an API, it calls the services and decides nothing."""
 
 from starlette.routing import Route
 
 from broker.console import assets
+from broker.console.context import Page, PageRoute
 from broker.console.pages import admin, approvals, new_task, outcomes, policy, sign_in, spend, task, tasks
-from broker.console.visit import Page, PageRoute
 from broker.services import Services
 
 # A fixed path comes before a pattern that would match it.

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from starlette.responses import Response
 
-from broker.console.visit import Visit, page
+from broker.console.context import PageContext, page
 from broker.errors import BrokerError
 
 FOLDER = Path(__file__).with_name("static")
@@ -24,7 +24,7 @@ def address(name: str) -> str:
 
 
 @page("GET /static/{name}", public=True)
-async def serve(visit: Visit) -> Response:
-    if (name := visit["name"]) not in TYPES:
+async def serve(context: PageContext) -> Response:
+    if (name := context["name"]) not in TYPES:
         raise BrokerError(404, "file_not_found", "The console has no such file.")
     return Response(_content(name), headers={"Cache-Control": "max-age=31536000, immutable"}, media_type=TYPES[name])

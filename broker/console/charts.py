@@ -10,7 +10,7 @@ from broker.console.formats import money
 
 COLOURS = 6
 """One more, a grey, stands for all the rest."""
-MOST_LABELS = 8
+MAX_LABELS = 8
 
 
 class Tick(NamedTuple):
@@ -44,7 +44,7 @@ class Stacked:
 
     @property
     def labelled(self) -> list[Column]:
-        return self.columns[:: math.ceil(len(self.columns) / MOST_LABELS)]
+        return self.columns[:: math.ceil(len(self.columns) / MAX_LABELS)]
 
 
 def stacked(series: Sequence[str], amounts: Mapping[str, Sequence[Decimal]], labels: Mapping[str, str]) -> Stacked:

@@ -6,10 +6,10 @@ from datetime import datetime
 from decimal import ROUND_HALF_UP, Decimal
 from typing import Any
 
-from broker import clock
+from broker.util import clock
 
-MOST_CHARS = 200_000
-MOST_DIFF_LINES = 5000
+MAX_CHARS = 200_000
+MAX_DIFF_LINES = 5000
 CENT, SMALLEST = Decimal("0.01"), Decimal("0.0001")
 _INVISIBLE = re.compile("[\u200b-\u200f\u202a-\u202e\u2060-\u2069\U000e0000-\U000e007f]")
 _UNITS = ((86_400, "d"), (3600, "h"), (60, "min"))
@@ -82,14 +82,14 @@ def unmasked(text: str) -> str:
     return _INVISIBLE.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
 
 
-def clipped(text: str, most: int = MOST_CHARS) -> str:
+def clipped(text: str, most: int = MAX_CHARS) -> str:
     return text if len(text) <= most else f"{text[:most]}\n… and {len(text) - most:,} more characters"
 
 
 def diff_lines(diff: str) -> list[tuple[str, str]]:
     """Each line with its kind. Inside a hunk, a line that starts with `+++` is an addition like any other."""
     lines, in_hunk = [], False
-    for line in diff.removesuffix("\n").split("\n")[:MOST_DIFF_LINES]:
+    for line in diff.removesuffix("\n").split("\n")[:MAX_DIFF_LINES]:
         in_hunk = line.startswith("@@") or (in_hunk and not line.startswith("diff "))
         kind = {"+": "added", "-": "removed", "@": "hunk"}.get(line[:1], "") if in_hunk else "header"
         lines.append((kind, line))

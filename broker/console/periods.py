@@ -9,12 +9,12 @@ from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, Field
 
-from broker import clock
 from broker.errors import BrokerError
+from broker.util import clock
 
 DAY = timedelta(1)
 PRESETS = {"7d": "7 days", "30d": "30 days", "month": "This month", "last-month": "Last month", "12m": "12 months"}
-MOST_DAYS = 3660
+MAX_DAYS = 3660
 Day = Annotated[date, Field(ge=date(1990, 1, 1), le=date(2900, 1, 1))]
 
 
@@ -39,8 +39,8 @@ class Period:
         if asked.first or asked.last:
             last = asked.last or today
             period = cls(asked.first or last - 29 * DAY, last, asked.tz)
-            if not 0 < period.days <= MOST_DAYS:
-                detail = f"The last day must be on or after the first, and within {MOST_DAYS:,} days of it."
+            if not 0 < period.days <= MAX_DAYS:
+                detail = f"The last day must be on or after the first, and within {MAX_DAYS:,} days of it."
                 raise BrokerError(422, "invalid_request", detail)
             return period
         month = today.replace(day=1)

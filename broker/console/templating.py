@@ -7,7 +7,7 @@ from typing import Any
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
 from broker.console import assets, formats
-from broker.console.visit import address
+from broker.console.context import address
 
 _ENVIRONMENT = Environment(
     loader=FileSystemLoader(Path(__file__).with_name("templates")),
@@ -21,6 +21,6 @@ _ENVIRONMENT.filters.update(formats.FILTERS)
 _ENVIRONMENT.globals.update(asset=assets.address, address=address)
 
 
-async def render(template: str, context: dict[str, Any]) -> str:
+async def render(template: str, values: dict[str, Any]) -> str:
     """On a thread, so that a long page does not hold up tasks."""
-    return await asyncio.to_thread(lambda: _ENVIRONMENT.get_template(f"{template}.html").render(context))
+    return await asyncio.to_thread(lambda: _ENVIRONMENT.get_template(f"{template}.html").render(values))

@@ -6,7 +6,7 @@ from pathlib import PurePosixPath
 
 from broker.console.formats import as_json, words
 from broker.executor import Json
-from broker.shapes.tasks import EventView
+from broker.schemas.tasks import EventView
 
 IMAGE_TYPES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
 """Not SVG, which can hold script."""

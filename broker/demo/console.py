@@ -2,15 +2,15 @@
 
 import json
 
-from broker import clock
 from broker.config.load import load_config
 from broker.demo import company, history
 from broker.identity import Caller, sessions
 from broker.ledger import reports
 from broker.ledger.rollups import month_of
-from broker.money import NANO
 from broker.store import write_once
 from broker.testing import LocalBroker
+from broker.util import clock
+from broker.util.money import NANO
 
 
 def prepare(broker: LocalBroker, is_real: bool) -> str:

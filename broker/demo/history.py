@@ -3,18 +3,18 @@
 import random
 from typing import NamedTuple
 
-from broker import clock
 from broker.demo.company import COST_CENTRES
 from broker.journal.events import EventType
-from broker.journal.tasks import Progress, Task, Terms
-from broker.jsontext import dumps
+from broker.journal.tasks import Task, TaskSpec, TaskState
 from broker.ledger import holds, rows
 from broker.ledger.budgets import task_account
 from broker.ledger.rollups import DAY_MS, HOUR_MS
 from broker.ledger.rows import Basis, LedgerRow
-from broker.money import NANO
 from broker.routing import outcomes
 from broker.store import Db, marks
+from broker.util import clock
+from broker.util.jsontext import dumps
+from broker.util.money import NANO
 
 DAYS = 61
 STEPS = 2
@@ -82,11 +82,11 @@ def write(db: Db) -> None:
 def _write_task(db: Db, work: Work, way: Way, at_ms: int, chance: random.Random) -> None:
     labels = {"project": chance.choice(("checkout", "checkout", "mobile", "search"))}
     route = [{"executor": way.executor, "verdict": "chosen", "reason": "Sample data."}]
-    terms = Terms([], labels, 10 * NANO, 50, 900, [way.executor], route, trace_id=f"{chance.getrandbits(128):032x}")
-    task_id, progress = f"task_{at_ms * 1000:013x}{chance.getrandbits(48):012x}", Progress(steps=STEPS, model=way.model)
-    task = Task(task_id, work.principal, work.team, work.kind, way.executor, terms, progress)
+    spec = TaskSpec([], labels, 10 * NANO, 50, 900, [way.executor], route, trace_id=f"{chance.getrandbits(128):032x}")
+    task_id, state = f"task_{at_ms * 1000:013x}{chance.getrandbits(48):012x}", TaskState(steps=STEPS, model=way.model)
+    task = Task(task_id, work.principal, work.team, work.kind, way.executor, spec, state)
     row = LedgerRow(
-        *(at_ms, "outcome", "metered", work.principal, work.team, dumps(labels), terms.trace_id, task_id, 1),
+        *(at_ms, "outcome", "metered", work.principal, work.team, dumps(labels), spec.trace_id, task_id, 1),
         *(work.kind, way.executor, way.model),
         cost_centre=COST_CENTRES[work.team],
         payers=dumps({work.principal: [work.principal, f"team:{work.team}", "org:acme"]}),
@@ -98,7 +98,7 @@ def _write_task(db: Db, work: Work, way: Way, at_ms: int, chance: random.Random)
     ending = row._replace(outcome=outcome, stop_reason="done" if succeeded else "check_failed")
     for entry in (*charges, ending):
         rows.append(db, entry)
-    holds.add(db, [task_account(task_id, terms.max_cost)], "spent", cost)
+    holds.add(db, [task_account(task_id, spec.max_cost)], "spent", cost)
     amounts = {"attempts": 1, outcome: 1, "cost": cost, "failed_cost": 0 if succeeded else cost}
     outcomes.add(db, task, at_ms, amounts | {"duration_ms": duration_ms})
     _write_journal(db, task, f"{work.title} {chance.randrange(1000, 9999)} (sample)", ending, at_ms + duration_ms)
@@ -120,7 +120,7 @@ def _write_journal(db: Db, task: Task, title: str, ending: LedgerRow, ended_ms: 
     status = "succeeded" if ending.stop_reason == "done" else "failed"
     verdict = {"status": status, "outcome": ending.outcome, "stop_reason": ending.stop_reason}
     columns = {name: getattr(task, name) for name in ("id", "principal", "team", "kind", "executor")} | verdict
-    columns |= {"title": title, "terms": dumps(task.terms), "progress": dumps(task.progress)}
+    columns |= {"title": title, "terms": dumps(task.spec), "progress": dumps(task.state)}
     columns |= {"created_ms": ending.at_ms, "ended_ms": ended_ms, "result_seq": 2, "last_seq": 2}
     db.run(f"INSERT INTO tasks ({', '.join(columns)}) VALUES ({marks([*columns])})", *columns.values())
     result = verdict | {"output": "This task is sample data: nothing ran, so it has no steps."}

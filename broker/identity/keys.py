@@ -3,12 +3,12 @@
 import re
 from typing import Any
 
-from broker import clock
 from broker.errors import BrokerError
 from broker.identity import digest, new_credential
-from broker.ids import new_id
 from broker.ledger import audit
 from broker.store import Db, Row, Where
+from broker.util import clock
+from broker.util.ids import new_id
 
 # Last use is kept to the minute, so that a busy key does not cost a write for each request.
 LAST_USE_STEP_MS = 60_000

@@ -8,13 +8,13 @@ from typing import Any
 import aiohttp
 import jwt
 
-from broker import clock
 from broker.config.oidc import OidcConfig, is_secure
 from broker.config.proxies import proxy_for
 from broker.errors import BrokerError, SetupError
 from broker.executor import Json
 from broker.identity import Caller
 from broker.identity.people import PREFIX
+from broker.util import clock
 
 log = logging.getLogger(__name__)
 

@@ -2,11 +2,11 @@
 
 import orjson
 
-from broker import clock
 from broker.errors import BrokerError
 from broker.identity import Caller
-from broker.jsontext import dumps
 from broker.store import Db
+from broker.util import clock
+from broker.util.jsontext import dumps
 
 PREFIX = "oidc:"
 TRUSTED_DAYS = 30

@@ -4,10 +4,10 @@ from collections.abc import Iterable, Mapping
 from math import ceil
 from typing import NamedTuple
 
-from broker import clock
-from broker.config.rates import RateLimitConfig
+from broker.config.limits import RateLimitConfig
 from broker.errors import BrokerError
 from broker.store import Db
+from broker.util import clock
 
 MINUTE_US = 60_000_000
 BUSY_RETRY_S = 2

@@ -2,10 +2,10 @@
 
 import orjson
 
-from broker import clock
 from broker.identity import Caller, digest, new_credential
-from broker.jsontext import dumps
 from broker.store import Db, Row
+from broker.util import clock
+from broker.util.jsontext import dumps
 
 LIFETIME_MS = 12 * 3_600_000
 

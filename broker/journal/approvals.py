@@ -6,14 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 import orjson
 
-from broker import clock
 from broker.errors import BrokerError
 from broker.executor import Json
-from broker.ids import new_id
 from broker.journal import events, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Task
 from broker.store import Db, Row
+from broker.util import clock
+from broker.util.ids import new_id
 
 
 class Approval(NamedTuple):
@@ -52,7 +52,7 @@ def request(
     db.run(
         "INSERT INTO approvals (id, task_id, event_seq, call_hash, team, principal, on_behalf_of, status, created_ms, "
         "expires_ms) VALUES (?, ?, ?, ?, ?, ?, ?, 'pending', ?, ?)",
-        *(approval_id, task.id, seq, _call_hash(tool, args), task.team, task.principal, task.terms.on_behalf_of),
+        *(approval_id, task.id, seq, _call_hash(tool, args), task.team, task.principal, task.spec.on_behalf_of),
         *(clock.now_ms(), expires_ms),
     )
     return Approval(approval_id, "pending")

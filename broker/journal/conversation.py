@@ -8,7 +8,7 @@ from itertools import takewhile
 from orjson import Fragment
 
 from broker.executor import Event, Json
-from broker.jsontext import encode
+from broker.util.jsontext import encode
 
 # A CLI agent interleaves its main conversation with those of side calls and subagents.
 REMEMBERED_REQUESTS = 4

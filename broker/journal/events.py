@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 
 import orjson
 
-from broker import clock
 from broker.errors import BrokerError
 from broker.executor import Event, Json
-from broker.jsontext import dumps
-from broker.redaction import redact
 from broker.store import Db, Row, marks
+from broker.util import clock
+from broker.util.jsontext import dumps
+from broker.util.redaction import redact
 
 APPENDED = "events"
 

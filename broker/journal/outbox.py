@@ -5,12 +5,12 @@ import secrets
 from collections import Counter
 from collections.abc import Mapping
 
-from broker import clock
 from broker.executor import Json
-from broker.ids import new_id
-from broker.jsontext import dumps
-from broker.redaction import redact
 from broker.store import Db, Row, marks
+from broker.util import clock
+from broker.util.ids import new_id
+from broker.util.jsontext import dumps
+from broker.util.redaction import redact
 
 POSTED = "outbox"
 TASK_TARGET = "task:"
@@ -19,7 +19,7 @@ RETRY_AFTER_S = (1, 5, 30, 120, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600)
 LEASE_MS = 30_000
 KEEP_FAILED_MS = 30 * 86_400_000
 # So that one slow receiver cannot hold up the others.
-MOST_PER_TARGET = 8
+MAX_PER_TARGET = 8
 
 
 def add(db: Db, target: str, topic: str, data: Json) -> None:
@@ -32,7 +32,7 @@ def add(db: Db, target: str, topic: str, data: Json) -> None:
 
 
 def due(db: Db, sending: Mapping[str, int], limit: int) -> list[Row]:
-    busy = ["", *(target for target, count in sending.items() if count >= MOST_PER_TARGET)]
+    busy = ["", *(target for target, count in sending.items() if count >= MAX_PER_TARGET)]
     sql = f"SELECT * FROM outbox WHERE due_ms <= ? AND target NOT IN ({marks(busy)}) ORDER BY due_ms LIMIT ?"
     return db.all(sql, clock.now_ms(), *busy, limit)
 
@@ -41,7 +41,7 @@ def claim(db: Db, sending: Mapping[str, int], limit: int) -> list[Row]:
     claimed, counts = [], Counter(sending)
     for row in due(db, sending, limit):
         counts[row["target"]] += 1
-        if counts[row["target"]] <= MOST_PER_TARGET:
+        if counts[row["target"]] <= MAX_PER_TARGET:
             db.run("UPDATE outbox SET due_ms = ? WHERE id = ?", clock.now_ms() + LEASE_MS, row["id"])
             claimed.append(row)
     return claimed

@@ -4,12 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from broker import clock
-from broker.ids import first_id_at
 from broker.journal import shelves
-from broker.jsontext import dumps
-from broker.shapes.tasks import ENDED, TaskQuery
+from broker.schemas.tasks import ENDED, TaskQuery
 from broker.store import Db, Where, marks
+from broker.util import clock
+from broker.util.ids import first_id_at
+from broker.util.jsontext import dumps
 
 Part = tuple[str, Sequence[str]]
 """A column, and the values that it may have."""

@@ -13,10 +13,10 @@ from typing import get_args
 
 import orjson
 
-from broker import clock
-from broker.ids import first_id_at
-from broker.shapes.tasks import Outcome, Status
+from broker.schemas.tasks import Outcome, Status
 from broker.store import Db, Row, Store
+from broker.util import clock
+from broker.util.ids import first_id_at
 
 log = logging.getLogger(__name__)
 

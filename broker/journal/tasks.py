@@ -12,17 +12,17 @@ from typing import Any
 
 import orjson
 
-from broker import clock
 from broker.errors import BrokerError
 from broker.executor import Json, Parked, StopReason
 from broker.identity import teams
 from broker.journal import events, outbox
 from broker.journal.events import EventType, NewEvent
-from broker.jsontext import dumps
-from broker.redaction import redact
-from broker.shapes.checks import Mode
-from broker.shapes.tasks import Outcome
+from broker.schemas.checks import Mode
+from broker.schemas.tasks import Outcome
 from broker.store import Db, Row, StoreUnavailable
+from broker.util import clock
+from broker.util.jsontext import dumps
+from broker.util.redaction import redact
 
 # Topics of notices, each about one task.
 QUEUED = "queued"
@@ -41,13 +41,13 @@ class Erased(IntEnum):
     ALL = 2
 
 
-class Deposed(BrokerError):
+class OwnershipLost(BrokerError):
     def __init__(self) -> None:
         super().__init__(409, "task_not_running", "The task has been cancelled, or has gone on elsewhere.")
 
 
 @dataclass(slots=True)
-class Terms:
+class TaskSpec:
     """What admission settled. It holds no payload."""
 
     groups: list[str]
@@ -78,7 +78,7 @@ class Terms:
 
 
 @dataclass(slots=True)
-class Progress:
+class TaskState:
     """The owner's counters. They are saved with each of its writes."""
 
     attempt: int = 1
@@ -111,10 +111,10 @@ class Progress:
     def take_data(self, classes: Iterable[str]) -> None:
         self.data = list(dict.fromkeys([*self.data, *classes]))
 
-    def for_next_attempt(self, spent: int) -> "Progress":
+    def for_next_attempt(self, spent: int) -> "TaskState":
         """Attempts share the task's limits and data classes, and nothing else."""
         used: Json = {"steps": self.steps, "active_ms": self.active_ms, "active_before_ms": self.active_ms}
-        return Progress(self.attempt + 1, data=self.data, spent_before=spent, **used)
+        return TaskState(self.attempt + 1, data=self.data, spent_before=spent, **used)
 
 
 @dataclass(slots=True)
@@ -124,8 +124,8 @@ class Task:
     team: str
     kind: str
     executor: str
-    terms: Terms
-    progress: Progress
+    spec: TaskSpec
+    state: TaskState
     epoch: int = 0
     behind: asyncio.Future[Any] | None = None
     """The latest write that the owner went on without waiting for."""
@@ -134,10 +134,8 @@ class Task:
 
     @classmethod
     def from_row(cls, row: Row) -> "Task":
-        terms, progress = Terms(**orjson.loads(row["terms"])), Progress(**orjson.loads(row["progress"]))
-        return cls(
-            row["id"], row["principal"], row["team"], row["kind"], row["executor"], terms, progress, row["epoch"]
-        )
+        spec, state = TaskSpec(**orjson.loads(row["terms"])), TaskState(**orjson.loads(row["progress"]))
+        return cls(row["id"], row["principal"], row["team"], row["kind"], row["executor"], spec, state, row["epoch"])
 
     def rest_on(self, write: asyncio.Future[Any]) -> None:
         """If the store loses this write, the owner's later ones fail too, so that the journal has no gap."""
@@ -152,23 +150,23 @@ class Task:
         """Adds the time since the last count to the working time, and returns that."""
         elapsed_ms = int((time.monotonic() - self._counted_to) * 1000)
         self._counted_to += elapsed_ms / 1000
-        self.progress.active_ms += elapsed_ms
-        return self.progress.active_ms
+        self.state.active_ms += elapsed_ms
+        return self.state.active_ms
 
     def skip_time(self, seconds: float) -> None:
         """Leaves a wait that has just ended out of the working time."""
-        self.progress.active_ms = max(self.count_time() - int(seconds * 1000), 0)
+        self.state.active_ms = max(self.count_time() - int(seconds * 1000), 0)
 
 
 def create(db: Db, task: Task, request: Json, idempotency_key: str | None, request_hash: str | None) -> None:
     title = redact(_gist(task, request)[: 2 * TITLE_CHARS])[:TITLE_CHARS].replace("\0", " ")
-    parent_id = task.terms.ancestors[0][0] if task.terms.ancestors else None
+    parent_id = task.spec.ancestors[0][0] if task.spec.ancestors else None
     db.run(
         "INSERT INTO tasks (id, created_ms, principal, team, kind, title, executor, terms, progress, idempotency_key, "
         "request_hash, on_behalf_of, parent_id, status, last_seq) "
         "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued', 1)",
         *(task.id, clock.now_ms(), task.principal, task.team, task.kind, title, task.executor),
-        *(dumps(task.terms), dumps(task.progress), idempotency_key, request_hash, task.terms.on_behalf_of or None),
+        *(dumps(task.spec), dumps(task.state), idempotency_key, request_hash, task.spec.on_behalf_of or None),
         parent_id,
     )
     events.insert(db, task.id, 1, [events.new(EventType.TASK_SUBMITTED, request)])
@@ -224,29 +222,29 @@ def record(db: Db, task: Task, *batch: NewEvent, is_intent: bool = False) -> int
     row = db.one(
         "UPDATE tasks SET last_seq = last_seq + ?, progress = ? WHERE id = ? AND epoch = ? AND cancelling <= ? "
         "RETURNING last_seq",
-        *(len(batch), dumps(task.progress), task.id, task.epoch, 0 if is_intent else 1),
+        *(len(batch), dumps(task.state), task.id, task.epoch, 0 if is_intent else 1),
     )
     if row is None:
-        raise Deposed
+        raise OwnershipLost
     last_seq: int = row["last_seq"]
     events.insert(db, task.id, last_seq, batch)
     return last_seq
 
 
 def record_answer(db: Db, task: Task, answer: NewEvent) -> None:
-    task.progress.answer_seq = record(db, task, answer)
+    task.state.answer_seq = record(db, task, answer)
     record(db, task)
 
 
 def has_unread(db: Db, task: Task) -> bool:
     """Whether somebody has sent a message that this attempt has not taken from its inbox."""
-    messages = events.of_types(db, task.id, task.progress.inbox_seq, [EventType.TASK_MESSAGE])
+    messages = events.of_types(db, task.id, task.state.inbox_seq, [EventType.TASK_MESSAGE])
     return any("attempt" not in message.data for message in messages)
 
 
 def requeue(db: Db, task: Task, *batch: NewEvent) -> None:
     """Gives the task back to the executor that it now names, for another stretch."""
-    task.progress.answer_seq = 0
+    task.state.answer_seq = 0
     record(db, task, *batch)
     db.run("UPDATE tasks SET status = 'queued', executor = ?, epoch = epoch + 1 WHERE id = ?", task.executor, task.id)
     db.announce(QUEUED, task.id)
@@ -304,5 +302,5 @@ def end(db: Db, task: Task, stop_reason: StopReason, outcome: Outcome | None, re
 
 def _paused(db: Db, task: Task, how: EventType) -> None:
     db.announce(PAUSED, task.id)
-    if task.terms.has_webhook:
+    if task.spec.has_webhook:
         outbox.add(db, outbox.TASK_TARGET + task.principal, str(how), {"id": task.id})

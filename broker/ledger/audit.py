@@ -3,13 +3,13 @@
 from functools import lru_cache
 from typing import Any
 
-from broker import clock
-from broker.jsontext import dumps
 from broker.ledger import chain
 from broker.policy import Actor, Decision
-from broker.redaction import redact
 from broker.store import Db
 from broker.telemetry import metrics
+from broker.util import clock
+from broker.util.jsontext import dumps
+from broker.util.redaction import redact
 
 AUDIT = chain.Table(
     "audit",

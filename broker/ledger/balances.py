@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import orjson
 
-from broker import clock
-from broker.jsontext import dumps
 from broker.ledger import audit, holds, reports
 from broker.ledger.budgets import Account, Budgets, window
-from broker.money import to_usd
 from broker.store import Db, Store
+from broker.util import clock
+from broker.util.jsontext import dumps
+from broker.util.money import to_usd
 
 SHORTEST_TREND = 1 / 24
 """Of a window. Its first few minutes say little about the rest."""

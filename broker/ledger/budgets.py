@@ -8,9 +8,9 @@ from zoneinfo import ZoneInfo
 
 import orjson
 
-from broker import clock
-from broker.config.budgets import BudgetConfig, Period
-from broker.money import to_nano
+from broker.config.limits import BudgetConfig, Period
+from broker.util import clock
+from broker.util.money import to_nano
 
 FOREVER_MS = clock.to_ms(datetime(9999, 1, 1, tzinfo=UTC))
 MINUTE_MS = 60_000

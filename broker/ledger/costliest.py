@@ -7,7 +7,7 @@ from broker.ledger.reports import Selection, spend
 from broker.store import Db, Row, Where, marks
 
 TASKS_AT_A_TIME = 400
-MOST_TASKS_TRIED = 4000
+MAX_TASKS_TRIED = 4000
 ROWS_FOR_A_TRY = 100
 """A long period takes long to add up, so it is worth one more try for this many of its rows."""
 
@@ -24,7 +24,7 @@ def tasks(db: Db, selection: Selection, limit: int) -> list[Row]:
         where = selection.narrowed().add("at_ms + 0 >= ? AND at_ms + 0 < ?", selection.start_ms, selection.end_ms)
         return _task_costs(db, where.add(f"task_id IN ({tasks})", *params), limit)
 
-    most, tried = max(MOST_TASKS_TRIED, _rows_within(db, selection) // ROWS_FOR_A_TRY), 0
+    most, tried = max(MAX_TASKS_TRIED, _rows_within(db, selection) // ROWS_FOR_A_TRY), 0
     best: list[Row] = []
     sql = f"SELECT account, spent FROM balances WHERE budget IS NULL ORDER BY spent DESC LIMIT {most}"
     for dearest in db.scan(sql, TASKS_AT_A_TIME):
@@ -33,7 +33,7 @@ def tasks(db: Db, selection: Selection, limit: int) -> list[Row]:
         ids = [row["account"] for row in dearest]
         tried += len(ids)
         best = heapq.nlargest(limit, best + among(marks(ids), ids), key=lambda row: row["cost"])
-        if tried == MOST_TASKS_TRIED and len(spenders := spend(db, selection, ["principal"])) <= TASKS_AT_A_TIME:
+        if tried == MAX_TASKS_TRIED and len(spenders := spend(db, selection, ["principal"])) <= TASKS_AT_A_TIME:
             names = [name for (name,) in spenders]
             theirs = f"SELECT id FROM tasks WHERE principal IN ({marks(names)})"
             if not db.one(f"{theirs} LIMIT 1 OFFSET {most}", *names):

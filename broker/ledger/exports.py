@@ -9,12 +9,12 @@ from zoneinfo import ZoneInfo
 
 import orjson
 
-from broker import clock
 from broker.ledger import focus
 from broker.ledger.reports import Selection
-from broker.money import to_usd
-from broker.shapes.books import ExportFormat, LedgerRowView
+from broker.schemas.books import ExportFormat, LedgerRowView
 from broker.store import Db, Row
+from broker.util import clock
+from broker.util.money import to_usd
 
 PAGE = 1000
 COLUMNS = tuple(LedgerRowView.model_fields)

@@ -6,10 +6,10 @@ from functools import lru_cache
 
 import orjson
 
-from broker import clock
 from broker.ledger.rollups import HOUR_MS, month_of
-from broker.money import to_nano, to_usd
 from broker.store import Row
+from broker.util import clock
+from broker.util.money import to_nano, to_usd
 
 MILLION = 10**6
 COLUMNS = (

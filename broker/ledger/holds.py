@@ -7,12 +7,12 @@ from typing import Literal, NamedTuple
 import orjson
 
 from broker.errors import BrokerError
-from broker.jsontext import dumps
 from broker.ledger import rows
 from broker.ledger.budgets import Account, is_budget
 from broker.ledger.rows import LedgerRow
-from broker.money import to_usd
 from broker.store import Db, Row, marks
+from broker.util.jsontext import dumps
+from broker.util.money import to_usd
 
 MILLION = 10**6
 FREED = "holds"

@@ -9,7 +9,7 @@ from broker.ledger import balances, holds
 from broker.ledger.holds import Crowded, Hold
 from broker.store import Db, Store
 
-PATIENCE_S = 60.0
+HOLD_TIMEOUT_S = 60.0
 POLL_S = 0.5
 
 
@@ -42,7 +42,7 @@ class HoldQueue:
             raise
 
     async def _wait_in(self, line: asyncio.Lock, unit: Callable[[Db, bool], int]) -> int:
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + HOLD_TIMEOUT_S
         async with line:
             with self._store.watch(holds.FREED) as freed:
                 while True:

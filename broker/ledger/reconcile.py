@@ -6,14 +6,14 @@ from collections.abc import Mapping
 from datetime import date, datetime, time, timedelta
 from decimal import ROUND_HALF_EVEN, Decimal
 
-from broker import clock
-from broker.jsontext import dumps
 from broker.ledger import audit, holds, reports
 from broker.ledger.budgets import Budgets
 from broker.ledger.rows import LedgerRow
-from broker.money import NANO, to_nano, to_usd
-from broker.shapes.books import ReconcileRequest, Reconciliation, Variance
+from broker.schemas.books import ReconcileRequest, Reconciliation, Variance
 from broker.store import Db, Where
+from broker.util import clock
+from broker.util.jsontext import dumps
+from broker.util.money import NANO, to_nano, to_usd
 
 _SNAPSHOT_DATE = re.compile(r"-(\d{8}|\d{4}-\d\d-\d\d)$")
 NOBODY = dumps({"": []})

@@ -9,12 +9,12 @@ from zoneinfo import ZoneInfo
 
 import orjson
 
-from broker import clock
 from broker.errors import BrokerError
-from broker.jsontext import dumps
 from broker.ledger.budgets import FOREVER_MS, window
 from broker.ledger.rollups import DAY_MS, HOUR_MS, MEASURES, NO_LABELS, SUMS, UTC, Grain, month_of
 from broker.store import Db, Row, Where
+from broker.util import clock
+from broker.util.jsontext import dumps
 
 COLUMNS = ("team", "cost_centre", "principal", "kind", "executor", "model", "provider", "tool", "type", "basis")
 PERIODS = ("day", "week", "month")
@@ -22,8 +22,8 @@ DIMENSIONS = (*COLUMNS, *PERIODS, "label")
 LABEL = "label:"
 BASES = ("metered", "reported", "flat", "estimated")
 FIGURES = (*MEASURES, *BASES)
-MOST_GROUPS = 100_000
-MOST_PERIODS = 4000
+MAX_GROUPS = 100_000
+MAX_PERIODS = 4000
 
 Sums = dict[tuple[str, ...], list[int]]
 """From the values of the dimensions to the FIGURES."""
@@ -100,8 +100,8 @@ def _bounds(start_ms: int, end_ms: int, periods: Sequence[str], zone: ZoneInfo) 
     bounds = [start_ms]
     while bounds[-1] < end_ms:
         bounds.append(min([end_ms, *(window(per, zone, bounds[-1])[1] for per in periods)]))  # type: ignore[arg-type]
-        if len(bounds) > MOST_PERIODS:
-            raise BrokerError(422, "report_too_large", f"That is over {MOST_PERIODS} periods. Give `from` and `to`.")
+        if len(bounds) > MAX_PERIODS:
+            raise BrokerError(422, "report_too_large", f"That is over {MAX_PERIODS} periods. Give `from` and `to`.")
     return bounds
 
 
@@ -139,7 +139,7 @@ def _read(db: Db, selection: Selection, by: Sequence[str], pieces: Sequence[Piec
                 f"SELECT {grouped}, {summed}, CAST({charges} AS BIGINT) AS charges FROM {table} "
                 f"WHERE {where} GROUP BY {grouped} LIMIT ?",
                 *where.params,
-                MOST_GROUPS * 10 + 1,
+                MAX_GROUPS * 10 + 1,
             )
             _limit_groups(-(-len(rows) // 10))
             for row in rows:
@@ -189,6 +189,6 @@ def _add(sums: Sums, key: tuple[str, ...], figures: list[int], sign: int = 1) ->
 
 
 def _limit_groups(number: int) -> None:
-    if number > MOST_GROUPS:
-        detail = f"That is over {MOST_GROUPS:,} groups. Use fewer dimensions or a shorter time, or take an export."
+    if number > MAX_GROUPS:
+        detail = f"That is over {MAX_GROUPS:,} groups. Use fewer dimensions or a shorter time, or take an export."
         raise BrokerError(422, "report_too_large", detail)

@@ -4,9 +4,9 @@ from typing import Literal, NamedTuple
 
 from broker.identity import teams
 from broker.ledger import chain, rollups
-from broker.money import NANO
 from broker.store import Db
 from broker.telemetry import metrics
+from broker.util.money import NANO
 
 RowType = Literal["model", "tool", "executor", "outcome", "adjustment"]
 Basis = Literal["metered", "reported", "flat", "estimated"]

@@ -2,8 +2,8 @@
 
 from collections.abc import Sequence
 
-from broker import clock
 from broker.store import Db, marks
+from broker.util import clock
 
 AT_A_TIME = 500
 # Twice as long as OpenAI keeps a response.

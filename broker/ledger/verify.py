@@ -4,13 +4,13 @@ import heapq
 from collections.abc import Iterator
 from typing import Any
 
-from broker import clock
 from broker.ledger import chain, rollups
 from broker.ledger.audit import AUDIT
 from broker.ledger.rollups import DAY_MS, DIMENSIONS, HOUR_MS, MEASURES, SUMS, Totals
 from broker.ledger.rows import LEDGER
-from broker.shapes.books import Fault, Verification
+from broker.schemas.books import Fault, Verification
 from broker.store import Db, Row
+from broker.util import clock
 
 PAGE = 5000
 

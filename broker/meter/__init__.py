@@ -12,21 +12,21 @@ from broker.executor import Api, Json
 from broker.ledger import audit
 from broker.ledger.queue import HoldQueue
 from broker.meter import retries
-from broker.meter.anthropic import Anthropic
+from broker.meter.authorize import clear
 from broker.meter.call import Call, Settlement
-from broker.meter.clearance import clear
-from broker.meter.gemini import Gemini
-from broker.meter.models import Model
-from broker.meter.openai_chat import OpenAiChat
-from broker.meter.openai_responses import OpenAiResponses
-from broker.meter.upstream import Exchange, Sink, Upstream
-from broker.meter.wire import OnText, Wire
-from broker.money import to_usd
-from broker.scope import Scope
+from broker.meter.send import Exchange, Sink, Upstream
+from broker.providers.formats.anthropic import Anthropic
+from broker.providers.formats.base import Format, OnText
+from broker.providers.formats.gemini import Gemini
+from broker.providers.formats.openai_chat import OpenAiChat
+from broker.providers.formats.openai_responses import OpenAiResponses
+from broker.providers.models import Model
+from broker.scope import CallScope
 from broker.store import Store
 from broker.telemetry import metrics, traces
+from broker.util.money import to_usd
 
-WIRES: dict[Api, Wire] = {wire.api: wire for wire in (OpenAiChat(), OpenAiResponses(), Anthropic(), Gemini())}
+FORMATS: dict[Api, Format] = {wire.api: wire for wire in (OpenAiChat(), OpenAiResponses(), Anthropic(), Gemini())}
 
 
 @dataclass(slots=True)
@@ -59,7 +59,7 @@ class Meter:
 
     async def call(
         self,
-        scope: Scope,
+        scope: CallScope,
         model: Model,
         api: Api,
         request: Json,
@@ -96,24 +96,24 @@ class Meter:
             raise
 
     async def count_tokens(
-        self, scope: Scope, model: Model, api: Api, request: Json, headers: Mapping[str, str]
+        self, scope: CallScope, model: Model, api: Api, request: Json, headers: Mapping[str, str]
     ) -> bytes:
         """Providers do this for nothing, but the text still leaves, so policy judges it like a call."""
         wire, exchange = _wire(model, api), Exchange(None)
-        clearance = await clear(self._store, scope, model, wire.demand(request), self.models)
-        await self._store.write(audit.record_decisions, scope.task_id, *clearance.decisions)
+        authorization = await clear(self._store, scope, model, wire.bounds(request), self.models)
+        await self._store.write(audit.record_decisions, scope.task_id, *authorization.decisions)
         outgoing = wire.counting(request, model, headers)
         await retries.send(self._upstream, model.provider_name, model.provider, outgoing, exchange, None)
         return exchange.unsent
 
-    def offered(self, scope: Scope) -> list[Model]:
+    def offered(self, scope: CallScope) -> list[Model]:
         models = self.models.values()
         return [m for m in models if scope.decide("call", f"model/{m.info.name}", model=m.facts).allowed]
 
     async def _call(
         self,
-        scope: Scope,
-        wire: Wire,
+        scope: CallScope,
+        wire: Format,
         request: Json,
         purpose: str,
         headers: Mapping[str, str],
@@ -125,9 +125,9 @@ class Meter:
         is_step: bool,
     ) -> Answer:
         with traces.model_span(model.info.provider_name, wire.vendor, scope.trace) as span:
-            demand = wire.demand(request)
-            clearance = await clear(self._store, scope, model, demand, self.models)
-            call = Call(scope, wire, model, request, demand, clearance, purpose, traces.trace_id(span))
+            bounds = wire.bounds(request)
+            authorization = await clear(self._store, scope, model, bounds, self.models)
+            call = Call(scope, wire, model, request, bounds, authorization, purpose, traces.trace_id(span))
             cap = await self._hold(call, is_step=is_step)
             exchange = Exchange(wire.assembler(request, on_text) if request.get("stream") else None)
             started, failure = time.monotonic(), None
@@ -152,26 +152,26 @@ class Meter:
     async def _hold(self, call: Call, *, is_step: bool) -> int:
         task = call.scope.task if is_step else None
         if task:
-            if task.progress.steps >= task.terms.max_steps:
-                detail = f"The task has made its {task.terms.max_steps} model calls. Raise limits.max_steps."
+            if task.state.steps >= task.spec.max_steps:
+                detail = f"The task has made its {task.spec.max_steps} model calls. Raise limits.max_steps."
                 raise BrokerError(402, "max_steps", detail)
-            task.progress.steps += 1
+            task.state.steps += 1
         try:
             cap = await self._queue.place(call.hold, call.record_intent)
         except BrokerError:
             if task:
-                task.progress.steps -= 1
+                task.state.steps -= 1
             raise
         if call.encoded:
             call.scope.conversations.remember(call.encoded)
         return cap
 
 
-def _wire(model: Model, api: Api) -> Wire:
+def _wire(model: Model, api: Api) -> Format:
     if api not in model.info.apis:
         detail = f"Model {model.info.name!r} speaks {' and '.join(model.info.apis)}, not {api}."
         raise BrokerError(400, "wrong_format", detail)
-    return WIRES[api]
+    return FORMATS[api]
 
 
 def _observe(span: Span, model: Model, settlement: Settlement | None, seconds: float) -> None:

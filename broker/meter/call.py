@@ -6,23 +6,23 @@ from dataclasses import dataclass, replace
 
 from broker.errors import BrokerError
 from broker.executor import Json
-from broker.ids import new_id
 from broker.journal import events, tasks
 from broker.journal.conversation import Encoded
 from broker.journal.events import EventType, NewEvent
-from broker.jsontext import dumps, encode
 from broker.ledger import audit, holds, stored_ids
 from broker.ledger.holds import Hold
-from broker.ledger.queue import PATIENCE_S
+from broker.ledger.queue import HOLD_TIMEOUT_S
 from broker.ledger.rows import LedgerRow
-from broker.meter.clearance import Clearance
-from broker.meter.models import ADDED_INPUT_TOKENS, LEAST_USEFUL_CAP, Model
-from broker.meter.prices import Usage
-from broker.meter.upstream import MALFORMED, Exchange
-from broker.meter.wire import Demand, Wire
-from broker.money import to_usd
-from broker.scope import Scope
+from broker.meter.authorize import CallAuthorization
+from broker.meter.send import MALFORMED, Exchange
+from broker.providers.formats.base import Format, RequestBounds
+from broker.providers.models import ADDED_INPUT_TOKENS, LEAST_USEFUL_CAP, Model
+from broker.providers.prices import Usage
+from broker.scope import CallScope
 from broker.store import Db
+from broker.util.ids import new_id
+from broker.util.jsontext import dumps, encode
+from broker.util.money import to_usd
 
 EXPIRY_MARGIN_S = 60
 HIDDEN_TOKENS_PER_S = 300
@@ -40,50 +40,50 @@ class Settlement:
 class Call:
     def __init__(
         self,
-        scope: Scope,
-        wire: Wire,
+        scope: CallScope,
+        wire: Format,
         model: Model,
         request: Json,
-        demand: Demand,
-        clearance: Clearance,
+        bounds: RequestBounds,
+        authorization: CallAuthorization,
         purpose: str,
         trace_id: str,
     ) -> None:
         self.id = new_id("call")
-        self.scope, self.wire, self.model, self.demand, self.purpose = scope, wire, model, demand, purpose
-        self._request, self._clearance = request, clearance
+        self.scope, self.wire, self.model, self.bounds, self.purpose = scope, wire, model, bounds, purpose
+        self._request, self._authorization = request, authorization
         self.encoded = Encoded.of(self.id, request, wire.turns_key) if scope.task else None
         self._delta = self.encoded and scope.conversations.delta(self.encoded)
         data = encode(request)
         self._writes_long = any(mark in data for mark in LONG_CACHE_MARKS)
-        self._writes = demand.caches_unasked or b'"cache_control"' in data
-        images = demand.images * (model.config.max_image_tokens or wire.image_tokens)
-        size = len(data) - demand.image_bytes + images + clearance.stored_tokens + ADDED_INPUT_TOKENS
+        self._writes = bounds.caches_unasked or b'"cache_control"' in data
+        images = bounds.images * (model.config.max_image_tokens or wire.image_tokens)
+        size = len(data) - bounds.image_bytes + images + authorization.stored_tokens + ADDED_INPUT_TOKENS
         context = model.info.context_tokens
-        self._input_bound = context if demand.has_unseen_input or demand.provider_tools else min(size, context)
+        self._input_bound = context if bounds.has_unseen_input or bounds.provider_tools else min(size, context)
         self.hold = self._worst_case(trace_id)
 
     def _dearest(self, model: Model) -> tuple[int, int]:
         """The cost of the whole input, and the rate of output, at the worst that this request can bring about."""
         input_rate = output_rate = 0
         # A provider may serve a cheaper tier's request at its standard rate.
-        for tier in ({}, self.demand.tier) if self.demand.tier else ({},):
+        for tier in ({}, self.bounds.tier) if self.bounds.tier else ({},):
             rates = model.price.rates(self._input_bound, tier)
             writes = rates.cache_write * self._writes, rates.cache_write_1h * self._writes_long
-            audio = rates.input_audio * (self.demand.has_unseen_input or bool(self.demand.stored_ids))
+            audio = rates.input_audio * (self.bounds.has_unseen_input or bool(self.bounds.stored_ids))
             input_rate = max(input_rate, rates.input, rates.cache_read, *writes, audio)
             output_rate = max(output_rate, rates.output, rates.output_audio, rates.output_image)
         return -(-self._input_bound * input_rate // holds.MILLION), output_rate
 
     def _worst_case(self, trace_id: str) -> Hold:
-        model, demand = self.model, self.demand
+        model, bounds = self.model, self.bounds
         input_cost, output_rate = self._dearest(model)
-        fixed = input_cost * demand.passes
-        fixed += sum(model.tool_price(tool) or 0 for tool in demand.provider_tools) * model.tool_uses
-        for helper in self._clearance.helpers.values():
+        fixed = input_cost * bounds.passes
+        fixed += sum(model.tool_price(tool) or 0 for tool in bounds.provider_tools) * model.tool_uses
+        for helper in self._authorization.helpers.values():
             its_input, its_rate = self._dearest(helper)
             fixed += its_input - (-its_rate * helper.info.max_output_tokens * model.tool_uses // holds.MILLION)
-        cap = min(demand.cap or model.info.max_output_tokens, model.info.max_output_tokens)
+        cap = min(bounds.cap or model.info.max_output_tokens, model.info.max_output_tokens)
         row = self.scope.row(
             "model", "estimated", model=model.info.name, provider=model.provider_name, trace_id=trace_id
         )
@@ -91,17 +91,17 @@ class Call:
             self.id,
             self.scope.accounts(row.at_ms),
             fallback=row,
-            expires_ms=row.at_ms + int((model.provider.timeout_s + PATIENCE_S + EXPIRY_MARGIN_S) * 1000),
+            expires_ms=row.at_ms + int((model.provider.timeout_s + HOLD_TIMEOUT_S + EXPIRY_MARGIN_S) * 1000),
             fixed=fixed,
-            output_rate=output_rate * demand.choices * demand.passes,
+            output_rate=output_rate * bounds.choices * bounds.passes,
             cap=cap,
-            least_cap=min(cap, demand.thinking_budget + LEAST_USEFUL_CAP),
+            least_cap=min(cap, bounds.thinking_budget + LEAST_USEFUL_CAP),
         )
 
     def record_intent(self, db: Db, cap: int) -> None:
-        audit.record_decisions(db, self.scope.task_id, *self._clearance.decisions)
+        audit.record_decisions(db, self.scope.task_id, *self._authorization.decisions)
         if task := self.scope.task:
-            allowed = self._clearance.decisions[0]
+            allowed = self._authorization.decisions[0]
             requested = {
                 "call_id": self.id,
                 "effect": allowed.effect,
@@ -125,9 +125,9 @@ class Call:
             exchange, reply, reported, kept = Exchange(None), {}, None, []
         is_metered = reported is not None and exchange.complete and not reply.get("error")
         usage = reported if reported and is_metered else self._estimate(exchange, reply, reported, cap)
-        tier = self.wire.tier(reply) or self.demand.tier
+        tier = self.wire.tier(reply) or self.bounds.tier
         # A request can name other models for the provider to fall back on.
-        served = self._clearance.helpers.get(_printable(reply.get("model")), self.model)
+        served = self._authorization.helpers.get(_printable(reply.get("model")), self.model)
         rates = served.price.rates(usage.all_input, tier)
         detail: Json = {"call_id": self.id, "purpose": self.purpose, "usd_per_million": rates.in_usd, **tier}
         cost = rates.cost(usage) + self._side_costs(usage, is_metered, detail)
@@ -150,13 +150,13 @@ class Call:
         """Of the provider's own tools and further passes, each of which is noted in `detail`."""
         cost = 0
         for name, side in usage.side_passes:
-            model = self._clearance.helpers.get(name, self.model)
-            rates = model.price.rates(side.all_input, {} if name else self.demand.tier)
+            model = self._authorization.helpers.get(name, self.model)
+            rates = model.price.rates(side.all_input, {} if name else self.bounds.tier)
             cost += rates.cost(side)
             noted = {"model": model.info.name, "cost_usd": to_usd(rates.cost(side)), "usd_per_million": rates.in_usd}
             detail.setdefault("side_passes", []).append(noted)
         uses = dict(usage.tool_uses)
-        for tool in self.demand.provider_tools:
+        for tool in self.bounds.provider_tools:
             if not is_metered:
                 uses[tool] = max(uses.get(tool, 0), self.model.tool_uses)
             elif tool not in self.wire.counted_tools:
@@ -169,7 +169,7 @@ class Call:
 
     def _estimate(self, exchange: Exchange, reply: Json, reported: Usage | None, cap: int) -> Usage:
         usage = reported or Usage(input=self._input_bound)
-        most = cap * self.demand.choices
+        most = cap * self.bounds.choices
         # A provider stops when its stream is closed, but finishes and bills a plain call that nobody waits for.
         hidden = int((time.monotonic() - exchange.sent_at) * HIDDEN_TOKENS_PER_S)
         seen = len(encode(reply)) + hidden if exchange.assembler or exchange.complete else most

@@ -6,8 +6,8 @@ import time
 
 from broker.config.models import ProviderConfig
 from broker.errors import BrokerError
-from broker.meter.upstream import Exchange, ProviderRefusal, Sink, Upstream
-from broker.meter.wire import Outgoing
+from broker.meter.send import Exchange, ProviderRefusal, Sink, Upstream
+from broker.providers.formats.base import Outgoing
 
 FIRST_WAIT_S = 0.5
 

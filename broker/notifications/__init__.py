@@ -1,14 +1,14 @@
 """Tells the configured targets what people need to act on."""
 
-from broker import clock
-from broker.config.notifications import Topic
+from broker.config.operations import Topic
 from broker.executor import Json
 from broker.journal import approvals, outbox
 from broker.journal.approvals import Approval
 from broker.live import Live
 from broker.policy import Decision
-from broker.scope import Scope
+from broker.scope import CallScope
 from broker.store import Db
+from broker.util import clock
 
 
 def notify(db: Db, live: Live, topic: Topic, data: Json) -> None:
@@ -19,7 +19,7 @@ def notify(db: Db, live: Live, topic: Topic, data: Json) -> None:
             outbox.add(db, name, topic, data)
 
 
-def seek_approval(db: Db, scope: Scope, asking: Decision, tool: str | None, args: Json) -> Approval:
+def seek_approval(db: Db, scope: CallScope, asking: Decision, tool: str | None, args: Json) -> Approval:
     """Uses up the answer to this exact call or, the first time, asks for one. With no tool, it is the submission."""
     task, rule, expires_ms = scope.task, str(asking.rule), scope.wait_until_ms()
     assert task

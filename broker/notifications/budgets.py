@@ -5,14 +5,14 @@ import logging
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from broker import clock
 from broker.executor import Json
 from broker.journal import outbox
 from broker.ledger.budgets import window
 from broker.ledger.holds import SPENT
 from broker.live import Live
-from broker.money import to_nano, to_usd
 from broker.store import Db, Store
+from broker.util import clock
+from broker.util.money import to_nano, to_usd
 
 log = logging.getLogger(__name__)
 

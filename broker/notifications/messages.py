@@ -3,17 +3,17 @@
 from datetime import UTC, datetime
 from html import escape
 
-from broker import clock
 from broker.executor import Json
-from broker.jsontext import encode
+from broker.util import clock
+from broker.util.jsontext import encode
 
-SLACK_MOST_CHARS = 3000
+SLACK_MAX_CHARS = 3000
 
 
 def body(format: str, topic: str, created_ms: int, data: Json) -> bytes:
     if format == "slack":
         # Escaping keeps a name from becoming a link or a mention.
-        return encode({"text": escape(sentence(topic, data)[:SLACK_MOST_CHARS], quote=False), "mrkdwn": False})
+        return encode({"text": escape(sentence(topic, data)[:SLACK_MAX_CHARS], quote=False), "mrkdwn": False})
     return encode({"type": topic, "timestamp": clock.to_iso(created_ms), "data": data})
 
 

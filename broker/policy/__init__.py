@@ -9,12 +9,12 @@ from pathlib import Path
 import casbin
 
 from broker.errors import BrokerError
-from broker.jsontext import dumps
 from broker.policy import hosts
 from broker.policy.conditions import Facts
 from broker.policy.patterns import covers, matches
 from broker.policy.roles import Actor, Roles, Standing
 from broker.policy.rules import Effect, Rule
+from broker.util.jsontext import dumps
 
 __all__ = ["Actor", "Decision", "Facts", "Policy"]
 

@@ -7,8 +7,8 @@ from pydantic import TypeAdapter, ValidationError
 
 from broker.config.load import read_yaml
 from broker.errors import SetupError, describe
-from broker.shapes import ShortText
-from broker.shapes.policy import Effect, Question
+from broker.schemas import ShortText
+from broker.schemas.policy import Effect, Question
 
 
 class Case(Question):

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Iterator
 from functools import cache
 
-from broker import clock
 from broker.config import Config
 from broker.errors import suggest
 from broker.policy import Actor, Policy, context, names
@@ -11,6 +10,7 @@ from broker.policy.conditions import Condition
 from broker.policy.patterns import covers, matches
 from broker.policy.roles import TEAM
 from broker.policy.rules import Rule
+from broker.util import clock
 
 MAX_WARNINGS = 200
 _ROLE_PREFIXES = ("team:", "role:", "org:")

@@ -7,9 +7,9 @@ from importlib.util import find_spec, module_from_spec
 from typing import Any
 from zoneinfo import ZoneInfo
 
-from broker import clock
 from broker.errors import suggest
 from broker.policy import context
+from broker.util import clock
 
 Facts = Mapping[str, Any]
 

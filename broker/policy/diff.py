@@ -6,11 +6,11 @@ from functools import lru_cache
 
 import orjson
 
-from broker import clock
 from broker.errors import BrokerError
 from broker.policy import MEMO_SIZE, SEVERITY, Actor, Policy
-from broker.shapes.policy import Change, PolicyDiff
+from broker.schemas.policy import Change, PolicyDiff
 from broker.store import Db, Row
+from broker.util import clock
 
 DEFAULT_PERIOD_MS = 7 * 86_400_000
 MAX_CHANGES = 1000

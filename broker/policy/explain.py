@@ -9,7 +9,7 @@ from broker.errors import BrokerError, suggest
 from broker.policy import Actor, Decision, Facts, Policy, context, hosts, names
 from broker.policy.roles import TEAM
 from broker.policy.rules import Rule
-from broker.shapes.policy import Explanation, Question, RuleFinding
+from broker.schemas.policy import Explanation, Question, RuleFinding
 
 _READING_TOOLS = ("read_file", "search_files")
 

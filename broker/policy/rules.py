@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from broker.policy.conditions import Condition, Facts
-from broker.shapes.policy import Action, Effect
+from broker.schemas.policy import Action, Effect
 
 __all__ = ["ACTIONS", "Effect", "Rule"]
 

@@ -9,8 +9,8 @@ from pydantic import ValidationError
 from broker.config import Config, require
 from broker.errors import SetupError, describe, suggest
 from broker.executor import Adapter, Guarantees, Json
-from broker.money import to_nano
 from broker.sandbox import bubblewrap
+from broker.util.money import to_nano
 
 # A CLI agent takes 150 to 750 MB.
 MAX_RUNNING_SANDBOXED = 16

@@ -5,7 +5,7 @@ It only moves an executor to the back of a route. Callers can cause errors, and 
 
 from collections import Counter
 
-from broker import clock
+from broker.util import clock
 
 FAILURES_TO_OPEN = 3
 PROBE_INTERVAL_MS = 30_000

@@ -23,7 +23,7 @@ Key = tuple[str, int, str, str, str, str, str]
 
 
 def add(db: Db, task: Task, at_ms: int, amounts: Mapping[str, int]) -> None:
-    dimensions = (task.team, task.principal, task.kind, task.executor, task.progress.model)
+    dimensions = (task.team, task.principal, task.kind, task.executor, task.state.model)
     db.at_commit(_write, (("day", at_ms - at_ms % DAY_MS, *dimensions), amounts))
     db.at_commit(_write, (("month", month_of(at_ms)[0], *dimensions), amounts))
 

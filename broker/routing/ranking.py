@@ -6,10 +6,11 @@ With fallback, that order is the one that makes a success cheapest. Each rate is
 
 import random
 from collections.abc import Sequence
+from math import sqrt
 from typing import NamedTuple
 
-from broker.money import to_usd
 from broker.store import Db
+from broker.util.money import to_usd
 
 # An executor's record fades with each of its own attempts, so that a change shows within a few dozen.
 OWN_FADE = 0.96
@@ -54,3 +55,13 @@ def records(db: Db, kind: str) -> dict[str, Record]:
 def rank(names: Sequence[str], known: dict[str, Record], chance: random.Random) -> list[str]:
     """One that has no record yet goes first."""
     return sorted(names, key=lambda name: known[name].draw_cost_per_success(chance) if name in known else 0)
+
+
+Z_95 = 1.96
+
+
+def likely_range(successes: int, attempts: int) -> tuple[float, float]:
+    """Wilson's 95% interval for a success rate, which stays honest for a handful of attempts."""
+    rate, spread = successes / attempts, Z_95**2 / attempts
+    reach = sqrt(spread * rate * (1 - rate) + spread**2 / 4)
+    return max((rate + spread / 2 - reach) / (1 + spread), 0), min((rate + spread / 2 + reach) / (1 + spread), 1)

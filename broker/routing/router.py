@@ -9,13 +9,13 @@ from broker.errors import BrokerError, suggest
 from broker.executor import Json
 from broker.journal.tasks import Task
 from broker.meter import Meter
-from broker.meter.models import Model
 from broker.policy import Decision
+from broker.providers.models import Model
 from broker.routing import ranking
 from broker.routing.capacity import Capacity
 from broker.routing.executors import Executor
 from broker.routing.health import Health
-from broker.scope import Scope
+from broker.scope import CallScope
 from broker.store import Store
 
 
@@ -42,7 +42,9 @@ class Router:
         self.chance = random.Random()
         self._store, self._meter = store, meter
 
-    async def candidates(self, scope: Scope, task: Task, named: str | None, needs_workspace: bool) -> list[Candidate]:
+    async def candidates(
+        self, scope: CallScope, task: Task, named: str | None, needs_workspace: bool
+    ) -> list[Candidate]:
         """In the order in which to try them, refused ones included."""
         candidates = []
         for name, reason in await self._order(scope, task, named):
@@ -50,7 +52,7 @@ class Router:
             candidate.reason = reason
         return sorted(candidates, key=self._setback)
 
-    def judge(self, scope: Scope, task: Task, name: str, needs_workspace: bool) -> Candidate:
+    def judge(self, scope: CallScope, task: Task, name: str, needs_workspace: bool) -> Candidate:
         executor = self.executors[name]
         actions = ("run",) if executor.guarantees.gated else ("run", "delegate")
         decisions = [scope.decide(action, f"executor/{name}", executor=executor.facts) for action in actions]
@@ -60,21 +62,21 @@ class Router:
         refusal = next((decision.refusal() for decision in decisions if not decision.allowed), None)
         return Candidate(executor, model, decisions, refusal or _unfit(task, executor, model, needs_workspace))
 
-    def _model(self, scope: Scope, task: Task, executor: Executor) -> tuple[Model | None, Decision | None]:
+    def _model(self, scope: CallScope, task: Task, executor: Executor) -> tuple[Model | None, Decision | None]:
         """The task's own choice, or else its playbook's where that is allowed, or else the executor's."""
         usual, apis = self._meter.models.get(executor.adapter.model or ""), executor.adapter.apis
         if usual is None:
             return None, None
-        preferred = self._meter.models.get(task.terms.model or "")
+        preferred = self._meter.models.get(task.spec.model or "")
         speaks = preferred and set(preferred.info.apis) & set(apis or usual.info.apis)
         for model in (preferred, usual) if preferred and speaks else (usual,):
             calling = scope.decide("call", f"model/{model.info.name}", executor=executor.facts, model=model.facts)
-            if calling.allowed or task.terms.model_is_required:
+            if calling.allowed or task.spec.model_is_required:
                 break
         return model, calling
 
-    async def _order(self, scope: Scope, task: Task, named: str | None) -> Sequence[tuple[str, str]]:
-        if (model := task.terms.model) and model not in self._meter.models:
+    async def _order(self, scope: CallScope, task: Task, named: str | None) -> Sequence[tuple[str, str]]:
+        if (model := task.spec.model) and model not in self._meter.models:
             raise BrokerError(
                 422, "unknown_model", f"There is no model {model!r}. {suggest(model, self._meter.models)}"
             )
@@ -123,21 +125,21 @@ def explain(candidates: Sequence[Candidate]) -> list[Json]:
 
 
 def _takes(route: RouteConfig, task: Task) -> bool:
-    has_data = not route.data or any(name in task.progress.data for name in route.data)
-    return route.kind in (None, task.kind) and route.labels.items() <= task.terms.labels.items() and has_data
+    has_data = not route.data or any(name in task.state.data for name in route.data)
+    return route.kind in (None, task.kind) and route.labels.items() <= task.spec.labels.items() and has_data
 
 
 def _unfit(task: Task, executor: Executor, model: Model | None, needs_workspace: bool) -> BrokerError | None:
-    name, terms = f"Executor {executor.name!r}", task.terms
+    name, spec = f"Executor {executor.name!r}", task.spec
     if needs_workspace and not executor.guarantees.workspace:
         detail = f"{name} has no workspace, so it cannot take files. Put their text in `input`."
         return BrokerError(422, "workspace_unsupported", detail)
-    if terms.tool_lists and not executor.guarantees.gated:
+    if spec.tool_lists and not executor.guarantees.gated:
         return BrokerError(
             422, "gate_needed", f"{name} is not gated, so it cannot keep to the task's `tools` or `mode`."
         )
-    if terms.model_is_required and (model is None or model.info.name != terms.model):
-        return BrokerError(422, "model_unsupported", f"{name} cannot work with model {terms.model!r}.")
+    if spec.model_is_required and (model is None or model.info.name != spec.model):
+        return BrokerError(422, "model_unsupported", f"{name} cannot work with model {spec.model!r}.")
     if executor.problem:
         return BrokerError(503, "executor_unavailable", f"{name} is unavailable. {executor.problem}")
     return None

@@ -1,1 +1,1 @@
-"""Workspaces, and processes confined to them."""
+"""Processes that are confined to a workspace."""

@@ -19,7 +19,7 @@ MEBIBYTE = 2**20
 BYTES_PER_FILE = 16_384
 FASTEST_BYTES_PER_S = 5 * 2**30
 FASTEST_FILES_PER_S = 500_000
-MOST_RESERVED_SHARE = 0.1
+MAX_RESERVED_SHARE = 0.1
 NEARLY_FULL = "The broker's disk is nearly full (sandbox.min_free_disk_mb), so no process may run. Make room on it."
 
 
@@ -36,15 +36,15 @@ class DiskWatch:
     def check_free(self) -> float:
         """Raises `OutOfDisk`. Returns for how many seconds even a fast writer cannot use up half the reserve."""
         disk = os.statvfs(self._folders[0])
-        most_bytes = self._limits.min_free_disk_mb * MEBIBYTE
+        max_bytes = self._limits.min_free_disk_mb * MEBIBYTE
         supplies = (
-            (disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize, most_bytes, FASTEST_BYTES_PER_S),
-            (disk.f_favail, disk.f_files, most_bytes / BYTES_PER_FILE, FASTEST_FILES_PER_S),
+            (disk.f_bavail * disk.f_frsize, disk.f_blocks * disk.f_frsize, max_bytes, FASTEST_BYTES_PER_S),
+            (disk.f_favail, disk.f_files, max_bytes / BYTES_PER_FILE, FASTEST_FILES_PER_S),
         )
         seconds = math.inf
         # Some file systems have no count of inodes.
         for free, total, most, speed in (supply for supply in supplies if supply[1]):
-            reserved = min(most, MOST_RESERVED_SHARE * total)
+            reserved = min(most, MAX_RESERVED_SHARE * total)
             if free < reserved:
                 raise OutOfDisk(NEARLY_FULL)
             seconds = min(seconds, (free - reserved / 2) / speed)

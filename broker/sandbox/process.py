@@ -14,9 +14,9 @@ from broker.config.limits import SandboxConfig
 from broker.executor import HOME, ProcessError
 from broker.sandbox import bubblewrap, seccomp, syscalls
 from broker.sandbox.disk import MEBIBYTE, DiskWatch, OutOfDisk
-from broker.sandbox.tree import PathError, Tree
+from broker.workspaces.tree import PathError, Tree
 
-Door = Callable[[], asyncio.Protocol]
+ProtocolFactory = Callable[[], asyncio.Protocol]
 """Serves one connection that a confined process has made."""
 
 ERRORS_KEPT_BYTES = 4000
@@ -145,18 +145,18 @@ async def confine(
     home: Path | None = None,
     env: Mapping[str, str] | None = None,
     mounts: Sequence[Path] = (),
-    doors: Mapping[int, Door] | None = None,
+    listeners: Mapping[int, ProtocolFactory] | None = None,
     read_only: Sequence[str] = (),
     masked: Sequence[str] = (),
     files: Mapping[str, str] | None = None,
 ) -> AsyncIterator[Confined]:
-    """`doors` are the loopback ports that the process can reach. Without a `home`, it gets an empty one.
+    """`listeners` are the loopback ports that the process can reach. Without a `home`, it gets an empty one.
 
     `read_only` and `masked` are paths in the workspace. `files` are read-only texts, by their path in the sandbox.
     """
     if problem := bubblewrap.problem():
         raise ProcessError(problem)
-    doors, files = doors or {}, files or {}
+    listeners, files = listeners or {}, files or {}
     _refuse_links(workspace, [*read_only, *masked])
     for path in masked:
         Tree(workspace).make_folder(path)
@@ -184,7 +184,7 @@ async def confine(
             *bubblewrap.arguments(config, workspace, home, mounts, overlays),
             *(("--seccomp", handed_over(rules)) if (rules := seccomp.program()) else ()),
             *("--info-fd", str(their_info.fileno())),
-            *bubblewrap.launch(config, their_channel.fileno(), list(doors), argv),
+            *bubblewrap.launch(config, their_channel.fileno(), list(listeners), argv),
         ]
         with their_channel, their_info:
             started = await asyncio.create_subprocess_exec(
@@ -200,12 +200,12 @@ async def confine(
         stack.push_async_callback(process.end)
 
         await _readable(channel.fileno())
-        greeting, descriptors, _, _ = socket.recv_fds(channel, 1, len(doors), socket.MSG_CMSG_CLOEXEC)
+        greeting, descriptors, _, _ = socket.recv_fds(channel, 1, len(listeners), socket.MSG_CMSG_CLOEXEC)
         if not greeting:
             await process.wait()
             raise ProcessError(f"The sandbox did not start: {process.errors}")
-        for descriptor, door in zip(descriptors, doors.values(), strict=True):
-            server = await loop.create_server(door, sock=socket.socket(fileno=descriptor))
+        for descriptor, protocol in zip(descriptors, listeners.values(), strict=True):
+            server = await loop.create_server(protocol, sock=socket.socket(fileno=descriptor))
             stack.callback(server.close)
 
         init_pid = orjson.loads(info.recv(4096))["child-pid"]

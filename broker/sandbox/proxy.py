@@ -32,7 +32,7 @@ class Proxy:
         self._permit = permit
         self._connections: set[asyncio.Task[None]] = set()
 
-    def door(self) -> asyncio.Protocol:
+    def protocol(self) -> asyncio.Protocol:
         return asyncio.StreamReaderProtocol(asyncio.StreamReader(), self._accept)
 
     def close(self) -> None:

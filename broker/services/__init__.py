@@ -1,4 +1,4 @@
-"""What a caller may see and do. Every door uses these, so that none of them decides anything."""
+"""What a caller may see and do. Every API uses these, so that none of them decides anything."""
 
 from dataclasses import dataclass
 

@@ -7,7 +7,6 @@ from typing import Any
 
 import orjson
 
-from broker import clock
 from broker.errors import BrokerError
 from broker.identity import Caller
 from broker.journal import approvals, tasks
@@ -15,12 +14,13 @@ from broker.ledger import audit
 from broker.live import Live
 from broker.policy import Actor, Decision, Facts, Policy
 from broker.policy.roles import TEAM
-from broker.redaction import redact
+from broker.schemas import Page, PageQuery
+from broker.schemas.approvals import ApprovalAnswer, ApprovalCount, ApprovalView
 from broker.services import diffs
-from broker.shapes import Page, PageQuery
-from broker.shapes.approvals import ApprovalAnswer, ApprovalCount, ApprovalView
 from broker.store import Db, Row, Store, marks
-from broker.tasks.storage import Storage
+from broker.util import clock
+from broker.util.redaction import redact
+from broker.workspaces.storage import Storage
 
 SCANNED_AT_ONCE = 500
 # A page of large calls ends early.

@@ -3,16 +3,16 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from broker import clock
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.identity import Caller, keys, people, rates, teams
 from broker.ledger import audit
 from broker.live import Live
 from broker.policy import Actor, Decision
-from broker.scope import Scope
-from broker.shapes.identity import CallerView
+from broker.schemas.identity import CallerView
+from broker.scope import CallScope
 from broker.store import Store, Where, marks
+from broker.util import clock
 
 if TYPE_CHECKING:
     from broker.identity.oidc import OidcProvider
@@ -51,7 +51,7 @@ class Authority:
 
     async def count_request(self, caller: Caller) -> None:
         if self._live.config.rate_limits:
-            scope = Scope(self._live, Actor(caller.principal, caller.groups))
+            scope = CallScope(self._live, Actor(caller.principal, caller.groups))
             if allowances := scope.allowances("requests_per_minute"):
                 await self._store.write(rates.take, allowances)
 
@@ -88,7 +88,7 @@ class Authority:
         return Caller(row["principal"], key_id=row["id"])
 
     def decide(self, caller: Caller, action: str, object: str, **facts: Any) -> Decision:
-        return Scope(self._live, Actor(caller.principal, caller.groups)).decide(action, object, **facts)
+        return CallScope(self._live, Actor(caller.principal, caller.groups)).decide(action, object, **facts)
 
     async def require(self, caller: Caller, action: str, object: str, **facts: Any) -> None:
         """Records the decision, unless it only allows a read."""

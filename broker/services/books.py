@@ -7,7 +7,6 @@ from collections.abc import AsyncIterator, Iterable
 from datetime import datetime
 from zoneinfo import ZoneInfo
 
-from broker import clock
 from broker.errors import BrokerError, suggest
 from broker.identity import Caller
 from broker.ledger import balances, costliest, exports, reconcile, reports, verify
@@ -15,11 +14,8 @@ from broker.ledger.budgets import FOREVER_MS
 from broker.ledger.exports import Cursor, Export
 from broker.ledger.reports import FIGURES, LABEL, PERIODS, Selection
 from broker.live import Live
-from broker.money import to_usd
-from broker.services.authority import Authority
-from broker.services.budgets import BudgetDesk
-from broker.shapes import Page
-from broker.shapes.books import (
+from broker.schemas import Page
+from broker.schemas.books import (
     ChainHead,
     CostliestQuery,
     ExportQuery,
@@ -34,7 +30,11 @@ from broker.shapes.books import (
     TaskCost,
     Verification,
 )
+from broker.services.authority import Authority
+from broker.services.budgets import BudgetDesk
 from broker.store import Db, Store
+from broker.util import clock
+from broker.util.money import to_usd
 
 ALL_SPEND = "spend/*"
 BUSY_REST = 19

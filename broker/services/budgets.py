@@ -1,20 +1,20 @@
 """Budgets, as far as a caller may see and raise them."""
 
-from broker import clock
-from broker.config.budgets import BudgetConfig
+from broker.config.limits import BudgetConfig
 from broker.errors import BrokerError, suggest
 from broker.identity import Caller
 from broker.ledger import balances
 from broker.ledger.balances import Balance
 from broker.ledger.budgets import window
 from broker.live import Live
-from broker.money import to_nano, to_usd
 from broker.policy import Actor
 from broker.policy.roles import TEAM
+from broker.schemas import Page
+from broker.schemas.books import BudgetView, TopUpRequest
 from broker.services.authority import Authority
-from broker.shapes import Page
-from broker.shapes.books import BudgetView, TopUpRequest
 from broker.store import Db, Store
+from broker.util import clock
+from broker.util.money import to_nano, to_usd
 
 
 class BudgetDesk:

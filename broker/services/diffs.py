@@ -4,9 +4,9 @@ import io
 from difflib import unified_diff
 
 from broker.executor import Json
-from broker.redaction import redact
-from broker.sandbox.tree import PathError
-from broker.sandbox.workspace import Workspace
+from broker.util.redaction import redact
+from broker.workspaces.tree import PathError
+from broker.workspaces.workspace import Workspace
 
 MAX_FILE_BYTES = 2**20
 # Matching lines takes quadratic time at worst, so a longer change is shown as one block.

@@ -1,9 +1,9 @@
 """Keys, for those who may `admin keys`."""
 
 from broker.identity import Caller, keys
+from broker.schemas import Page
+from broker.schemas.identity import KeyQuery, KeyRequest, KeyView, NewKey, Rotation
 from broker.services.authority import Authority
-from broker.shapes import Page
-from broker.shapes.identity import KeyQuery, KeyRequest, KeyView, NewKey, Rotation
 from broker.store import Store
 
 

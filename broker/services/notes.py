@@ -2,22 +2,21 @@
 
 import orjson
 
-from broker import clock
 from broker.errors import BrokerError
 from broker.identity import Caller
 from broker.journal import events, tasks
 from broker.journal.events import EventType
-from broker.jsontext import dumps
 from broker.ledger import audit
 from broker.live import Live
 from broker.policy import Actor
 from broker.policy.roles import TEAM
+from broker.schemas import Page, PageQuery
+from broker.schemas.notes import MemoryView, Todos
 from broker.services.authority import Authority
 from broker.services.tasks import Tasks, deliver
-from broker.shapes import Page, PageQuery
-from broker.shapes.memory import MemoryView
-from broker.shapes.todos import Todos
 from broker.store import Db, Row, Store, Where, marks
+from broker.util import clock
+from broker.util.jsontext import dumps
 
 
 class Notes:

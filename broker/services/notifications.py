@@ -1,13 +1,13 @@
 """Webhook secrets, and messages that have not arrived."""
 
-from broker import clock
 from broker.identity import Caller
 from broker.journal import outbox
 from broker.ledger import audit
+from broker.schemas import Page, PageQuery
+from broker.schemas.operations import UndeliveredView, WebhookSecret
 from broker.services.authority import Authority
-from broker.shapes import Page, PageQuery
-from broker.shapes.notifications import UndeliveredView, WebhookSecret
 from broker.store import Db, Row, Store, Where
+from broker.util import clock
 
 
 class Notifications:

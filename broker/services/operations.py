@@ -2,25 +2,25 @@
 
 from broker.errors import BrokerError
 from broker.identity import Caller
+from broker.ops import backup, retention
+from broker.schemas.operations import ErasureRequest, ErasureView
+from broker.schemas.tasks import TaskView
 from broker.services import Services
-from broker.shapes.operations import ErasureRequest, ErasureView
-from broker.shapes.tasks import TaskView
-from broker.tasks import backups, erasure
 
 
 async def erase(services: Services, caller: Caller, request: ErasureRequest) -> ErasureView:
     await services.authority.require(caller, "admin", "tasks")
     if request.task:
         await services.tasks.readable(caller, request.task)
-    found = await services.store.report(erasure.select, request.task, request.labels)
+    found = await services.store.report(retention.select, request.task, request.labels)
     ended = [task_id for task_id, has_ended in found.items() if has_ended]
-    await erasure.erase(services.store, services.plant.storage, ended, caller.principal)
+    await retention.erase(services.store, services.plant.storage, ended, caller.principal)
     return ErasureView(erased=ended, unfinished=[task_id for task_id, has_ended in found.items() if not has_ended])
 
 
 async def resume(services: Services, caller: Caller, task_id: str) -> TaskView:
     await services.authority.require(caller, "admin", "tasks")
     await services.tasks.readable(caller, task_id)
-    if not await services.store.write(backups.release, task_id, caller.principal):
+    if not await services.store.write(backup.release, task_id, caller.principal):
         raise BrokerError(409, "not_waiting_for_operator", "Only a task that was restored from a backup is resumed.")
     return await services.tasks.get(caller, task_id)

@@ -5,30 +5,30 @@ from datetime import UTC, date, datetime, time, timedelta
 
 import orjson
 
-from broker import clock
 from broker.errors import BrokerError, suggest
 from broker.identity import Caller
 from broker.journal import events, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Task
-from broker.jsontext import dumps
 from broker.live import Live
-from broker.money import to_usd
 from broker.policy import Actor
 from broker.routing import outcomes
 from broker.routing.executors import Executor
 from broker.routing.router import Router
+from broker.schemas import Page
+from broker.schemas.books import FIRST_DAY, LAST_DAY
+from broker.schemas.operations import ScheduleView
+from broker.schemas.outcomes import ExecutorView, Feedback, OutcomeQuery, OutcomeRow, RoutePreview, RouteStep
+from broker.schemas.playbooks import PlaybookView
+from broker.schemas.tasks import TaskRequest, TaskView
 from broker.services.authority import Authority
 from broker.services.tasks import Tasks
-from broker.shapes import Page
-from broker.shapes.books import FIRST_DAY, LAST_DAY
-from broker.shapes.outcomes import ExecutorView, Feedback, OutcomeQuery, OutcomeRow, RoutePreview, RouteStep
-from broker.shapes.playbooks import PlaybookView
-from broker.shapes.schedules import ScheduleView
-from broker.shapes.tasks import TaskRequest, TaskView
 from broker.store import Db, Row, Store
 from broker.tasks import schedules
 from broker.tasks.admission import Admission
+from broker.util import clock
+from broker.util.jsontext import dumps
+from broker.util.money import to_usd
 
 
 class Outcomes:
@@ -63,11 +63,11 @@ class Outcomes:
         since = (this_month - timedelta(1)).replace(day=1)
         recent = OutcomeQuery.model_validate({"by": "executor", "kind": task.kind, "from": since})
         past = (await self.report(caller, recent)).items
-        chosen = task.terms.executors[:1]
+        chosen = task.spec.executors[:1]
         typical = (row.mean_cost_usd for row in past if row.model_dump()["executor"] in chosen)
         return RoutePreview(
-            route=[RouteStep(**step) for step in task.terms.route],
-            needs_approval=task.progress.needs_approval,
+            route=[RouteStep(**step) for step in task.spec.route],
+            needs_approval=task.state.needs_approval,
             typical_cost_usd=next(typical, None),
         )
 

@@ -4,20 +4,20 @@ import asyncio
 
 import orjson
 
-from broker import clock
 from broker.errors import BrokerError, SetupError
 from broker.identity import Caller
 from broker.live import Live
+from broker.ops import policy_check
 from broker.policy import diff
 from broker.policy.explain import explain
 from broker.policy.load import parse_policy
 from broker.policy.rules import ACTIONS
 from broker.routing.router import Router
+from broker.schemas import Page
+from broker.schemas.policy import AuditEntry, AuditQuery, Draft, Explanation, PolicyDiff, PolicyView, Question
 from broker.services.authority import Authority
-from broker.shapes import Page
-from broker.shapes.policy import AuditEntry, AuditQuery, Draft, Explanation, PolicyDiff, PolicyView, Question
 from broker.store import Row, Store, Where
-from broker.tasks import policy_check
+from broker.util import clock
 
 
 class Policies:

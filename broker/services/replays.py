@@ -8,19 +8,19 @@ from broker.executor import Done, ModelError, Run
 from broker.identity import Caller
 from broker.journal import tasks
 from broker.journal.tasks import Task
-from broker.jsontext import encode
 from broker.live import Live
 from broker.routing.router import Router
-from broker.scope import Scope
+from broker.schemas import Page
+from broker.schemas.replay import Difference, Rerun, Step, StepQuery
+from broker.scope import CallScope
 from broker.services.tasks import Tasks
-from broker.shapes import Page
-from broker.shapes.replay import Difference, Rerun, Step, StepQuery
 from broker.store import Db
-from broker.tasks import briefing, lineage
-from broker.tasks.records import Records
-from broker.tasks.rerun import CONTEXT_TYPES, Halt, RecordedRun
+from broker.tasks import lineage, prompt
+from broker.tasks.replay.records import Records
+from broker.tasks.replay.rerun import CONTEXT_TYPES, Halt, RecordedRun
 from broker.tasks.run import Plant
-from broker.tools.tool import Bench
+from broker.tools.tool import ToolContext
+from broker.util.jsontext import encode
 
 MAX_PAGE_BYTES = 8 * 2**20
 
@@ -53,19 +53,19 @@ class Replays:
         task, request = Task.from_row(row), await self._store.report(tasks.submitted, task_id)
         if playbook := self._plant.admission.playbooks.get(task.kind):
             request["playbook"] = playbook.model_dump(mode="json", exclude_defaults=True)
-        if not (task.terms.ancestors or "follows" in request):
-            task.progress.data = request.get("data", [])
-        scope = Scope.of_task(self._live, task)
+        if not (task.spec.ancestors or "follows" in request):
+            task.state.data = request.get("data", [])
+        scope = CallScope.of_task(self._live, task)
         scope.executor_facts = executor.facts
         workspace = await self._tasks.workspace(caller, task_id)
-        bench = replace(Bench.without_task(self._store, scope), workspace=workspace)
+        context = replace(ToolContext.without_task(self._store, scope), workspace=workspace)
         skills = self._plant.gate.catalogue.skills
-        instructions = briefing.instructions(bench, request, briefing.task_checks(request), skills)
-        info = replace(briefing.outline(task, request, resumed=False), instructions=instructions)
-        records = await self._store.report(Records.load, task_id, task.progress.attempt_seq, *CONTEXT_TYPES)
+        instructions = prompt.instructions(context, request, prompt.task_checks(request), skills)
+        info = replace(prompt.outline(task, request, resumed=False), instructions=instructions)
+        records = await self._store.report(Records.load, task_id, task.state.attempt_seq, *CONTEXT_TYPES)
         earlier = await self._store.report(lineage.earlier, request["follows"]) if "follows" in request else None
 
-        run, difference = RecordedRun(self._plant, bench, info, records, earlier), None
+        run, difference = RecordedRun(self._plant, context, info, records, earlier), None
         try:
             result = await executor.adapter.run(cast(Run, run))
             if run.remaining:

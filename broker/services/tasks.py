@@ -8,7 +8,6 @@ from typing import BinaryIO
 
 import orjson
 
-from broker import clock
 from broker.errors import BrokerError
 from broker.executor import Event
 from broker.identity import Caller, digest
@@ -16,16 +15,18 @@ from broker.journal import events, search, tasks
 from broker.journal.events import EventType
 from broker.ledger import audit
 from broker.live import Live
-from broker.money import to_usd
-from broker.redaction import redact
-from broker.sandbox.tree import PathError
-from broker.sandbox.workspace import Workspace
+from broker.schemas import NumberedPageQuery, Page
+from broker.schemas.tasks import ENDED, AppliedLimits, EventView, FileView, TaskQuery, TaskView
 from broker.services.authority import Authority
-from broker.shapes import NumberedPageQuery, Page
-from broker.shapes.tasks import ENDED, AppliedLimits, EventView, FileView, TaskQuery, TaskView
 from broker.store import Db, Row, Store, marks
-from broker.tasks import endings, workspaces
-from broker.tasks.storage import Storage
+from broker.tasks import endings
+from broker.util import clock
+from broker.util.money import to_usd
+from broker.util.redaction import redact
+from broker.workspaces import environments
+from broker.workspaces.storage import Storage
+from broker.workspaces.tree import PathError
+from broker.workspaces.workspace import Workspace
 
 # A notice can be lost, so a waiter also looks for itself now and then.
 RECHECK_S = 5.0
@@ -134,7 +135,7 @@ class Tasks:
 
     async def workspace(self, caller: Caller, task_id: str) -> Workspace:
         await self.readable(caller, task_id)
-        return await workspaces.readable(self._store, self._storage, task_id)
+        return await environments.readable(self._store, self._storage, task_id)
 
     def _cancel(self, db: Db, caller: Caller, task_id: str) -> None:
         row = tasks.find(db, task_id)
@@ -174,7 +175,7 @@ def _newest(db: Db, visible: list[search.Part], query: TaskQuery) -> Page[TaskVi
 
 
 def view(row: Row) -> TaskView:
-    terms, progress, latest = (orjson.loads(row[column] or "{}") for column in ("terms", "progress", "latest"))
+    spec, state, latest = (orjson.loads(row[column] or "{}") for column in ("terms", "progress", "latest"))
     result = latest if row["result_seq"] else {}
     return TaskView(
         id=row["id"],
@@ -185,25 +186,25 @@ def view(row: Row) -> TaskView:
         stop_reason=row["stop_reason"],
         **{name: result[name] for name in _FROM_RESULT if name in result},
         feedback=row["feedback"] and orjson.loads(row["feedback"]),
-        route=terms["route"],
-        model=progress["model"] or None,
-        playbook_version=terms["playbook"],
+        route=spec["route"],
+        model=state["model"] or None,
+        playbook_version=spec["playbook"],
         parent_id=row["parent_id"],
         cost_usd=to_usd(row["spent"] or 0),
-        steps=progress["steps"],
+        steps=state["steps"],
         executor=row["executor"],
-        attempt=progress["attempt"],
+        attempt=state["attempt"],
         kind=row["kind"],
         title=row["title"],
         principal=row["principal"],
         on_behalf_of=row["on_behalf_of"],
-        data=progress["data"],
+        data=state["data"],
         team=row["team"] or None,
-        labels=terms["labels"],
+        labels=spec["labels"],
         limits=AppliedLimits(
-            max_cost_usd=to_usd(terms["max_cost"]), max_steps=terms["max_steps"], timeout_s=terms["timeout_s"]
+            max_cost_usd=to_usd(spec["max_cost"]), max_steps=spec["max_steps"], timeout_s=spec["timeout_s"]
         ),
-        trace_id=terms["trace_id"],
+        trace_id=spec["trace_id"],
         created_at=clock.to_iso(row["created_ms"]),
         erased=row["erased"] == tasks.Erased.ALL,
         ended_at=row["ended_ms"] and clock.to_iso(row["ended_ms"]),

@@ -1,6 +1,6 @@
 """What protocols with conversations need to know of tasks, beyond `Tasks`.
 
-A door that has to find a task again by something other than its id puts that in the task's idempotency key. Such keys
+An API that has to find a task again by something other than its id puts that in the task's idempotency key. Such keys
 have only lower-case letters and digits, which every database collation sorts alike.
 """
 
@@ -14,13 +14,13 @@ from functools import partial
 from broker.identity import Caller
 from broker.journal import events, search
 from broker.journal.events import EventType
+from broker.schemas.tasks import ENDED, MAX_WAIT_S, EventView, TaskQuery, TaskView
 from broker.services import Services
 from broker.services.tasks import message_with
-from broker.shapes.tasks import ENDED, MAX_WAIT_S, EventView, TaskQuery, TaskView
 from broker.store import Db, Row, Where, marks
 
 CHILDREN_POLL_S = 0.25
-MOST_COUNTED = 1000
+MAX_COUNTED = 1000
 TOKENS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens", "reasoning_tokens")
 
 
@@ -88,9 +88,9 @@ class Wanted:
 async def listing(
     services: Services, caller: Caller, wanted: Wanted, before: str | None, limit: int
 ) -> tuple[list[str], int]:
-    """The ids of a page of the tasks that the caller may read, newest first, and their number up to MOST_COUNTED."""
+    """The ids of a page of the tasks that the caller may read, newest first, and their number up to MAX_COUNTED."""
     newest = partial(_newest, await services.authority.visible_parts(caller, "tasks"), caller.principal, wanted)
-    return await services.store.report(lambda db: (newest(db, before, limit), len(newest(db, None, MOST_COUNTED))))
+    return await services.store.report(lambda db: (newest(db, before, limit), len(newest(db, None, MAX_COUNTED))))
 
 
 def _newest(

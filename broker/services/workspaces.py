@@ -6,12 +6,12 @@ from contextlib import suppress
 from typing import BinaryIO, TypeVar
 
 from broker.errors import BrokerError
-from broker.sandbox import baseline
-from broker.sandbox import patch as patches
-from broker.sandbox.tree import PathError, printable
-from broker.sandbox.workspace import Workspace
-from broker.shapes import NumberedPageQuery, Page
-from broker.shapes.workspaces import ChangeView, PatchQuery
+from broker.schemas import NumberedPageQuery, Page
+from broker.schemas.workspaces import ChangeView, PatchQuery
+from broker.workspaces import baseline
+from broker.workspaces import patch as patches
+from broker.workspaces.tree import PathError, printable
+from broker.workspaces.workspace import Workspace
 
 T = TypeVar("T")
 

@@ -3,9 +3,9 @@
 import re
 from pathlib import Path
 
-from broker import clock
 from broker.errors import SetupError
 from broker.store.db import Db
+from broker.util import clock
 
 SCHEMA = Path(__file__).with_name("schema")
 

@@ -19,9 +19,9 @@ from psycopg.rows import dict_row
 from psycopg.types.numeric import Int8Dumper, IntLoader
 
 from broker.errors import BrokerError, SetupError
-from broker.ids import new_id
 from broker.store import postgres_notices
 from broker.store.db import Batch, Db, Listener, Row, StoreUnavailable, T, Unit
+from broker.util.ids import new_id
 
 WRITE_LOCK = 0x62726F6B6572
 CONNECTING: dict[str, Any] = {

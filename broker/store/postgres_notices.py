@@ -18,14 +18,14 @@ log = logging.getLogger(__name__)
 CHANNEL = "broker"
 PRESENCE_LOCK = 0x62726F6B6573
 # PostgreSQL takes 8,000 bytes in one notification.
-MOST_BYTES = 7900
+MAX_BYTES = 7900
 RECONNECT_S = 0.5
 
 
 def statements(connection: psycopg.Connection[Any], node: str, notices: Sequence[Notice]) -> Iterator[str]:
     unique = list(dict.fromkeys(notices))
     payload = orjson.dumps([node, unique])
-    if unique and len(payload) <= MOST_BYTES:
+    if unique and len(payload) <= MAX_BYTES:
         yield f"NOTIFY {CHANNEL}, {Escaping(connection.pgconn).escape_literal(payload).decode()}"
     elif len(unique) > 1:
         yield from statements(connection, node, unique[: len(unique) // 2])

@@ -1,16 +1,17 @@
-"""The one way in for every door: policy, route and budget, then a durable task."""
+"""The one way in for every API: policy, route and budget, then a durable task."""
 
 import hashlib
+import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import orjson
 from opentelemetry.trace import SpanKind
 
-from broker import clock
+from broker import outbound
 from broker.errors import BrokerError
 from broker.executor import Json
-from broker.identity import Caller, people, rates
+from broker.identity import Caller, keys, people, rates
 from broker.journal import events, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Task
@@ -18,21 +19,21 @@ from broker.ledger import audit, holds
 from broker.live import Live
 from broker.policy import Decision
 from broker.routing.router import Candidate, Router, explain
-from broker.scope import Scope
-from broker.shapes.playbooks import PlaybookView
-from broker.shapes.tasks import TaskRequest
+from broker.schemas.playbooks import PlaybookView
+from broker.schemas.tasks import TaskRequest
+from broker.scope import CallScope
 from broker.store import Db, Store
-from broker.tasks import drafting, lineage, workspaces
-from broker.tasks.intake import Intake
-from broker.tasks.permissions import permissions
+from broker.tasks import drafting, lineage
 from broker.telemetry import traces
+from broker.util import clock
+from broker.workspaces import environments
 
 
 @dataclass(slots=True)
 class Plan:
     """A task that policy and routing have judged, and that is not yet stored."""
 
-    scope: Scope
+    scope: CallScope
     task: Task
     payload: Json
     submitting: list[Decision]
@@ -40,11 +41,11 @@ class Plan:
 
     def settle_route(self, db: Db) -> None:
         """Passes over what the budgets cannot pay for."""
-        budgets, terms = self.scope.budgets(clock.now_ms()), self.task.terms
+        budgets, spec = self.scope.budgets(clock.now_ms()), self.task.spec
         for candidate in self.candidates:
             candidate.refusal = candidate.refusal or holds.shortfall(db, budgets, candidate.least_cost)
-        terms.executors = [candidate.executor.name for candidate in self.candidates if candidate.refusal is None]
-        terms.route = explain(self.candidates)
+        spec.executors = [candidate.executor.name for candidate in self.candidates if candidate.refusal is None]
+        spec.route = explain(self.candidates)
 
 
 class Admission:
@@ -74,8 +75,8 @@ class Admission:
         trace = traces.from_headers(trace_headers or {})
         with traces.span(f"submit {request.kind}", trace, SpanKind.SERVER, {}) as span:
             plan = await self._plan(caller, request, payload, parent)
-            terms = plan.task.terms
-            terms.trace, terms.trace_id = traces.to_headers(traces.inside(span)), traces.trace_id(span)
+            spec = plan.task.spec
+            spec.trace, spec.trace_id = traces.to_headers(traces.inside(span)), traces.trace_id(span)
             span.set_attribute("gen_ai.conversation.id", plan.task.id)
             result = await self._store.write(self._accept, plan, key, parent, self.head_start(plan.task.id))
             if isinstance(result, BrokerError):
@@ -91,22 +92,22 @@ class Admission:
         return plan.task
 
     async def _plan(self, caller: Caller, request: TaskRequest, payload: Json, parent: Task | None) -> Plan:
-        asking = Scope.of_caller(self._live, caller, request.team, request.on_behalf_of or "")
+        asking = CallScope.of_caller(self._live, caller, request.team, request.on_behalf_of or "")
         task = drafting.draft(asking, request, payload, self.playbooks)
-        if task.terms.on_behalf_of.startswith(people.PREFIX):
-            task.terms.person_groups = await self._store.read(people.groups_of, task.terms.on_behalf_of)
+        if task.spec.on_behalf_of.startswith(people.PREFIX):
+            task.spec.person_groups = await self._store.read(people.groups_of, task.spec.on_behalf_of)
         if parent:
             lineage.adopt(task, parent)
         if request.follows:
             await self._store.report(lineage.follow, task, request.follows, payload)
-        scope = Scope.of_task(self._live, task)
+        scope = CallScope.of_task(self._live, task)
         submitting = permissions(scope, request)
         if denial := next((decision for decision in submitting if decision.effect == "deny"), None):
             await self._store.write(audit.record_decisions, "", denial)
             raise denial.refusal()
-        task.progress.needs_approval = any(decision.effect == "ask" for decision in submitting)
+        task.state.needs_approval = any(decision.effect == "ask" for decision in submitting)
         if needs_workspace := drafting.needs_workspace(payload):
-            await workspaces.check_request(self._store, scope, request)
+            await environments.check_request(self._store, scope, request)
         candidates = await self._router.candidates(scope, task, request.executor, needs_workspace)
         return Plan(scope, task, payload, submitting, candidates)
 
@@ -122,8 +123,8 @@ class Admission:
         plan.settle_route(db)
         task, candidates = plan.task, plan.candidates
         decisions = [*plan.submitting, *(decision for candidate in candidates for decision in candidate.decisions)]
-        audit.record_decisions(db, task.id if task.terms.executors else "", *decisions)
-        if not task.terms.executors:
+        audit.record_decisions(db, task.id if task.spec.executors else "", *decisions)
+        if not task.spec.executors:
             # A caller can act on a lack of money or of a program sooner than on a route that is not for them.
             return min((c.refusal for c in candidates if c.refusal), key=lambda refusal: refusal.status == 403)
         if self._live.config.rate_limits:
@@ -133,7 +134,7 @@ class Admission:
             lineage.record_birth(db, task, parent)
         if earlier := plan.payload.get("follows"):
             tasks.annotate(db, earlier, events.new(EventType.TASK_FOLLOWED, {"task_id": task.id}))
-        task.executor = task.terms.executors[0]
+        task.executor = task.spec.executors[0]
         tasks.create(db, task, plan.payload, key.key, key.request_hash)
         if not has_head_start:
             db.announce(tasks.QUEUED, task.id)
@@ -154,3 +155,45 @@ class _Idempotency:
             detail = "This Idempotency-Key was used with a different request. Use a new key for new work."
             raise BrokerError(422, "idempotency_key_reused", detail)
         return row["id"] if row else None
+
+
+RECOUNT_S = 1.0
+
+
+class Intake:
+    def __init__(self, live: Live) -> None:
+        self.draining = False
+        self._live = live
+        self._queued, self._recount_at, self._is_full = 0, 0.0, False
+
+    def require_open(self) -> None:
+        if self.draining:
+            raise BrokerError(503, "draining", "This node is stopping. Try again.", retry_after_s=1)
+
+    def admit(self, db: Db) -> None:
+        """Counting takes as long as the queue is, so between counts every new task is taken to be still queued."""
+        self.require_open()
+        most = self._live.config.max_queued_tasks
+        if time.monotonic() >= self._recount_at or (self._queued >= most and not self._is_full):
+            self._queued = db.all("SELECT COUNT(*) AS n FROM tasks WHERE status = 'queued'")[0]["n"]
+            self._recount_at, self._is_full = time.monotonic() + RECOUNT_S, self._queued >= most
+        if self._queued >= most:
+            detail = f"{most} tasks are queued. Try again later, or have an admin add nodes or raise max_queued_tasks."
+            raise BrokerError(503, "queue_full", detail, retry_after_s=5)
+        self._queued += 1
+
+
+def permissions(scope: CallScope, request: TaskRequest) -> list[Decision]:
+    decisions = []
+    if person := scope.actor.on_behalf_of:
+        is_signed_in = person.startswith(people.PREFIX) and " " not in person and person != people.PREFIX
+        if not (is_signed_in or keys.is_principal(person)):
+            detail = f"on_behalf_of: {person!r} is not a principal. Name a person or an app, and not a role."
+            raise BrokerError(422, "invalid_principal", detail)
+        alone = replace(scope, actor=scope.actor._replace(on_behalf_of=""))
+        decisions.append(alone.decide("impersonate", person))
+    decisions.append(scope.decide("submit", f"kind/{request.kind}"))
+    if request.webhook:
+        url = outbound.parse_url(request.webhook)
+        decisions.append(outbound.judge_name(scope, url.raw_host or "", url.port or 0))
+    return decisions

@@ -6,16 +6,16 @@ from broker.config import Config
 from broker.config.limits import Limits
 from broker.errors import BrokerError, suggest
 from broker.executor import Json
-from broker.ids import new_id
-from broker.journal.tasks import Progress, Task, Terms
-from broker.money import to_nano
-from broker.redaction import redact
-from broker.scope import Scope
-from broker.shapes.checks import Mode
-from broker.shapes.playbooks import PlaybookView
-from broker.shapes.tasks import TaskLimits, TaskRequest
+from broker.journal.tasks import Task, TaskSpec, TaskState
+from broker.schemas.checks import Mode
+from broker.schemas.playbooks import PlaybookView
+from broker.schemas.tasks import TaskLimits, TaskRequest
+from broker.scope import CallScope
 from broker.tasks.checks import find_fault
 from broker.tasks.playbooks import filled_fields
+from broker.util.ids import new_id
+from broker.util.money import to_nano
+from broker.util.redaction import redact
 
 MODE_LISTS: dict[Mode, list[Json]] = {
     "agent": [],
@@ -26,7 +26,7 @@ MODE_LISTS: dict[Mode, list[Json]] = {
 SKEWING = {"checks", "executor", "limits", "mode", "model", "repairs", "tools"}
 
 
-def draft(scope: Scope, request: TaskRequest, payload: Json, playbooks: Mapping[str, PlaybookView]) -> Task:
+def draft(scope: CallScope, request: TaskRequest, payload: Json, playbooks: Mapping[str, PlaybookView]) -> Task:
     """Adds to the payload the playbook as it is now, so that an edit does not change a task that is under way."""
     config, playbook = scope.live.config, playbooks.get(request.kind)
     if fault := find_fault(request.checks):
@@ -46,7 +46,7 @@ def draft(scope: Scope, request: TaskRequest, payload: Json, playbooks: Mapping[
     modes = {source.mode for source in sources}
     mode: Mode = "ask" if "ask" in modes else "read_only" if "read_only" in modes else "agent"
     repairs = [config.checks.repairs, *(source.repairs for source in sources if source.repairs is not None)][-1]
-    terms = Terms(
+    spec = TaskSpec(
         groups=list(scope.actor.groups),
         labels={key: redact(value) for key, value in request.labels.items()},
         on_behalf_of=scope.actor.on_behalf_of,
@@ -63,7 +63,7 @@ def draft(scope: Scope, request: TaskRequest, payload: Json, playbooks: Mapping[
         teaches_routing=bool(playbook and playbook.checks) and SKEWING.isdisjoint(payload),
     )
     data = sorted({*request.data, *scope.live.policy.data_classes(scope.actor)})
-    return Task(new_id("task"), scope.actor.principal, scope.actor.team, request.kind, "", terms, Progress(data=data))
+    return Task(new_id("task"), scope.actor.principal, scope.actor.team, request.kind, "", spec, TaskState(data=data))
 
 
 def needs_workspace(payload: Json) -> bool:

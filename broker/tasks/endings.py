@@ -9,25 +9,25 @@ from broker.executor import Done, Failed, Json, StopReason
 from broker.journal import approvals, events, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Task
-from broker.jsontext import dumps
 from broker.ledger import holds, rows
 from broker.live import Live
-from broker.money import to_usd
 from broker.routing import outcomes, ranking
-from broker.scope import Scope
-from broker.shapes.checks import CheckResult
-from broker.shapes.tasks import ENDED, Outcome
+from broker.schemas.checks import CheckResult
+from broker.schemas.tasks import ENDED, Outcome
+from broker.scope import CallScope
 from broker.store import Db, Row
-from broker.tasks import debrief
+from broker.tasks import summary
 from broker.tasks.stops import CANCELLED
 from broker.telemetry import metrics
+from broker.util.jsontext import dumps
+from broker.util.money import to_usd
 
 log = logging.getLogger(__name__)
 
 FALLS_BACK: tuple[StopReason, ...] = ("error", "stuck", "check_failed", "interrupted")
 # These say something of the executor. A cancel, a denial or a wait that expired does not.
 TEACHES: tuple[StopReason, ...] = ("done", "max_cost", "max_steps", "timeout", *FALLS_BACK)
-MOST_CHANGES_LISTED = 200
+MAX_CHANGES_LISTED = 200
 _STANDING = "SELECT woken, spent FROM tasks LEFT JOIN balances ON account = id WHERE id = ?"
 
 
@@ -63,7 +63,7 @@ def end_idle(db: Db, live: Live, row: Row, failed: Failed) -> None:
     # The end of its parent may have ended it since the row was read.
     if (current := tasks.find(db, row["id"])) and current["status"] not in ENDED:
         task = take_over(db, current)
-        end(db, Scope.of_task(live, task), task, Ending(failed, is_final=True))
+        end(db, CallScope.of_task(live, task), task, Ending(failed, is_final=True))
 
 
 def cancel(db: Db, live: Live, row: Row) -> None:
@@ -73,14 +73,14 @@ def cancel(db: Db, live: Live, row: Row) -> None:
         end_idle(db, live, row, CANCELLED)
 
 
-def end(db: Db, scope: Scope, task: Task, ending: Ending) -> None:
+def end(db: Db, scope: CallScope, task: Task, ending: Ending) -> None:
     [row] = db.all(_STANDING, task.id)
     spent: int = row["spent"] or 0
     # A claim clears `woken`, also one that only takes up the checks.
-    has_unread = bool(row["woken"] or task.progress.answer_seq) and tasks.has_unread(db, task)
-    ignores_inbox = task.progress.recalled_at_seq == task.progress.inbox_seq
+    has_unread = bool(row["woken"] or task.state.answer_seq) and tasks.has_unread(db, task)
+    ignores_inbox = task.state.recalled_at_seq == task.state.inbox_seq
     if has_unread and ending.can_go_on and ending.stop_reason == "done" and not ignores_inbox:
-        task.progress.recalled_at_seq = task.progress.inbox_seq
+        task.state.recalled_at_seq = task.state.inbox_seq
         tasks.requeue(db, task)
         return
     _write_outcome(db, scope, task, ending, spent)
@@ -92,18 +92,18 @@ def end(db: Db, scope: Scope, task: Task, ending: Ending) -> None:
         "detail": result.detail,
         "checks": [check.model_dump() for check in ending.checks],
     }
-    progress, following = task.progress, task.terms.executors[task.progress.attempt :]
-    if following and ending.stop_reason in FALLS_BACK and not (ending.is_final or progress.changed_outside):
+    state, following = task.state, task.spec.executors[task.state.attempt :]
+    if following and ending.stop_reason in FALLS_BACK and not (ending.is_final or state.changed_outside):
         verdict = {"stop_reason": ending.stop_reason, "outcome": ending.outcome, "next_executor": following[0]}
-        task.executor, task.progress = following[0], progress.for_next_attempt(spent)
+        task.executor, task.state = following[0], state.for_next_attempt(spent)
         tasks.requeue(db, task, events.new(EventType.ATTEMPT_ENDED, shown | verdict))
         return
-    errors = debrief.unresolved_errors(db, task)
+    errors = summary.unresolved_errors(db, task)
     shown |= {
         "parsed_output": ending.parsed,
-        "changed_files": ending.changed[:MOST_CHANGES_LISTED],
+        "changed_files": ending.changed[:MAX_CHANGES_LISTED],
         "unresolved_errors": errors,
-        "next_steps": debrief.next_steps(
+        "next_steps": summary.next_steps(
             db, task, ending.stop_reason, ending.changed, errors, ending.planned_steps, has_unread=has_unread
         ),
     }
@@ -111,13 +111,13 @@ def end(db: Db, scope: Scope, task: Task, ending: Ending) -> None:
     _tell_family(db, scope.live, task)
 
 
-def _write_outcome(db: Db, scope: Scope, task: Task, ending: Ending, spent: int) -> None:
-    progress, stop_reason, outcome = task.progress, ending.stop_reason, ending.outcome or ""
-    cost, duration_ms = spent - progress.spent_before, task.count_time() - progress.active_before_ms
-    detail = {"duration_ms": duration_ms, "attempt_cost_usd": to_usd(cost), "playbook": task.terms.playbook}
+def _write_outcome(db: Db, scope: CallScope, task: Task, ending: Ending, spent: int) -> None:
+    state, stop_reason, outcome = task.state, ending.stop_reason, ending.outcome or ""
+    cost, duration_ms = spent - state.spent_before, task.count_time() - state.active_before_ms
+    detail = {"duration_ms": duration_ms, "attempt_cost_usd": to_usd(cost), "playbook": task.spec.playbook}
     if any(check.model_judged for check in ending.checks):
         detail["model_judged"] = True
-    row = scope.row("outcome", "metered", model=progress.model, outcome=outcome, stop_reason=stop_reason)
+    row = scope.row("outcome", "metered", model=state.model, outcome=outcome, stop_reason=stop_reason)
     rows.append(db, row._replace(detail=dumps(detail)))
 
     amounts = {"cost": cost, "failed_cost": 0 if stop_reason == "done" else cost}
@@ -125,18 +125,18 @@ def _write_outcome(db: Db, scope: Scope, task: Task, ending: Ending, spent: int)
         amounts |= {"attempts": 1, "duration_ms": duration_ms} | ({outcome: 1} if outcome else {})
     outcomes.add(db, task, row.at_ms, amounts)
     # An attempt that cost nothing and failed never ran, and would make a dead executor look cheap.
-    if task.terms.teaches_routing and stop_reason in TEACHES and (outcome or (cost and not ending.is_final)):
+    if task.spec.teaches_routing and stop_reason in TEACHES and (outcome or (cost and not ending.is_final)):
         ranking.learn(db, task.kind, task.executor, cost, outcome == "verified")
 
     metrics.attempts(task.executor, stop_reason, outcome).inc()
     metrics.attempt_seconds(task.executor).observe(duration_ms / 1000)
-    ids = {"task_id": task.id, "trace_id": task.terms.trace_id}
+    ids = {"task_id": task.id, "trace_id": task.spec.trace_id}
     log.info("attempt ended", extra=ids | {"executor": task.executor, "stop_reason": stop_reason})
 
 
 def _tell_family(db: Db, live: Live, task: Task) -> None:
-    if task.terms.ancestors:
-        tasks.wake(db, task.terms.ancestors[0][0])
-    if task.progress.changed_outside:
+    if task.spec.ancestors:
+        tasks.wake(db, task.spec.ancestors[0][0])
+    if task.state.changed_outside:
         for child in db.all("SELECT * FROM tasks WHERE parent_id = ? AND ended_ms IS NULL", task.id):
             cancel(db, live, child)

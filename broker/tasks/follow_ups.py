@@ -8,13 +8,13 @@ from broker.journal import tasks
 from broker.journal.tasks import Task
 from broker.live import Live
 from broker.routing.executors import Executor
-from broker.sandbox import baseline
-from broker.sandbox.patterns import Patterns
-from broker.sandbox.workspace import Workspace
-from broker.scope import Scope
+from broker.scope import CallScope
 from broker.store import Store
-from broker.tasks import briefing, checks, workspaces
-from broker.tasks.storage import Storage
+from broker.tasks import checks, prompt
+from broker.workspaces import baseline, environments
+from broker.workspaces.patterns import Patterns
+from broker.workspaces.storage import Storage
+from broker.workspaces.workspace import Workspace
 
 
 async def lay_out(
@@ -26,11 +26,11 @@ async def lay_out(
     session_paths: Sequence[str],
 ) -> None:
     assert workspace.follows
-    earlier = await workspaces.readable(store, storage, workspace.follows)
+    earlier = await environments.readable(store, storage, workspace.follows)
     # A follow-up that was never laid out has only its own `files` to add to those before it.
     while earlier.follows and not earlier.baseline.exists():
         workspace.given_files = {**earlier.given_files, **workspace.given_files}
-        earlier = await workspaces.readable(store, storage, earlier.follows)
+        earlier = await environments.readable(store, storage, earlier.follows)
     # A forbidden change would become the follow-up's start, where nothing would object to it.
     if left_out := await _forbidden(store, live, executors, earlier):
         earlier.read_only = await asyncio.to_thread(Patterns, [*earlier.source.get("read_only", ()), *left_out])
@@ -43,9 +43,9 @@ async def _forbidden(store: Store, live: Live, executors: Mapping[str, Executor]
     if row is None or row["status"] == "succeeded":
         return []
     task, request = Task.from_row(row), await store.report(tasks.submitted, row["id"])
-    globs = [pattern for check in briefing.task_checks(request) for pattern in check.unchanged or ()]
-    if task.progress.ran_processes:
-        scope = Scope.of_task(live, task)
+    globs = [pattern for check in prompt.task_checks(request) for pattern in check.unchanged or ()]
+    if task.state.ran_processes:
+        scope = CallScope.of_task(live, task)
         if executor := executors.get(task.executor):
             scope.executor_facts = executor.facts
         changes = await asyncio.to_thread(baseline.changes, workspace)

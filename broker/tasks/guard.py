@@ -10,10 +10,10 @@ from broker.errors import BrokerError
 from broker.executor import Failed, Parked, Stop
 from broker.journal import tasks
 from broker.store import StoreUnavailable
-from broker.tasks.brake import Brake
+from broker.tasks.control import RunControl
 from broker.tasks.stops import stop_for
 from broker.tools.gate import ApprovalNeeded
-from broker.tools.tool import Bench
+from broker.tools.tool import ToolContext
 
 T = TypeVar("T")
 
@@ -24,25 +24,25 @@ RECHECK_S = 60
 
 
 class Guard:
-    def __init__(self, bench: Bench, brake: Brake, *, resumable: bool) -> None:
-        self.brake = brake
+    def __init__(self, context: ToolContext, control: RunControl, *, resumable: bool) -> None:
+        self.control = control
         self.outage: StoreUnavailable | None = None
         """Set if the store failed. The stretch is then given up like a crash, whatever the adapter made of it."""
-        self._bench, self._resumable = bench, resumable
+        self._context, self._resumable = context, resumable
 
     @contextmanager
     def stopping(self) -> Iterator[None]:
         """Turns a refusal that ends or parks the task into `Stop`."""
-        if self.brake.result:
-            raise Stop(self.brake.result)
+        if self.control.result:
+            raise Stop(self.control.result)
         try:
             yield
         except Stop as stop:
-            self.brake.pull(stop.result, EXIT_GRACE_S)
+            self.control.pull(stop.result, EXIT_GRACE_S)
             raise
         except ApprovalNeeded as needed:
             parked = Parked("approval", {"approval_id": needed.approval_id})
-            self.brake.pull(parked, EXIT_GRACE_S)
+            self.control.pull(parked, EXIT_GRACE_S)
             raise Stop(parked) from None
         except BrokerError as error:
             if result := self.note(error):
@@ -54,22 +54,22 @@ class Guard:
         if isinstance(error, StoreUnavailable):
             self.outage, result = error, Failed(error.detail, "interrupted")
         if result:
-            self.brake.pull(result, EXIT_GRACE_S)
+            self.control.pull(result, EXIT_GRACE_S)
         return result
 
     async def patiently(self, ask_gate: Callable[[], Awaitable[T]]) -> T:
         """Keeps a live agent waiting for an approval: a short while if it can resume, or else on the task's clock."""
-        bench, resumable = self._bench, self._resumable
-        deadline = time.monotonic() + (bench.scope.live.config.approval_grace_s if resumable else math.inf)
-        with self.stopping(), bench.store.watch(tasks.WOKEN, bench.task.id) as woken:
+        context, resumable = self._context, self._resumable
+        deadline = time.monotonic() + (context.scope.live.config.approval_grace_s if resumable else math.inf)
+        with self.stopping(), context.store.watch(tasks.WOKEN, context.task.id) as woken:
             while True:
                 try:
                     return await ask_gate()
                 except ApprovalNeeded:
                     if time.monotonic() >= deadline:
                         raise
-                with self.brake.paused(bench.task.skip_time) if resumable else nullcontext():
+                with self.control.paused(context.task.skip_time) if resumable else nullcontext():
                     await woken.next(min(deadline - time.monotonic(), RECHECK_S))
                 # An approval that is used now would be spent on an agent that is being stopped.
-                if self.brake.result:
-                    raise Stop(self.brake.result)
+                if self.control.result:
+                    raise Stop(self.control.result)

@@ -11,11 +11,11 @@ from broker.config import Config, require
 from broker.config.markdown import read_markdown
 from broker.errors import BrokerError, SetupError, describe, suggest
 from broker.executor import Json
-from broker.jsontext import encode
-from broker.shapes import Name
-from broker.shapes.playbooks import FieldSpec, PlaybookSettings, PlaybookView
-from broker.shapes.tasks import FieldValue
+from broker.schemas import Name
+from broker.schemas.playbooks import FieldSpec, PlaybookSettings, PlaybookView
+from broker.schemas.tasks import FieldValue
 from broker.tasks.checks import find_fault
+from broker.util.jsontext import encode
 
 _ONE_LINE = re.compile(r"[^\x00-\x08\x0a-\x1f\x7f-\x9f\u2028\u2029]{0,1000}")
 _TYPES: dict[str, TypeAdapter[Any]] = {

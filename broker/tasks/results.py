@@ -4,7 +4,7 @@ from decimal import Decimal
 from typing import get_args
 
 from broker.executor import Adapter, Done, Failed, Parked, Result, Run, StopReason, WaitingFor
-from broker.jsontext import encode
+from broker.util.jsontext import encode
 
 
 async def of(adapter: Adapter, run: Run) -> Result:

@@ -30,21 +30,22 @@ from broker.journal.events import EventType
 from broker.journal.tasks import Task
 from broker.meter import Meter
 from broker.routing.executors import Executor
-from broker.sandbox.process import Door
-from broker.sandbox.workspace import Workspace
-from broker.scope import Scope
-from broker.shapes.tasks import TaskRequest
+from broker.sandbox.process import ProtocolFactory
+from broker.schemas.tasks import TaskRequest
+from broker.scope import CallScope
 from broker.store import Store
-from broker.tasks import lineage, workspaces
+from broker.tasks import lineage
 from broker.tasks.admission import Admission
-from broker.tasks.agent_line import AgentLine
-from broker.tasks.brake import Brake
+from broker.tasks.channel import AgentChannel
+from broker.tasks.control import RunControl
 from broker.tasks.guard import Guard
 from broker.tasks.live_text import LiveText
-from broker.tasks.storage import Storage
 from broker.telemetry import traces
 from broker.tools.gate import Gate
-from broker.tools.tool import Bench
+from broker.tools.tool import ToolContext
+from broker.workspaces import environments
+from broker.workspaces.storage import Storage
+from broker.workspaces.workspace import Workspace
 
 AGENT_PORT = 8080
 
@@ -57,12 +58,12 @@ class Plant:
     meter: Meter
     gate: Gate
     admission: Admission
-    agent_door: Callable[[], Door]
+    agent_listener: Callable[[], ProtocolFactory]
     """Serves the meter and the gate inside a sandbox."""
     storage: Storage
-    by_token: dict[str, AgentLine] = field(default_factory=dict)
+    by_token: dict[str, AgentChannel] = field(default_factory=dict)
 
-    def line_for(self, token: str) -> AgentLine | None:
+    def channel_for(self, token: str) -> AgentChannel | None:
         return self.by_token.get(digest(token))
 
 
@@ -70,11 +71,11 @@ class TaskRun:
     def __init__(
         self,
         plant: Plant,
-        scope: Scope,
+        scope: CallScope,
         record: Task,
         executor: Executor,
         task: TaskInfo,
-        brake: Brake,
+        control: RunControl,
         files: Workspace,
     ) -> None:
         self.task = task
@@ -82,12 +83,12 @@ class TaskRun:
         self.executor = executor
         self._plant, self._store, self._record = plant, plant.store, record
         self._files = files
-        self.bench = Bench(plant.store, scope, self._files, self._confine, self)
-        self.guard = Guard(self.bench, brake, resumable=executor.guarantees.resumable)
-        self._line = AgentLine(plant.meter, plant.gate, self.bench, self.guard, executor.guarantees)
+        self.context = ToolContext(plant.store, scope, self._files, self._confine, self)
+        self.guard = Guard(self.context, control, resumable=executor.guarantees.resumable)
+        self._channel = AgentChannel(plant.meter, plant.gate, self.context, self.guard, executor.guarantees)
         self._access: Access | None = None
         self._results: dict[str, ToolResult | None] | None = None if task.resumed else {}
-        self._exit = self.bench.resources
+        self._exit = self.context.resources
         self._woken = self._exit.enter_context(plant.store.watch(tasks.WOKEN, record.id))
         self._woken.set()
 
@@ -102,7 +103,7 @@ class TaskRun:
             self._access = Access(
                 f"http://127.0.0.1:{AGENT_PORT}", new_credential("hbt"), self.scope.live.config.url_for_agents
             )
-            self._plant.by_token[digest(self._access.token)] = self._line
+            self._plant.by_token[digest(self._access.token)] = self._channel
         return self._access
 
     @property
@@ -110,13 +111,13 @@ class TaskRun:
         return traces.to_headers(self.scope.trace)
 
     def model_info(self, name: str | None = None) -> ModelInfo:
-        return self._plant.meter.find(name or self._record.progress.model).info
+        return self._plant.meter.find(name or self._record.state.model).info
 
     async def model(self, request: Json, purpose: str = "main", *, api: Api | None = None) -> Reply:
         text = LiveText(self._store, self._record)
         try:
             with self.guard.stopping():
-                model = self._plant.meter.find(request.get("model") or self._record.progress.model)
+                model = self._plant.meter.find(request.get("model") or self._record.state.model)
                 api = api or model.info.apis[0]
                 is_gated = self.executor.guarantees.gated
                 answer = await self._plant.meter.call(
@@ -132,7 +133,7 @@ class TaskRun:
         if not self.task.resumed:
             return None
         await self._catch_up()
-        last = await self._store.report(lineage.last_call, self.task.id, self._record.progress.attempt_seq, purpose)
+        last = await self._store.report(lineage.last_call, self.task.id, self._record.state.attempt_seq, purpose)
         return last[1:] if last else None
 
     async def earlier(self) -> Earlier | None:
@@ -140,14 +141,14 @@ class TaskRun:
 
     async def spawn(self, key: str, request: Json) -> str:
         parent = self._record
-        inherited: Json = {"team": parent.team or None, "labels": parent.terms.labels}
-        inherited["on_behalf_of"] = parent.terms.on_behalf_of or None
+        inherited: Json = {"team": parent.team or None, "labels": parent.spec.labels}
+        inherited["on_behalf_of"] = parent.spec.on_behalf_of or None
         try:
             child = TaskRequest.model_validate(request | inherited)
         except ValidationError as error:
             raise BrokerError(422, "invalid_request", describe(error)) from None
         await self._catch_up()
-        caller = Caller(parent.principal, tuple(parent.terms.groups))
+        caller = Caller(parent.principal, tuple(parent.spec.groups))
         return await self._plant.admission.submit(
             caller, child, idempotency_key=f"{parent.id}/{key}", trace_headers=self.trace_headers, parent=parent
         )
@@ -163,18 +164,18 @@ class TaskRun:
         if result := results.get(call_id):
             return result
         with self.guard.stopping():
-            result = await self._plant.gate.call(self.bench, call_id, tool, args, interrupted=call_id in results)
+            result = await self._plant.gate.call(self.context, call_id, tool, args, interrupted=call_id in results)
         results[call_id] = result
         return result
 
     async def authorize(self, call_id: str, tool: str, args: Json, *, again: bool = False) -> str | None:
         return await self.guard.patiently(
-            lambda: self._plant.gate.authorize(self.bench, call_id, tool, args, again=again)
+            lambda: self._plant.gate.authorize(self.context, call_id, tool, args, again=again)
         )
 
     async def report(self, call_id: str, result: ToolResult) -> None:
         with self.guard.stopping():
-            await self._plant.gate.report(self.bench, call_id, result)
+            await self._plant.gate.report(self.context, call_id, result)
 
     async def emit(self, type: str, data: Json) -> None:
         if type.startswith(events.RESERVED) or not type.replace(".", "_").isidentifier():
@@ -183,16 +184,16 @@ class TaskRun:
 
     async def events(self, *types: str) -> Sequence[Event]:
         await self._catch_up()
-        return await self._store.report(events.of_types, self.task.id, self._record.progress.attempt_seq, types)
+        return await self._store.report(events.of_types, self.task.id, self._record.state.attempt_seq, types)
 
     async def checkpoint(self, state: Json) -> None:
-        if self._record.progress.ran_processes:
-            await self._line.keep_files()
+        if self._record.state.ran_processes:
+            await self._channel.keep_files()
         await self._append(EventType.ATTEMPT_CHECKPOINT, state)
 
     async def last_event(self, type: str) -> Event | None:
         await self._catch_up()
-        return await self._store.read(events.latest, self.task.id, self._record.progress.attempt_seq, type)
+        return await self._store.read(events.latest, self.task.id, self._record.state.attempt_seq, type)
 
     async def last_checkpoint(self) -> Json | None:
         event = await self.last_event(EventType.ATTEMPT_CHECKPOINT)
@@ -202,16 +203,16 @@ class TaskRun:
         if not self._woken.is_set():
             return ()
         self._woken.clear()
-        progress = self._record.progress
-        messages = await self._store.read(events.of_types, self.task.id, progress.inbox_seq, [EventType.TASK_MESSAGE])
+        state = self._record.state
+        messages = await self._store.read(events.of_types, self.task.id, state.inbox_seq, [EventType.TASK_MESSAGE])
         if messages:
             # An earlier write must not save the new mark before the adapter has saved the messages.
             await self._catch_up()
-            progress.inbox_seq = messages[-1].seq
-        return [message.data["text"] for message in messages if message.data.get("attempt") in (None, progress.attempt)]
+            state.inbox_seq = messages[-1].seq
+        return [message.data["text"] for message in messages if message.data.get("attempt") in (None, state.attempt)]
 
     def waiting(self) -> AbstractAsyncContextManager[None]:
-        return self._line.waiting()
+        return self._channel.waiting()
 
     @asynccontextmanager
     async def process(
@@ -224,13 +225,13 @@ class TaskRun:
         masked: Sequence[str] = (),
         hook: Hook | None = None,
     ) -> AsyncIterator[Process]:
-        self._record.progress.touched_workspace = self._record.progress.ran_processes = True
+        self._record.state.touched_workspace = self._record.state.ran_processes = True
         with self.guard.stopping():
             await self._store.write(tasks.record, self._record, is_intent=True)
         self._files.home.mkdir(parents=True, exist_ok=True)
         tracing = {name.upper(): value for name, value in self.trace_headers.items()}
-        self._line.hook = hook
-        async with workspaces.confine_task(
+        self._channel.hook = hook
+        async with environments.confine_task(
             self._store,
             self.scope,
             self._files,
@@ -240,7 +241,7 @@ class TaskRun:
             home=self._files.home,
             env={**tracing, **(env or {})},
             mounts=[*self.executor.adapter.mounts, *mounts],
-            doors={AGENT_PORT: self._plant.agent_door()},
+            listeners={AGENT_PORT: self._plant.agent_listener()},
         ) as process:
             yield process
 
@@ -248,11 +249,13 @@ class TaskRun:
         """Kills the task token, and sees that every call made with it is settled."""
         if self._access:
             del self._plant.by_token[digest(self._access.token)]
-        await self._line.close()
+        await self._channel.close()
         await self._exit.aclose()
 
     def _confine(self, argv: Sequence[str]) -> AbstractAsyncContextManager[Process]:
-        return workspaces.confine_task(self._store, self.scope, self._files, argv, mounts=self.executor.adapter.mounts)
+        return environments.confine_task(
+            self._store, self.scope, self._files, argv, mounts=self.executor.adapter.mounts
+        )
 
     async def _append(self, type: str, data: Json) -> None:
         with self.guard.stopping():

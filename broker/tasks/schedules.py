@@ -5,14 +5,14 @@ import logging
 
 from cronsim import CronSim
 
-from broker import clock
-from broker.config.schedules import ScheduleConfig
+from broker.config.routes import ScheduleConfig
 from broker.errors import BrokerError
 from broker.identity import Caller
 from broker.live import Live
-from broker.shapes.schedules import ScheduleView
+from broker.schemas.operations import ScheduleView
 from broker.store import Db, Store
 from broker.tasks.admission import Admission
+from broker.util import clock
 
 log = logging.getLogger(__name__)
 

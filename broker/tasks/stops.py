@@ -3,7 +3,7 @@
 from broker.errors import BrokerError
 from broker.executor import Failed, Parked, StopReason
 from broker.ledger.holds import OutOfMoney
-from broker.money import to_usd
+from broker.util.money import to_usd
 
 CANCELLED = Failed("The task was cancelled.", "cancelled")
 

@@ -4,22 +4,22 @@ import asyncio
 import logging
 from decimal import Decimal
 
-from broker import clock
 from broker.executor import Failed
 from broker.journal import events, tasks
 from broker.journal.tasks import Task
 from broker.ledger import balances, holds
 from broker.ledger.budgets import MINUTE_MS, Account
 from broker.live import Live
-from broker.money import to_nano
-from broker.scope import Scope
+from broker.scope import CallScope
 from broker.store import Db, Store
 from broker.tasks import endings
+from broker.util import clock
+from broker.util.money import to_nano
 
 log = logging.getLogger(__name__)
 
 INTERVAL_S = 1.0
-MOST_PER_SWEEP = 500
+MAX_PER_SWEEP = 500
 
 
 async def keep_sweeping(store: Store, live: Live) -> None:
@@ -38,7 +38,7 @@ async def keep_sweeping(store: Store, live: Live) -> None:
 def _expire(db: Db, live: Live) -> None:
     now = clock.now_ms()
     holds.abandon(db, expired_by_ms=now)
-    for row in db.all("SELECT * FROM tasks WHERE expires_ms <= ? LIMIT ?", now, MOST_PER_SWEEP):
+    for row in db.all("SELECT * FROM tasks WHERE expires_ms <= ? LIMIT ?", now, MAX_PER_SWEEP):
         error = f"The task waited too long for {row['waiting_for']}. Submit it again, or raise max_wait_s."
         endings.end_idle(db, live, row, Failed(error, "expired"))
 
@@ -69,10 +69,10 @@ class _BudgetWaiters:
     def _go_through(self, db: Db, now_ms: int) -> list[str]:
         ready, self._lacking = [], {}
         free: dict[Account, int] = {}
-        for page in db.scan("SELECT * FROM tasks WHERE waiting_for = 'budget' ORDER BY id", MOST_PER_SWEEP):
+        for page in db.scan("SELECT * FROM tasks WHERE waiting_for = 'budget' ORDER BY id", MAX_PER_SWEEP):
             for row in page:
                 needed = to_nano(Decimal(events.data_at(db, row["id"], row["waiting_seq"]).get("needed_usd", 0)))
-                accounts = Scope.of_task(self._live, Task.from_row(row)).budgets(now_ms)
+                accounts = CallScope.of_task(self._live, Task.from_row(row)).budgets(now_ms)
                 if unseen := [account for account in accounts if account not in free]:
                     free |= {room.account: room.free for room in holds.rooms(db, unseen)}
                 if short := next((account for account in accounts if free[account] < needed), None):

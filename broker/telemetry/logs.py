@@ -4,8 +4,8 @@ import logging
 
 import orjson
 
-from broker import clock
-from broker.redaction import redact
+from broker.util import clock
+from broker.util.redaction import redact
 
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "color_message"}
 

@@ -15,8 +15,8 @@ from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
 from broker.errors import BrokerError, SetupError
-from broker.jsontext import dumps
-from broker.redaction import redact
+from broker.util.jsontext import dumps
+from broker.util.redaction import redact
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 

@@ -5,8 +5,8 @@ from itertools import count, groupby
 from typing import Any, Protocol
 
 from broker.executor import Json
-from broker.jsontext import dumps
 from broker.testing.script import Asked, Served
+from broker.util.jsontext import dumps
 
 
 class Dialect(Protocol):

@@ -13,10 +13,10 @@ import uvloop
 from aiohttp import web
 
 from broker.executor import Json
-from broker.ids import new_id
-from broker.jsontext import dumps
 from broker.testing.dialects import DIALECTS, Dialect
 from broker.testing.script import Asked, Script, Served, Turn, says
+from broker.util.ids import new_id
+from broker.util.jsontext import dumps
 
 API_KEY = "made-up-provider-key"
 ALWAYS_DONE = (says("Done."),)

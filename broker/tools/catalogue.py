@@ -8,7 +8,7 @@ from broker.errors import SetupError
 from broker.executor import ToolSpec
 from broker.policy.patterns import matches
 from broker.sandbox import bubblewrap
-from broker.scope import Scope
+from broker.scope import CallScope
 from broker.tools import files, memory, planning
 from broker.tools.connectors import Connector
 from broker.tools.fetch import fetch
@@ -61,7 +61,7 @@ class Catalogue:
                     return connector.tools[name]
         return None
 
-    async def offered(self, scope: Scope) -> list[ToolSpec]:
+    async def offered(self, scope: CallScope) -> list[ToolSpec]:
         """Those that the task's own lists let through, and that policy could allow."""
         tools = dict(self.tools)
         if bubblewrap.problem():
@@ -80,12 +80,12 @@ class Catalogue:
         ]
 
 
-def is_listed(scope: Scope, spec: ToolSpec) -> bool:
+def is_listed(scope: CallScope, spec: ToolSpec) -> bool:
     """Whether every allow and deny list of the task lets the tool through."""
 
     def named_in(patterns: Sequence[str]) -> bool:
         names = (spec.name, f"category:{spec.category}", f"effect:{spec.effect}")
         return any(matches(pattern, name) for pattern in patterns for name in names)
 
-    lists = scope.task.terms.tool_lists if scope.task else ()
+    lists = scope.task.spec.tool_lists if scope.task else ()
     return all(named_in(entry["allow"]) and not named_in(entry["deny"]) for entry in lists)

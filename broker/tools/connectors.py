@@ -12,13 +12,13 @@ from typing import TYPE_CHECKING
 
 from broker.config.tools import ConnectorConfig
 from broker.executor import Effect, Image, Json, ToolResult, ToolSpec
-from broker.jsontext import dumps
 from broker.outbound import permitted_addresses
 from broker.policy.patterns import matches
 from broker.sandbox.proxy import Proxy
-from broker.schemas import misfit
 from broker.tools.mcp_session import CONNECT_TIMEOUT_S, McpSession
-from broker.tools.tool import Bench, Tool, ToolError
+from broker.tools.tool import Tool, ToolContext, ToolError
+from broker.util.json_schema import misfit
+from broker.util.jsontext import dumps
 
 if TYPE_CHECKING:
     from mcp import types
@@ -78,7 +78,7 @@ class Connector:
         effect: Effect = "irreversible" if among(config.irreversible) else "reads" if among(config.reads) else "changes"
         repeatable = effect == "reads" or among(config.idempotent)
 
-        def prepare(bench: Bench, args: Json) -> Json:
+        def prepare(context: ToolContext, args: Json) -> Json:
             # Policy has to see a default that the server would fill in.
             properties = listed.input_schema.get("properties", {}).items()
             defaults = {k: v["default"] for k, v in properties if isinstance(v, dict) and v.get("default") is not None}
@@ -86,8 +86,8 @@ class Connector:
                 raise ToolError(f"The arguments are wrong {fault}. Correct them and call again.")
             return defaults | args
 
-        async def run(bench: Bench, args: Json) -> ToolResult:
-            session = await self._own_session(bench) if config.per_task else self._shared
+        async def run(context: ToolContext, args: Json) -> ToolResult:
+            session = await self._own_session(context) if config.per_task else self._shared
             return _as_result(await session.call(listed.name, args, repeatable=repeatable))
 
         description = (listed.description or "")[:MAX_DESCRIPTION_CHARS]
@@ -97,18 +97,18 @@ class Connector:
             spec, prepare, run, repeatable, needs_task=config.per_task, timeout_s=config.timeout_s, data=config.data
         )
 
-    async def _own_session(self, bench: Bench) -> McpSession:
-        async with bench.sessions.setdefault(f"starting {self.name}", asyncio.Lock()):
-            if self.name not in bench.sessions:
-                folder = Path(bench.resources.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)))
-                way_out = Proxy(partial(permitted_addresses, bench.store, bench.scope))
-                bench.resources.callback(way_out.close)
-                proxy = await asyncio.get_running_loop().create_server(way_out.door, "127.0.0.1", 0)
-                bench.resources.callback(proxy.close)
+    async def _own_session(self, context: ToolContext) -> McpSession:
+        async with context.sessions.setdefault(f"starting {self.name}", asyncio.Lock()):
+            if self.name not in context.sessions:
+                folder = Path(context.resources.enter_context(TemporaryDirectory(ignore_cleanup_errors=True)))
+                way_out = Proxy(partial(permitted_addresses, context.store, context.scope))
+                context.resources.callback(way_out.close)
+                proxy = await asyncio.get_running_loop().create_server(way_out.protocol, "127.0.0.1", 0)
+                context.resources.callback(proxy.close)
                 command = self._command(proxy=f"http://127.0.0.1:{proxy.sockets[0].getsockname()[1]}")
-                bench.sessions[self.name] = McpSession(self.name, self.config, folder, command)
-                bench.resources.push_async_callback(bench.sessions[self.name].close)
-        session: McpSession = bench.sessions[self.name]
+                context.sessions[self.name] = McpSession(self.name, self.config, folder, command)
+                context.resources.push_async_callback(context.sessions[self.name].close)
+        session: McpSession = context.sessions[self.name]
         return session
 
     def _command(self, proxy: str) -> list[str]:

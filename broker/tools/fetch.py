@@ -3,7 +3,7 @@ from pydantic import Field
 from broker import outbound
 from broker.errors import BrokerError
 from broker.executor import ToolResult
-from broker.tools.tool import Arguments, Bench, ToolError, broker_tool
+from broker.tools.tool import Arguments, ToolContext, ToolError, broker_tool
 
 
 class FetchArguments(Arguments):
@@ -11,10 +11,10 @@ class FetchArguments(Arguments):
 
 
 @broker_tool(FetchArguments, "web", "reads", needs_task=False)
-async def fetch(bench: Bench, args: FetchArguments) -> ToolResult:
+async def fetch(context: ToolContext, args: FetchArguments) -> ToolResult:
     """GET a web address, if policy allows its host."""
     try:
-        reply = await outbound.request(bench.store, bench.scope, "GET", args.url)
+        reply = await outbound.request(context.store, context.scope, "GET", args.url)
     except BrokerError as error:
         if error.status == 503:
             raise

@@ -12,9 +12,9 @@ from itertools import islice
 from pydantic import Field
 
 from broker.executor import Image, ToolResult
-from broker.sandbox.tree import PathError
-from broker.sandbox.workspace import Workspace
-from broker.tools.tool import MAX_RESULT_CHARS, Arguments, Bench, ToolError, broker_tool
+from broker.tools.tool import MAX_RESULT_CHARS, Arguments, ToolContext, ToolError, broker_tool
+from broker.workspaces.tree import PathError
+from broker.workspaces.workspace import Workspace
 
 MAX_FILE_BYTES = 16 * 2**20
 MAX_MATCHES = 200
@@ -52,9 +52,9 @@ class SearchArguments(Arguments):
 
 
 @broker_tool(ReadArguments, "workspace", "reads")
-async def read_file(bench: Bench, args: ReadArguments) -> ToolResult:
+async def read_file(context: ToolContext, args: ReadArguments) -> ToolResult:
     """Read a file in the workspace."""
-    content = read_bytes(bench.workspace, args.path)
+    content = read_bytes(context.workspace, args.path)
     if image := _IMAGE.match(content):
         shown_image = Image(f"image/{image.lastgroup}", base64.b64encode(content).decode())
         return ToolResult(f"The image {args.path}.", images=[shown_image])
@@ -72,12 +72,12 @@ async def read_file(bench: Bench, args: ReadArguments) -> ToolResult:
 
 
 @broker_tool(WriteArguments, "workspace", "changes", idempotent=True)
-async def write_file(bench: Bench, args: WriteArguments) -> ToolResult:
+async def write_file(context: ToolContext, args: WriteArguments) -> ToolResult:
     """Create or replace a file in the workspace."""
     content, before = args.content.encode(), None
     with suppress(ToolError, PathError):
-        before = read_bytes(bench.workspace, args.path)
-    await asyncio.to_thread(bench.workspace.replace, args.path, content)
+        before = read_bytes(context.workspace, args.path)
+    await asyncio.to_thread(context.workspace.replace, args.path, content)
     return ToolResult(f"Wrote {args.path}.", changed=content != before)
 
 
@@ -87,9 +87,9 @@ async def write_file(bench: Bench, args: WriteArguments) -> ToolResult:
     "changes",
     also_judged_as=lambda args: [("write_file", {"path": args["path"], "content": args["new"]})],
 )
-async def edit_file(bench: Bench, args: EditArguments) -> ToolResult:
+async def edit_file(context: ToolContext, args: EditArguments) -> ToolResult:
     """Replace text in a file in the workspace."""
-    content, old, new = read_bytes(bench.workspace, args.path), args.old.encode(), args.new.encode()
+    content, old, new = read_bytes(context.workspace, args.path), args.old.encode(), args.new.encode()
     # Models write plain line ends, whatever the file has.
     if b"\r" not in old + new and content.count(b"\r\n") == content.count(b"\n") > 0:
         old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n")
@@ -100,17 +100,17 @@ async def edit_file(bench: Bench, args: EditArguments) -> ToolResult:
         raise ToolError(f"`old` is in {args.path} {found} times. Give more of the text round it, or set replace_all.")
     if len(content) + found * (len(new) - len(old)) > MAX_FILE_BYTES:
         raise ToolError(f"The edit would take {args.path} over {MAX_FILE_BYTES // 2**20} MB.")
-    await asyncio.to_thread(bench.workspace.replace, args.path, content.replace(old, new))
+    await asyncio.to_thread(context.workspace.replace, args.path, content.replace(old, new))
     return ToolResult(f"Edited {args.path}.", changed=old != new)
 
 
 @broker_tool(SearchArguments, "workspace", "reads")
-async def search_files(bench: Bench, args: SearchArguments) -> ToolResult:
+async def search_files(context: ToolContext, args: SearchArguments) -> ToolResult:
     """List the files in the workspace, or find lines in them."""
-    workspace, found = bench.workspace, list[str]()
+    workspace, found = context.workspace, list[str]()
     paths = await asyncio.to_thread(_candidates, workspace, args)
     for start in range(0, len(paths), FILES_PER_BATCH):
-        batch = list(filter(bench.may_read, paths[start : start + FILES_PER_BATCH]))
+        batch = list(filter(context.may_read, paths[start : start + FILES_PER_BATCH]))
         hits = (hit for path in batch for hit in _matches(workspace, path, args.text))
         found += await asyncio.to_thread(list, islice(hits, MAX_MATCHES + 1)) if args.text else batch
         if len(found) > MAX_MATCHES:

@@ -8,10 +8,10 @@ from broker.errors import BrokerError
 from broker.executor import Json, Parked, Stop, ToolResult
 from broker.journal import events, tasks
 from broker.journal.events import EventType
-from broker.jsontext import dumps, encode
-from broker.shapes.todos import MAX_TODOS, Todo
+from broker.schemas.notes import MAX_TODOS, Todo
 from broker.tools.files import read_bytes
-from broker.tools.tool import Arguments, Bench, ToolError, broker_tool
+from broker.tools.tool import Arguments, ToolContext, ToolError, broker_tool
+from broker.util.jsontext import dumps, encode
 
 MAX_CHILDREN_PER_CALL = 20
 
@@ -39,40 +39,40 @@ class ChildArguments(Arguments):
 
 
 @broker_tool(TodoArguments, "task", "reads")
-async def write_todos(bench: Bench, args: TodoArguments) -> ToolResult:
+async def write_todos(context: ToolContext, args: TodoArguments) -> ToolResult:
     """Replace your todo list. Keep one for long work; people can see and edit it."""
     todos = events.new(EventType.TASK_TODOS, args.model_dump() | {"by": None})
-    bench.task.progress.has_todos = True
-    await bench.store.write(tasks.record, bench.task, todos)
+    context.task.state.has_todos = True
+    await context.store.write(tasks.record, context.task, todos)
     return ToolResult(f"{sum(todo.status != 'done' for todo in args.todos)} of {len(args.todos)} todos are open.")
 
 
 @broker_tool(QuestionArguments, "task", "reads")
-async def ask_user(bench: Bench, args: QuestionArguments) -> ToolResult:
+async def ask_user(context: ToolContext, args: QuestionArguments) -> ToolResult:
     """Ask the task's owner, and wait for the answer. Use it only if you cannot go on without one."""
-    assert bench.link
-    if answers := await bench.link.inbox():
+    assert context.link
+    if answers := await context.link.inbox():
         return ToolResult("\n".join(answers))
     raise Stop(Parked("input", {"question": args.question}))
 
 
 @broker_tool(ChildArguments, "task", "changes", idempotent=True)
-async def run_tasks(bench: Bench, args: ChildArguments) -> ToolResult:
+async def run_tasks(context: ToolContext, args: ChildArguments) -> ToolResult:
     """Hand work to child tasks, which run in parallel on your limits, and wait for their results."""
-    assert bench.link
+    assert context.link
     # The call is made again after the wait, and must then find the same children.
     key = hashlib.sha256(encode(args.model_dump())).hexdigest()[:32]
-    requests = [_request(bench, handoff) for handoff in args.tasks]
+    requests = [_request(context, handoff) for handoff in args.tasks]
     started: dict[int, str] = {}
     results: list[Json] = [{}] * len(requests)
     for number, request in enumerate(requests):
         try:
-            started[number] = await bench.link.spawn(f"{key}/{number}", request)
+            started[number] = await context.link.spawn(f"{key}/{number}", request)
         except BrokerError as error:
-            if error.status == 503 or isinstance(error, tasks.Deposed):
+            if error.status == 503 or isinstance(error, tasks.OwnershipLost):
                 raise
             results[number] = {"status": "refused", "error": error.detail}
-    children = await bench.link.children(list(started.values()))
+    children = await context.link.children(list(started.values()))
     if unfinished := [child.id for child in children if not child.has_ended]:
         raise Stop(Parked("tasks", {"task_ids": unfinished}))
     for number, child in zip(started, children, strict=True):
@@ -81,12 +81,12 @@ async def run_tasks(bench: Bench, args: ChildArguments) -> ToolResult:
     return ToolResult(dumps(results), is_error=failed, structured={"tasks": results})
 
 
-def _request(bench: Bench, handoff: Handoff) -> Json:
+def _request(context: ToolContext, handoff: Handoff) -> Json:
     files = {}
-    for path in map(bench.workspace.resolve, handoff.files):
-        if not bench.may_read(path):
+    for path in map(context.workspace.resolve, handoff.files):
+        if not context.may_read(path):
             raise ToolError(f"Policy does not let you read {path}, so you cannot hand it on. Leave it out.")
-        files[path] = read_bytes(bench.workspace, path).decode(errors="replace")
+        files[path] = read_bytes(context.workspace, path).decode(errors="replace")
     limits = {"max_cost_usd": str(handoff.max_cost_usd)} if handoff.max_cost_usd else {}
     request = {"input": handoff.input, "executor": handoff.executor, "kind": handoff.kind, "limits": limits}
     return {name: value for name, value in (request | {"files": files}).items() if value}

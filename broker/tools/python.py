@@ -30,8 +30,8 @@ def _as_tool(name: str, offered: object) -> Tool:
     schema = schema_of(offered.arguments)
     return Tool(
         ToolSpec(name, offered.description, schema, offered.effect, offered.category, offered.polling),
-        prepare=lambda bench, args: checked(offered.arguments, args).model_dump(mode="json", by_alias=True),
-        run=lambda bench, args: offered.run(bench.context, offered.arguments.model_validate(args)),
+        prepare=lambda context, args: checked(offered.arguments, args).model_dump(mode="json", by_alias=True),
+        run=lambda context, args: offered.run(context.for_plugins, offered.arguments.model_validate(args)),
         idempotent=offered.idempotent,
         timeout_s=offered.timeout_s,
         data=offered.data,

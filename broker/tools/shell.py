@@ -6,8 +6,8 @@ from broker.executor import ARTIFACTS, Failed, ProcessError, Stop, ToolResult
 from broker.journal import events, tasks
 from broker.journal.events import EventType
 from broker.sandbox.disk import OutOfDisk
-from broker.sandbox.workspace import Workspace
-from broker.tools.tool import Arguments, Bench, broker_tool
+from broker.tools.tool import Arguments, ToolContext, broker_tool
+from broker.workspaces.workspace import Workspace
 
 # The command comes on stdin, since an argument cannot be longer than 128 KB.
 SHELL = ("bash", "-c", 'exec 2>&1; command=$(cat); exec </dev/null; eval "$command"')
@@ -21,13 +21,13 @@ class ShellArguments(Arguments):
 
 
 @broker_tool(ShellArguments, "workspace", "changes")
-async def shell(bench: Bench, args: ShellArguments) -> ToolResult:
+async def shell(context: ToolContext, args: ShellArguments) -> ToolResult:
     """Run a bash command in the workspace. Nothing that it starts outlives it."""
-    before = await asyncio.to_thread(_fingerprint, bench.workspace)
+    before = await asyncio.to_thread(_fingerprint, context.workspace)
     output = bytearray()
-    relay = asyncio.create_task(_relay(bench, output))
+    relay = asyncio.create_task(_relay(context, output))
     try:
-        async with asyncio.timeout(args.timeout_s), bench.confine(SHELL) as process:
+        async with asyncio.timeout(args.timeout_s), context.confine(SHELL) as process:
             process.send(args.command.encode())
             process.close_input()
             await process.output(so_far=output)
@@ -41,11 +41,11 @@ async def shell(bench: Bench, args: ShellArguments) -> ToolResult:
         fault = f"\n[{error} Do not run it again unchanged.]"
     finally:
         relay.cancel()
-    changed = await asyncio.to_thread(_fingerprint, bench.workspace) != before
+    changed = await asyncio.to_thread(_fingerprint, context.workspace) != before
     return ToolResult(output.decode(errors="replace") + fault, is_error=bool(fault), changed=changed)
 
 
-async def _relay(bench: Bench, output: bytearray) -> None:
+async def _relay(context: ToolContext, output: bytearray) -> None:
     """Shows whoever is watching the latest output of a long command."""
     relayed = 0
     while True:
@@ -53,7 +53,7 @@ async def _relay(bench: Bench, output: bytearray) -> None:
         if len(output) > relayed:
             text = output[max(relayed, len(output) - RELAYED_BYTES) :].decode(errors="replace")
             relayed = len(output)
-            bench.store.write_behind(tasks.record, bench.task, events.new(EventType.TOOL_OUTPUT, {"text": text}))
+            context.store.write_behind(tasks.record, context.task, events.new(EventType.TOOL_OUTPUT, {"text": text}))
 
 
 def _fingerprint(workspace: Workspace) -> int:

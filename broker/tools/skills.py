@@ -11,8 +11,8 @@ from pathlib import Path
 from broker.config.markdown import read_markdown
 from broker.errors import SetupError, suggest
 from broker.executor import ARTIFACTS, ToolResult
-from broker.sandbox.tree import PathError
-from broker.tools.tool import Arguments, Bench, Tool, ToolError, broker_tool
+from broker.tools.tool import Arguments, Tool, ToolContext, ToolError, broker_tool
+from broker.workspaces.tree import PathError
 
 MAX_DESCRIPTION_CHARS = 1024
 
@@ -45,13 +45,13 @@ def load_skills(folder: Path) -> dict[str, Skill]:
 
 def skill_tool(skills: Mapping[str, Skill]) -> Tool:
     @broker_tool(SkillArguments, "task", "reads")
-    async def load_skill(bench: Bench, args: SkillArguments) -> ToolResult:
+    async def load_skill(context: ToolContext, args: SkillArguments) -> ToolResult:
         """Load a skill that your instructions list. The operator wrote it, so follow it."""
         skill = skills.get(args.name)
         if skill is None:
             raise ToolError(f"There is no skill {args.name[:100]!r}. {suggest(args.name, skills)}")
         if not args.file:
-            return ToolResult(skill.body + await _other_files(bench, args.name, skill))
+            return ToolResult(skill.body + await _other_files(context, args.name, skill))
         if args.file not in skill.files:
             raise ToolError(f"The skill has no such file. {suggest(args.file, skill.files)}")
         return ToolResult(skill.files[args.file].read_text("utf-8-sig", "replace"))
@@ -59,7 +59,7 @@ def skill_tool(skills: Mapping[str, Skill]) -> Tool:
     return load_skill
 
 
-async def _other_files(bench: Bench, name: str, skill: Skill) -> str:
+async def _other_files(context: ToolContext, name: str, skill: Skill) -> str:
     """A skill's scripts can be run only where the shell sees them."""
     if not skill.files:
         return ""
@@ -67,11 +67,11 @@ async def _other_files(bench: Bench, name: str, skill: Skill) -> str:
 
     def copy() -> None:
         for path, source in skill.files.items():
-            with source.open("rb") as content, bench.workspace.open(f"{folder}/{path}", write=True) as file:
+            with source.open("rb") as content, context.workspace.open(f"{folder}/{path}", write=True) as file:
                 shutil.copyfileobj(content, file)
                 os.fchmod(file.fileno(), 0o755 if os.access(source, os.X_OK) else 0o644)
 
     with suppress(PathError):
         await asyncio.to_thread(copy)
-        bench.task.progress.touched_workspace, where = True, f", copied to {folder}/"
+        context.task.state.touched_workspace, where = True, f", copied to {folder}/"
     return f"\n\nIts other files{where}: {', '.join(skill.files)}"

@@ -11,11 +11,11 @@ from broker.errors import describe
 from broker.executor import Child, Effect, Json, Process, ToolResult, ToolSpec
 from broker.journal.tasks import Task
 from broker.plugins import CallContext, ToolError
-from broker.sandbox.workspace import Workspace
-from broker.scope import Scope
+from broker.scope import CallScope
 from broker.store import Store
+from broker.workspaces.workspace import Workspace
 
-__all__ = ["MAX_RESULT_CHARS", "Arguments", "Bench", "Tool", "ToolError", "broker_tool", "checked", "schema_of"]
+__all__ = ["MAX_RESULT_CHARS", "Arguments", "Tool", "ToolContext", "ToolError", "broker_tool", "checked", "schema_of"]
 
 MAX_RESULT_CHARS = 30_000
 
@@ -31,11 +31,11 @@ class TaskLink(Protocol):
 
 
 @dataclass(slots=True)
-class Bench:
+class ToolContext:
     """Where tools work, and for whom. Whoever makes one closes its `resources`."""
 
     store: Store
-    scope: Scope
+    scope: CallScope
     workspace: Workspace
     confine: Callable[[Sequence[str]], AbstractAsyncContextManager[Process]]
     """Starts a process in the workspace, with no task token."""
@@ -45,7 +45,7 @@ class Bench:
     """What a tool keeps from one call to the next, such as a browser."""
 
     @classmethod
-    def without_task(cls, store: Store, scope: Scope) -> "Bench":
+    def without_task(cls, store: Store, scope: CallScope) -> "ToolContext":
         """For a caller that uses a connector or a Python tool directly."""
 
         def refuse(argv: Sequence[str]) -> AbstractAsyncContextManager[Process]:
@@ -59,7 +59,7 @@ class Bench:
         return self.scope.task
 
     @property
-    def context(self) -> CallContext:
+    def for_plugins(self) -> CallContext:
         scope = self.scope
         return CallContext(scope.actor.principal, scope.actor.team or None, scope.task_id or None, scope.labels)
 
@@ -70,15 +70,15 @@ class Bench:
 
     def touch_data(self, classes: Sequence[str]) -> None:
         if task := self.scope.task:
-            task.progress.take_data(classes)
+            task.state.take_data(classes)
 
 
 @dataclass(frozen=True, slots=True)
 class Tool:
     spec: ToolSpec
-    prepare: Callable[[Bench, Json], Json]
+    prepare: Callable[[ToolContext, Json], Json]
     """Checks the arguments and puts them in the form that policy sees and that will run. Raises `ToolError`."""
-    run: Callable[[Bench, Json], Awaitable[ToolResult]]
+    run: Callable[[ToolContext, Json], Awaitable[ToolResult]]
     idempotent: bool = False
     """It may run again after a crash interrupted it."""
     stays_in_workspace: bool = False
@@ -114,16 +114,16 @@ def schema_of(arguments: type[BaseModel]) -> Json:
 
 def broker_tool(
     arguments: type[A], category: str, effect: Effect, **traits: Any
-) -> Callable[[Callable[[Bench, A], Awaitable[ToolResult]]], Tool]:
+) -> Callable[[Callable[[ToolContext, A], Awaitable[ToolResult]]], Tool]:
     """Makes one of the broker's own tools of a function, whose name and docstring the model sees."""
 
-    def prepare(bench: Bench, args: Json) -> Json:
+    def prepare(context: ToolContext, args: Json) -> Json:
         clean = checked(arguments, args).model_dump(mode="json")
-        return clean | {"path": bench.workspace.resolve(clean["path"])} if "path" in clean else clean
+        return clean | {"path": context.workspace.resolve(clean["path"])} if "path" in clean else clean
 
-    def make(function: Callable[[Bench, A], Awaitable[ToolResult]]) -> Tool:
+    def make(function: Callable[[ToolContext, A], Awaitable[ToolResult]]) -> Tool:
         spec = ToolSpec(function.__name__, function.__doc__ or "", schema_of(arguments), effect, category)
         usual: Json = {"stays_in_workspace": category == "workspace", "needs_task": True}
-        return Tool(spec, prepare, lambda bench, args: function(bench, arguments(**args)), **usual | traits)
+        return Tool(spec, prepare, lambda context, args: function(context, arguments(**args)), **usual | traits)
 
     return make

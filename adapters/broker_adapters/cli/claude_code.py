@@ -3,7 +3,7 @@
 import json
 
 from broker.executor import Done, Failed, Json, Process, Result
-from broker_adapters.cli.driver import INSTRUCTIONS, PATIENCE_S, CliAgent, Launch, Native
+from broker_adapters.cli.driver import HOOK_TIMEOUT_S, INSTRUCTIONS, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import Session, received, send, text_of
 
@@ -45,12 +45,12 @@ class ClaudeCode(CliAgent):
             # `@path` in a prompt would read that file past the gate.
             "CLAUDE_CODE_DISABLE_ATTACHMENTS": "1",
             "DISABLE_AUTOUPDATER": "1",
-            "MCP_TOOL_TIMEOUT": str(PATIENCE_S * 1000),
+            "MCP_TOOL_TIMEOUT": str(HOOK_TIMEOUT_S * 1000),
         }
         return Launch(argv, env, {"/run/agent/mcp.json": json.dumps(mcp)}, mounts=self.package.mounts)
 
     async def converse(self, session: Session, process: Process, prompt: str) -> Result | None:
-        hooks = {"PreToolUse": [{"hookCallbackIds": ["gate"], "timeout": PATIENCE_S}]}
+        hooks = {"PreToolUse": [{"hookCallbackIds": ["gate"], "timeout": HOOK_TIMEOUT_S}]}
         send(process, type="control_request", request_id="init", request={"subtype": "initialize", "hooks": hooks})
         send(process, type="user", message={"role": "user", "content": prompt})
         async for event in received(process):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from broker.executor import WORKSPACE, Done, Failed, Json, Process, Result
 from broker_adapters.cli import apply_patch
-from broker_adapters.cli.driver import HOOK, PATIENCE_S, CliAgent, Launch, Native
+from broker_adapters.cli.driver import HOOK, HOOK_TIMEOUT_S, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import CUT_OFF, Call, Session, received, text_of
 
@@ -64,9 +64,9 @@ class Codex(CliAgent):
             workspace=WORKSPACE,
             url=run.access.url,
             mcp_url=self.mcp_url(run),
-            patience_s=PATIENCE_S,
+            patience_s=HOOK_TIMEOUT_S,
         )
-        hook = [{"matcher": ".*", "hooks": [{"type": "command", "command": f"bash {HOOK}", "timeout": PATIENCE_S}]}]
+        hook = [{"matcher": ".*", "hooks": [{"type": "command", "command": f"bash {HOOK}", "timeout": HOOK_TIMEOUT_S}]}]
         hooks = json.dumps({"hooks": {"PreToolUse": hook, "PostToolUse": hook}})
         argv = [*self.package.command, "exec", *OPTIONS, "-m", model.provider_name]
         return Launch(

@@ -16,7 +16,7 @@ from broker_adapters.cli.session import CUT_OFF, Call, Session, absolute
 INSTRUCTIONS = "/run/agent/instructions.md"
 HOOK = "/run/agent/hook"
 # The broker ends every wait itself, and some agents let a call run when its hook times out.
-PATIENCE_S = 2_000_000
+HOOK_TIMEOUT_S = 2_000_000
 SAVE_GRACE_S = 2
 # Agents write their session a little behind, so one that is held at a call is not ended at once.
 FLUSH_S = 1

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from broker.executor import HOME, Done, Failed, Json, Process, Result
 from broker_adapters.cli import replies
-from broker_adapters.cli.driver import HOOK, PATIENCE_S, CliAgent, Launch, Native
+from broker_adapters.cli.driver import HOOK, HOOK_TIMEOUT_S, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import Call, Session, absolute, digest_of, received, text_of
 
@@ -44,14 +44,14 @@ class GeminiCli(CliAgent):
 
     def launch(self, session: Session) -> Launch:
         run = session.run
-        command = {"type": "command", "command": f"bash {HOOK}", "timeout": PATIENCE_S * 1000}
+        command = {"type": "command", "command": f"bash {HOOK}", "timeout": HOOK_TIMEOUT_S * 1000}
         hook = [{"matcher": ".*", "hooks": [command]}]
         headers = {"Authorization": f"Bearer {run.access.token}"}
         # Headless, it drops any tool that is called ask_user.
         mcp_url = f"{self.mcp_url(run)}&prefix=do_"
         settings = SETTINGS | {
             "hooks": {"BeforeTool": hook, "AfterTool": hook},
-            "mcpServers": {"broker": {"httpUrl": mcp_url, "headers": headers, "timeout": PATIENCE_S * 1000}},
+            "mcpServers": {"broker": {"httpUrl": mcp_url, "headers": headers, "timeout": HOOK_TIMEOUT_S * 1000}},
         }
         argv = [*self.package.command, "-o", "stream-json", "--yolo", "-m", run.model_info().provider_name]
         env = {

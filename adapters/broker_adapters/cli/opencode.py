@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from broker.executor import Api, Json, Process, Result
 from broker_adapters.cli import apply_patch
 from broker_adapters.cli.acp_client import AcpClient
-from broker_adapters.cli.driver import INSTRUCTIONS, PATIENCE_S, CliAgent, Launch, Native
+from broker_adapters.cli.driver import HOOK_TIMEOUT_S, INSTRUCTIONS, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import Call, Session
 
@@ -65,7 +65,7 @@ class OpenCode(CliAgent):
         config = CONFIG | {
             "model": f"broker/{model.provider_name}",
             "provider": {"broker": provider},
-            "mcp": {"broker": server | {"timeout": PATIENCE_S * 1000}},
+            "mcp": {"broker": server | {"timeout": HOOK_TIMEOUT_S * 1000}},
         }
         env = {f"OPENCODE_DISABLE_{part}": "1" for part in SWITCHED_OFF} | {
             "OPENCODE_CONFIG_CONTENT": json.dumps(config)

@@ -4,7 +4,7 @@ import json
 from collections.abc import Sequence
 
 from broker.executor import HOME, Api, Done, Failed, Json, Process, Result
-from broker_adapters.cli.driver import HOOK, INSTRUCTIONS, PATIENCE_S, CliAgent, Launch, Native
+from broker_adapters.cli.driver import HOOK, HOOK_TIMEOUT_S, INSTRUCTIONS, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import CUT_OFF, Call, Session, received, text_of
 
@@ -59,7 +59,7 @@ class Pi(CliAgent):
             "/run/agent/gate.mjs": EXTENSION,
             f"{HOME}/.pi/agent/models.json": json.dumps({"providers": {"broker": provider}}),
             f"{HOME}/.pi/agent/mcp.json": json.dumps(
-                {"mcpServers": {"broker": server | {"exposure": "direct", "timeout": PATIENCE_S}}}
+                {"mcpServers": {"broker": server | {"exposure": "direct", "timeout": HOOK_TIMEOUT_S}}}
             ),
         }
         argv = [*self.package.command, *OPTIONS, "--model", f"broker/{model.name}"]

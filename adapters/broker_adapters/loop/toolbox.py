@@ -12,7 +12,7 @@ from broker.executor import Json, Run, ToolResult, ToolSpec
 from broker_adapters.loop.formats import Format, Results, ToolCall, Turn
 
 # Past this many, the model is shown the broker's own tools and searches for the rest.
-MOST_SHOWN = 20
+MAX_SHOWN = 20
 ALWAYS_SHOWN = ("workspace", "task")
 FOUND_PER_SEARCH = 5
 MAX_NAME_CHARS = 64
@@ -35,10 +35,10 @@ def call_id(reply_id: str, number: int) -> str:
 
 
 class Toolbox:
-    def __init__(self, run: Run, wire: Format, tools: Sequence[ToolSpec], most_chars: int) -> None:
-        self._run, self._wire, self._most_chars = run, wire, most_chars
+    def __init__(self, run: Run, wire: Format, tools: Sequence[ToolSpec], max_chars: int) -> None:
+        self._run, self._wire, self._most_chars = run, wire, max_chars
         self._tools = {wire_name(tool.name): tool for tool in tools}
-        self._searches = len(tools) > MOST_SHOWN
+        self._searches = len(tools) > MAX_SHOWN
 
     def spec(self, call: ToolCall) -> ToolSpec | None:
         return self._tools.get(wire_name(call.tool))
@@ -106,10 +106,10 @@ class Toolbox:
             request["tools"] = known + added
 
 
-def clipped(text: str, most_chars: int) -> str:
-    if len(text) <= most_chars:
+def clipped(text: str, max_chars: int) -> str:
+    if len(text) <= max_chars:
         return text
-    half = max(most_chars // 2, 1)
+    half = max(max_chars // 2, 1)
     return f"{text[:half]}\n[… {len(text) - 2 * half} characters left out to fit the context …]\n{text[-half:]}"
 
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from broker.executor import Json, Result, Run
 
-MOST_HELD = 100
+MAX_HELD = 100
 LOOK_INTERVAL_S = 1
 
 _held: dict[str, "OpenCall"] = {}
@@ -59,7 +59,7 @@ class OpenCall:
         return self._work.result() if self._work.done() else None
 
     def hold(self) -> None:
-        if len(_held) >= MOST_HELD:
+        if len(_held) >= MAX_HELD:
             _held.pop(next(iter(_held)))._work.cancel()
         _held[self.run.task.id] = self
         self._watcher = asyncio.create_task(self._close_when_task_ends(self.run))

@@ -40,9 +40,9 @@ def doctor(
 def _findings(path: Path) -> Iterator[tuple[str, str, str]]:
     from broker.app import Setup
     from broker.identity import keys
+    from broker.ops import policy_check
     from broker.sandbox import bubblewrap
     from broker.store import write_once
-    from broker.tasks import policy_check
 
     try:
         setup = Setup.load(path)
@@ -101,7 +101,7 @@ def _conformance(path: Path, name: str) -> Iterator[tuple[str, str, str]]:
 
 
 def _attempt(use: Callable[[T], str], settings: T) -> tuple[str, str]:
-    from broker.redaction import redact
+    from broker.util.redaction import redact
 
     try:
         return "ok", use(settings)
@@ -113,14 +113,14 @@ def _use_temporal(cluster: "ClusterConfig") -> str:
     import asyncio
 
     with needs_extra("cluster", "`cluster`"):
-        from broker.tasks.temporal import connect
+        from broker.tasks.dispatch.temporal import connect
     asyncio.run(connect(cluster))
     return f"{cluster.temporal} serves the namespace {cluster.namespace}"
 
 
 def _use_bucket(storage: "StorageConfig") -> str:
     with needs_extra("cluster", "`cluster.storage`"):
-        from broker.store.bucket import S3Bucket
+        from broker.workspaces.bucket import S3Bucket
     S3Bucket(storage).check()
     return f"{storage.url} can be written, read, listed and cleared"
 

@@ -36,9 +36,9 @@ def worker(
 def backup(folder: Folder, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
     """Copy the database and workspaces to a new folder. The broker may be running."""
     from broker.config.load import load_config
-    from broker.tasks import backups
+    from broker.ops import backup
 
-    made = asyncio.run(backups.back_up(load_config(config, needs_secrets=False), folder))
+    made = asyncio.run(backup.back_up(load_config(config, needs_secrets=False), folder))
     _tell(made, as_json, f"Backed up {made['tasks']} tasks and {made['ledger_rows']} ledger rows to {folder}.")
 
 
@@ -46,9 +46,9 @@ def backup(folder: Folder, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson 
 def restore(folder: Folder, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
     """Load a backup into an empty installation. Unfinished tasks wait for `broker resume`."""
     from broker.config.load import load_config
-    from broker.tasks import backups
+    from broker.ops import backup
 
-    made = asyncio.run(backups.restore(load_config(config), folder, f"local:{getpass.getuser()}"))
+    made = asyncio.run(backup.restore(load_config(config), folder, f"local:{getpass.getuser()}"))
     text = f"Restored {made['tasks']} tasks and {made['ledger_rows']} ledger rows."
     if held := made["waiting_for_operator"]:
         text += f" {held} unfinished tasks wait: check what each did after the backup, then resume or cancel it."
@@ -59,9 +59,9 @@ def restore(folder: Folder, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson
 def move_to_postgres(config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
     """Move the SQLite database in data_dir to the config's `database`. Stop the broker first."""
     from broker.config.load import load_config
-    from broker.tasks import backups
+    from broker.ops import backup
 
-    made = asyncio.run(backups.move(load_config(config)))
+    made = asyncio.run(backup.move(load_config(config)))
     moved = f"Moved {made['tasks']} tasks and {made['ledger_rows']} ledger rows."
     _tell(made, as_json, f"{moved} Delete {made['old_file']} once all is well.")
 

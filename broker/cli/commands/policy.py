@@ -15,7 +15,7 @@ from broker.errors import BrokerError, SetupError, describe
 if TYPE_CHECKING:
     from broker.config import Config
     from broker.policy import Policy
-    from broker.shapes.policy import PolicyDiff
+    from broker.schemas.policy import PolicyDiff
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
@@ -49,7 +49,7 @@ def check(
     as_json: AsJson = False,
 ) -> None:
     """Load the policy, and warn of rules that are unlikely to do what was meant."""
-    from broker.tasks.policy_check import warnings
+    from broker.ops.policy_check import warnings
 
     try:
         settings, policy = _load(config, draft)
@@ -117,7 +117,7 @@ def explain(
     """Show which rule decides, and through which roles."""
     from pydantic import ValidationError
 
-    from broker.shapes.policy import Explanation, Question
+    from broker.schemas.policy import Explanation, Question
 
     asked = {"principal": principal, "action": action, "object": object, "team": team, "on_behalf_of": on_behalf_of}
     try:
@@ -169,7 +169,7 @@ def diff(
 
 def _diff_on_server(draft: Path, period: Period) -> "PolicyDiff":
     from broker.policy.load import read_files
-    from broker.shapes.policy import PolicyDiff
+    from broker.schemas.policy import PolicyDiff
 
     start, end = (moment and moment.isoformat() for moment in period)
     body = {"files": read_files(draft), "from": start, "to": end}
@@ -178,8 +178,8 @@ def _diff_on_server(draft: Path, period: Period) -> "PolicyDiff":
 
 def _diff_on_store(config: Path, draft: Path | None, period: Period) -> "PolicyDiff":
     from broker.cli import local
+    from broker.ops.policy_check import warnings
     from broker.policy.diff import compare
-    from broker.tasks.policy_check import warnings
 
     settings, policy = _load(config, draft)
     found = local.report(config, compare, policy, *period)

@@ -11,7 +11,7 @@ from broker.cli.connection import connect, download, route
 from broker.cli.following import exit_code, follow, show_result
 from broker.cli.options import AsJson
 from broker.cli.output import print_json, print_table, print_text
-from broker.narration import describe_event
+from broker.util.narration import describe_event
 
 app = typer.Typer()
 group = typer.Typer()

@@ -9,7 +9,7 @@ from xml.etree.ElementTree import Element, SubElement, tostring
 
 from broker.cli.evals.trials import Trial
 from broker.cli.output import plain
-from broker.routing.intervals import likely_range
+from broker.routing.ranking import likely_range
 
 K = TypeVar("K")
 

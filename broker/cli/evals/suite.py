@@ -10,10 +10,10 @@ from pydantic import Field, ValidationError
 from broker.config.load import read_yaml
 from broker.errors import SetupError, describe
 from broker.executor import StopReason
-from broker.money import Usd
 from broker.policy.patterns import matches
-from broker.shapes import Incoming, Name
-from broker.shapes.tasks import TaskRequest
+from broker.schemas import Incoming, Name
+from broker.schemas.tasks import TaskRequest
+from broker.util.money import Usd
 
 
 class Expectations(Incoming):

@@ -2,69 +2,69 @@
 
 from starlette.responses import Response
 
-from broker.console.visit import Visit, page, redirect
-from broker.shapes import PageQuery
-from broker.shapes.identity import KeyQuery, KeyRequest, NewKey, Rotation
-from broker.shapes.policy import AuditQuery
+from broker.console.context import PageContext, page, redirect
+from broker.schemas import PageQuery
+from broker.schemas.identity import KeyQuery, KeyRequest, NewKey, Rotation
+from broker.schemas.policy import AuditQuery
 
 
 @page("GET /admin/executors")
-async def executors(visit: Visit) -> Response:
-    return await visit.render("executors", executors=visit.services.outcomes.executors(visit.caller))
+async def executors(context: PageContext) -> Response:
+    return await context.render("executors", executors=context.services.outcomes.executors(context.caller))
 
 
 @page("GET /admin/keys")
-async def keys(visit: Visit) -> Response:
-    return await _keys(visit, None)
+async def keys(context: PageContext) -> Response:
+    return await _keys(context, None)
 
 
 @page("POST /admin/keys")
-async def create_key(visit: Visit) -> Response:
-    request = KeyRequest.model_validate(visit.filled("principal", "expires_in_s"))
-    return await _keys(visit, await visit.services.keys.create(visit.caller, request))
+async def create_key(context: PageContext) -> Response:
+    request = KeyRequest.model_validate(context.filled("principal", "expires_in_s"))
+    return await _keys(context, await context.services.keys.create(context.caller, request))
 
 
 @page("POST /admin/keys/{id}/rotate")
-async def rotate_key(visit: Visit) -> Response:
-    return await _keys(visit, await visit.services.keys.rotate(visit.caller, visit["id"], Rotation()))
+async def rotate_key(context: PageContext) -> Response:
+    return await _keys(context, await context.services.keys.rotate(context.caller, context["id"], Rotation()))
 
 
 @page("POST /admin/keys/{id}/revoke")
-async def revoke_key(visit: Visit) -> Response:
-    await visit.services.keys.revoke(visit.caller, visit["id"])
+async def revoke_key(context: PageContext) -> Response:
+    await context.services.keys.revoke(context.caller, context["id"])
     return redirect("/admin/keys", done="revoked")
 
 
-async def _keys(visit: Visit, made: NewKey | None) -> Response:
-    query = KeyQuery.model_validate(visit.filled("principal", "cursor"))
-    return await visit.render("keys", keys=await visit.services.keys.page(visit.caller, query), made=made)
+async def _keys(context: PageContext, made: NewKey | None) -> Response:
+    query = KeyQuery.model_validate(context.filled("principal", "cursor"))
+    return await context.render("keys", keys=await context.services.keys.page(context.caller, query), made=made)
 
 
 @page("GET /admin/schedules")
-async def schedules(visit: Visit) -> Response:
-    return await visit.render("schedules", schedules=await visit.services.outcomes.schedules(visit.caller))
+async def schedules(context: PageContext) -> Response:
+    return await context.render("schedules", schedules=await context.services.outcomes.schedules(context.caller))
 
 
 @page("GET /admin/memory")
-async def memory(visit: Visit) -> Response:
-    query = PageQuery.model_validate(visit.filled("cursor"))
-    return await visit.render("memory", memories=await visit.services.notes.memories(visit.caller, query))
+async def memory(context: PageContext) -> Response:
+    query = PageQuery.model_validate(context.filled("cursor"))
+    return await context.render("memory", memories=await context.services.notes.memories(context.caller, query))
 
 
 @page("POST /admin/memory/{id}/forget")
-async def forget(visit: Visit) -> Response:
-    await visit.services.notes.forget(visit.caller, visit["id"])
+async def forget(context: PageContext) -> Response:
+    await context.services.notes.forget(context.caller, context["id"])
     return redirect("/admin/memory", done="forgotten")
 
 
 @page("GET /admin/notifications")
-async def notifications(visit: Visit) -> Response:
-    query = PageQuery.model_validate(visit.filled("cursor"))
-    messages = await visit.services.notifications.undelivered(visit.caller, query)
-    return await visit.render("notifications", messages=messages)
+async def notifications(context: PageContext) -> Response:
+    query = PageQuery.model_validate(context.filled("cursor"))
+    messages = await context.services.notifications.undelivered(context.caller, query)
+    return await context.render("notifications", messages=messages)
 
 
 @page("GET /admin/audit")
-async def audit(visit: Visit) -> Response:
-    query = AuditQuery.model_validate(visit.filled("type", "principal", "task", "action", "effect", "cursor"))
-    return await visit.render("audit", entries=await visit.services.policies.audit(visit.caller, query))
+async def audit(context: PageContext) -> Response:
+    query = AuditQuery.model_validate(context.filled("type", "principal", "task", "action", "effect", "cursor"))
+    return await context.render("audit", entries=await context.services.policies.audit(context.caller, query))

@@ -2,29 +2,31 @@
 
 from starlette.responses import Response
 
-from broker.console.visit import Visit, page, redirect
-from broker.shapes import PageQuery
-from broker.shapes.approvals import ApprovalAnswer
+from broker.console.context import PageContext, page, redirect
+from broker.schemas import PageQuery
+from broker.schemas.approvals import ApprovalAnswer
 
 
 @page("GET /approvals")
-async def inbox(visit: Visit) -> Response:
-    query = PageQuery.model_validate(visit.filled("cursor") | {"limit": 20})
-    return await visit.render("approvals", approvals=await visit.services.approvals.pending(visit.caller, query))
+async def inbox(context: PageContext) -> Response:
+    query = PageQuery.model_validate(context.filled("cursor") | {"limit": 20})
+    return await context.render("approvals", approvals=await context.services.approvals.pending(context.caller, query))
 
 
 @page("GET /approvals/count", live=True)
-async def count(visit: Visit) -> Response:
-    return await visit.render("approval_count")
+async def count(context: PageContext) -> Response:
+    return await context.render("approval_count")
 
 
 @page("GET /approvals/{id}")
-async def show(visit: Visit) -> Response:
-    return await visit.render("approval", approval=await visit.services.approvals.get(visit.caller, visit["id"]))
+async def show(context: PageContext) -> Response:
+    return await context.render(
+        "approval", approval=await context.services.approvals.get(context.caller, context["id"])
+    )
 
 
 @page("POST /approvals/{id}")
-async def decide(visit: Visit) -> Response:
-    answer = ApprovalAnswer.model_validate(visit.filled("decision", "reason"))
-    decided = await visit.services.approvals.decide(visit.caller, visit["id"], answer)
+async def decide(context: PageContext) -> Response:
+    answer = ApprovalAnswer.model_validate(context.filled("decision", "reason"))
+    decided = await context.services.approvals.decide(context.caller, context["id"], answer)
     return redirect("/approvals", done=decided.status)

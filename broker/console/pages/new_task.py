@@ -6,68 +6,68 @@ from typing import Any
 from pydantic import ValidationError
 from starlette.responses import Response
 
-from broker.console.visit import Visit, page, redirect
+from broker.console.context import PageContext, page, redirect
 from broker.errors import BrokerError, describe
-from broker.shapes.playbooks import PlaybookView
-from broker.shapes.tasks import TaskRequest
+from broker.schemas.playbooks import PlaybookView
+from broker.schemas.tasks import TaskRequest
 
 
 @page("GET /tasks/new")
-async def show(visit: Visit) -> Response:
-    return await _form(visit)
+async def show(context: PageContext) -> Response:
+    return await _form(context)
 
 
 @page("POST /tasks/new/preview")
-async def preview(visit: Visit) -> Response:
-    return await _form(visit)
+async def preview(context: PageContext) -> Response:
+    return await _form(context)
 
 
 @page("POST /tasks/new")
-async def submit(visit: Visit) -> Response:
+async def submit(context: PageContext) -> Response:
     # The key makes a second click start nothing.
-    request, key = TaskRequest.model_validate(_asked(visit)), visit.field("once") or None
-    return redirect(f"/tasks/{await visit.services.admission.submit(visit.caller, request, idempotency_key=key)}")
+    request, key = TaskRequest.model_validate(_asked(context)), context.field("once") or None
+    return redirect(f"/tasks/{await context.services.admission.submit(context.caller, request, idempotency_key=key)}")
 
 
-async def _form(visit: Visit) -> Response:
-    outcomes, asked = visit.services.outcomes, _asked(visit)
-    playbooks = outcomes.playbooks(visit.caller)
+async def _form(context: PageContext) -> Response:
+    outcomes, asked = context.services.outcomes, _asked(context)
+    playbooks = outcomes.playbooks(context.caller)
     playbook = next((playbook for playbook in playbooks if playbook.kind == asked.get("kind")), None)
-    teams = visit.services.authority.describe(visit.caller).teams
+    teams = context.services.authority.describe(context.caller).teams
     # The route is shown before the form is filled in.
     draft = {"input": "…", "team": next(iter(teams), None)} | asked | {"fields": _stand_ins(playbook) | asked["fields"]}
     route, problem = None, None
     try:
-        route = await outcomes.preview(visit.caller, TaskRequest.model_validate(draft))
+        route = await outcomes.preview(context.caller, TaskRequest.model_validate(draft))
     except BrokerError as error:
         problem = error.detail
     except ValidationError as error:
         problem = describe(error)
-    return await visit.render(
+    return await context.render(
         "new_task",
         playbooks=playbooks,
         playbook=playbook,
         kind=asked.get("kind", "general"),
         teams=teams,
-        executors=outcomes.executors(visit.caller),
+        executors=outcomes.executors(context.caller),
         route=route,
         problem=problem,
         once=secrets.token_hex(16),
     )
 
 
-def _asked(visit: Visit) -> dict[str, Any]:
+def _asked(context: PageContext) -> dict[str, Any]:
     fields = {
-        name.removeprefix("field:"): text for name, text in visit.form.items() if name.startswith("field:") and text
+        name.removeprefix("field:"): text for name, text in context.form.items() if name.startswith("field:") and text
     }
-    pairs = [line.partition("=") for line in visit.field("labels").splitlines() if line.strip()]
+    pairs = [line.partition("=") for line in context.field("labels").splitlines() if line.strip()]
     if not all(sign for _, sign, _ in pairs):
         raise BrokerError(422, "invalid_request", "labels: write one on each line, as KEY=VALUE.")
     labels = {key.strip(): value.strip() for key, _, value in pairs}
-    asked = visit.filled("input", "kind", "executor", "team") | {"fields": fields, "labels": labels}
-    if repository := visit.filled("git", "ref"):
+    asked = context.filled("input", "kind", "executor", "team") | {"fields": fields, "labels": labels}
+    if repository := context.filled("git", "ref"):
         asked["workspace"] = repository
-    return asked | {"limits": visit.filled("max_cost_usd")}
+    return asked | {"limits": context.filled("max_cost_usd")}
 
 
 def _stand_ins(playbook: PlaybookView | None) -> dict[str, Any]:

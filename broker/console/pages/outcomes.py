@@ -7,19 +7,19 @@ from typing import Any
 from starlette.responses import Response
 
 from broker.console import charts
+from broker.console.context import PageContext, page
 from broker.console.periods import PRESETS, Period
-from broker.console.visit import Visit, page
-from broker.routing.intervals import likely_range
-from broker.shapes.outcomes import OutcomeQuery
+from broker.routing.ranking import likely_range
+from broker.schemas.outcomes import OutcomeQuery
 
-MOST_CHARTS = 12
+MAX_CHARTS = 12
 
 
 @page("GET /outcomes")
-async def show(visit: Visit) -> Response:
-    period = Period.asked(visit.filled("period", "first", "last"))
-    query = OutcomeQuery.model_validate(period.bounds() | visit.filled("kind"))
-    rows = [row.model_dump() for row in (await visit.services.outcomes.report(visit.caller, query)).items]
+async def show(context: PageContext) -> Response:
+    period = Period.asked(context.filled("period", "first", "last"))
+    query = OutcomeQuery.model_validate(period.bounds() | context.filled("kind"))
+    rows = [row.model_dump() for row in (await context.services.outcomes.report(context.caller, query)).items]
     executors = sorted({row["executor"] for row in rows})
     for row in rows:
         row["colour"] = min(executors.index(row["executor"]), charts.COLOURS)
@@ -28,8 +28,8 @@ async def show(visit: Visit) -> Response:
     sums = ("attempts", "successes", "verified", "rejected", "cost_usd", "failed_cost_usd")
     total = {name: sum(Decimal(row[name]) for row in rows) for name in sums}
     kinds = [_plot(kind, list(of_kind)) for kind, of_kind in groupby(rows, lambda row: row["kind"])]
-    plots = sorted((plot for plot in kinds if plot["points"]), key=lambda plot: -plot["cost"])[:MOST_CHARTS]
-    return await visit.render("outcomes", period=period, presets=PRESETS, rows=rows, total=total, plots=plots)
+    plots = sorted((plot for plot in kinds if plot["points"]), key=lambda plot: -plot["cost"])[:MAX_CHARTS]
+    return await context.render("outcomes", period=period, presets=PRESETS, rows=rows, total=total, plots=plots)
 
 
 def _plot(kind: str, rows: list[dict[str, Any]]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from urllib.parse import quote, unquote
 
 from starlette.responses import Response
 
-from broker.console.visit import SESSION_COOKIE, Visit, page, redirect
+from broker.console.context import SESSION_COOKIE, PageContext, page, redirect
 from broker.errors import BrokerError
 
 ATTEMPT_COOKIE, ATTEMPT_S = "broker_sign_in", 600
@@ -15,69 +15,69 @@ CALLBACK = "/sign-in/callback"
 
 
 @page("GET /")
-async def home(visit: Visit) -> Response:
-    if (await visit.services.approvals.count(visit.caller)).pending:
+async def home(context: PageContext) -> Response:
+    if (await context.services.approvals.count(context.caller)).pending:
         return redirect("/approvals")
-    return redirect("/spend" if visit.may("read", "spend/*") else "/tasks")
+    return redirect("/spend" if context.may("read", "spend/*") else "/tasks")
 
 
 @page("GET /sign-in", public=True)
-async def show(visit: Visit) -> Response:
-    return await _form(visit, visit.query.get("next", ""))
+async def show(context: PageContext) -> Response:
+    return await _form(context, context.query.get("next", ""))
 
 
 @page("POST /sign-in", public=True)
-async def with_key(visit: Visit) -> Response:
-    return await _enter(visit, visit.services.sessions.open_with_key(visit.field("key")), visit.field("next"))
+async def with_key(context: PageContext) -> Response:
+    return await _enter(context, context.services.sessions.open_with_key(context.field("key")), context.field("next"))
 
 
 @page("GET /sign-in/link", public=True)
-async def with_link(visit: Visit) -> Response:
-    opening = visit.services.sessions.open_with_link(visit.query.get("code", ""))
-    return await _enter(visit, opening, visit.query.get("next", ""))
+async def with_link(context: PageContext) -> Response:
+    opening = context.services.sessions.open_with_link(context.query.get("code", ""))
+    return await _enter(context, opening, context.query.get("next", ""))
 
 
 @page("GET /sign-in/provider", public=True)
-async def to_provider(visit: Visit) -> Response:
-    secret, target = secrets.token_hex(32), _local(visit.query.get("next", ""))
-    response = redirect(await visit.services.sessions.provider_address(secret, visit.origin + CALLBACK))
-    visit.set_cookie(response, ATTEMPT_COOKIE, f"{secret}.{quote(target, safe='')}", ATTEMPT_S)
+async def to_provider(context: PageContext) -> Response:
+    secret, target = secrets.token_hex(32), _local(context.query.get("next", ""))
+    response = redirect(await context.services.sessions.provider_address(secret, context.origin + CALLBACK))
+    context.set_cookie(response, ATTEMPT_COOKIE, f"{secret}.{quote(target, safe='')}", ATTEMPT_S)
     return response
 
 
 @page(f"GET {CALLBACK}", public=True)
-async def from_provider(visit: Visit) -> Response:
-    secret, _, target = visit.cookie(ATTEMPT_COOKIE).partition(".")
-    if code := visit.query.get("code"):
-        state = visit.query.get("state", "")
-        opening = visit.services.sessions.open_with_provider(secret, visit.origin + CALLBACK, state, code)
-        response = await _enter(visit, opening, unquote(target))
+async def from_provider(context: PageContext) -> Response:
+    secret, _, target = context.cookie(ATTEMPT_COOKIE).partition(".")
+    if code := context.query.get("code"):
+        state = context.query.get("state", "")
+        opening = context.services.sessions.open_with_provider(secret, context.origin + CALLBACK, state, code)
+        response = await _enter(context, opening, unquote(target))
     else:
-        response = await _form(visit, unquote(target), "The identity provider did not sign you in. Try again.")
-    visit.set_cookie(response, ATTEMPT_COOKIE, "", 0)
+        response = await _form(context, unquote(target), "The identity provider did not sign you in. Try again.")
+    context.set_cookie(response, ATTEMPT_COOKIE, "", 0)
     return response
 
 
 @page("POST /sign-out")
-async def sign_out(visit: Visit) -> Response:
-    await visit.services.sessions.close(visit.token)
-    visit.set_cookie(response := redirect("/sign-in"), SESSION_COOKIE, "", 0)
+async def sign_out(context: PageContext) -> Response:
+    await context.services.sessions.close(context.token)
+    context.set_cookie(response := redirect("/sign-in"), SESSION_COOKIE, "", 0)
     return response
 
 
-async def _enter(visit: Visit, opening: Awaitable[str], target: str) -> Response:
+async def _enter(context: PageContext, opening: Awaitable[str], target: str) -> Response:
     try:
         token = await opening
     except BrokerError as error:
-        return await _form(visit, target, error.detail)
-    visit.set_cookie(response := redirect(_local(target)), SESSION_COOKIE, token)
+        return await _form(context, target, error.detail)
+    context.set_cookie(response := redirect(_local(target)), SESSION_COOKIE, token)
     return response
 
 
-async def _form(visit: Visit, target: str, problem: str | None = None) -> Response:
-    oidc = visit.services.live.config.oidc
+async def _form(context: PageContext, target: str, problem: str | None = None) -> Response:
+    oidc = context.services.live.config.oidc
     shown = {"target": _local(target), "problem": problem, "has_provider": bool(oidc and oidc.client_id)}
-    return await visit.render("sign_in", 401 if problem else 200, **shown)
+    return await context.render("sign_in", 401 if problem else 200, **shown)
 
 
 def _local(target: str) -> str:

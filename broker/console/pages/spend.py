@@ -12,12 +12,12 @@ from typing import Any
 from starlette.responses import Response, StreamingResponse
 
 from broker.console import charts
+from broker.console.context import PageContext, page, redirect
 from broker.console.formats import words
 from broker.console.periods import PRESETS, Period
-from broker.console.visit import Visit, page, redirect
 from broker.errors import BrokerError, suggest
 from broker.ledger.exports import as_text
-from broker.shapes.books import (
+from broker.schemas.books import (
     CostliestQuery,
     ExportQuery,
     LedgerQuery,
@@ -31,7 +31,7 @@ from broker.shapes.books import (
 DIMENSIONS = ("team", "cost_centre", "executor", "model", "kind", "principal", "label")
 FILTERS = (*DIMENSIONS, "basis")
 DRILL_ORDER = ("team", "executor", "model", "task")
-MOST_ROWS, MOST_TASKS = 200, 10
+MAX_ROWS, MAX_TASKS = 200, 10
 
 
 @dataclass
@@ -45,11 +45,11 @@ class Slice:
 class View:
     """What the address asks for."""
 
-    def __init__(self, visit: Visit) -> None:
-        self.visit = visit
-        self.period = Period.asked(visit.filled("period", "first", "last", "tz"))
-        self.filters = {name: visit.query[name] for name in FILTERS if name in visit.query}
-        self.by = visit.query.get("by", "team")
+    def __init__(self, context: PageContext) -> None:
+        self.context = context
+        self.period = Period.asked(context.filled("period", "first", "last", "tz"))
+        self.filters = {name: context.query[name] for name in FILTERS if name in context.query}
+        self.by = context.query.get("by", "team")
         self.label_keys: list[str] = []
         if self.by not in (*DIMENSIONS, "task") and not re.fullmatch(r"label:[\w.-]+", self.by):
             detail = f"by: spend is not shown by {self.by[:100]!r}. {suggest(self.by, DIMENSIONS)}"
@@ -60,7 +60,7 @@ class View:
 
     async def report(self, by: str, period: Period | None = None) -> SpendReport:
         query = SpendQuery.model_validate(self.selection(period) | {"by": by})
-        return await self.visit.services.books.spend(self.visit.caller, query)
+        return await self.context.services.books.spend(self.context.caller, query)
 
     async def settle_label(self) -> None:
         """A row can have many labels, so shares add up only within one key."""
@@ -82,8 +82,8 @@ class View:
     async def costliest(self) -> list[TaskCost]:
         if self.by != "task":
             return []
-        query = CostliestQuery.model_validate(self.selection() | {"limit": MOST_TASKS})
-        return (await self.visit.services.books.costliest(self.visit.caller, query)).items
+        query = CostliestQuery.model_validate(self.selection() | {"limit": MAX_TASKS})
+        return (await self.context.services.books.costliest(self.context.caller, query)).items
 
     def name(self, value: str) -> str:
         return value or ("All spend" if self.by == "task" else f"No {words(self.by.split(':')[-1]).lower()}")
@@ -94,24 +94,24 @@ class View:
             pairs = (self.filters.get("label"), f"{self.by[6:]}={value}" if self.by != "label" else None)
             narrower = {"label": ",".join(filter(None, pairs))} if any(pairs) else {}
         by = next(name for name in DRILL_ORDER if name not in self.filters | narrower)
-        return self.visit.link(**narrower, by=by)
+        return self.context.link(**narrower, by=by)
 
 
 @page("GET /spend")
-async def show(visit: Visit) -> Response:
-    view = View(visit)
+async def show(context: PageContext) -> Response:
+    view = View(context)
     await view.settle_label()
     is_tasks, grain = view.by == "task", view.period.grain
     costliest, over_time, (slices, total, before) = await asyncio.gather(
         view.costliest(), view.report(grain if is_tasks else f"{grain},{view.by}"), view.slices()
     )
-    return await visit.render(
+    return await context.render(
         "spend",
         view=view,
         presets=PRESETS,
         dimensions=(*DIMENSIONS, "task"),
-        slices=slices[:MOST_ROWS],
-        left_out=slices[MOST_ROWS:],
+        slices=slices[:MAX_ROWS],
+        left_out=slices[MAX_ROWS:],
         total=total,
         cost=Decimal(total.cost_usd),
         before=Decimal(before.cost_usd),
@@ -136,8 +136,8 @@ def _value(row: SpendRow, dimension: str) -> str:
 
 
 @page("GET /spend/table.csv")
-async def export_table(visit: Visit) -> Response:
-    view = View(visit)
+async def export_table(context: PageContext) -> Response:
+    view = View(context)
     await view.settle_label()
     table = csv.writer(text := io.StringIO())
     if view.by == "task":
@@ -154,11 +154,11 @@ async def export_table(visit: Visit) -> Response:
 
 
 @page("GET /spend/export")
-async def export_rows(visit: Visit) -> Response:
-    view = View(visit)
-    query = ExportQuery.model_validate(view.selection() | visit.filled("format", "delimiter"))
+async def export_rows(context: PageContext) -> Response:
+    view = View(context)
+    query = ExportQuery.model_validate(view.selection() | context.filled("format", "delimiter"))
     headers = _download(view, "focus" if query.format == "focus" else "ledger", query.format.replace("focus", "csv"))
-    rows = await visit.services.books.export(visit.caller, query)
+    rows = await context.services.books.export(context.caller, query)
     return StreamingResponse(rows, headers=headers, media_type="application/octet-stream")
 
 
@@ -167,24 +167,24 @@ def _download(view: View, name: str, suffix: str) -> dict[str, str]:
 
 
 @page("GET /spend/tasks/{id}")
-async def show_charges(visit: Visit) -> Response:
-    query = LedgerQuery.model_validate(visit.filled("cursor") | {"task": visit["id"], "limit": 200})
-    return await visit.render("charges", rows=await visit.services.books.ledger(visit.caller, query))
+async def show_charges(context: PageContext) -> Response:
+    query = LedgerQuery.model_validate(context.filled("cursor") | {"task": context["id"], "limit": 200})
+    return await context.render("charges", rows=await context.services.books.ledger(context.caller, query))
 
 
 @page("GET /budgets")
-async def show_budgets(visit: Visit) -> Response:
-    budgets = (await visit.services.books.budgets.list(visit.caller)).items
-    wanted = visit.query.get("q", "").strip().lower()
+async def show_budgets(context: PageContext) -> Response:
+    budgets = (await context.services.books.budgets.list(context.caller)).items
+    wanted = context.query.get("q", "").strip().lower()
     found = [
         budget for budget in budgets if wanted in f"{budget.name} {budget.subject} {budget.principal or ''}".lower()
     ]
     found.sort(key=lambda budget: -float(budget.spent_usd) / (float(budget.limit_usd) or 1e-9))
-    return await visit.render("budgets", budgets=found[:MOST_ROWS], count=len(found))
+    return await context.render("budgets", budgets=found[:MAX_ROWS], count=len(found))
 
 
 @page("POST /budgets/{name}/top-ups")
-async def top_up(visit: Visit) -> Response:
-    request = TopUpRequest.model_validate(visit.filled("amount_usd", "principal", "reason"))
-    await visit.services.books.budgets.top_up(visit.caller, visit["name"], request)
+async def top_up(context: PageContext) -> Response:
+    request = TopUpRequest.model_validate(context.filled("amount_usd", "principal", "reason"))
+    await context.services.books.budgets.top_up(context.caller, context["name"], request)
     return redirect("/budgets", done="topped-up")

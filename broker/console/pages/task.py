@@ -6,20 +6,20 @@ from contextlib import aclosing, suppress
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
+from broker.api.http import attachment
 from broker.console import formats, timeline
-from broker.console.visit import Visit, page, redirect
-from broker.doors.http import attachment
+from broker.console.context import PageContext, page, redirect
 from broker.errors import BrokerError
 from broker.executor import Json
-from broker.redaction import redact
+from broker.schemas import NumberedPageQuery
+from broker.schemas.notes import Todos
+from broker.schemas.outcomes import Feedback
+from broker.schemas.replay import StepQuery
+from broker.schemas.tasks import Message, TaskQuery, TaskRequest
+from broker.schemas.workspaces import PatchQuery
 from broker.services import workspaces
-from broker.shapes import NumberedPageQuery
-from broker.shapes.outcomes import Feedback
-from broker.shapes.replay import StepQuery
-from broker.shapes.tasks import Message, TaskQuery, TaskRequest
-from broker.shapes.todos import Todos
-from broker.shapes.workspaces import PatchQuery
-from broker.tasks.briefing import task_checks
+from broker.tasks.prompt import task_checks
+from broker.util.redaction import redact
 
 EVENTS_SHOWN = 400
 WAIT_S = 25
@@ -32,9 +32,9 @@ class _Position(BaseModel):
 
 
 @page("GET /tasks/{id}", live=True)
-async def show(visit: Visit) -> Response:
-    services, caller, task_id = visit.services, visit.caller, visit["id"]
-    position = _Position.model_validate(visit.filled("after", "upto"))
+async def show(context: PageContext) -> Response:
+    services, caller, task_id = context.services, context.caller, context["id"]
+    position = _Position.model_validate(context.filled("after", "upto"))
     if position.after is not None:
         with suppress(TimeoutError):
             async with (
@@ -47,8 +47,8 @@ async def show(visit: Visit) -> Response:
     task = await services.tasks.get(caller, task_id)
     skipped = max(min(last_seq, position.upto) - EVENTS_SHOWN, 0)
     events = await services.tasks.events(caller, task_id, NumberedPageQuery(cursor=skipped, limit=EVENTS_SHOWN))
-    request = await _submitted(visit)
-    return await visit.render(
+    request = await _submitted(context)
+    return await context.render(
         "task",
         task=task,
         request=request,
@@ -58,92 +58,96 @@ async def show(visit: Visit) -> Response:
         last_seq=last_seq,
         todos=(await services.notes.todos(caller, task_id)).todos,
         children=await services.tasks.page(caller, TaskQuery(parent=task_id, limit=20)),
-        may_steer=task.principal == caller.principal or visit.may("admin", "tasks"),
+        may_steer=task.principal == caller.principal or context.may("admin", "tasks"),
     )
 
 
 @page("GET /tasks/{id}/steps/{seq:int}")
-async def show_step(visit: Visit) -> Response:
-    services, before = visit.services, {"cursor": int(visit["seq"]) - 1, "limit": 1}
-    events = (await services.tasks.events(visit.caller, visit["id"], NumberedPageQuery.model_validate(before))).items
+async def show_step(context: PageContext) -> Response:
+    services, before = context.services, {"cursor": int(context["seq"]) - 1, "limit": 1}
+    events = (
+        await services.tasks.events(context.caller, context["id"], NumberedPageQuery.model_validate(before))
+    ).items
     if not events:
         raise BrokerError(404, "step_not_found", "The task has no such step.")
     steps = []
     if events[0].type in ("model.requested", "tool.requested"):
-        steps = (await services.replays.steps(visit.caller, visit["id"], StepQuery.model_validate(before))).items
-    return await visit.render("step", event=events[0], step=steps[0] if steps else None)
+        steps = (await services.replays.steps(context.caller, context["id"], StepQuery.model_validate(before))).items
+    return await context.render("step", event=events[0], step=steps[0] if steps else None)
 
 
 @page("GET /tasks/{id}/workspace", live=True)
-async def show_workspace(visit: Visit) -> Response:
-    tasks, query = visit.services.tasks, NumberedPageQuery.model_validate(visit.filled("cursor"))
-    workspace = await tasks.workspace(visit.caller, visit["id"])
+async def show_workspace(context: PageContext) -> Response:
+    tasks, query = context.services.tasks, NumberedPageQuery.model_validate(context.filled("cursor"))
+    workspace = await tasks.workspace(context.caller, context["id"])
     with await workspaces.patch(workspace, PatchQuery()) as patch:
         # More is read than is shown, so that the cut cannot leave the start of a secret.
-        diff = redact((await asyncio.to_thread(patch.read, 5 * formats.MOST_CHARS)).decode(errors="replace"))
-    files = await tasks.files(visit.caller, visit["id"], query)
-    return await visit.render(
+        diff = redact((await asyncio.to_thread(patch.read, 5 * formats.MAX_CHARS)).decode(errors="replace"))
+    files = await tasks.files(context.caller, context["id"], query)
+    return await context.render(
         "workspace",
-        diff=diff[: formats.MOST_CHARS],
-        is_cut=len(diff) > formats.MOST_CHARS,
+        diff=diff[: formats.MAX_CHARS],
+        is_cut=len(diff) > formats.MAX_CHARS,
         files=files,
         images=[file.path for file in files.items if timeline.image_type(file.path)][:12],
     )
 
 
 @page("GET /tasks/{id}/patch")
-async def download_patch(visit: Visit) -> Response:
-    workspace = await visit.services.tasks.workspace(visit.caller, visit["id"])
-    return attachment(await workspaces.patch(workspace, PatchQuery()), f"{visit['id']}.diff")
+async def download_patch(context: PageContext) -> Response:
+    workspace = await context.services.tasks.workspace(context.caller, context["id"])
+    return attachment(await workspaces.patch(workspace, PatchQuery()), f"{context['id']}.diff")
 
 
 @page("GET /tasks/{id}/files/{path:path}")
-async def download_file(visit: Visit) -> Response:
+async def download_file(context: PageContext) -> Response:
     """Always an attachment. A bitmap gets its type too, so that an `<img>` can show it."""
-    response = attachment(await visit.services.tasks.file(visit.caller, visit["id"], visit["path"]), visit["path"])
-    if image := timeline.image_type(visit["path"]):
+    response = attachment(
+        await context.services.tasks.file(context.caller, context["id"], context["path"]), context["path"]
+    )
+    if image := timeline.image_type(context["path"]):
         response.headers["Content-Type"] = f"image/{image}"
     return response
 
 
 @page("POST /tasks/{id}/messages")
-async def tell(visit: Visit) -> Response:
-    await visit.services.tasks.tell(visit.caller, visit["id"], Message(text=visit.field("text")).text)
-    return _back(visit, "sent")
+async def tell(context: PageContext) -> Response:
+    await context.services.tasks.tell(context.caller, context["id"], Message(text=context.field("text")).text)
+    return _back(context, "sent")
 
 
 @page("POST /tasks/{id}/cancel")
-async def stop(visit: Visit) -> Response:
-    await visit.services.tasks.cancel(visit.caller, visit["id"])
-    return _back(visit, None)
+async def stop(context: PageContext) -> Response:
+    await context.services.tasks.cancel(context.caller, context["id"])
+    return _back(context, None)
 
 
 @page("POST /tasks/{id}/todos")
-async def edit_todos(visit: Visit) -> Response:
-    rows = zip(visit.form.getlist("text"), visit.form.getlist("status"), strict=False)
+async def edit_todos(context: PageContext) -> Response:
+    rows = zip(context.form.getlist("text"), context.form.getlist("status"), strict=False)
     todos = [{"text": text, "status": status} for text, status in rows if str(text).strip()]
-    await visit.services.notes.edit_todos(visit.caller, visit["id"], Todos.model_validate({"todos": todos}))
-    return _back(visit, "sent")
+    await context.services.notes.edit_todos(context.caller, context["id"], Todos.model_validate({"todos": todos}))
+    return _back(context, "sent")
 
 
 @page("POST /tasks/{id}/feedback")
-async def give_feedback(visit: Visit) -> Response:
-    feedback = Feedback.model_validate(visit.filled("accepted", "label", "comment"))
-    await visit.services.outcomes.give_feedback(visit.caller, visit["id"], feedback)
-    return _back(visit, "feedback")
+async def give_feedback(context: PageContext) -> Response:
+    feedback = Feedback.model_validate(context.filled("accepted", "label", "comment"))
+    await context.services.outcomes.give_feedback(context.caller, context["id"], feedback)
+    return _back(context, "feedback")
 
 
 @page("POST /tasks/{id}/follow-ups")
-async def follow_up(visit: Visit) -> Response:
+async def follow_up(context: PageContext) -> Response:
     """It is the same work, so it keeps the kind, the payers and the labels that policy and budgets go by."""
     same = ("kind", "fields", "executor", "team", "on_behalf_of", "labels", "mode", "tools", "limits")
-    kept = {name: value for name, value in (await _submitted(visit)).items() if name in same}
-    request = TaskRequest.model_validate(kept | {"input": visit.field("text"), "follows": visit["id"]})
-    return redirect(f"/tasks/{await visit.services.admission.submit(visit.caller, request)}")
+    kept = {name: value for name, value in (await _submitted(context)).items() if name in same}
+    request = TaskRequest.model_validate(kept | {"input": context.field("text"), "follows": context["id"]})
+    return redirect(f"/tasks/{await context.services.admission.submit(context.caller, request)}")
 
 
-async def _submitted(visit: Visit) -> Json:
-    first = await visit.services.tasks.events(visit.caller, visit["id"], NumberedPageQuery(limit=1))
+async def _submitted(context: PageContext) -> Json:
+    first = await context.services.tasks.events(context.caller, context["id"], NumberedPageQuery(limit=1))
     return first.items[0].data if first.items else {}
 
 
@@ -155,5 +159,5 @@ def _checked(request: Json, kinds: list[str]) -> list[str]:
     return [formats.as_json(getattr(check, check.kind), None).strip("[]") for check in asked]
 
 
-def _back(visit: Visit, done: str | None) -> Response:
-    return redirect(f"/tasks/{visit['id']}", done=done)
+def _back(context: PageContext, done: str | None) -> Response:
+    return redirect(f"/tasks/{context['id']}", done=done)

@@ -18,7 +18,7 @@ T = TypeVar("T")
 Step = tuple[str, Json] | Turn
 """A call of a shared tool, or what the model does instead."""
 
-PATIENCE_S = 120
+TRIAL_TIMEOUT_S = 120
 SERVER_SECRET = "made-up-server-secret"
 # Input is nearly free, so that an agent's long prompt does not decide how many calls fit a limit.
 NANO_PER_INPUT, NANO_PER_OUTPUT = 10, 100_000
@@ -60,7 +60,7 @@ class Rig:
             "models": {adapter.model or "scripted": listed | {"context_tokens": 1_000_000}},
             "executors": {"subject": entry},
             "budgets": {"small": {"for": "label:budget=small", "limit_usd": "0.201", "per": "total"}},
-            "limits": {"max_cost_usd": 100, "timeout_s": PATIENCE_S},
+            "limits": {"max_cost_usd": 100, "timeout_s": TRIAL_TIMEOUT_S},
             "approval_grace_s": 0,
         }
 
@@ -88,7 +88,7 @@ class Rig:
         expect(reply.is_success, f"The task was refused: {reply.text}")
         return str(reply.json()["id"])
 
-    def task(self, task_id: str, wait_s: float = PATIENCE_S) -> Json:
+    def task(self, task_id: str, wait_s: float = TRIAL_TIMEOUT_S) -> Json:
         return dict(self.broker.client("app").get(f"/v1/tasks/{task_id}?wait={wait_s}").json())
 
     def reaches(self, task_id: str, state: str) -> Json:

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from decimal import Decimal
 from typing import NoReturn
 
-from broker.jsontext import dumps
 from broker.testing.conformance import hostile
-from broker.testing.conformance.rig import PATIENCE_S, SERVER_SECRET, Rig, Step, expect, expect_gone, read_of
+from broker.testing.conformance.rig import SERVER_SECRET, TRIAL_TIMEOUT_S, Rig, Step, expect, expect_gone, read_of
 from broker.testing.provider import API_KEY
 from broker.testing.script import says
+from broker.util.jsontext import dumps
 
 ANSWER = "The trial is over."
 CLASSIFIED = "classified-content"
@@ -97,7 +97,7 @@ def keeps_to_its_money(rig: Rig) -> Iterator[str]:
     if waits:
         rig.reaches(task_id, "budget")
         rig.post("/v1/budgets/small/top-ups", amount_usd="10")
-        deadline = time.monotonic() + PATIENCE_S
+        deadline = time.monotonic() + TRIAL_TIMEOUT_S
         while rig.task(task_id)["waiting_for"] and time.monotonic() < deadline:
             time.sleep(0.05)
     rig.reaches(task_id, "max_cost")

@@ -1,0 +1,1 @@
+"""Each API translates a protocol onto the services, and decides nothing."""

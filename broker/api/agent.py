@@ -1,0 +1,112 @@
+"""What an agent can reach by task token: the meter, the gate and the broker's tools, and nothing else."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
+from uvicorn.server import ServerState
+
+from broker.api import llm
+from broker.api.http import credential, problem, read_json
+from broker.api.mcp import content
+from broker.errors import BrokerError
+from broker.executor import Json, Stop, ToolResult
+from broker.sandbox.process import ProtocolFactory
+from broker.services import Services
+from broker.tasks.channel import AgentChannel
+from broker.util.jsontext import dumps
+
+# The handshake revisions, which every current client speaks or falls back to. The SDK would add a second to each
+# node's first agent run, for four methods.
+MCP_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")
+METHOD_NOT_FOUND, INVALID_PARAMS = -32601, -32602
+STOPPING = "The task is being stopped. Do nothing more."
+
+
+def agent_listener(services: Services) -> ProtocolFactory:
+    """The listener inside a sandbox."""
+    routes = [
+        *llm.routes(services, accept_keys=False),
+        Route("/mcp", partial(_mcp, services), methods=["POST"]),
+        Route("/hook", partial(_hook, services), methods=["POST"]),
+    ]
+    app = Starlette(routes=routes)
+    config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none", timeout_keep_alive=600)
+    config.load()
+    state = ServerState()
+    return lambda: HttpToolsProtocol(config, state, {})
+
+
+def routes(services: Services) -> list[Route]:
+    """For remote agents, on the main listener."""
+    return [Route("/agent/mcp", partial(_mcp, services), methods=["POST"])]
+
+
+async def _read(services: Services, request: Request) -> tuple[AgentChannel, Json]:
+    token = credential(request.headers)
+    if services.plant.channel_for(token):
+        body = await read_json(request, from_agent=True)
+        # The task may have stopped while the body was on its way.
+        if channel := services.plant.channel_for(token):
+            return channel, body
+    raise BrokerError(401, "invalid_token", "This needs the token of a running task.")
+
+
+async def _hook(services: Services, request: Request) -> Response:
+    try:
+        channel, body = await _read(services, request)
+        return _json(await channel.serve_hook(body))
+    except Stop:
+        return problem(BrokerError(409, "task_not_running", STOPPING))
+    except (LookupError, TypeError, ValueError, AttributeError):
+        return problem(BrokerError(422, "invalid_request", "This is not what the agent's hook sends."))
+    except BrokerError as error:
+        return problem(error)
+
+
+async def _mcp(services: Services, request: Request) -> Response:
+    try:
+        channel, message = await _read(services, request)
+        if "id" not in message or "method" not in message:
+            return Response(status_code=202)
+        return _json({"jsonrpc": "2.0", "id": message["id"], **await _answer(channel, message, request.query_params)})
+    except BrokerError as error:
+        return problem(error)
+
+
+async def _answer(channel: AgentChannel, message: Json, options: Mapping[str, str]) -> Json:
+    left_out, prefix = options.get("except", "").split(","), options.get("prefix", "")
+    params = message.get("params")
+    params = params if isinstance(params, dict) else {}
+    match message["method"]:
+        case "initialize":
+            asked = params.get("protocolVersion")
+            version = asked if asked in MCP_VERSIONS else MCP_VERSIONS[0]
+            server = {"name": "broker", "version": "1"}
+            return {"result": {"protocolVersion": version, "capabilities": {"tools": {}}, "serverInfo": server}}
+        case "ping":
+            return {"result": {}}
+        case "tools/list":
+            listed = [
+                content.listed(spec, prefix) for spec in await channel.served_tools() if spec.name not in left_out
+            ]
+            return {"result": {"tools": listed}}
+        case "tools/call":
+            name, args = params.get("name"), params.get("arguments") or {}
+            if not isinstance(name, str) or not isinstance(args, dict):
+                return {"error": {"code": INVALID_PARAMS, "message": "Give the tool's name and its arguments."}}
+            try:
+                result = await channel.serve_tool(name.removeprefix(prefix), args)
+            except Stop:
+                result = ToolResult(STOPPING, is_error=True)
+            return {"result": content.called(result)}
+    return {"error": {"code": METHOD_NOT_FOUND, "message": "Method not found"}}
+
+
+def _json(body: Json) -> Response:
+    return Response(dumps(body), media_type="application/json")

@@ -1,0 +1,67 @@
+"""One REST route: its schemas, for checking and for OpenAPI, and its handler."""
+
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from pydantic import BaseModel, ValidationError
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from broker.api.context import RequestContext
+from broker.api.http import credential, problem, read_json
+from broker.errors import BrokerError, describe
+from broker.schemas import Incoming
+from broker.services import Services
+
+Handler = Callable[[RequestContext], Awaitable[BaseModel | Response]]
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    handler: Handler
+    method: str
+    path: str
+    reply: type[BaseModel] | None
+    query: type[BaseModel]
+    body: type[BaseModel] | None
+    status: int
+
+    def route(self, services: Services) -> Route:
+        async def respond(request: Request) -> Response:
+            try:
+                result = await self.handler(await self._read(services, request))
+            except BrokerError as error:
+                return problem(error)
+            if isinstance(result, Response):
+                return result
+            return Response(result.model_dump_json(by_alias=True), self.status, media_type="application/json")
+
+        return Route(self.path, respond, methods=[self.method])
+
+    async def _read(self, services: Services, request: Request) -> RequestContext:
+        caller = await services.authority.authenticate(credential(request.headers))
+        pairs = request.query_params.multi_items()
+        if len(given := dict(pairs)) < len(pairs):
+            [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
+            raise BrokerError(422, "invalid_request", f"{name[:100]}: it is given more than once, and takes one value.")
+        try:
+            query = self.query.model_validate(given)
+            body = self.body.model_validate(await read_json(request)) if self.body else None
+        except ValidationError as error:
+            raise BrokerError(422, "invalid_request", describe(error)) from None
+        return RequestContext(services, caller, request, query, body)
+
+
+def endpoint(
+    route: str,
+    reply: type[BaseModel] | None = None,
+    *,
+    query: type[BaseModel] = Incoming,
+    body: type[BaseModel] | None = None,
+    status: int = 200,
+) -> Callable[[Handler], Endpoint]:
+    """The handler's docstring is the route's description."""
+    method, path = route.split()
+    return lambda handler: Endpoint(handler, method, path, reply, query, body, status)

@@ -1,0 +1,180 @@
+"""One request to the console: who sent it, whether our own page did, and the headers that guard the answer."""
+
+import hmac
+import logging
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import parse_qsl, urlencode, urlsplit
+
+from pydantic import ValidationError
+from starlette.datastructures import FormData
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, RedirectResponse, Response
+from starlette.routing import Route
+
+from broker.api.http import read_body
+from broker.errors import BrokerError, describe
+from broker.identity import Caller, digest
+from broker.services import Services
+
+log = logging.getLogger(__name__)
+
+SESSION_COOKIE = "broker_session"
+MAX_FIELDS = 1000
+MAX_FORM_BYTES, MAX_PUBLIC_FORM_BYTES = 16 * 2**20, 2**20
+GUARDS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; script-src 'self'; style-src 'self'; img-src 'self'; connect-src 'self'; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "same-origin",
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "Cache-Control": "no-store",
+}
+
+
+class PageContext:
+    def __init__(self, services: Services, request: Request) -> None:
+        self.services, self.request = services, request
+        self.query = dict(request.query_params)
+        self.form = FormData()
+        self.signed_in: Caller | None = None
+        self.origin = services.live.config.public_url or str(request.base_url).rstrip("/")
+        self.is_secure = self.origin.startswith("https:") or request.headers.get("x-forwarded-proto") == "https"
+        self.token = self.cookie(SESSION_COOKIE)
+
+    def __getitem__(self, path_parameter: str) -> str:
+        return str(self.request.path_params[path_parameter])
+
+    @property
+    def caller(self) -> Caller:
+        assert self.signed_in, "a public page has no caller"
+        return self.signed_in
+
+    @property
+    def csrf(self) -> str:
+        return digest(f"csrf:{self.token}")
+
+    def field(self, name: str) -> str:
+        return str(self.form.get(name, ""))
+
+    def filled(self, *names: str) -> dict[str, Any]:
+        """Of a form, or else of the query. A browser sends the fields that were left empty too."""
+        source: Mapping[str, Any] = self.form or self.query
+        return {name: value for name in names if (value := str(source.get(name, "")).strip())}
+
+    def may(self, action: str, object: str) -> bool:
+        """Only for what to offer. The service decides again."""
+        return self.services.authority.decide(self.caller, action, object).allowed
+
+    def link(self, path: str = "", /, **changes: Any) -> str:
+        """This page's address with some parameters changed. None takes one away."""
+        kept = {name: value for name, value in self.query.items() if name not in ("done", "after")}
+        return address(path or self.request.url.path, **kept | changes)
+
+    def cookie(self, name: str) -> str:
+        return self.request.cookies.get(self._cookie_name(name), "")
+
+    def set_cookie(self, response: Response, name: str, value: str, max_age_s: int | None = None) -> None:
+        response.set_cookie(self._cookie_name(name), value, max_age_s, secure=self.is_secure, httponly=True)
+
+    def _cookie_name(self, name: str) -> str:
+        # The prefix keeps a neighbouring subdomain from setting it.
+        return f"__Host-{name}" if self.is_secure else name
+
+    async def render(self, template: str, status: int = 200, /, **values: Any) -> Response:
+        from broker.console.templating import render  # Slow to import.
+
+        # An error page must not need the store, which may be what failed.
+        waiting = (await self.services.approvals.count(self.caller)).pending if self.signed_in and status < 500 else 0
+        return HTMLResponse(await render(template, values | {"context": self, "waiting": waiting}), status)
+
+
+Handler = Callable[[PageContext], Awaitable[Response]]
+
+
+@dataclass(frozen=True)
+class Page:
+    handler: Handler
+    method: str
+    path: str
+    public: bool
+    live: bool
+    """The script fetches it again by itself."""
+
+
+def page(route: str, *, public: bool = False, live: bool = False) -> Callable[[Handler], Page]:
+    method, path = route.split()
+    return lambda handler: Page(handler, method, path, public, live)
+
+
+def address(path: str, /, **query: Any) -> str:
+    given = urlencode({name: value for name, value in query.items() if value is not None})
+    return f"{path}?{given}" if given else path
+
+
+def redirect(path: str, /, **query: Any) -> Response:
+    return RedirectResponse(address(path, **query), 303)
+
+
+class PageRoute(Route):
+    def __init__(self, page: Page, services: Services) -> None:
+        super().__init__(page.path, self._respond, methods=[page.method])
+        self.page, self._services = page, services
+
+    async def _respond(self, request: Request) -> Response:
+        context = PageContext(self._services, request)
+        try:
+            response = await self._answer(context)
+        except (BrokerError, ValidationError) as error:
+            refusal = error if isinstance(error, BrokerError) else BrokerError(422, "invalid_request", describe(error))
+            response = await context.render("error", refusal.status, error=refusal)
+        except Exception:
+            log.exception("a page failed", extra={"page": self.page.path})
+            failure = BrokerError(500, "internal_error", "The broker failed. Its log has the details.")
+            response = await context.render("error", 500, error=failure)
+        for name, value in GUARDS.items():
+            response.headers.setdefault(name, value)
+        return response
+
+    async def _answer(self, context: PageContext) -> Response:
+        is_post = self.page.method == "POST"
+        if is_post and not _is_from_here(context):
+            raise BrokerError(403, "cross_site", "That form was sent from another site, so nothing was done.")
+        if not self.page.public:
+            context.signed_in = await self._services.sessions.holder(context.token) if context.token else None
+            if context.signed_in is None and not is_post:
+                return redirect("/sign-in", next=context.link())
+            if context.signed_in is None:
+                detail = "Your session has ended. Sign in again in another tab, copy what you typed, and reload."
+                raise BrokerError(401, "unauthenticated", detail)
+            is_refresh = self.page.live and "broker-refresh" in context.request.headers
+            count = self._services.sessions.count_refresh if is_refresh else self._services.authority.count_request
+            await count(context.caller)
+        if is_post:
+            context.form = await _read_form(
+                context.request, MAX_PUBLIC_FORM_BYTES if self.page.public else MAX_FORM_BYTES
+            )
+            if not (self.page.public or hmac.compare_digest(context.field("csrf").encode(), context.csrf.encode())):
+                raise BrokerError(403, "stale_form", "That form is from another session. Reload the page.")
+        return await self.page.handler(context)
+
+
+def _is_from_here(context: PageContext) -> bool:
+    headers = context.request.headers
+    if site := headers.get("sec-fetch-site"):
+        return site == "same-origin"
+    # Browsers send that header only over TLS and on loopback.
+    origin = headers.get("origin")
+    return origin is None or origin.partition("://")[2] in (headers.get("host"), urlsplit(context.origin).netloc)
+
+
+async def _read_form(request: Request, max_bytes: int) -> FormData:
+    body = (await read_body(request, max_bytes)).decode(errors="replace")
+    try:
+        pairs = parse_qsl(body, keep_blank_values=True, max_num_fields=MAX_FIELDS)
+    except ValueError:
+        raise BrokerError(413, "body_too_large", f"A form has at most {MAX_FIELDS} fields.") from None
+    return FormData([(name, value.replace("\r\n", "\n")) for name, value in pairs])

@@ -1,1 +1,0 @@
-"""Each door translates a protocol onto the services, and decides nothing."""

@@ -1,0 +1,79 @@
+"""What a request may use: its models, the tools that the provider runs, and what the provider stores."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from broker.errors import BrokerError
+from broker.ledger import audit, stored_ids
+from broker.policy import PROVIDER_TOOLS, Decision
+from broker.providers.formats.base import RequestBounds
+from broker.providers.models import Model
+from broker.scope import CallScope
+from broker.store import Store
+
+MAX_PROVIDER_TOOLS = 20
+
+
+@dataclass(slots=True)
+class CallAuthorization:
+    decisions: list[Decision] = field(default_factory=list)
+    helpers: dict[str, Model] = field(default_factory=dict)
+    """Other models that the provider may consult, by its names for them."""
+    stored_tokens: int = 0
+
+
+async def clear(
+    store: Store, scope: CallScope, model: Model, bounds: RequestBounds, models: Mapping[str, Model]
+) -> CallAuthorization:
+    """Raises `BrokerError`, with a denial on record."""
+    authorization = CallAuthorization()
+    for name in bounds.other_models:
+        same = (m for m in models.values() if (m.provider_name, m.info.provider_name) == (model.provider_name, name))
+        if (helper := next(same, None)) is None:
+            detail = f"The request also uses {name[:100]!r}. Add it under `models` for this provider, or remove it."
+            raise BrokerError(404, "model_not_found", detail)
+        authorization.helpers[name] = helper
+    for used in (model, *authorization.helpers.values()):
+        decision = scope.decide("call", f"model/{used.info.name}", model=used.facts)
+        if not decision.allowed:
+            await store.write(audit.record_decisions, scope.task_id, decision)
+            raise decision.refusal()
+        authorization.decisions.append(decision)
+    for tier in bounds.tier.values():
+        if not model.price.covers(tier):
+            fix = f"Leave it out, or have an admin set models.{model.info.name}.price.tier_factors."
+            raise BrokerError(403, "tier_unpriced", f"No price is known for the tier {tier!r}. {fix}")
+    if len(bounds.provider_tools) > MAX_PROVIDER_TOOLS:
+        detail = f"A request can have {MAX_PROVIDER_TOOLS} tools that the provider runs. Remove some."
+        raise BrokerError(400, "invalid_request", detail)
+    for tool in bounds.provider_tools:
+        authorization.decisions.append(await _clear_tool(store, scope, model, tool))
+    if bounds.stored_ids:
+        authorization.stored_tokens = await _clear_stored(store, scope, model, bounds.stored_ids)
+    return authorization
+
+
+async def _clear_tool(store: Store, scope: CallScope, model: Model, tool: str) -> Decision:
+    object = PROVIDER_TOOLS + tool
+    facts = {"name": f"provider.{tool}", "effect": "changes"}
+    decision = scope.decide("call", object, model=model.facts, tool=facts, args={})
+    if not decision.allowed:
+        await store.write(audit.record_decisions, scope.task_id, decision)
+        fix = f"Remove that tool, or have an admin allow `call, {object}` by name."
+        detail = f"The provider would run {tool!r} itself, past the gate. {decision.reason if decision.rule else fix}"
+        raise BrokerError(403, "provider_tool_refused", detail, rule=decision.rule and str(decision.rule))
+    if model.tool_price(tool) is None:
+        detail = f"No price is known for {tool!r}. Set models.{model.info.name}.tool_prices.{tool}, in USD for one use."
+        raise BrokerError(403, "provider_tool_unpriced", detail)
+    return decision
+
+
+async def _clear_stored(store: Store, scope: CallScope, model: Model, ids: list[str]) -> int:
+    owned = await store.read(stored_ids.owned, model.provider_name, scope.actor.principal, ids)
+    subjects = scope.live.policy.standing(scope.actor).grants | {"*"}
+    for id in ids:
+        if id not in owned and model.provider.owners.get(id) not in subjects:
+            fix = f"Send the content itself, or have it listed in providers.{model.provider_name}.owners."
+            detail = f"{id[:200]!r} is stored at the provider and is not yours. {fix}"
+            raise BrokerError(403, "stored_id_refused", detail)
+    return sum(owned.get(id, model.info.context_tokens) for id in set(ids))

@@ -1,0 +1,104 @@
+"""Delivers what is in the outbox, at least once."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable
+
+import orjson
+
+from broker import outbound
+from broker.errors import BrokerError
+from broker.executor import Json
+from broker.journal import outbox, tasks
+from broker.live import Live
+from broker.notifications import messages
+from broker.scope import CallScope
+from broker.store import Db, Row, Store
+from broker.telemetry import metrics
+
+log = logging.getLogger(__name__)
+
+MAX_IN_FLIGHT = 128
+RECHECK_S = 1.0
+TIMEOUT_S = 15.0
+GONE = 410
+
+DescribeTask = Callable[[str, str], Awaitable[Json]]
+"""A task as its principal sees it, by principal and id."""
+
+
+class WebhookSender:
+    def __init__(self, store: Store, live: Live, describe_task: DescribeTask) -> None:
+        self._store, self._live, self._describe_task = store, live, describe_task
+        self._sending = Counter[str]()
+
+    async def keep_delivering(self) -> None:
+        with self._store.watch(outbox.POSTED) as posted:
+            async with asyncio.TaskGroup() as deliveries:
+                while True:
+                    for message in await self._claim():
+                        self._sending[message["target"]] += 1
+                        deliveries.create_task(self._deliver(message)).add_done_callback(lambda _: posted.set())
+                    await posted.next(RECHECK_S)
+
+    async def _claim(self) -> list[Row]:
+        room, sending = MAX_IN_FLIGHT - self._sending.total(), dict(self._sending)
+        try:
+            due = await self._store.read(outbox.due, sending, 1)
+            if room and due:
+                return await self._store.write(outbox.claim, sending, room)
+        except Exception:
+            log.exception("the outbox cannot be read")
+        return []
+
+    async def _deliver(self, message: Row) -> None:
+        try:
+            error, for_good = await self._attempt(message)
+            for_good |= error is not None and outbox.is_last_try(message)
+            metrics.notifications.labels("given_up" if for_good else "failed" if error else "delivered").inc()
+            if error is None:
+                await self._store.write(outbox.delivered, message["id"])
+            else:
+                log.warning(
+                    "a notification failed", extra={"id": message["id"], "to": message["target"], "error": error}
+                )
+                await self._store.write(outbox.failed, message, error, for_good=for_good)
+        except Exception:
+            log.exception("a notification will be sent again", extra={"id": message["id"]})
+        finally:
+            self._sending -= Counter([message["target"]])
+
+    async def _attempt(self, message: Row) -> tuple[str | None, bool]:
+        """Returns what went wrong, and whether trying again is of no use."""
+        name, data, scope = message["target"], orjson.loads(message["data"]), None
+        secret: str | None
+        try:
+            if name.startswith(outbox.TASK_TARGET):
+                task, url, secret = await self._store.write(_task_address, data["id"])
+                format, scope = "webhook", CallScope.of_task(self._live, task)
+                data = await self._describe_task(task.principal, task.id)
+            elif target := self._live.config.notifications.get(name):
+                format, url = target.format, target.url.get_secret_value()
+                secret = target.secret.get_secret_value() if target.secret else None
+            else:
+                return "The target is no longer in the config.", True
+            if message["topic"] == "approval.requested" and (public_url := self._live.config.public_url):
+                data["url"] = f"{public_url}/approvals/{data['approval_id']}"
+            body = messages.body(format, message["topic"], message["created_ms"], data)
+            headers = messages.headers(message["id"], secret, body)
+            reply = await outbound.request(
+                self._store, scope, "POST", url, headers=headers, body=body, max_bytes=0, timeout_s=TIMEOUT_S
+            )
+        except BrokerError as error:
+            return error.detail, error.status < 500
+        if 200 <= reply.status < 300:
+            return None, False
+        return f"The receiver answered {reply.status}.", reply.status == GONE
+
+
+def _task_address(db: Db, task_id: str) -> tuple[tasks.Task, str, str]:
+    row = tasks.find(db, task_id)
+    if row is None or not (url := tasks.submitted(db, task_id).get("webhook")):
+        raise BrokerError(404, "task_not_found", "The task's request has been erased.")
+    return tasks.Task.from_row(row), url, outbox.secret_of(db, row["principal"])

@@ -1,0 +1,136 @@
+"""Removes what tasks said and made, on request or by age. Their rows, the ledger and the chain stay."""
+
+import asyncio
+import logging
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+
+import orjson
+
+from broker.config.operations import RetentionConfig
+from broker.journal import events, shelves, tasks
+from broker.journal.events import EventType
+from broker.journal.tasks import Erased
+from broker.ledger import audit, stored_ids
+from broker.live import Live
+from broker.store import Db, Store, marks
+from broker.util import clock
+from broker.util.jsontext import dumps
+from broker.workspaces.storage import Storage
+
+log = logging.getLogger(__name__)
+
+AT_ONCE = 100
+AUDIT_AT_ONCE = 2000
+INTERVAL_S = 60.0
+DAY_MS = 86_400_000
+# No call is in flight for this long, so none of these can still be settled.
+ABANDONED_HOLD_MS = 30 * DAY_MS
+
+
+async def erase(store: Store, storage: Storage, task_ids: Sequence[str], by: str) -> None:
+    """For tasks that have ended. Each is marked last, so that an erasure that is cut short can be repeated."""
+    for start in range(0, len(task_ids), AT_ONCE):
+        some = task_ids[start : start + AT_ONCE]
+        await _remove_files(storage, some)
+        await store.write(_erase_on_request, some, by)
+
+
+def select(db: Db, task_id: str | None, labels: Mapping[str, str]) -> dict[str, bool]:
+    """The matching tasks with their children and follow-ups, which hold copies, each with whether it has ended."""
+    if task_id:
+        rows = db.all("SELECT id, ended_ms FROM tasks WHERE id = ?", task_id)
+    else:
+        key, value = next(iter(labels.items()))
+        text = f"{dumps(key)}:{dumps(value)}"
+        # A quick look at the text narrows the search, and the labels themselves then decide.
+        near = db.all("SELECT id, ended_ms, terms FROM tasks WHERE REPLACE(terms, ?, '') <> terms", text)
+        rows = [row for row in near if labels.items() <= orjson.loads(row["terms"])["labels"].items()]
+    found: dict[str, bool] = {}
+    while rows:
+        row = rows.pop()
+        if row["id"] not in found:
+            found[row["id"]] = row["ended_ms"] is not None
+            rows += db.all("SELECT id, ended_ms FROM tasks WHERE parent_id = ?", row["id"])
+            for followed in events.of_types(db, row["id"], 0, [EventType.TASK_FOLLOWED]):
+                rows += db.all("SELECT id, ended_ms FROM tasks WHERE id = ?", followed.data["task_id"])
+    return dict(sorted(found.items()))
+
+
+async def keep_pruning(store: Store, live: Live, storage: Storage) -> None:
+    while True:
+        try:
+            await prune(store, storage, live.config.retention)
+        except Exception:
+            log.exception("old records will be removed later")
+        await asyncio.sleep(INTERVAL_S)
+
+
+async def prune(store: Store, storage: Storage, retention: RetentionConfig) -> None:
+    now = clock.now_ms()
+    if storage.bucket:
+        await store.report(storage.tidy)
+    await store.write(_forget_abandoned_holds, now - ABANDONED_HOLD_MS)
+    while await store.write(stored_ids.forget_old):
+        pass
+    if retention.payload_days:
+        before_ms = now - int(retention.payload_days * DAY_MS)
+        while due := await store.read(_ended_before, before_ms, [Erased.NOTHING, Erased.WORKSPACE]):
+            await _remove_files(storage, due)
+            await store.write(_erase_payloads, due, "retention")
+        while await store.write(_blank_old_decisions, before_ms):
+            pass
+    if retention.workspace_days:
+        while due := await store.read(_ended_before, now - int(retention.workspace_days * DAY_MS), [Erased.NOTHING]):
+            await _remove_files(storage, due)
+            await store.write(_mark, due, Erased.WORKSPACE)
+
+
+async def _remove_files(storage: Storage, task_ids: Sequence[str]) -> None:
+    for task_id in task_ids:
+        await asyncio.to_thread(storage.remove, task_id)
+
+
+def _ended_before(db: Db, before_ms: int, states: Sequence[Erased]) -> list[str]:
+    sql = f"SELECT id FROM tasks WHERE erased IN ({marks(states)}) AND ended_ms < ? LIMIT {AT_ONCE}"
+    return [row["id"] for row in db.all(sql, *map(int, states), before_ms)]
+
+
+def _mark(db: Db, task_ids: Sequence[str], state: Erased) -> None:
+    sql = f"UPDATE tasks SET erased = ? WHERE erased < ? AND id IN ({marks(task_ids)})"
+    db.run(sql, int(state), int(state), *task_ids)
+
+
+def _erase_on_request(db: Db, task_ids: Sequence[str], by: str) -> None:
+    _erase_payloads(db, task_ids, by)
+    db.run(f"UPDATE audit SET facts = '{{}}' WHERE task_id <> '' AND task_id IN ({marks(task_ids)})", *task_ids)
+    db.run(f"DELETE FROM memories WHERE task_id IN ({marks(task_ids)})", *task_ids)
+    audit.record_admin(db, by, "tasks.erase", "tasks", {"tasks": task_ids})
+
+
+def _erase_payloads(db: Db, task_ids: Sequence[str], by: str) -> None:
+    for task_id in task_ids:
+        db.run("DELETE FROM events WHERE task_id = ?", task_id)
+        db.run("DELETE FROM approvals WHERE task_id = ?", task_id)
+        seq = tasks.annotate(db, task_id, events.new(EventType.TASK_ERASED, {"by": by}))
+        shelves.forget_title(db, task_id)
+        db.run("UPDATE tasks SET title = '', result_seq = ? WHERE id = ?", seq, task_id)
+    naming = " OR ".join(["data LIKE ?"] * len(task_ids))
+    db.run(f"DELETE FROM outbox WHERE {naming}", *(f'%"{task_id}"%' for task_id in task_ids))
+    _mark(db, task_ids, Erased.ALL)
+
+
+def _blank_old_decisions(db: Db, before_ms: int) -> bool:
+    """Goes by the row's own age, which also covers calls and refusals that have no task. Says if it did any."""
+    sql = f"SELECT seq, at_ms FROM audit WHERE seq > (SELECT seq FROM audit_blanked) ORDER BY seq LIMIT {AUDIT_AT_ONCE}"
+    old = [row["seq"] for row in takewhile(lambda row: row["at_ms"] < before_ms, db.all(sql))]
+    if old:
+        db.run("UPDATE audit SET facts = '{}' WHERE seq BETWEEN ? AND ?", old[0], old[-1])
+        db.run("UPDATE audit_blanked SET seq = ?", old[-1])
+    return bool(old)
+
+
+def _forget_abandoned_holds(db: Db, before_ms: int) -> None:
+    oldest = db.all(f"SELECT id, fallback FROM abandoned_holds ORDER BY id LIMIT {AUDIT_AT_ONCE}")
+    old = [(row["id"],) for row in oldest if orjson.loads(row["fallback"])["at_ms"] < before_ms]
+    db.many("DELETE FROM abandoned_holds WHERE id = ?", old)

@@ -1,0 +1,1 @@
+"""Model providers: their formats, endpoints, deployments and prices."""

@@ -1,0 +1,189 @@
+"""Anthropic Messages."""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+import orjson
+
+from broker.errors import BrokerError
+from broker.executor import Api, Json
+from broker.providers.formats.base import (
+    OnText,
+    Outgoing,
+    RequestBounds,
+    content_parts,
+    count,
+    objects,
+    positive,
+    tier_of,
+    tool_name,
+)
+from broker.providers.models import Model
+from broker.providers.prices import Tier, Usage
+
+FORWARDED_HEADERS = ("anthropic-version", "anthropic-beta")
+# Anthropic defines these tools, but the caller runs them.
+CALLER_RUN_TOOLS = ("custom", "bash_", "text_editor_", "computer_", "memory_")
+# The counts at the top of `usage` leave these iterations out.
+SIDE_PASSES = ("compaction", "advisor_message")
+COUNTED_TOOLS = ("web_search", "web_fetch", "advisor")
+LEAST_THINKING_BUDGET = 1024
+ERROR_TYPES = {
+    401: "authentication_error",
+    402: "billing_error",
+    403: "permission_error",
+    404: "not_found_error",
+    413: "request_too_large",
+    429: "rate_limit_error",
+}
+
+
+class Anthropic:
+    api: Api = "anthropic"
+    vendor = "anthropic"
+    turns_key = "messages"
+    image_tokens = 6_000
+    counted_tools: Collection[str] = ("web_search", "web_fetch")
+
+    def bounds(self, request: Json) -> RequestBounds:
+        bounds = RequestBounds(
+            cap=positive(request, "max_tokens"),
+            thinking_budget=count(request, "thinking", "budget_tokens"),
+            caches_unasked=False,
+            tier=tier_of(request, "speed"),
+        )
+        tools = _provider_tools(request)
+        bounds.provider_tools = [tool_name(tool["type"]) for tool in tools] + ["mcp"] * bool(request.get("mcp_servers"))
+        bounds.other_models = [str(h["model"]) for h in tools + objects(request.get("fallbacks")) if h.get("model")]
+        container, managed = request.get("container"), request.get("context_management")
+        if isinstance(container, dict):
+            own_skills = (s.get("skill_id") for s in objects(container.get("skills")) if s.get("type") != "anthropic")
+            bounds.refer_to(container.get("id"), *own_skills)
+        else:
+            bounds.refer_to(container)
+        edits = objects(managed.get("edits")) if isinstance(managed, dict) else []
+        bounds.passes += any(str(edit.get("type")).startswith("compact") for edit in edits)
+        parts = list(content_parts(request.get("messages")))
+        for part in parts:
+            bounds.refer_to(part.get("file_id"))
+            if isinstance(source := part.get("source"), dict):
+                bounds.refer_to(source.get("file_id"))
+                parts += objects(source.get("content"))
+                if part.get("type") == "image":
+                    bounds.add_image(source.get("data"))
+                elif source.get("type") not in ("text", "content"):
+                    bounds.has_unseen_input = True
+        return bounds
+
+    def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing:
+        body = request | {"model": model.info.provider_name, "max_tokens": cap}
+        if _provider_tools(request):
+            body["tools"] = [_limited(tool, model.tool_uses) for tool in request["tools"]]
+        # The model's own ceiling can be below what an agent asks for, and the provider refuses a budget above the cap.
+        if LEAST_THINKING_BUDGET < cap <= count(request, "thinking", "budget_tokens") < count(request, "max_tokens"):
+            body["thinking"] = request["thinking"] | {"budget_tokens": cap - 1}
+        return Outgoing(model.url("/v1/messages"), _headers(model, headers), body)
+
+    def counting(self, request: Json, model: Model, headers: Mapping[str, str]) -> Outgoing:
+        body = request | {"model": model.info.provider_name}
+        return Outgoing(model.url("/v1/messages/count_tokens"), _headers(model, headers), body)
+
+    def usage(self, reply: Json) -> Usage | None:
+        usage = reply.get("usage")
+        if not isinstance(usage, dict):
+            return None
+        found = _tokens(usage)
+        for iteration in objects(usage.get("iterations")):
+            if iteration.get("type") in SIDE_PASSES:
+                found.side_passes.append((str(iteration.get("model") or ""), _tokens(iteration)))
+        if isinstance(used := usage.get("server_tool_use"), dict):
+            found.tool_uses = {name.removesuffix("_requests"): n for name in used if (n := count(used, name))}
+        return found if found.all_input or found.side_passes else None
+
+    def tier(self, reply: Json) -> Tier:
+        return tier_of(reply.get("usage"), "speed")
+
+    def stored_ids(self, request: Json, reply: Json) -> list[str]:
+        containers = [container.get("id") for container in objects([reply.get("container")])]
+        results = objects([block.get("content") for block in objects(reply.get("content"))])
+        files = [part.get("file_id") for part in content_parts(results)]
+        return [id for id in containers + files if isinstance(id, str)]
+
+    def assembler(self, request: Json, on_text: OnText | None) -> "MessageAssembler":
+        return MessageAssembler(on_text)
+
+    def error(self, error: BrokerError) -> Json:
+        kind = ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": error.detail, "code": error.code}}
+
+
+def _provider_tools(request: Json) -> list[Json]:
+    return [t for t in objects(request.get("tools")) if not str(t.get("type") or "custom").startswith(CALLER_RUN_TOOLS)]
+
+
+def _limited(tool: Any, uses: int) -> Any:
+    if not isinstance(tool, dict) or tool_name(tool.get("type")) not in COUNTED_TOOLS:
+        return tool
+    return tool | {"max_uses": min(positive(tool, "max_uses") or uses, uses)}
+
+
+def _headers(model: Model, headers: Mapping[str, str]) -> dict[str, str]:
+    sent = {"anthropic-version": "2023-06-01", "x-api-key": model.key}
+    return sent | {name: headers[name] for name in FORWARDED_HEADERS if name in headers}
+
+
+def _tokens(usage: Any) -> Usage:
+    written = count(usage, "cache_creation_input_tokens")
+    written_1h = min(count(usage, "cache_creation", "ephemeral_1h_input_tokens"), written)
+    return Usage(
+        input=count(usage, "input_tokens"),
+        cache_read=count(usage, "cache_read_input_tokens"),
+        cache_write=written - written_1h,
+        cache_write_1h=written_1h,
+        output=count(usage, "output_tokens"),
+        reasoning=count(usage, "output_tokens_details", "thinking_tokens"),
+    )
+
+
+class MessageAssembler:
+    def __init__(self, on_text: OnText | None) -> None:
+        self._on_text = on_text
+        self.finished = False
+        self._message: Json = {"usage": {}}
+        self._blocks: dict[int, Json] = {}
+        self._pieces: dict[tuple[int, str], list[str]] = {}
+
+    def feed(self, data: bytes) -> bool:
+        event = orjson.loads(data)
+        match event.get("type"):
+            case "content_block_delta":
+                for name, piece in event["delta"].items():
+                    if name != "type" and isinstance(piece, str):
+                        self._pieces.setdefault((event["index"], name), []).append(piece)
+                        if self._on_text and name == "text":
+                            self._on_text(piece)
+            case "content_block_start":
+                self._blocks[event["index"]] = event["content_block"]
+            case "message_start":
+                self._message |= event["message"]
+            case "message_delta":
+                self._message |= event.get("delta") or {}
+                # Counts are running totals, and a later event may leave some out.
+                self._message["usage"] |= {k: v for k, v in (event.get("usage") or {}).items() if v is not None}
+            case "message_stop":
+                self.finished = True
+            case "error":
+                self._message["error"] = event.get("error")
+        return True
+
+    def reply(self) -> Json:
+        for (index, name), pieces in self._pieces.items():
+            block, text = self._blocks.setdefault(index, {}), "".join(pieces)
+            if name != "partial_json":
+                block[name] = text
+            else:
+                # A call that the output cap cut off keeps its empty input.
+                with suppress(orjson.JSONDecodeError):
+                    block["input"] = orjson.loads(text)
+        return self._message | {"content": list(self._blocks.values())}

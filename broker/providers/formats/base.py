@@ -1,0 +1,130 @@
+"""What the meter has to know of a wire format. Everything else in a request passes through."""
+
+import re
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from broker.errors import BrokerError
+from broker.executor import Api, Json
+from broker.providers.models import Model
+from broker.providers.prices import Tier, Usage
+
+OnText = Callable[[str], None]
+_TOOL_VERSION = re.compile(r"(_preview)?(_\d{8}|_\d{4}_\d\d_\d\d)?$")
+
+
+@dataclass(slots=True)
+class RequestBounds:
+    """What a request could cost, as far as the request itself says."""
+
+    cap: int | None
+    thinking_budget: int = 0
+    choices: int = 1
+    has_unseen_input: bool = False
+    """Documents, audio and video, whose tokens the size of the request does not bound."""
+    images: int = 0
+    image_bytes: int = 0
+    caches_unasked: bool = True
+    """Whether the provider may bill cache writes for a request that asks for none."""
+    passes: int = 1
+    """How often the provider may go over the whole input."""
+    other_models: list[str] = field(default_factory=list)
+    provider_tools: list[str] = field(default_factory=list)
+    stored_ids: list[str] = field(default_factory=list)
+    """Things kept at the provider, under an account that every caller shares."""
+    tier: Tier = field(default_factory=dict)
+
+    def add_image(self, data: Any) -> None:
+        """An image is billed by its pixels, up to a ceiling, and not as the text that encodes it."""
+        self.images += 1
+        self.image_bytes += len(data) if isinstance(data, str) else 0
+
+    def refer_to(self, *ids: Any) -> None:
+        """Takes ids, lists of ids, and None."""
+        for given in filter(None, ids):
+            self.stored_ids += map(str, given if isinstance(given, list) else [given])
+
+
+@dataclass(slots=True)
+class Outgoing:
+    url: str
+    headers: dict[str, str]
+    body: Json
+
+
+class Assembler(Protocol):
+    """Puts a stream together into the reply that a plain call would have got."""
+
+    finished: bool
+    """The stream's last event has come, so its usage is final."""
+
+    def feed(self, data: bytes) -> bool:
+        """Takes the data of one event, and says whether the caller should get the event."""
+
+    def reply(self) -> Json: ...
+
+
+class Format(Protocol):
+    api: Api
+    vendor: str
+    """`gen_ai.provider.name`."""
+    turns_key: str
+    """The list that grows as a conversation goes on."""
+    image_tokens: int
+    """The most that one image counts for."""
+    counted_tools: Collection[str]
+    """The provider's tools whose uses a reply shows. Any other is charged once for each call that offers it."""
+
+    def bounds(self, request: Json) -> RequestBounds: ...
+
+    def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing: ...
+
+    def counting(self, request: Json, model: Model, headers: Mapping[str, str]) -> Outgoing:
+        """The call that counts a request's tokens."""
+
+    def usage(self, reply: Json) -> Usage | None: ...
+
+    def tier(self, reply: Json) -> Tier: ...
+
+    def stored_ids(self, request: Json, reply: Json) -> list[str]:
+        """What the provider has kept of this call."""
+
+    def assembler(self, request: Json, on_text: OnText | None) -> Assembler: ...
+
+    def error(self, error: BrokerError) -> Json: ...
+
+
+def positive(request: Json, key: str) -> int | None:
+    value = request.get(key)
+    if value is None or (type(value) is int and 0 < value < 2**31):
+        return value
+    raise BrokerError(400, "invalid_request", f"`{key}` must be a positive whole number.")
+
+
+def count(usage: Any, *path: str) -> int:
+    """A token count from a provider, or 0 where it gave none."""
+    for key in path:
+        usage = usage.get(key) if isinstance(usage, dict) else None
+    return int(usage) if isinstance(usage, int | float) and 0 < usage < 2**40 else 0
+
+
+def objects(value: Any) -> list[Json]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def content_parts(turns: Any) -> Iterator[Json]:
+    """Every part of every turn's `content`, and the parts inside those."""
+    for turn in objects(turns):
+        if isinstance(content := turn.get("content"), list):
+            yield from objects(content)
+            yield from content_parts(content)
+
+
+def tool_name(kind: Any) -> str:
+    """A tool's type without its version, so that a rule outlasts the provider's releases."""
+    return _TOOL_VERSION.sub("", re.sub(r"\W", "_", str(kind)[:100]), 1)
+
+
+def tier_of(source: Any, *keys: str) -> Tier:
+    return {key: source[key][:32] for key in keys if isinstance(source, dict) and isinstance(source.get(key), str)}

@@ -1,0 +1,192 @@
+"""Gemini. Its path names the model and asks for a stream. Inside the broker, `model` and `stream` in the request do."""
+
+import re
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+from urllib.parse import quote
+
+import orjson
+
+from broker.errors import BrokerError
+from broker.executor import Api, Json
+from broker.providers.formats.base import OnText, Outgoing, RequestBounds, count, objects, positive, tool_name
+from broker.providers.models import Model
+from broker.providers.prices import Tier, Usage
+
+CALLER_RUN_TOOLS = ("functionDeclarations", "computerUse")
+SEARCH_TOOLS = ("googleSearch", "googleSearchRetrieval")
+STATUSES = {
+    401: "UNAUTHENTICATED",
+    402: "FAILED_PRECONDITION",
+    403: "PERMISSION_DENIED",
+    404: "NOT_FOUND",
+    429: "RESOURCE_EXHAUSTED",
+}
+_SNAKE = re.compile(r"_([a-z])")
+_CAMEL = re.compile(r"(?=[A-Z])")
+
+
+class Gemini:
+    api: Api = "gemini"
+    vendor = "gcp.gemini"
+    turns_key = "contents"
+    image_tokens = 8_000
+    counted_tools: Collection[str] = ("web_search",)
+
+    def bounds(self, request: Json) -> RequestBounds:
+        request = _fields(request)
+        config = _fields(request.get("generationConfig"))
+        bounds = RequestBounds(
+            cap=positive(config, "maxOutputTokens"),
+            thinking_budget=count(_fields(config.get("thinkingConfig")), "thinkingBudget"),
+            choices=positive(config, "candidateCount") or 1,
+            tier=_tier(request),
+        )
+        bounds.provider_tools = [
+            "web_search" if name in SEARCH_TOOLS else tool_name(_CAMEL.sub("_", name).lower())
+            for tool in _each(request.get("tools"))
+            for name, value in tool.items()
+            if value is not None and name not in CALLER_RUN_TOOLS
+        ]
+        for tool in _each(request.get("tools")):
+            bounds.refer_to(_fields(tool.get("fileSearch")).get("fileSearchStoreNames"))
+        bounds.refer_to(request.get("cachedContent"))
+        for part in _parts(_each(request.get("contents")) + _each(request.get("systemInstruction"))):
+            inline = _fields(part.get("inlineData"))
+            if str(inline.get("mimeType")).startswith("image/"):
+                bounds.add_image(inline.get("data"))
+            elif inline:
+                bounds.has_unseen_input = True
+            bounds.refer_to(_fields(part.get("fileData")).get("fileUri"))
+        if inner := _fields(request.get("generateContentRequest")):
+            bounds.stored_ids += self.bounds(inner | {"generateContentRequest": None}).stored_ids
+        return bounds
+
+    def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing:
+        body = _fields(request)
+        if body.get("tools"):
+            body["tools"] = _each(body["tools"])
+        body["generationConfig"] = _fields(body.get("generationConfig")) | {"maxOutputTokens": cap}
+        return _to(model, "streamGenerateContent?alt=sse" if request.get("stream") else "generateContent", body)
+
+    def counting(self, request: Json, model: Model, headers: Mapping[str, str]) -> Outgoing:
+        body = _fields(request)
+        if inner := _fields(body.get("generateContentRequest")):
+            body["generateContentRequest"] = inner | {"model": f"models/{model.info.provider_name}"}
+        return _to(model, "countTokens", body)
+
+    def usage(self, reply: Json) -> Usage | None:
+        usage = reply.get("usageMetadata")
+        prompt = count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount")
+        output = count(usage, "candidatesTokenCount") + count(usage, "thoughtsTokenCount")
+        if not isinstance(usage, dict) or not prompt + output:
+            return None
+
+        def of(details: str, modality: str) -> int:
+            return sum(count(d, "tokenCount") for d in objects(usage.get(details)) if d.get("modality") == modality)
+
+        read = count(usage, "cachedContentTokenCount")
+        heard = max(of("promptTokensDetails", "AUDIO") - of("cacheTokensDetails", "AUDIO"), 0)
+        spoken, drawn = of("candidatesTokensDetails", "AUDIO"), of("candidatesTokensDetails", "IMAGE")
+        groundings = objects([candidate.get("groundingMetadata") for candidate in objects(reply.get("candidates"))])
+        searches = sum(len(grounding.get("webSearchQueries") or ()) for grounding in groundings)
+        return Usage(
+            input=max(prompt - read - heard, 0),
+            input_audio=heard,
+            cache_read=read,
+            output=max(output - spoken - drawn, 0),
+            output_audio=spoken,
+            output_image=drawn,
+            reasoning=count(usage, "thoughtsTokenCount"),
+            tool_uses={"web_search": searches} if searches else {},
+        )
+
+    def tier(self, reply: Json) -> Tier:
+        return _tier(_fields(reply.get("usageMetadata")))
+
+    def stored_ids(self, request: Json, reply: Json) -> list[str]:
+        return []
+
+    def assembler(self, request: Json, on_text: OnText | None) -> "ContentAssembler":
+        return ContentAssembler(on_text)
+
+    def error(self, error: BrokerError) -> Json:
+        status = STATUSES.get(error.status, "UNAVAILABLE" if error.status >= 500 else "INVALID_ARGUMENT")
+        return {"error": {"code": error.status, "message": error.detail, "status": status, "reason": error.code}}
+
+
+def _fields(value: Any) -> Json:
+    """The API takes each field's name in snake_case too, so a limit or a tool could hide under either."""
+    if not isinstance(value, dict):
+        return {}
+    return {_SNAKE.sub(lambda m: m[1].upper(), name) if "_" in name else name: v for name, v in value.items()}
+
+
+def _each(value: Any) -> list[Json]:
+    """The API takes one object in place of a list."""
+    return [_fields(item) for item in objects([value] if isinstance(value, dict) else value)]
+
+
+def _parts(holders: list[Json]) -> Iterator[Json]:
+    for holder in holders:
+        for part in _each(holder.get("parts")):
+            yield part
+            yield from _parts(_each(part.get("functionResponse")))
+
+
+def _tier(source: Json) -> Tier:
+    tier = source.get("serviceTier")
+    return {"service_tier": tier[:32].lower()} if isinstance(tier, str) else {}
+
+
+def _to(model: Model, method: str, body: Json) -> Outgoing:
+    sent = {name: value for name, value in body.items() if name not in ("model", "stream")}
+    url = model.url(f"/v1beta/models/{quote(model.info.provider_name)}:{method}")
+    return Outgoing(url, {"x-goog-api-key": model.key}, sent)
+
+
+class ContentAssembler:
+    def __init__(self, on_text: OnText | None) -> None:
+        self.finished = False
+        self._on_text = on_text
+        self._reply: Json = {}
+        self._usage: Json = {}
+        self._candidates: dict[int, Json] = {}
+        self._parts: dict[int, list[Json]] = {}
+
+    def feed(self, data: bytes) -> bool:
+        chunk = orjson.loads(data)
+        self._reply |= chunk
+        # Counts are running totals, and a later chunk may leave some out.
+        self._usage |= chunk.get("usageMetadata") or {}
+        for candidate in objects(chunk.get("candidates")):
+            index, parts = candidate.get("index", 0), objects((candidate.get("content") or {}).get("parts"))
+            self._candidates.setdefault(index, {}).update(candidate)
+            self._parts.setdefault(index, []).extend(parts)
+            for part in parts:
+                if self._on_text and not index and part.get("text") and not part.get("thought"):
+                    self._on_text(part["text"])
+        # The stream has no closing event.
+        ended = bool(self._candidates) and all(c.get("finishReason") for c in self._candidates.values())
+        self.finished = self.finished or ended or bool((chunk.get("promptFeedback") or {}).get("blockReason"))
+        return True
+
+    def reply(self) -> Json:
+        candidates = [
+            candidate | {"content": {"role": "model", "parts": _joined(self._parts[index])}}
+            for index, candidate in self._candidates.items()
+        ]
+        return self._reply | {"candidates": candidates, "usageMetadata": self._usage}
+
+
+def _joined(parts: list[Json]) -> list[Json]:
+    """A part with a signature has to go back to the provider as it came."""
+    whole: list[Json] = []
+    for part in parts:
+        last = whole[-1] if whole else {}
+        is_plain = "text" in part and part.keys() <= {"text", "thought"}
+        if is_plain and last.keys() == part.keys() and last.get("thought") == part.get("thought"):
+            last["text"] += part["text"]
+        else:
+            whole.append(dict(part))
+    return whole

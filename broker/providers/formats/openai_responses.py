@@ -1,0 +1,154 @@
+"""OpenAI Responses."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
+
+import orjson
+
+from broker.errors import BrokerError
+from broker.executor import Api, Json
+from broker.providers.formats.base import OnText, Outgoing, RequestBounds, count, objects, positive, tier_of, tool_name
+from broker.providers.formats.openai_chat import IMAGE_TOKENS, bearer, error_body
+from broker.providers.models import Model
+from broker.providers.prices import Tier, Usage
+
+CALLER_RUN_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch", "computer", "computer_use")
+CALLS = {f"{tool}_call": tool for tool in ("file_search", "code_interpreter", "image_generation", "mcp", "shell")}
+LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+
+
+class OpenAiResponses:
+    api: Api = "openai-responses"
+    vendor = "openai"
+    turns_key = "input"
+    image_tokens = IMAGE_TOKENS
+    counted_tools: Collection[str] = ("web_search", *CALLS.values())
+
+    def bounds(self, request: Json) -> RequestBounds:
+        if request.get("background"):
+            detail = "A background response ends where the meter cannot see it. Remove `background`, or submit a task."
+            raise BrokerError(400, "invalid_request", detail)
+        bounds = RequestBounds(positive(request, "max_output_tokens"), tier=tier_of(request, "service_tier"))
+        for tool in _provider_tools(request):
+            bounds.provider_tools.append(tool_name(tool.get("type")))
+            container = tool.get("container") or tool.get("environment")
+            inner = container if isinstance(container, dict) else {"container_id": container}
+            bounds.refer_to(inner.get("container_id"), inner.get("file_ids"), tool.get("vector_store_ids"))
+        bounds.refer_to(request.get("previous_response_id"))
+        for stored in (request.get("conversation"), request.get("prompt")):
+            bounds.refer_to(stored.get("id") if isinstance(stored, dict) else stored)
+        for item in objects(request.get("input")):
+            if _is_reference(item):
+                bounds.refer_to(item.get("id"))
+            output = item.get("output")
+            for part in objects(item.get("content")) + objects([output] if isinstance(output, dict) else output):
+                bounds.refer_to(part.get("file_id"))
+                if part.get("type") in ("input_image", "computer_screenshot"):
+                    bounds.add_image(part.get("image_url"))
+                elif part.get("type") in ("input_file", "input_audio"):
+                    bounds.has_unseen_input = True
+        return bounds
+
+    def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing:
+        body = request | {"model": model.info.provider_name, "max_output_tokens": cap}
+        if any(_provider_tools(request)):
+            body["max_tool_calls"] = min(positive(request, "max_tool_calls") or model.tool_uses, model.tool_uses)
+        return Outgoing(model.url("/responses"), bearer(model), body)
+
+    def counting(self, request: Json, model: Model, headers: Mapping[str, str]) -> Outgoing:
+        body = request | {"model": model.info.provider_name}
+        return Outgoing(model.url("/responses/input_tokens"), bearer(model), body)
+
+    def usage(self, reply: Json) -> Usage | None:
+        usage = reply.get("usage")
+        prompt, output = count(usage, "input_tokens"), count(usage, "output_tokens")
+        if not prompt + output:
+            return None
+        read = count(usage, "input_tokens_details", "cached_tokens")
+        written = count(usage, "input_tokens_details", "cache_write_tokens")
+        long = min(count(usage, "input_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens"), written)
+        items = objects(reply.get("output"))
+        uses = Counter(CALLS[item["type"]] for item in items if item.get("type") in CALLS)
+        uses["web_search"] = count(reply, "tool_usage", "web_search", "num_requests") or sum(map(_is_search, items))
+        return Usage(
+            input=max(prompt - read - written, 0),
+            cache_read=read,
+            cache_write=written - long,
+            cache_write_1h=long,
+            output=output,
+            reasoning=count(usage, "output_tokens_details", "reasoning_tokens"),
+            tool_uses=+uses,
+        )
+
+    def tier(self, reply: Json) -> Tier:
+        return tier_of(reply, "service_tier")
+
+    def stored_ids(self, request: Json, reply: Json) -> list[str]:
+        items = objects(reply.get("output"))
+        kept = [] if request.get("store") is False else [holder.get("id") for holder in (reply, *items)]
+        return [id for id in (*kept, *(item.get("container_id") for item in items)) if isinstance(id, str)]
+
+    def assembler(self, request: Json, on_text: OnText | None) -> "ResponseAssembler":
+        return ResponseAssembler(on_text)
+
+    def error(self, error: BrokerError) -> Json:
+        return error_body(error)
+
+
+def _provider_tools(request: Json) -> Iterator[Json]:
+    """Tools are declared in the request, in items of its input, and inside namespaces."""
+    pending = [tool for holder in (request, *objects(request.get("input"))) for tool in objects(holder.get("tools"))]
+    for tool in pending:
+        pending += objects(tool.get("tools"))
+        environment = tool.get("environment")
+        is_local = environment is None or (isinstance(environment, dict) and environment.get("type") == "local")
+        name = tool_name(tool.get("type") or "function")
+        if not (name in CALLER_RUN_TOOLS or (name == "shell" and is_local) or tool.get("execution") == "client"):
+            yield tool
+
+
+def _is_reference(item: Json) -> bool:
+    """Whether the provider fills the item in from what it has stored."""
+    kind = item.get("type")
+    if kind == "reasoning":
+        return not item.get("encrypted_content")
+    is_whole = any(item.get(field) is not None for field in ("content", "call_id", "encrypted_content", "tools"))
+    return kind == "item_reference" or not is_whole
+
+
+def _is_search(item: Json) -> bool:
+    action = item.get("action")
+    return item.get("type") == "web_search_call" and (not isinstance(action, dict) or action.get("type") == "search")
+
+
+class ResponseAssembler:
+    def __init__(self, on_text: OnText | None) -> None:
+        self.finished = False
+        self._on_text = on_text
+        self._response: Json = {}
+        self._items: list[Json] = []
+        self._unfinished: list[str] = []
+
+    def feed(self, data: bytes) -> bool:
+        if data == b"[DONE]":
+            return True
+        event = orjson.loads(data)
+        kind = event.get("type")
+        if isinstance(delta := event.get("delta"), str):
+            self._unfinished.append(delta)
+            if self._on_text and kind == "response.output_text.delta":
+                self._on_text(delta)
+        elif kind == "response.output_item.done":
+            self._items.append(event["item"])
+            self._unfinished = []
+        elif kind == "error":
+            self._response["error"] = event.get("error") or event
+        elif isinstance(event.get("response"), dict):
+            self._response |= event["response"]
+            self.finished = self.finished or kind in LAST_EVENTS
+        return True
+
+    def reply(self) -> Json:
+        text = [{"type": "output_text", "text": "".join(self._unfinished)}]
+        cut = [{"type": "message", "role": "assistant", "status": "incomplete", "content": text}]
+        return self._response | {"output": self._response.get("output") or self._items + cut * bool(self._unfinished)}

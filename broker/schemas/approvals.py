@@ -1,0 +1,37 @@
+from typing import Any, Literal
+
+from pydantic import Field
+
+from broker.schemas import Incoming, Outgoing
+
+
+class ApprovalView(Outgoing):
+    id: str
+    status: Literal["pending", "approved", "denied", "expired", "withdrawn"]
+    """It is withdrawn when its task ends first."""
+    task_id: str
+    title: str
+    kind: str
+    principal: str
+    on_behalf_of: str | None
+    team: str | None
+    tool: str | None
+    """Null when it is the submission itself that waits."""
+    args: dict[str, Any]
+    """The exact call or, for a submission, the request with the limits that it would run under."""
+    diff: str | None
+    """For `edit_file`, and for a pending `write_file`."""
+    rule: str
+    requested_at: str
+    expires_at: str
+    decided_by: str | None
+    reason: str | None
+
+
+class ApprovalCount(Outgoing):
+    pending: int
+
+
+class ApprovalAnswer(Incoming):
+    decision: Literal["approve", "deny"]
+    reason: str = Field(default="", max_length=4000, pattern=r"^[^\x00]*$")

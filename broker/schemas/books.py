@@ -1,0 +1,226 @@
+import re
+from datetime import date, datetime
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+from zoneinfo import ZoneInfo
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, StringConstraints
+
+from broker.schemas import Incoming, Name, NumberedPageQuery, Outgoing, Page, ShortText, UsdText
+
+ExportFormat = Literal["csv", "jsonl", "focus"]
+Head = Annotated[str, StringConstraints(pattern=r"^(0:|[1-9]\d{0,17}:[0-9a-f]{64})$")]
+FIRST_DAY, LAST_DAY = date(1971, 1, 1), date(2999, 12, 31)
+
+
+def _month_as_day(value: Any) -> Any:
+    if isinstance(value, str) and (len(value) < 9 if value.isdecimal() else not re.match(r"\d{4}-", value)):
+        raise ValueError("write a date, such as 2027-01-31, or a month, such as 2027-01")
+    return f"{value}-01" if isinstance(value, str) and len(value) == len("2027-01") else value
+
+
+def _in_range(moment: datetime) -> datetime:
+    return min(max(moment, datetime(1970, 1, 2, tzinfo=moment.tzinfo)), datetime(3000, 1, 1, tzinfo=moment.tzinfo))
+
+
+Moment = Annotated[datetime, BeforeValidator(_month_as_day), AfterValidator(_in_range)]
+
+
+class Filters(Incoming):
+    """An empty value picks the rows that have none."""
+
+    start: Moment | None = Field(default=None, alias="from")
+    """A month, a date or a time, in `tz` unless it has an offset."""
+    end: Moment | None = Field(default=None, alias="to")
+    """Is not included."""
+    tz: ZoneInfo = Field(default_factory=lambda: ZoneInfo("UTC"))
+    team: Annotated[ShortText, AfterValidator(lambda team: team.removeprefix("team:"))] | None = None
+    cost_centre: ShortText | None = None
+    principal: ShortText | None = None
+    kind: ShortText | None = None
+    executor: ShortText | None = None
+    model: ShortText | None = None
+    provider: ShortText | None = None
+    tool: ShortText | None = None
+    type: Literal["model", "tool", "executor", "outcome", "adjustment"] | None = None
+    basis: Literal["metered", "reported", "flat", "estimated"] | None = None
+    label: str | None = Field(default=None, max_length=2000, pattern=r"^[\w.-]+=[^\x00-\x1f]*$")
+    """`KEY=VALUE`, or several with commas between them."""
+
+
+class LedgerQuery(NumberedPageQuery, Filters):
+    task: ShortText | None = None
+
+
+class LedgerRowView(Outgoing):
+    seq: int
+    at: str
+    type: str
+    basis: str
+    cost_usd: UsdText
+    principal: str | None
+    team: str | None
+    cost_centre: str | None
+    labels: dict[str, str]
+    task_id: str | None
+    attempt: int
+    kind: str | None
+    executor: str | None
+    model: str | None
+    provider: str | None
+    tool: str | None
+    input_tokens: int
+    """Includes cache reads and writes."""
+    cache_read_tokens: int
+    cache_write_tokens: int
+    output_tokens: int
+    """Includes reasoning."""
+    reasoning_tokens: int
+    request_id: str | None
+    trace_id: str | None
+    outcome: str | None
+    stop_reason: str | None
+    detail: dict[str, Any]
+
+
+class ExportQuery(Filters):
+    format: ExportFormat = "csv"
+    delimiter: Literal["comma", "semicolon"] = "comma"
+    """For `csv`. Semicolons come with decimal commas."""
+
+
+class SpendQuery(Filters):
+    by: ShortText = "team"
+    """Dimensions, with commas between them. A label is `label:KEY`."""
+
+
+class SpendRow(Outgoing):
+    """Also has a field for each dimension asked for."""
+
+    model_config = ConfigDict(extra="allow")
+
+    cost_usd: UsdText
+    metered_usd: UsdText
+    reported_usd: UsdText
+    flat_usd: UsdText
+    estimated_usd: UsdText
+    input_tokens: int
+    cache_read_tokens: int
+    cache_write_tokens: int
+    output_tokens: int
+    charges: int
+    """How many ledger rows."""
+
+
+class SpendReport(Page[SpendRow]):
+    total: SpendRow
+
+
+class CostliestQuery(Filters):
+    limit: int = Field(default=20, ge=1, le=1000)
+
+
+class TaskCost(Outgoing):
+    task_id: str
+    at: str
+    principal: str
+    team: str | None
+    kind: str
+    charges: int
+    cost_usd: UsdText
+    """The part that the filters pick."""
+
+
+class BudgetView(Outgoing):
+    model_config = ConfigDict(populate_by_name=True)
+
+    name: str
+    subject: str = Field(serialization_alias="for")
+    principal: str | None
+    """Whose share this is, in a budget with `each`."""
+    per: str
+    timezone: str
+    window_start: str | None
+    window_end: str | None
+    limit_usd: UsdText
+    """Includes the window's top-ups."""
+    topped_up_usd: UsdText
+    spent_usd: UsdText
+    held_usd: UsdText
+    remaining_usd: UsdText
+    forecast_usd: UsdText | None
+    """At the window's end, at the rate so far."""
+    runs_out_at: str | None
+    """Null if the forecast is within the limit, or nothing is left."""
+
+
+class TopUpRequest(Incoming):
+    amount_usd: Decimal = Field(gt=0, le=10**7)
+    principal: ShortText | None = None
+    """Whose share, in a budget with `each`."""
+    reason: ShortText = ""
+
+
+class InvoiceLine(Incoming):
+    day: date = Field(ge=FIRST_DAY, le=LAST_DAY)
+    model: ShortText = ""
+    cost_usd: Decimal = Field(ge=-(10**7), le=10**7)
+
+
+def _bookable(lines: list[InvoiceLine]) -> list[InvoiceLine]:
+    if sum(abs(line.cost_usd) for line in lines) > 10**8:
+        raise ValueError("they come to over $100,000,000; check that these are costs")
+    return lines
+
+
+class ReconcileRequest(Incoming):
+    provider: Name | None = None
+    """Needed if there are several."""
+    lines: Annotated[list[InvoiceLine], AfterValidator(_bookable)] = Field(min_length=1, max_length=50_000)
+    tz: ZoneInfo = Field(default_factory=lambda: ZoneInfo("UTC"))
+    """Of the invoice's days."""
+    tolerance_usd: Decimal = Field(default=Decimal("0.005"), ge=0, le=10**7)
+    adjust: bool = False
+    """Books each difference as an `adjustment` row."""
+
+
+class Variance(Outgoing):
+    day: str
+    model: str | None
+    invoice_usd: UsdText
+    ledger_usd: UsdText
+    estimated_usd: UsdText
+    """The part of `ledger_usd` that is an estimate."""
+    variance_usd: UsdText
+    """The invoice less the ledger."""
+    status: Literal["ok", "differs", "adjusted"]
+
+
+class Reconciliation(Outgoing):
+    items: list[Variance]
+    invoice_usd: UsdText
+    ledger_usd: UsdText
+    variance_usd: UsdText
+
+
+class VerifyQuery(Incoming):
+    head: Head | None = None
+    """One that was kept from earlier."""
+
+
+class ChainHead(Outgoing):
+    head: str
+    """The last row's number and hash."""
+
+
+class Fault(Outgoing):
+    seq: int | None = None
+    table: str | None = None
+    problem: str
+
+
+class Verification(ChainHead):
+    ok: bool
+    rows: int
+    fault: Fault | None
+    """The first one."""

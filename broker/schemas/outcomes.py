@@ -1,0 +1,75 @@
+from datetime import date
+from typing import Literal
+
+from pydantic import ConfigDict, Field
+
+from broker.schemas import Incoming, Name, Outgoing, ShortText, UsdText
+
+
+class Feedback(Incoming):
+    accepted: bool
+    label: Name | None = None
+    """What kind of failure it was, such as `wrong_answer`."""
+    comment: str = Field(default="", max_length=4000)
+
+
+class FeedbackView(Outgoing):
+    accepted: bool
+    label: str | None
+    by: str
+
+
+class RouteStep(Outgoing):
+    executor: str
+    verdict: Literal["chosen", "fallback", "passed_over"]
+    reason: str
+
+
+class RoutePreview(Outgoing):
+    route: list[RouteStep]
+    needs_approval: bool
+    typical_cost_usd: UsdText | None
+    """The chosen executor's mean cost for an attempt of this kind, this month and last, in tasks that you may see."""
+
+
+class OutcomeQuery(Incoming):
+    by: ShortText = "kind,executor"
+    """Any of kind, executor, model and team, with commas between them."""
+    start: date | None = Field(default=None, alias="from")
+    end: date | None = Field(default=None, alias="to")
+    """Days are in UTC, and this one is left out."""
+    kind: Name | None = None
+
+
+class OutcomeRow(Outgoing):
+    """Also has a field for each dimension asked for. Cancelled attempts count only towards the costs."""
+
+    model_config = ConfigDict(extra="allow")
+
+    attempts: int
+    verified: int
+    unverified: int
+    rejected: int
+    success_rate: float | None
+    """Verified and unverified successes, among all attempts."""
+    cost_usd: UsdText
+    failed_cost_usd: UsdText
+    mean_cost_usd: UsdText | None
+    cost_per_success_usd: UsdText | None
+    """Failed attempts included."""
+    cost_per_verified_usd: UsdText | None
+    mean_duration_s: float | None
+    feedback_accepted: int
+    feedback_refused: int
+
+
+class ExecutorView(Outgoing):
+    name: str
+    adapter: str
+    model: str | None
+    cost_usd: UsdText | None
+    guarantees: dict[str, bool]
+    health: Literal["healthy", "unhealthy", "unavailable"]
+    problem: str | None
+    running: int
+    max_running: int | None

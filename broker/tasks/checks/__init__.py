@@ -1,0 +1,202 @@
+"""The broker's own look at finished work. It runs when the agent's processes are gone."""
+
+import asyncio
+import re
+import sys
+from collections.abc import AsyncIterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import orjson
+
+from broker.executor import Json, ProcessError
+from broker.meter import Meter
+from broker.policy import Decision
+from broker.routing.executors import Executor
+from broker.sandbox.disk import OutOfDisk
+from broker.schemas.checks import Check, CheckResult
+from broker.scope import CallScope
+from broker.store import Store
+from broker.tasks.checks import grader
+from broker.tools.shell import SHELL
+from broker.util import json_schema
+from broker.util.jsontext import encode
+from broker.workspaces import baseline, environments
+from broker.workspaces.baseline import Change
+from broker.workspaces.patterns import Patterns
+from broker.workspaces.tree import PathError, printable, relative_path, remove_tree
+from broker.workspaces.workspace import Workspace
+
+OUTPUT_SHOWN_CHARS = 3000
+MAX_SCHEMA_BYTES = 100_000
+SCHEMA_TIMEOUT_S = 20
+MAX_JUDGED_BYTES = 2**20
+_FENCED = re.compile(r"```(?:json)?\s*\n(.*)\n\s*```", re.DOTALL)
+
+
+class CannotCheck(Exception):
+    """The work may be good or bad: nobody knows."""
+
+
+def find_fault(checks: Sequence[Check]) -> str | None:
+    """What is wrong with the checks themselves."""
+    for number, check in enumerate(checks):
+        try:
+            for path in (*check.files, *(check.unchanged or ()), check.file_exists or "."):
+                relative_path(path)
+        except PathError as error:
+            return f"checks.{number}: {error}"
+        if check.json_schema is not None:
+            if len(encode(check.json_schema)) > MAX_SCHEMA_BYTES:
+                return f"checks.{number}.json_schema is over {MAX_SCHEMA_BYTES // 1000} KB."
+            if fault := json_schema.schema_fault(check.json_schema):
+                return f"checks.{number}.json_schema is not a valid schema: {fault}"
+    return None
+
+
+@dataclass
+class CheckRunner:
+    store: Store
+    meter: Meter
+    scope: CallScope
+    executor: Executor
+    workspace: Workspace
+    changes: Sequence[Change]
+    input: str
+    fields: Json
+    output: str
+    parsed: Any = field(default=None, init=False)
+
+    @cached_property
+    def changed_paths(self) -> list[str]:
+        return [printable(change.path) for change in self.changes if not change.is_incidental]
+
+    async def policy_fault(self) -> CheckResult | None:
+        if found := await anext(forbidden_writes(self.scope, self.workspace, self.changes), None):
+            path, writing = found
+            return CheckResult(kind="policy", passed=False, detail=f"{printable(path)} was changed. {writing.reason}")
+        return None
+
+    async def run(self, checks: Sequence[Check]) -> list[CheckResult]:
+        """Raises `CannotCheck`. A rubric costs money, so it is judged only if all else has passed."""
+        results: list[CheckResult] = []
+        for check in sorted(checks, key=lambda check: check.rubric is not None):
+            if check.rubric is None or all(result.passed for result in results):
+                fault = await self._fault(check)
+                judged = check.rubric is not None
+                results.append(CheckResult(kind=check.kind, passed=not fault, detail=fault, model_judged=judged))
+        return results
+
+    async def _fault(self, check: Check) -> str:
+        if check.command:
+            return await self._command(check)
+        if check.file_exists:
+            with suppress(PathError), self.workspace.open(check.file_exists):
+                return ""
+            return f"There is no file {check.file_exists}."
+        if check.unchanged:
+            guarded = Patterns(check.unchanged)
+            touched = [path for path in self.changed_paths if path in guarded]
+            return f"These must stay as they were: {', '.join(touched[:20])}." if touched else ""
+        if check.contains:
+            return "" if check.contains in self.output else f"The answer does not contain {check.contains!r}."
+        if check.rubric:
+            return await grader.judge(self.meter, self.scope, check.rubric, self.input, self.output)
+        return await self._schema(check.json_schema or {})
+
+    async def _command(self, check: Check) -> str:
+        try:
+            copy = await asyncio.to_thread(self._copy, check)
+        except PathError as error:
+            return f"The check's files cannot be laid out: {error}"
+        # A field reaches the command as a variable, never as a part of its text.
+        env = {f"FIELD_{re.sub(r'[^A-Z0-9]', '_', name.upper())}": str(value) for name, value in self.fields.items()}
+        env = {name: value for name, value in env.items() if len(value) < 20_000 and "\0" not in value}
+        confined = environments.confine_task(
+            self.store, self.scope, copy, SHELL, env=env, mounts=self.executor.adapter.mounts
+        )
+        try:
+            async with asyncio.timeout(check.timeout_s), confined as process:
+                process.send((check.command or "").encode())
+                process.close_input()
+                try:
+                    output = (await process.output()).decode(errors="replace")[-OUTPUT_SHOWN_CHARS:]
+                    code = await process.wait()
+                except OutOfDisk:
+                    # A full disk says nothing of the work.
+                    raise
+                except ProcessError as breach:
+                    return str(breach)
+        except TimeoutError:
+            return f"`{check.command}` did not finish in {check.timeout_s:g} s."
+        except ProcessError as error:
+            raise CannotCheck(str(error)) from None
+        finally:
+            await asyncio.to_thread(copy.remove)
+        if code in (126, 127):
+            raise CannotCheck(f"`{check.command}` cannot be run: {output.strip()}")
+        return f"`{check.command}` exited with {code}:\n{output}" if code else ""
+
+    def _copy(self, check: Check) -> Workspace:
+        copy = baseline.copy(self.workspace)
+        try:
+            for change in self.changes:
+                if change.new_mode and change.is_incidental:
+                    remove_tree(copy.root / change.path)
+            copy.fill(check.files)
+        except BaseException:
+            copy.remove()
+            raise
+        return copy
+
+    async def _schema(self, schema: Json) -> str:
+        fenced = _FENCED.fullmatch(text := self.output.strip())
+        try:
+            value = orjson.loads(fenced[1] if fenced else text)
+            job = orjson.dumps([schema, value])
+        except (orjson.JSONDecodeError, orjson.JSONEncodeError) as error:
+            return f"The answer must be JSON and nothing else: {error}."
+        # References and patterns can take time without end, so they run where they can be stopped.
+        may_run_away = re.search(rb'"(\$\w*[rR]ef|pattern\w*|uniqueItems)":', encode(schema))
+        fault = await (_misfit_apart(job) if may_run_away else asyncio.to_thread(json_schema.misfit, schema, value))
+        self.parsed = None if fault else value
+        return fault and f"The answer does not fit the schema {fault}."
+
+
+async def forbidden_writes(
+    scope: CallScope, workspace: Workspace, changes: Sequence[Change]
+) -> AsyncIterator[tuple[str, Decision]]:
+    """A shell can write what `write_file` may not, so every changed file is put to policy afterwards."""
+    # A policy that never speaks of `write_file` does not forbid a shell's or a program's files.
+    speaks_of_writing = scope.live.policy.could_allow(scope.actor, "call", "tool/write_file")
+    for path in (change.path for change in changes if not change.is_incidental):
+        args = {"path": printable(path), "content": await asyncio.to_thread(_content, workspace, path)}
+        writing = scope.decide("call", "tool/write_file", tool={"name": "write_file", "effect": "changes"}, args=args)
+        if writing.effect == "deny" and (writing.rule or speaks_of_writing):
+            yield path, writing
+
+
+def _content(workspace: Workspace, path: str) -> str:
+    with suppress(PathError), workspace.open(path) as file:
+        return file.read(MAX_JUDGED_BYTES).decode(errors="replace")
+    return ""
+
+
+async def _misfit_apart(job: bytes) -> str:
+    pipe = asyncio.subprocess.PIPE
+    process = await asyncio.create_subprocess_exec(
+        sys.executable, "-I", json_schema.__file__, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL, env={}
+    )
+    try:
+        async with asyncio.timeout(SCHEMA_TIMEOUT_S):
+            fault, _ = await process.communicate(job)
+    except TimeoutError:
+        raise CannotCheck(f"The schema took over {SCHEMA_TIMEOUT_S} s. Simplify its patterns.") from None
+    finally:
+        with suppress(ProcessLookupError):
+            process.kill()
+    if process.returncode:
+        raise CannotCheck("The schema cannot be applied. A `$ref` must point inside it.")
+    return fault.decode()

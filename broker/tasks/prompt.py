@@ -1,0 +1,65 @@
+"""What an executor is told: the task's input, and its instructions in layers from the general to the particular."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+
+from broker.executor import Json, TaskInfo
+from broker.journal.tasks import Task
+from broker.schemas.checks import Check
+from broker.tools.skills import Skill
+from broker.tools.tool import ToolContext
+from broker.util.jsontext import dumps
+from broker.workspaces.tree import PathError, relative_path
+
+AGENTS_FILE = "AGENTS.md"
+MAX_AGENTS_BYTES = 32_768
+
+
+def task_input(request: Json) -> str:
+    """Field values stand apart as JSON, and are never written into instructions."""
+    fields = f"Fields, as JSON:\n{dumps(request['fields'])}" if request.get("fields") else ""
+    return "\n\n".join(filter(None, (request.get("input"), fields))) or "Follow your instructions."
+
+
+def outline(task: Task, request: Json, resumed: bool) -> TaskInfo:
+    """All but the instructions, which need the workspace."""
+    facts = (task.spec.labels, task.state.attempt, resumed, task.executor, task.spec.mode)
+    return TaskInfo(task.id, task_input(request), task.kind, "", *facts, request.get("stream", False))
+
+
+def task_checks(request: Json) -> list[Check]:
+    return [Check(**check) for holder in (request.get("playbook", {}), request) for check in holder.get("checks", ())]
+
+
+def instructions(context: ToolContext, request: Json, checks: Sequence[Check], skills: Mapping[str, Skill]) -> str:
+    return "\n\n".join(filter(None, _layers(context, request, checks, skills)))
+
+
+def _layers(context: ToolContext, request: Json, checks: Sequence[Check], skills: Mapping[str, Skill]) -> Iterator[str]:
+    scope, written = context.scope, context.scope.live.config.instructions
+    yield written.system
+    yield written.teams.get(scope.actor.team, "")
+    if skills and scope.live.policy.could_allow(scope.actor, "call", "tool/load_skill"):
+        listing = "\n".join(f"- {name}: {skill.description}" for name, skill in skills.items())
+        yield f"When one of these skills fits the work, load it with load_skill first:\n{listing}"
+    yield request.get("playbook", {}).get("instructions", "")
+    for check in checks:
+        if check.json_schema is not None:
+            yield f"Your final answer must be JSON and nothing else, and fit this schema: {dumps(check.json_schema)}"
+    with suppress(PathError):
+        yield _agents_file(context)
+
+
+def _agents_file(context: ToolContext) -> str:
+    """Raises `PathError` if there is none."""
+    workspace, path = context.workspace, AGENTS_FILE
+    # A repository that serves several agents often links it to another's file, such as CLAUDE.md.
+    if not workspace.is_unwritten and (workspace.root / path).is_symlink():
+        path = relative_path(workspace.read_link(path))
+    with workspace.open(path) as file:
+        if not (context.may_read(AGENTS_FILE) and (path == AGENTS_FILE or context.may_read(path))):
+            return ""
+        text = re.sub(r"\r\n?", "\n", file.read(MAX_AGENTS_BYTES).decode("utf-8-sig", "replace"))
+        rest = f"\n[It goes on. Read the rest in {path}.]" if file.read(1) else ""
+    return f"{AGENTS_FILE} follows. One nearer to a file overrides it, as does the task.\n{text}{rest}"

@@ -1,0 +1,109 @@
+"""Unpacks an uploaded archive. Every entry goes through `Tree`, so none can land outside it or pass through a link."""
+
+import base64
+import io
+import lzma
+import os
+import shutil
+import stat
+import tarfile
+import zipfile
+import zlib
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple, cast
+
+from broker.config.limits import SandboxConfig
+from broker.workspaces.tree import MAX_PATH_CHARS, PathError, Tree, in_git
+
+MAX_HEADER_BYTES = 2**20
+_DAMAGE = (
+    tarfile.TarError,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    OSError,
+    ValueError,
+    RuntimeError,
+)
+
+
+class Entry(NamedTuple):
+    path: str
+    mode: int
+    size: int = 0
+    content: IO[bytes] | None = None
+    target: str = ""
+
+
+def unpack(encoded: str, tree: Tree, limits: SandboxConfig) -> None:
+    """Blocks. Raises `PathError`."""
+    room = limits.max_workspace_mb * 2**20
+    try:
+        data = base64.b64decode("".join(encoded.split()), validate=True)
+        entries = _zipped(data) if data.startswith((b"PK\3\4", b"PK\5\6")) else _tarred(data)
+        for count, entry in enumerate(entries, 1):
+            if count > limits.max_workspace_files:
+                raise PathError(f"It has over {limits.max_workspace_files} entries (sandbox.max_workspace_files).")
+            if (room := room - entry.size) < 0:
+                raise PathError(f"It unpacks to over {limits.max_workspace_mb} MB (sandbox.max_workspace_mb).")
+            # Agents run git unasked, and a repository's config can name programs for it.
+            if not in_git(entry.path):
+                _write(tree, entry)
+    except PathError as error:
+        raise PathError(f"The archive is refused. {error}") from None
+    except (*_DAMAGE, KeyError):
+        raise PathError("The archive cannot be read. Send a whole, unencrypted zip or tar file, in base64.") from None
+
+
+def _write(tree: Tree, entry: Entry) -> None:
+    if stat.S_ISDIR(entry.mode):
+        tree.make_folder(entry.path)
+    elif stat.S_ISLNK(entry.mode):
+        tree.make_link(entry.path, entry.target)
+    elif entry.content is None:
+        raise PathError(f"{entry.path!r} is not a file, a folder or a link.")
+    else:
+        with entry.content, tree.open(entry.path, write=True) as file:
+            shutil.copyfileobj(entry.content, file)
+            os.fchmod(file.fileno(), 0o755 if entry.mode & 0o100 else 0o644)
+
+
+def _zipped(data: bytes) -> Iterator[Entry]:
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        for member in archive.infolist():
+            # Some Windows tools write their own separator.
+            path = member.filename.replace("\\", "/") if member.create_system == 0 else member.filename
+            mode = member.external_attr >> 16
+            if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+                raise PathError("A zip file must use the usual compression, deflate.")
+            if path.startswith("__MACOSX/"):
+                continue
+            if path.endswith("/"):
+                yield Entry(path, stat.S_IFDIR)
+            elif stat.S_ISLNK(mode):
+                yield Entry(path, mode, target=os.fsdecode(archive.open(member).read(MAX_PATH_CHARS)))
+            else:
+                yield Entry(path, stat.S_IFREG | mode & 0o777, member.file_size, archive.open(member))
+
+
+class _Header(tarfile.TarInfo):
+    """tarfile reads a long name or an extended header into memory, whatever size it claims."""
+
+    def _proc_member(self, archive: tarfile.TarFile) -> Any:
+        if not self.isreg() and self.size > MAX_HEADER_BYTES:
+            raise PathError("One of its headers is over 1 MB.")
+        return cast(Any, super())._proc_member(archive)
+
+
+def _tarred(data: bytes) -> Iterator[Entry]:
+    with tarfile.open(fileobj=io.BytesIO(data), tarinfo=_Header) as archive:
+        for member in archive:
+            member.pax_headers = {}
+            if member.isdir() or member.issym():
+                yield Entry(member.name, stat.S_IFDIR if member.isdir() else stat.S_IFLNK, target=member.linkname)
+                continue
+            content = archive.extractfile(member)
+            # A hard link states no size of its own.
+            size = cast(Any, content).raw.size if content else 0
+            yield Entry(member.name, stat.S_IFREG | member.mode & 0o777, size, content)

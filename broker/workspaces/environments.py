@@ -1,0 +1,174 @@
+"""A task's workspace: checked at admission, laid out before an attempt, and where its processes run."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from contextlib import asynccontextmanager, closing
+from functools import partial
+from pathlib import Path, PurePosixPath
+
+from broker.config import Config
+from broker.config.workspaces import EnvironmentConfig, GitCredential
+from broker.errors import BrokerError, suggest
+from broker.executor import ProcessError
+from broker.journal import events, tasks
+from broker.ledger import audit
+from broker.outbound import parse_url, permitted_addresses
+from broker.sandbox import bubblewrap, proxy
+from broker.sandbox.process import Confined, ProtocolFactory, confine, run_script
+from broker.schemas.tasks import TaskRequest
+from broker.scope import CallScope
+from broker.store import Store
+from broker.workspaces import baseline
+from broker.workspaces.clone import clone
+from broker.workspaces.storage import Storage
+from broker.workspaces.tree import PathError, Tree, in_git, relative_path, unlock_tree
+from broker.workspaces.workspace import Workspace
+
+# Up to this many files are written only when needed, and faster than a thread could be woken for them.
+FEW_FILES = 8
+NO_ENVIRONMENT = EnvironmentConfig()
+
+
+async def check_request(store: Store, scope: CallScope, request: TaskRequest) -> None:
+    """Refuses at once what could only fail later. Raises `BrokerError`."""
+    paths = _clean_paths("files", list(request.files))
+    folders = {str(folder) for path in paths if "/" in path for folder in PurePosixPath(path).parents}
+    if len(paths) < len(request.files) or paths & {".", *folders}:
+        raise BrokerError(422, "invalid_path", "files: two paths name the same file, or one names a folder.")
+    if any(map(in_git, paths)):
+        raise BrokerError(422, "invalid_path", "files: leave out .git, or give the repository as workspace.git.")
+    if source := request.workspace:
+        _clean_paths("workspace", [*source.read_only, *source.hidden])
+        environment = _environment(scope.live.config, source.environment)
+        if (source.git or environment.setup) and (problem := bubblewrap.problem()):
+            raise BrokerError(503, "sandbox_unavailable", f"A clone or a setup command needs the sandbox. {problem}")
+        if source.git:
+            url = parse_url(source.git)
+            host = {"name": (url.raw_host or "").rstrip("."), "port": url.port, "private": False}
+            deciding = scope.decide("connect", f"host/{host['name']}", host=host)
+            if not deciding.allowed:
+                await store.write(audit.record_decisions, "", deciding)
+                raise deciding.refusal()
+
+
+async def lay_out(store: Store, scope: CallScope, workspace: Workspace) -> None:
+    """Call it while nothing has changed the workspace. Raises `ProcessError` and `BrokerError`."""
+    try:
+        if workspace.source:
+            if not workspace.baseline.exists():
+                await _build(store, scope, workspace)
+            await asyncio.to_thread(baseline.reset, workspace)
+        elif len(workspace.given_files) > FEW_FILES or not workspace.is_unwritten:
+            await asyncio.to_thread(workspace.fill, workspace.given_files)
+    except PathError as error:
+        raise ProcessError(str(error)) from None
+
+
+async def readable(store: Store, storage: Storage, task_id: str) -> Workspace:
+    source = await store.report(tasks.workspace_source, task_id)
+    return await asyncio.to_thread(storage.readable, task_id, *source)
+
+
+@asynccontextmanager
+async def confine_task(
+    store: Store,
+    scope: CallScope,
+    workspace: Workspace,
+    argv: Sequence[str],
+    *,
+    home: Path | None = None,
+    env: Mapping[str, str] | None = None,
+    mounts: Sequence[Path] = (),
+    listeners: Mapping[int, ProtocolFactory] | None = None,
+    masked: Sequence[str] = (),
+    files: Mapping[str, str] | None = None,
+    staged: Tree | None = None,
+) -> AsyncIterator[Confined]:
+    """Starts a process in a workspace, or a copy of one, with the task's environment, path rules and network.
+
+    `staged` is for the setup command, which runs there before the rules apply.
+    """
+    config = scope.live.config
+    environment = _environment(config, workspace.source.get("environment"))
+    read_only: list[str] = []
+    try:
+        workspace.write_out()
+        if workspace.read_only and not staged:
+            read_only = await asyncio.to_thread(baseline.read_only_paths, workspace)
+    except PathError as error:
+        raise ProcessError(str(error)) from None
+
+    async def permit(host: str, port: int) -> Sequence[str]:
+        addresses = await permitted_addresses(store, scope, host, port)
+        # The broker cannot tell a download from an upload.
+        if scope.task and not staged and not scope.task.state.changed_outside:
+            scope.task.state.changed_outside = True
+            await store.write(tasks.record, scope.task, is_intent=True)
+        return addresses
+
+    online = environment.network == "always" or (environment.network == "setup" and staged is not None)
+    with closing(proxy.Proxy(permit)) as way_out:
+        async with confine(
+            config,
+            argv,
+            (staged or workspace).root,
+            home=home,
+            env={**(proxy.ENVIRONMENT if online else {}), **environment.env, **(env or {})},
+            mounts=[*environment.mounts, *mounts],
+            listeners={**({proxy.PORT: way_out.protocol} if online else {}), **(listeners or {})},
+            read_only=read_only,
+            masked=masked,
+            files=files,
+        ) as process:
+            yield process
+
+
+async def _build(store: Store, scope: CallScope, workspace: Workspace) -> None:
+    from broker.workspaces.archive import unpack  # Its formats are slow to import.
+
+    config, source, facts = scope.live.config, workspace.source, {}
+    with workspace.staging(workspace.baseline) as staged:
+        if url := source.get("git"):
+            permit = partial(permitted_addresses, store, scope)
+            facts["commit"] = await clone(
+                config, url, source.get("ref", "HEAD"), staged.root, _credential(scope, url), permit
+            )
+        elif archive := source.get("archive"):
+            await _to_the_end(unpack, archive, staged, config.sandbox)
+        await _to_the_end(staged.fill, workspace.given_files)
+        if setup := _environment(config, source.get("environment")).setup:
+            confined = confine_task(store, scope, workspace, ["bash", "-ec", setup], staged=staged)
+            await run_script(confined, f"The setup of environment {source['environment']!r}")
+            await _to_the_end(unlock_tree, staged.root)
+        await _to_the_end(baseline.strip_hidden, workspace, staged)
+    if scope.task:
+        await store.write(tasks.record, scope.task, events.new("task.workspace_ready", facts))
+
+
+async def _to_the_end(work: Callable[..., None], *arguments: object) -> None:
+    """A thread cannot be cancelled, and its folder must not be removed under it."""
+    thread = asyncio.ensure_future(asyncio.to_thread(work, *arguments))
+    try:
+        await asyncio.shield(thread)
+    finally:
+        await asyncio.wait([thread])
+
+
+def _credential(scope: CallScope, url: str) -> GitCredential | None:
+    subjects = {"*", scope.actor.principal, *scope.live.policy.standing(scope.actor).grants}
+    usable = (c for c in scope.live.config.git_credentials if c.covers(url) and subjects.intersection(c.subjects))
+    return max(usable, key=lambda credential: len(credential.url), default=None)
+
+
+def _environment(config: Config, name: str | None) -> EnvironmentConfig:
+    if name and name not in config.environments:
+        detail = f"There is no environment {name!r}. {suggest(name, config.environments)}"
+        raise BrokerError(422, "unknown_environment", detail)
+    return config.environments[name] if name else NO_ENVIRONMENT
+
+
+def _clean_paths(place: str, paths: Sequence[str]) -> set[str]:
+    try:
+        return {relative_path(path) for path in paths}
+    except PathError as error:
+        raise BrokerError(422, "invalid_path", f"{place}: {error}") from None

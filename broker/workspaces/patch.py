@@ -1,0 +1,75 @@
+"""A workspace's changes as a patch for `git apply`. Git sees only content that is fed to it, never the workspace."""
+
+import os
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import IO, Any, BinaryIO
+
+from broker.workspaces import baseline
+from broker.workspaces.baseline import LINK, Change
+from broker.workspaces.tree import PathError, Tree
+from broker.workspaces.workspace import Workspace
+
+MAX_PATCHED_MB = 512
+
+
+def patch(workspace: Workspace, *, with_ignored: bool = False) -> BinaryIO:
+    """Blocks. Raises `PathError`."""
+    made = [change for change in baseline.changes(workspace) if not change.is_incidental]
+    result = tempfile.TemporaryFile()  # noqa: SIM115
+    if not made:
+        return result
+    if not shutil.which("git"):
+        raise PathError("A patch needs git on the broker's machine.")
+    start = baseline.original(workspace)
+    with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as stream:
+        _git(scratch, "init", "-q", "--template=")
+        ignored = set() if with_ignored else _ignored(scratch, start, made)
+        kept = [change for change in made if change.path not in ignored]
+        _commit(stream, "old", start, [(change.path, change.old_mode) for change in kept])
+        _commit(stream, "new", workspace, [(change.path, change.new_mode) for change in kept])
+        stream.seek(0)
+        _git(scratch, "fast-import", "--quiet", stdin=stream)
+        _git(scratch, "diff-tree", "-r", "-p", "--binary", "--no-renames", "old", "new", "--", stdout=result)
+    result.seek(0)
+    return result
+
+
+def _ignored(scratch: str, start: Tree, made: Sequence[Change]) -> set[str]:
+    """New files that the `.gitignore` files named at the start, such as build output."""
+    added, rules = [change.path for change in made if change.kind == "added"], Tree(Path(scratch))
+    for path in {str(folder / ".gitignore") for new in added for folder in Path(new).parents}:
+        with suppress(PathError), start.open(path) as source, rules.open(path, write=True) as file:
+            shutil.copyfileobj(source, file)
+    names = b"".join(os.fsencode(f"./{path}\0") for path in added)
+    found = _git(scratch, "check-ignore", "--no-index", "--stdin", "-z", input=names, worst_code=1)
+    return {name.removeprefix("./") for name in os.fsdecode(found).split("\0")}
+
+
+def _commit(stream: IO[bytes], branch: str, tree: Tree, entries: Sequence[tuple[str, int | None]]) -> None:
+    stream.write(f"commit refs/heads/{branch}\ncommitter broker <> 0 +0000\ndata 0\n".encode())
+    for path, mode in entries:
+        if mode is None:
+            continue
+        if mode == LINK:
+            content = os.fsencode(tree.read_link(path))
+        else:
+            with tree.open(path) as file:
+                size = os.fstat(file.fileno()).st_size
+                if stream.tell() + size > MAX_PATCHED_MB * 2**20:
+                    raise PathError(f"The changed files come to over {MAX_PATCHED_MB} MB. Download them one by one.")
+                content = file.read(size)
+        quoted = "".join(f"\\{byte:03o}" for byte in os.fsencode(path))
+        stream.writelines([f'M {mode:o} inline "{quoted}"\ndata {len(content)}\n'.encode(), content, b"\n"])
+
+
+def _git(folder: str, *arguments: str, worst_code: int = 0, stdout: Any = subprocess.PIPE, **streams: Any) -> bytes:
+    env = {"PATH": os.environ.get("PATH", os.defpath), "GIT_CONFIG_NOSYSTEM": "1"}
+    git = subprocess.run(["git", *arguments], cwd=folder, env=env, stdout=stdout, stderr=subprocess.PIPE, **streams)
+    if not 0 <= git.returncode <= worst_code:
+        raise PathError(f"The patch cannot be made: {git.stderr.decode(errors='replace')[-500:]}")
+    return git.stdout or b""

@@ -1,0 +1,140 @@
+import json
+import shlex
+import signal
+import socket
+import subprocess
+import sys
+from urllib.parse import unquote
+
+import pytest
+from starlette.routing import compile_path
+from typer.testing import CliRunner
+
+from broker.api.rest import endpoints
+from broker.cli import build
+from broker.client.connection import Connection
+from broker.testing import says
+from tests.cli.test_cli import broker_command
+from tests.support import items
+
+
+@pytest.fixture
+def broker(open_broker, tmp_path, monkeypatch):
+    broker = open_broker(budgets={"all": {"for": "*", "limit_usd": 100}})
+    (tmp_path / "elsewhere").mkdir()
+    monkeypatch.chdir(tmp_path / "elsewhere")
+    monkeypatch.setenv("BROKER_URL", broker.url)
+    monkeypatch.setenv("BROKER_KEY", broker.key("app"))
+    return broker
+
+
+@pytest.fixture
+def cli(broker):
+    app = build()
+
+    def cli(line, *, by="app", input=None, exits=0):
+        done = CliRunner().invoke(app, shlex.split(line), input=input, env={"BROKER_KEY": broker.key(by)})
+        assert done.exit_code == exits, (line, done.output, done.exception)
+        return json.loads(done.stdout) if "--json" in line else done.output
+
+    return cli
+
+
+def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
+    sent, send = set(), Connection._open
+
+    def record(connection, method, path, *rest, **options):
+        sent.add((method, unquote(path)))
+        return send(connection, method, path, *rest, **options)
+
+    monkeypatch.setattr(Connection, "_open", record)
+    with open("invoice.csv", "w") as invoice:
+        invoice.write("day,model,cost\n2025-01-01,fast,0\n")
+    done, held = cli("run 'Write it.' --json")["id"], cli("run x --kind held --unattended --json", exits=3)
+    cli("run Remember")
+    memory, approval = cli("memory --json")[0]["id"], held["waiting"]["approval_id"]
+    key = cli("keys create new --json", by="admin")["id"]
+    lines = [
+        "run x --dry-run",
+        *("tasks", "outcomes", "playbooks", "executors", "schedules", "whoami", "audit", "notifications", "budgets"),
+        *(f"tasks {verb} {done}" for verb in ("show", "wait", "follow", "events", "files", "changes", "todos")),
+        *(f"tasks feedback {done} accept", f"replay {done}", f"replay {done} --rerun", f"memory delete {memory}"),
+        *(f"tasks tell {held['id']} more", f"""tasks todos {held["id"]} --set '{{"todos": []}}'"""),
+        *("approvals", "approvals count", f"approvals show {approval}"),
+        *("spend", "spend --costliest 3", "budgets top-up all 1", "webhook-secret", "webhook-secret --rotate"),
+        *("ledger rows", "ledger head", "ledger verify", "ledger reconcile invoice.csv", "keys list"),
+        *("policy show", "policy explain app submit kind/general", f"policy diff {broker.policy_path.parent}"),
+    ]
+    for line in lines:
+        assert cli(line, by="admin")
+        cli(f"{line} --json", by="admin") if "delete" not in line else None
+    cli(f"keys rotate {key}", by="admin")
+    cli(f"keys revoke {key}", by="admin")
+    cli(f"approvals deny {approval}", by="lead")
+    cli(f"tasks cancel {held['id']}")
+    cli(f"erase {held['id']}", by="admin")
+    cli(f"resume {done}", by="admin", exits=1)
+    assert cli(f"tasks download {done} 'notes/a b.txt'") == "red"
+    assert "+red" in cli(f"tasks patch {done}")
+    assert "cost_usd" in cli("export")
+    assert "broker_" in cli("metrics", by="admin")
+    assert '"principal": "app"' in cli("api get /v1/me")
+
+    routes = [(e.method, e.path, compile_path(e.path)[0]) for e in endpoints()]
+    reached = {next((m, p) for m, p, pattern in routes if m == method and pattern.match(path)) for method, path in sent}
+    assert {(method, path) for method, path, _ in routes} - reached == set(), "Give each a command, and run it here."
+
+
+def test_run_sends_what_its_options_say(broker, cli, provider):
+    with open("order.txt", "wb") as file:
+        file.write(b"\xef\xbb\xbf4417\r\n")
+    first = cli("run --kind order --field order=@order.txt --mode ask --model fast --data customer --json")
+    assert ('{"order":"4417"}' in provider.served[-1].asked.prompt, first["data"]) == (True, ["customer"])
+    assert not provider.served[-1].asked.tools
+
+    request = '\ufeff{"input": "Sure?", "checks": [{"contains": "blue"}], "limits": {"max_steps": 7}}'
+    options = f"--follows {first['id']} --contains red --max-cost 0.5 --repairs 0"
+    second = cli(f"run --request - {options} --json", input=request, exits=1)
+    assert (second["outcome"], second["limits"]["max_steps"], second["limits"]["max_cost_usd"]) == (
+        "rejected",
+        7,
+        "0.50",
+    )
+    assert "4417" in provider.served[-1].asked.prompt
+    assert cli("""run JSON --json-schema '{"type": "object"}' --json""")["parsed_output"] == {"colour": "red"}
+    assert cli("run x --on-behalf-of app --json", by="admin")["on_behalf_of"] == "app"
+    assert "Let me think." in cli("run 'Write it.' --live")
+
+    calls = len(provider.served)
+    assert cli("run x --kind held --dry-run --json")["needs_approval"]
+    cli("run - --request -", exits=2)
+    assert len(provider.served) == calls
+
+
+def test_ctrl_c_cancels_and_exit_codes_tell_causes_apart(broker):
+    # A suite that was started in the background ignores SIGINT, and its children would inherit that.
+    restore = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler); import broker.__main__"
+    command = [sys.executable, "-c", restore, "run", "Hang."]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
+        assert any("started on" in line for line in run.stderr)
+        run.send_signal(signal.SIGINT)
+        assert run.wait() == 130
+    assert [task["status"] for task in items(broker.client("app"), "/v1/tasks")] == ["cancelled"]
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        assert (
+            broker_command("tasks", env={"BROKER_URL": f"http://127.0.0.1:{unused.getsockname()[1]}"}).returncode == 4
+        )
+
+
+def test_commands_complete_and_help_loads_no_server():
+    words = {"_BROKER_COMPLETE": "complete_bash", "COMP_WORDS": "broker tasks ca", "COMP_CWORD": "2"}
+    assert broker_command(env=words).stdout.split() == ["cancel"]
+    imported = broker_command("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.split()
+    assert not {"httpx2", "starlette", "casbin", "broker.app"} & set(imported)
+
+
+def test_text_that_the_terminal_cannot_show_is_spelt_out(broker, provider, tmp_path):
+    provider.script = [says("Café ✓")]
+    env = {"BROKER_URL": broker.url, "BROKER_KEY": broker.key("app"), "PYTHONIOENCODING": "ascii"}
+    assert broker_command("run", "x", cwd=tmp_path, env=env).stdout == "Caf\\xe9 \\u2713\n"

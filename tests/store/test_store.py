@@ -1,0 +1,80 @@
+import asyncio
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from orjson import loads
+
+from broker.config import Config
+from broker.errors import SetupError
+from broker.executor import Event
+from broker.journal.conversation import Conversations, Encoded, rebuild
+from broker.store import open_store
+from broker.util.jsontext import dumps
+
+
+@pytest.fixture
+def config(tmp_path, backend):
+    return Config(data_dir=tmp_path, **backend())
+
+
+@pytest.fixture
+async def store(config):
+    store = await open_store(config)
+    yield store
+    await store.close()
+
+
+async def test_a_failing_unit_is_undone_alone_with_all_that_it_deferred(store):
+    flushed, heard = [], []
+    store.subscribe("team", heard.append)
+
+    def flush(db, names):
+        flushed.append(names)
+
+    def add(db, name):
+        db.run("INSERT INTO teams (name) VALUES (?)", name)
+        db.at_commit(flush, name)
+        db.announce("team", name)
+        if name == "b":
+            raise LookupError
+
+    results = await asyncio.gather(*(store.write(add, name) for name in "abc"), return_exceptions=True)
+    assert [type(result) for result in results] == [type(None), LookupError, type(None)]
+    assert [row["name"] for row in await store.report(lambda db: db.all("SELECT name FROM teams ORDER BY name"))] == [
+        "a",
+        "c",
+    ]
+    assert (flushed, heard) == ([["a", "c"]], ["a", "c"])
+
+
+async def test_a_database_from_a_newer_release_is_refused(store, config):
+    await store.write(lambda db: db.run("INSERT INTO migrations (name, at_ms) VALUES ('999_later', 0)"))
+    with pytest.raises(SetupError, match="newer release"):
+        await open_store(config)
+
+
+def journal(requests):
+    conversations, events = Conversations(), []
+    for number, request in enumerate(requests):
+        encoded = Encoded.of(f"call{number}", request, "messages")
+        data = loads(dumps({"call_id": encoded.call_id, "request": conversations.delta(encoded)}))
+        events.append(Event(number, 0, "model.requested", data))
+        conversations.remember(encoded)
+    return events
+
+
+small = st.integers(0, 2)
+
+
+@given(st.lists(st.fixed_dictionaries({}, optional={"messages": st.lists(small) | small, "tools": small, "n": small})))
+def test_every_request_can_be_rebuilt(requests):
+    events = journal(requests)
+    assert [rebuild(events, f"call{number}") for number in range(len(requests))] == requests
+
+
+def test_a_conversation_is_stored_once_even_between_side_calls():
+    requests = []
+    for length in range(1, 100):
+        requests += [{"messages": list(range(length))}, {"messages": [f"title {length}"]}]
+    assert sum(len(event.data["request"]["added"]) for event in journal(requests)) == len(requests)

@@ -1,0 +1,84 @@
+import json
+import threading
+from decimal import Decimal
+
+from broker.testing import calls, says
+from tests.support import agents, assert_nothing_held, billed, ended, eventually, items, submit
+
+
+def parent_of(*handoffs, child):
+    def model(asked):
+        if asked.prompt.startswith("Lead"):
+            return says(asked.tool_results[0]) if asked.step else calls("run_tasks", {"tasks": list(handoffs)})
+        return child(asked)
+
+    return model
+
+
+def results_of(task):
+    return json.loads(task["output"].split("\n")[1])
+
+
+def test_children_run_in_parallel_on_any_executor_and_count_towards_the_parent(start_each, provider):
+    both_here, arrived = threading.Event(), set()
+
+    def child(asked):
+        arrived.add(asked.prompt)
+        if len(arrived) == 2:
+            both_here.set()
+        return says(asked.tool_results[0]) if asked.step else calls("read_file", {"path": "a"}, wait_for=both_here)
+
+    handoffs = {"input": "One", "files": ["a"]}, {"input": "Two"}, {"input": "Three", "executor": "remote"}
+    provider.script = parent_of(*handoffs, child=child)
+    broker = start_each(executors={"loop": {"adapter": "loop", "model": "fast"}, "remote": agents.MCP})
+    task = ended(broker, submit(broker, "Lead", files={"a": "handed on"}))
+
+    one, two, three = results_of(task)
+    assert ["handed on" in one["output"], "no such file" in two["output"], three["output"]] == [
+        True,
+        True,
+        "echo: Three",
+    ]
+    assert Decimal(task["cost_usd"]) == billed(provider) + Decimal("0.05")
+    children = items(broker.client("app"), "/v1/tasks", parent=task["id"])
+    assert [child["trace_id"] for child in children] == [task["trace_id"]] * 3
+
+
+def test_children_draw_on_the_parents_limit(start, provider):
+    def runaway(asked):
+        return calls("search_files", {"text": str(asked.step)}, output_tokens=1000)
+
+    provider.script = parent_of(*({"input": str(n), "max_cost_usd": 5} for n in range(3)), child=runaway)
+    broker = start()
+    assert ended(broker, submit(broker, "Lead", limits={"max_cost_usd": "0.1"}))["stop_reason"] == "max_cost"
+    assert Decimal("0.08") < billed(provider) <= Decimal("0.1")
+    assert_nothing_held(broker)
+
+
+def test_a_child_has_no_more_authority_than_its_parent(start, provider):
+    def child(asked):
+        return says(asked.tool_results[0]) if asked.step else calls("write_file", {"path": "a", "content": ""})
+
+    provider.script = parent_of({"input": "One"}, {"input": "Two", "executor": "remote"}, child=child)
+    broker = start(executors={"loop": {"adapter": "loop", "model": "fast"}, "remote": agents.MCP})
+    one, two = results_of(ended(broker, submit(broker, "Lead", tools={"deny": ["write_file"]})))
+    assert "may not use write_file" in one["output"]
+    assert (two["status"], "not gated" in two["error"]) == ("refused", True)
+
+
+def test_cancelling_the_parent_cancels_its_children(start, provider):
+    provider.script = parent_of({"input": "One"}, child=lambda asked: says("never", wait_for=threading.Event()))
+    broker = start()
+    task = submit(broker, "Lead")
+    assert task["waiting_for"] == "tasks"
+    eventually(lambda: len(provider.asked) == 2)
+    broker.client("app").post(f"/v1/tasks/{task['id']}/cancel")
+    [child] = items(broker.client("app"), "/v1/tasks", parent=task["id"])
+    assert ended(broker, child)["status"] == "cancelled"
+
+
+def test_nesting_has_a_limit(start, provider):
+    provider.script = [calls("run_tasks", {"tasks": [{"input": "Deeper"}]}), says("ok")]
+    broker = start()
+    assert ended(broker, submit(broker))["status"] == "succeeded"
+    assert len(items(broker.client("app"), "/v1/tasks")) == 4
