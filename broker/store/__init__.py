@@ -2,18 +2,30 @@
 
 import asyncio
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec
 
 from broker.config import Config
 from broker.errors import needs_extra
-from broker.store.db import Db, Driver, Notice, Row, StoreUnavailable, T, Unit, Where, marks
+from broker.store.db import Db, Driver, Notice, Row, StoreDamaged, StoreUnavailable, T, Unit, Where, marks
 from broker.store.migrations import migrate
 from broker.store.sqlite import SqliteDriver
 
-__all__ = ["IN_DOUBT", "Db", "Row", "Signal", "Store", "StoreUnavailable", "Where", "marks", "open_store", "write_once"]
+__all__ = [
+    "IN_DOUBT",
+    "Db",
+    "Row",
+    "Signal",
+    "Store",
+    "StoreUnavailable",
+    "Where",
+    "check_integrity",
+    "marks",
+    "open_store",
+    "write_once",
+]
 
 P = ParamSpec("P")
 log = logging.getLogger(__name__)
@@ -45,6 +57,8 @@ class Store:
         self._subscribers: dict[str, list[Callable[[str], None]]] = {}
         self._subscribers_to_others: dict[str, list[Callable[[str], None]]] = {}
         self._write_failed = False
+        self._was_checked = False
+        self._damage: StoreDamaged | None = None
 
     def write(self, unit: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
         """Queues a unit. Units run in the order queued, even if nobody waits or the waiter is cancelled."""
@@ -64,11 +78,19 @@ class Store:
 
     async def read(self, unit: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """For short, indexed reads."""
-        return await self._driver.read(lambda db: unit(db, *args, **kwargs))
+        try:
+            return await self._driver.read(lambda db: unit(db, *args, **kwargs))
+        except StoreDamaged as damage:
+            self._note(damage)
+            raise
 
     async def report(self, unit: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
         """For long reads, which get a connection and a snapshot of their own."""
-        return await self._driver.report(lambda db: unit(db, *args, **kwargs))
+        try:
+            return await self._driver.report(lambda db: unit(db, *args, **kwargs))
+        except StoreDamaged as damage:
+            self._note(damage)
+            raise
 
     @contextmanager
     def watch(self, topic: str, key: str = "") -> Iterator[Signal]:
@@ -103,10 +125,24 @@ class Store:
 
     async def check(self) -> None:
         """Raises `StoreUnavailable`. A full disk still reads, so after a failed write it takes a write to pass."""
+        if not self._was_checked:
+            self._was_checked = True
+            try:
+                await self._driver.check_if_quick()
+            except StoreDamaged as damage:
+                self._note(damage)
+        if self._damage:
+            raise StoreDamaged(self._damage.cause)
         if self._write_failed:
             await self.write(_rewrite_head)
             self._write_failed = False
         await self.read(lambda db: db.all("SELECT seq FROM chain_head"))
+
+    def _note(self, damage: StoreDamaged) -> None:
+        """Damage does not heal, and the next probe may read only sound pages, so it counts until a restart."""
+        if self._damage is None:
+            log.error("the database is damaged", extra={"error": str(damage)})
+        self._damage = damage
 
     def _deliver(self, notice: Notice, subscribers: dict[str, list[Callable[[str], None]]]) -> None:
         for signal in self._signals.get(notice, ()):
@@ -149,6 +185,8 @@ class Store:
         except Exception as failure:
             log.error("a commit failed", exc_info=failure)
             self._write_failed = True
+            if isinstance(failure, StoreDamaged):
+                self._note(failure)
             outcomes, notices = [(None, failure)] * len(group), [(IN_DOUBT, "")]
         for (_, future), (value, error) in zip(group, outcomes, strict=True):
             if future.cancelled():
@@ -190,16 +228,24 @@ async def open_store(config: Config) -> Store:
     return store
 
 
+def check_integrity(config: Config) -> None:
+    """Reads the whole database, without holding up a server's writes. Raises `StoreUnavailable`."""
+    _once(config, lambda store: store.report(lambda db: db.check_integrity()))
+
+
 def write_once(config: Config, unit: Callable[Concatenate[Db, P], T], *args: P.args, **kwargs: P.kwargs) -> T:
     """Runs one unit from code that has no store, such as a command. A server may be running meanwhile."""
+    return _once(config, lambda store: store.write(unit, *args, **kwargs))
 
-    async def write() -> T:
+
+def _once(config: Config, use: Callable[[Store], Awaitable[T]]) -> T:
+    async def run() -> T:
         store = await open_store(config)
         try:
-            return await store.write(unit, *args, **kwargs)
+            return await use(store)
         finally:
             await store.close()
 
     # On a thread of its own, since the caller's may already have an event loop.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(lambda: asyncio.run(write())).result()
+        return thread.submit(lambda: asyncio.run(run())).result()

@@ -15,14 +15,27 @@ Notice = tuple[str, str]
 
 
 class StoreUnavailable(BrokerError):
+    """The database or the bucket cannot do its work."""
+
+    CODE, DETAIL = "store_unavailable", "The store is not available. Check its disk or server, then try again."
+
     def __init__(self, cause: Exception) -> None:
         # The cause may name hosts and users, so it is for the log and the operator's terminal.
-        detail = "The store is not available. Check its disk or server, then try again."
         self.cause = cause
-        super().__init__(503, "store_unavailable", detail, retry_after_s=1)
+        super().__init__(503, self.CODE, self.DETAIL, retry_after_s=1)
 
     def __str__(self) -> str:
         return f"{self.detail} ({self.cause})"
+
+
+class StoreDamaged(StoreUnavailable):
+    """The database has found one of its own pages corrupt."""
+
+    CODE = "store_damaged"
+    DETAIL = (
+        "The database is damaged. Stop the broker, check the disk, keep a copy of the data, "
+        "and run `broker restore` on an empty data_dir or database."
+    )
 
 
 @dataclass(slots=True)
@@ -54,6 +67,13 @@ class Db(ABC):
     @abstractmethod
     def scan(self, sql: str, page: int) -> Iterator[list[Row]]:
         """For a result too large for memory. It needs a transaction."""
+
+    @abstractmethod
+    def check_integrity(self) -> None:
+        """Reads every table, and raises the driver's error for a damaged page."""
+
+    def is_outage(self, error: Exception) -> bool:
+        return isinstance(error, self.outage)
 
     def savepoint(self, sql: str) -> None:
         """A driver may put this off until its next statement."""
@@ -93,9 +113,9 @@ class Db(ABC):
         self.savepoint("SAVEPOINT unit")
         try:
             outcome = unit(self), None
-        except self.outage:
-            raise
         except Exception as error:
+            if self.is_outage(error):
+                raise
             self.savepoint("ROLLBACK TO SAVEPOINT unit")
             del self._deferred[deferred:], self._notices[notices:]
             outcome = None, error
@@ -122,6 +142,9 @@ class Driver(Protocol):
 
     async def report(self, unit: Callable[[Db], T]) -> T:
         """Runs a long read on one snapshot, away from the event loop and from tasks."""
+
+    async def check_if_quick(self) -> None:
+        """Checks the database's integrity, if that takes only a moment."""
 
     async def join(self, listener: Listener, *, alone: bool) -> None:
         """Counts as a server until closed. Raises `SetupError` if this one or another has to be alone and is not."""

@@ -20,7 +20,7 @@ from psycopg.types.numeric import Int8Dumper, IntLoader
 
 from broker.errors import BrokerError, SetupError
 from broker.store import postgres_notices
-from broker.store.db import Batch, Db, Listener, Row, StoreUnavailable, T, Unit
+from broker.store.db import Batch, Db, Listener, Row, StoreDamaged, StoreUnavailable, T, Unit
 from broker.util.ids import new_id
 
 WRITE_LOCK = 0x62726F6B6572
@@ -41,6 +41,7 @@ WRITING = (
 )
 READING = "SET default_transaction_read_only = on; SET jit = off"
 OUTAGES = (psycopg.OperationalError, psycopg.InternalError, psycopg.errors.InsufficientPrivilege)
+DAMAGE = (psycopg.errors.DataCorrupted, psycopg.errors.IndexCorrupted)
 
 
 @lru_cache(1024)
@@ -58,6 +59,8 @@ class _BoolAsInteger(Int8Dumper):
 
 
 class PostgresDb(Db):
+    """One connection to the server."""
+
     outage = OUTAGES
 
     def __init__(self, url: str, settings: str) -> None:
@@ -77,6 +80,12 @@ class PostgresDb(Db):
         result = self.connection.pgconn.exec_(text.encode())
         if result.status == psycopg.pq.ExecStatus.FATAL_ERROR:
             raise psycopg.OperationalError(result.get_error_message())
+
+    def check_integrity(self) -> None:
+        # Otherwise a count may read an index in place of the table.
+        self.script("SET LOCAL enable_indexscan = off; SET LOCAL enable_bitmapscan = off")
+        for table in self.all("SELECT quote_ident(tablename) AS name FROM pg_tables WHERE schemaname = current_schema"):
+            self.all(f"SELECT COUNT(*) FROM {table['name']}")
 
     def savepoint(self, sql: str) -> None:
         self._postponed.append(sql)
@@ -155,7 +164,7 @@ class _Pool:
             # The server may have restarted since this connection was last used.
             if was_open and repeatable:
                 return self._run(opening, work)
-            raise StoreUnavailable(error) from error
+            raise (StoreDamaged if isinstance(error, DAMAGE) else StoreUnavailable)(error) from error
 
     def close(self) -> None:
         self._threads.shutdown(cancel_futures=True)
@@ -195,6 +204,9 @@ class PostgresDriver:
             return result
 
         return await self._reporters.run("BEGIN ISOLATION LEVEL REPEATABLE READ", read)
+
+    async def check_if_quick(self) -> None:
+        """A server that other nodes are using is not scanned at each node's start."""
 
     async def join(self, listener: Listener, *, alone: bool) -> None:
         line = postgres_notices.Line(self._url, CONNECTING, self._node, alone)

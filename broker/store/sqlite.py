@@ -9,21 +9,34 @@ import fcntl
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, closing
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from broker.errors import SetupError
-from broker.store.db import Batch, Db, Listener, Row, StoreUnavailable, T, Unit
+from broker.store.db import Batch, Db, Listener, Row, StoreDamaged, StoreUnavailable, T, Unit
 
 BUSY_WAIT_S = 10
 BUSY_POLL_S = 0.005
 WAL_BYTES = 32 * 2**20
+QUICKLY_CHECKED_BYTES = 256 * 2**20
 # The first with RETURNING.
 OLDEST_VERSION = (3, 35)
+WRITING = (
+    "journal_mode = WAL",
+    "synchronous = FULL",
+    "secure_delete = ON",
+    "temp_store = MEMORY",
+    "cache_size = -16000",
+    "wal_autocheckpoint = 4000",
+    f"journal_size_limit = {WAL_BYTES}",
+    "busy_timeout = 0",
+)
 
 
 class SqliteDb(Db):
+    """One connection to the file."""
+
     outage = (sqlite3.OperationalError,)
 
     def __init__(self, path: Path, *pragmas: str) -> None:
@@ -49,34 +62,35 @@ class SqliteDb(Db):
         while rows := cursor.fetchmany(page):
             yield rows
 
+    def is_outage(self, error: Exception) -> bool:
+        # Damage has no class of its own.
+        return super().is_outage(error) or _is_damage(error)
+
+    def check_integrity(self) -> None:
+        if (finding := self.all("PRAGMA quick_check(1)")[0]["quick_check"]) != "ok":
+            raise StoreDamaged(sqlite3.DatabaseError(finding.splitlines()[-1]))
+
     def close(self) -> None:
         self.connection.close()
 
 
 class SqliteDriver:
+    """One writer, one reader for the event loop, and a connection of its own for each report."""
+
     def __init__(self, path: Path) -> None:
         if sqlite3.sqlite_version_info < OLDEST_VERSION:
             fix = "Use a Python with 3.35 or later, such as conda's or uv's, or set `database` to a PostgreSQL."
             raise SetupError(f"This Python has SQLite {sqlite3.sqlite_version}, which is too old. {fix}")
         self._path = path
-        self._writer = SqliteDb(
-            path,
-            "journal_mode = WAL",
-            "synchronous = FULL",
-            "secure_delete = ON",
-            "temp_store = MEMORY",
-            "cache_size = -16000",
-            "wal_autocheckpoint = 4000",
-            f"journal_size_limit = {WAL_BYTES}",
-            "busy_timeout = 0",
-        )
-        self._reader = SqliteDb(path, "query_only = ON")
+        with _as_store_errors():
+            self._writer = SqliteDb(path, *WRITING)
+            self._reader = SqliteDb(path, "query_only = ON")
         self._commits = ThreadPoolExecutor(1, "commit")
         self._reports = ThreadPoolExecutor(2, "report")
         self._presence = ExitStack()
 
     async def commit(self, units: Sequence[Unit]) -> Batch:
-        try:
+        with _as_store_errors():
             await self._begin()
             try:
                 batch = self._writer.apply(units)
@@ -84,8 +98,6 @@ class SqliteDriver:
             except Exception:
                 self._writer.connection.rollback()
                 raise
-        except sqlite3.OperationalError as error:
-            raise StoreUnavailable(error) from error
         return batch
 
     async def _begin(self) -> None:
@@ -101,15 +113,20 @@ class SqliteDriver:
         self._writer.run("BEGIN IMMEDIATE")
 
     async def read(self, unit: Callable[[Db], T]) -> T:
-        return _reading(self._reader, unit)
+        with _as_store_errors():
+            return unit(self._reader)
 
     async def report(self, unit: Callable[[Db], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._reports, self._report, unit)
 
     def _report(self, unit: Callable[[Db], T]) -> T:
-        with closing(SqliteDb(self._path, "query_only = ON")) as db:
+        with _as_store_errors(), closing(SqliteDb(self._path, "query_only = ON")) as db:
             db.run("BEGIN")
-            return _reading(db, unit)
+            return unit(db)
+
+    async def check_if_quick(self) -> None:
+        if self._path.stat().st_size <= QUICKLY_CHECKED_BYTES:
+            await self.report(lambda db: db.check_integrity())
 
     async def join(self, listener: Listener, *, alone: bool) -> None:
         lock = self._presence.enter_context(self._path.with_name("server.lock").open("w"))
@@ -127,8 +144,17 @@ class SqliteDriver:
         self._presence.close()
 
 
-def _reading(db: Db, unit: Callable[[Db], T]) -> T:
+def _is_damage(error: Exception) -> bool:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+
+
+@contextmanager
+def _as_store_errors() -> Iterator[None]:
     try:
-        return unit(db)
-    except sqlite3.OperationalError as error:
-        raise StoreUnavailable(error) from error
+        yield
+    except sqlite3.DatabaseError as error:
+        if _is_damage(error):
+            raise StoreDamaged(error) from error
+        if isinstance(error, sqlite3.OperationalError):
+            raise StoreUnavailable(error) from error
+        raise

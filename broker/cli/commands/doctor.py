@@ -42,7 +42,7 @@ def _findings(path: Path) -> Iterator[tuple[str, str, str]]:
     from broker.identity import keys
     from broker.ops import policy_check
     from broker.sandbox import bubblewrap
-    from broker.store import write_once
+    from broker.store import check_integrity, write_once
 
     try:
         setup = Setup.load(path)
@@ -53,6 +53,7 @@ def _findings(path: Path) -> Iterator[tuple[str, str, str]]:
     yield "policy", "ok", f"{len(setup.policy.rules)} rules, version {setup.policy.version}"
     yield from (("policy", "warning", warning) for warning in policy_check.warnings(setup.policy, setup.config))
     try:
+        check_integrity(setup.config)
         usable = [key for key in write_once(setup.config, keys.listing) if key["status"] == "active"]
         yield "store", "ok", "PostgreSQL" if setup.config.database else str(setup.config.data_dir)
         yield (
