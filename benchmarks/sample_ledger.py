@@ -63,7 +63,7 @@ def _renew_other_tables(path: Path) -> None:
     teams = [(row["team"],) for row in db.all("SELECT DISTINCT team FROM rollups WHERE grain = 'month'")]
     for table in db.all("SELECT name FROM sqlite_master WHERE type = 'table'"):
         if table["name"] not in (*kept, "migrations") and not table["name"].startswith("sqlite_"):
-            db.run(f"DROP TABLE {table['name']}")
+            db.run(f"DROP TABLE IF EXISTS {table['name']}")
     db.run("DELETE FROM migrations WHERE name <> '020_ledger'")
     migrate(db)
     db.many("INSERT INTO teams (name) VALUES (?)", teams)

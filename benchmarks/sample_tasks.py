@@ -1,7 +1,7 @@
 """A task, its first and last events and its outcome, for each task in the sample ledger."""
 
-from broker.journal import shelves
-from broker.journal.tasks import Progress, TaskSpec
+from broker.journal import index
+from broker.journal.tasks import TaskSpec, TaskState
 from broker.store import Db
 from broker.util.jsontext import dumps
 
@@ -15,15 +15,19 @@ def fill(db: Db) -> None:
         "'Look into ticket ' || seq || ' and draft a reply to the customer', "
         "json_set(?, '$.labels', json(labels), '$.trace_id', trace_id), 'succeeded', outcome, stop_reason, "
         "at_ms + 9000, 2, executor, ?, 2 FROM ledger WHERE type = 'outcome'",
-        *(spec, dumps(Progress(steps=3))),
+        *(spec, dumps(TaskState(steps=3))),
     )
     db.run(
         "INSERT INTO events (task_id, seq, at_ms, type, data) SELECT id, n, created_ms, type, json_object(key, title) "
         "FROM tasks CROSS JOIN (SELECT 1 AS n, 'task.submitted' AS type, 'input' AS key "
         "UNION ALL SELECT 2, 'task.ended', 'output')"
     )
+    db.run(
+        "INSERT INTO task_labels (key, value, task_id) SELECT label.key, label.value, task_id "
+        "FROM ledger, json_each(labels) AS label WHERE ledger.type = 'outcome'"
+    )
     db.run("BEGIN")
-    while shelves.shelve(db):
+    while index.index_batch(db):
         pass
     db.run("COMMIT")
     db.run(

@@ -20,7 +20,7 @@ from broker.config.load import load_config
 from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
 from broker.identity import Caller
-from broker.journal.shelves import keep_shelving
+from broker.journal.index import keep_indexing
 from broker.ledger.queue import HoldQueue
 from broker.live import Live
 from broker.meter import Meter
@@ -156,7 +156,7 @@ async def running(setup: Setup, executors: Collection[str] | None = None) -> Asy
             keep_sweeping(store, live),
             keep_pruning(store, live, storage),
             keep_ticking(store, live, admission),
-            keep_shelving(store),
+            keep_indexing(store),
             Reloader(store, live, setup.path, setup.files, partial(_prepare_reload, setup, services)).keep_current(),
             WebhookSender(store, live, partial(_describe_task, services)).keep_delivering(),
             budget_alerts.keep_watching(store, live),

@@ -1,148 +1,148 @@
-"""Finding tasks, newest first, in a time that does not grow with their number."""
+"""Finding the tasks that a caller may see, newest first.
 
-from collections.abc import Iterator, Sequence
+A `|| ''` after a column keeps the planner off its index, since it cannot know which index leaves the fewest rows.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from broker.journal import shelves
+from broker.journal import index
 from broker.schemas.tasks import ENDED, TaskQuery
 from broker.store import Db, Where, marks
+from broker.store.sqlite import SqliteDb
 from broker.util import clock
 from broker.util.ids import first_id_at
-from broker.util.jsontext import dumps
 
 Part = tuple[str, Sequence[str]]
 """A column, and the values that it may have."""
+Need = list[tuple[str, bool]]
+"""Words of which a task must have one, each with whether it is a prefix."""
 
-STRETCHES = (200, 1000, 4000, 45_000)
-"""How many tasks are read at a time for filters that no column's index serves, until the shelves are reached."""
-SHORTEST_PREFIX = 3
-
-
-@dataclass(frozen=True)
-class _Walk:
-    """Down one index. The `||` keeps the planner off the others, since it cannot know which is the shortest."""
-
-    indexed: dict[str, str]
-    others: dict[str, str]
-    teams: Sequence[str]
-
-
-class _Search:
-    def __init__(self, db: Db, visible: Sequence[Part], query: TaskQuery) -> None:
-        self._db, self._visible, self._query = db, visible, query
-        self._walks = [walk for part in visible if (walk := _walk(part, query))]
-        self._phrases = [phrase for word in (query.q or "").split() if (phrase := _phrase(word))]
-        self._first_id = _id_at(query.start) or ""
-        self.cursor: str | None = min(filter(None, (query.cursor, _id_at(query.end), "~")))
-        """Every task from this id up has been looked at. None once they all have."""
-
-    def batches(self) -> Iterator[set[str]]:
-        """Matches, each batch older than the last."""
-        filters = self._phrases or self._unindexed().params
-        sifting = [walk for walk in self._walks if filters or walk.others]
-        for stretch in STRETCHES:
-            ends = (self._id_after(walk, stretch // len(sifting)) for walk in sifting)
-            floor = max(filter(None, ends), default=None)
-            yield {id for walk in self._walks for id in self._matches(walk, self._along(walk, floor))}
-            self.cursor = floor
-            if floor is None:
-                return
-            if floor <= shelves.end(self._db):
-                yield from self._from_shelves(floor)
-                return
-
-    def _from_shelves(self, before: str) -> Iterator[set[str]]:
-        for offered in shelves.offers(self._db, self._needs(), self._first_id, before):
-            ids = [id for id in offered if self._first_id <= id < before]
-            wheres = ((walk, Where().add(f"id IN ({marks(ids)})", *ids)) for walk in self._walks if ids)
-            yield {id for walk, where in wheres for id in self._matches(walk, _equal(where, walk.indexed))}
-        self.cursor = None
-
-    def _needs(self) -> Iterator[list[shelves.Span]]:
-        for phrase in self._phrases:
-            *whole, last = phrase.split()
-            yield from ([(word, word)] for word in whole)
-            yield [(last, last if phrase.endswith(" ") else last + "\U0010ffff")]
-        for name in ("parent_id", "label", "principal", "kind", "executor", "outcome", "status", "team"):
-            if (value := getattr(self._query, name.removesuffix("_id"))) is not None:
-                yield [(fact := shelves.fact(name, value), fact)]
-        if all(len(values) == 1 for _, values in self._visible):
-            yield [(fact := shelves.fact(name, values[0]), fact) for name, values in self._visible]
-
-    def _along(self, walk: _Walk, floor: str | None = None) -> Where:
-        where = Where().add("id >= ? AND id < ?", floor or self._first_id, self.cursor)
-        for column, value in walk.indexed.items():
-            where.add(f"{column} = ?", value)
-        return where
-
-    def _id_after(self, walk: _Walk, skipped: int) -> str | None:
-        where = self._along(walk)
-        row = self._db.one(
-            f"SELECT id FROM tasks WHERE {where} ORDER BY id DESC LIMIT 1 OFFSET ?", *where.params, skipped
-        )
-        return row["id"] if row else None
-
-    def _matches(self, walk: _Walk, within: Where) -> Iterator[str]:
-        where = _equal(self._unindexed().add(str(within), *within.params), walk.others)
-        if walk.teams:
-            where.add(f"team || '' IN ({marks(walk.teams)})", *walk.teams)
-        columns, limit = ("id, title", "") if self._phrases else ("id", f"LIMIT {self._query.limit + 1}")
-        for row in self._db.all(f"SELECT {columns} FROM tasks WHERE {where} ORDER BY id DESC {limit}", *where.params):
-            if all(_has(row["title"], phrase) for phrase in self._phrases):
-                yield row["id"]
-
-    def _unindexed(self) -> Where:
-        query = self._query
-        where = Where().add("kind = ?", query.kind).add("executor = ?", query.executor)
-        if query.label:
-            key, _, value = query.label.partition("=")
-            # Terms are compact JSON, with the labels just before `max_cost`. A quote in a string is always escaped.
-            pair = f"{dumps(key)}:{dumps(value)}"
-            literal = pair.replace("!", "!!").replace("%", "!%").replace("_", "!_")
-            where.add("REPLACE(terms, ?, '') <> terms", pair)
-            where.add("terms LIKE ? ESCAPE '!'", f'%"labels":{{%{literal}%}},"max!_cost":%')
-        return where.add("outcome = ?", query.outcome)
+NEWEST_READ_DIRECTLY = 10_000
+_KEYED = "FROM tasks WHERE principal = ? AND idempotency_key BETWEEN ? AND ?"
 
 
 def page(db: Db, visible: Sequence[Part], query: TaskQuery) -> tuple[list[str], str | None]:
-    """Returns ids and the next cursor. A task must be in one of the `visible` parts."""
-    search, found = _Search(db, visible, query), list[str]()
-    for batch in search.batches():
-        found += sorted(batch, reverse=True)
-        if len(found) > query.limit:
-            return found[: query.limit], found[query.limit - 1]
-    return found, search.cursor
-
-
-def _walk(part: Part, query: TaskQuery) -> _Walk | None:
-    """None if the query rules the part out."""
-    asked = {"parent_id": query.parent, "status": query.status, "principal": query.principal, "team": query.team}
+    """Returns ids and the next cursor. Call `index.catch_up` first if the query has words."""
+    asked = {column: getattr(query, column.removesuffix("_id"), None) for column in index.FACTS}
     equal = {column: value for column, value in asked.items() if value is not None}
-    column, values = part
-    if len(values) == 1 and equal.setdefault(column, values[0]) != values[0]:
-        return None
-    owners = ("on_behalf_of", "principal", "team")
-    fewest_first = ("parent_id", *owners, "status") if query.status in ENDED else ("parent_id", "status", *owners)
-    indexed = next(({name: equal.pop(name)} for name in fewest_first if name in equal), {})
-    return _Walk(indexed, equal, values if len(values) > 1 else ())
-
-
-def _equal(where: Where, values: dict[str, str]) -> Where:
-    for column, value in values.items():
+    words, limit = list(index.terms(query.q or "")), query.limit + 1
+    span = _id_at(query.start) or "", min(filter(None, (query.cursor, _id_at(query.end), "~")))
+    where = _visible(visible).add("id >= ? AND id < ?", *span)
+    for column, value in equal.items():
         where.add(f"{column} || '' = ?", value)
-    return where
+    if query.label:
+        labelled = "(SELECT value FROM task_labels WHERE task_id = tasks.id AND key = ?) = ?"
+        where.add(labelled, *query.label.split("=", 1))
+
+    def along(condition: str, *params: str | None) -> list[str]:
+        return _ids(db, f"FROM tasks WHERE {condition} AND {where} ORDER BY id DESC", [*params, *where.params], limit)
+
+    if not words and query.parent is not None:
+        found = along("parent_id = ?", query.parent)
+    elif not words and query.status and query.status not in ENDED:
+        found = along("status = ?", query.status)
+    elif words or equal or query.label:
+        needs = [*([word] for word in words), *_facts(visible, equal, query.label)]
+        found = (_in_fts5 if isinstance(db, SqliteDb) else _in_gin)(db, needs, where, span, limit)
+        found += [] if words else along(f"indexed = 0 AND ({index.BEHIND})")
+    else:
+        parts = [along(f"{column} = ?", *values) if len(values) == 1 else along("1 = 1") for column, values in visible]
+        found = [task_id for part in parts for task_id in part]
+    found = sorted(set(found), reverse=True)
+    return found[: query.limit], found[query.limit - 1] if len(found) > query.limit else None
 
 
-def _phrase(text: str) -> str:
-    """Its words, each after a space. The last may go on in a title, unless it is so short that too many would."""
-    words = shelves.words(text)
-    return "".join(f" {word}" for word in words) + " " * (bool(words) and len(words[-1]) < SHORTEST_PREFIX)
+def _facts(visible: Sequence[Part], equal: Mapping[str, str], label: str | None) -> Iterator[Need]:
+    for column, value in equal.items():
+        changes = column in ("executor", "status", "outcome")
+        yield [(index.fact(column, value), False), *([(index.UNFINISHED, False)] if changes else [])]
+    if label:
+        yield [(index.fact("label", label), False)]
+    # A part with several values is every team, which narrows nothing.
+    if all(len(values) == 1 for _, values in visible):
+        yield [(index.fact(column, values[0]), False) for column, values in visible]
 
 
-def _has(title: str, phrase: str) -> bool:
-    # Most titles fail the first test, which is the quicker by far.
-    return phrase.split()[0] in title.casefold() and phrase in f" {' '.join(shelves.words(title))} "
+# Words hold no quotes or other syntax: `index.terms` and `index.fact` give only letters, digits and marks.
+def _in_fts5(db: Db, needs: Sequence[Need], where: Where, span: tuple[str, str], limit: int) -> list[str]:
+    either = (" OR ".join(f'"{word}"{"*" * is_prefix}' for word, is_prefix in need) for need in needs)
+    number = "(SELECT number FROM task_words WHERE task_id {} ? ORDER BY task_id {} LIMIT 1)"
+    sql = (
+        "FROM task_words_fts AS hit CROSS JOIN task_words ON number = hit.rowid CROSS JOIN tasks ON id = task_id "
+        f"WHERE task_words_fts MATCH ? AND hit.rowid >= {number.format('>=', 'ASC')} - {index.IDS_PER_MICROSECOND} "
+        f"AND hit.rowid <= {number.format('<', 'DESC')} + {index.IDS_PER_MICROSECOND} "
+        f"AND {where} ORDER BY hit.rowid DESC"
+    )
+    return _ids(db, sql, [" AND ".join(f"({words})" for words in either), *span, *where.params], limit)
+
+
+def _in_gin(db: Db, needs: Sequence[Need], where: Where, span: tuple[str, str], limit: int) -> list[str]:
+    """GIN gives every match, in no order. Words that match too many for that fill a page from the newest tasks."""
+    either = (" | ".join(f"'{word}'{':*' * is_prefix}" for word, is_prefix in need) for need in needs)
+    params = [*span, " & ".join(f"({words})" for words in either), *where.params]
+    within, matches = "FROM task_words WHERE task_id >= ? AND task_id < ?", "words @@ CAST(? AS tsquery)"
+    newest = f"(SELECT task_id, words {within} ORDER BY 1 DESC LIMIT {NEWEST_READ_DIRECTLY}) AS hit WHERE {matches} AND"
+    every = f"(SELECT task_id || '' AS task_id {within} AND {matches} ORDER BY 1 DESC OFFSET 0) AS hit WHERE"
+    for hits in (newest, every):
+        found = _ids(db, f"FROM tasks, {hits} id = hit.task_id AND {where} ORDER BY hit.task_id DESC", params, limit)
+        if len(found) == limit:
+            break
+    return found
+
+
+def with_labels(db: Db, labels: Mapping[str, str]) -> list[str]:
+    """Every task that has all of these labels, whoever may see it."""
+    sql = " INTERSECT ".join(["SELECT task_id FROM task_labels WHERE key = ? AND value = ?"] * len(labels))
+    return [row["task_id"] for row in db.all(sql, *(part for label in labels.items() for part in label))]
+
+
+def newest_keyed(db: Db, principal: str, first_key: str, last_key: str) -> str | None:
+    return db.all(f"SELECT MAX(id || '') AS id {_KEYED}", principal, first_key, last_key)[0]["id"] or None
+
+
+@dataclass
+class Wanted:
+    """The filters of a protocol that lists tasks by conversation, by state and by their last change."""
+
+    context: tuple[str, str, str] | None = None
+    """A task's id, and a range of the caller's idempotency keys."""
+    states: Sequence[str] = ()
+    """Statuses, with what a task waits for in place of `waiting`."""
+    changed_ms: int | None = None
+    """It has not ended, or ended at this time or later."""
+
+
+def listing(
+    db: Db, visible: Sequence[Part], principal: str, wanted: Wanted, before: str | None, limit: int
+) -> list[str]:
+    """Each filter but an ended state has an index that leaves few tasks."""
+    where, states = _visible(visible), wanted.states
+    live = "SELECT id FROM tasks WHERE status IN ('queued', 'running', 'waiting')"
+    if wanted.context:
+        where.add(f"id IN (SELECT ? UNION ALL SELECT id {_KEYED})", wanted.context[0], principal, *wanted.context[1:])
+    elif states and states[0] not in ENDED:
+        where.add(f"id IN ({live})")
+    elif wanted.changed_ms is not None:
+        ended = "SELECT id FROM tasks WHERE erased IN (0, 1, 2) AND ended_ms >= ?"
+        where.add(f"id IN ({live} UNION ALL {ended})", wanted.changed_ms)
+    else:
+        query = TaskQuery.model_validate({"status": next(iter(states), None), "cursor": before, "limit": limit})
+        return page(db, visible, query)[0]
+    if states:
+        where.add(f"COALESCE(waiting_for, status) IN ({marks(states)})", *states)
+    where.add("COALESCE(ended_ms, ?) >= ?", wanted.changed_ms, wanted.changed_ms).add("id < ?", before)
+    return _ids(db, f"FROM tasks WHERE {where} ORDER BY id DESC", where.params, limit)
+
+
+def _visible(parts: Sequence[Part]) -> Where:
+    either = " OR ".join(f"{column} || '' IN ({marks(values)})" for column, values in parts)
+    return Where().add(either, *(value for _, values in parts for value in values))
+
+
+def _ids(db: Db, sql: str, params: Sequence[str | None], limit: int) -> list[str]:
+    return [row["id"] for row in db.all(f"SELECT id {sql} LIMIT {limit}", *params)]
 
 
 def _id_at(moment: datetime | None) -> str | None:

@@ -15,7 +15,7 @@ import orjson
 from broker.errors import BrokerError
 from broker.executor import Json, Parked, StopReason
 from broker.identity import teams
-from broker.journal import events, outbox
+from broker.journal import events, index, outbox
 from broker.journal.events import EventType, NewEvent
 from broker.schemas.checks import Mode
 from broker.schemas.tasks import Outcome
@@ -171,6 +171,7 @@ def create(db: Db, task: Task, request: Json, idempotency_key: str | None, reque
     )
     events.insert(db, task.id, 1, [events.new(EventType.TASK_SUBMITTED, request)])
     teams.note(db, task.team)
+    index.add_labels(db, task.id, task.spec.labels)
 
 
 def _gist(task: Task, request: Json) -> str:

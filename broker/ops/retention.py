@@ -8,14 +8,13 @@ from itertools import takewhile
 import orjson
 
 from broker.config.operations import RetentionConfig
-from broker.journal import events, shelves, tasks
+from broker.journal import events, index, search, tasks
 from broker.journal.events import EventType
 from broker.journal.tasks import Erased
 from broker.ledger import audit, stored_ids
 from broker.live import Live
 from broker.store import Db, Store, marks
 from broker.util import clock
-from broker.util.jsontext import dumps
 from broker.workspaces.storage import Storage
 
 log = logging.getLogger(__name__)
@@ -34,6 +33,7 @@ async def erase(store: Store, storage: Storage, task_ids: Sequence[str], by: str
         some = task_ids[start : start + AT_ONCE]
         await _remove_files(storage, some)
         await store.write(_erase_on_request, some, by)
+    await index.until_purged(store)
 
 
 def select(db: Db, task_id: str | None, labels: Mapping[str, str]) -> dict[str, bool]:
@@ -41,11 +41,7 @@ def select(db: Db, task_id: str | None, labels: Mapping[str, str]) -> dict[str, 
     if task_id:
         rows = db.all("SELECT id, ended_ms FROM tasks WHERE id = ?", task_id)
     else:
-        key, value = next(iter(labels.items()))
-        text = f"{dumps(key)}:{dumps(value)}"
-        # A quick look at the text narrows the search, and the labels themselves then decide.
-        near = db.all("SELECT id, ended_ms, terms FROM tasks WHERE REPLACE(terms, ?, '') <> terms", text)
-        rows = [row for row in near if labels.items() <= orjson.loads(row["terms"])["labels"].items()]
+        rows = [row for found_id in search.with_labels(db, labels) if (row := tasks.find(db, found_id))]
     found: dict[str, bool] = {}
     while rows:
         row = rows.pop()
@@ -103,6 +99,7 @@ def _mark(db: Db, task_ids: Sequence[str], state: Erased) -> None:
 
 def _erase_on_request(db: Db, task_ids: Sequence[str], by: str) -> None:
     _erase_payloads(db, task_ids, by)
+    index.ask_for_purge(db)
     db.run(f"UPDATE audit SET facts = '{{}}' WHERE task_id <> '' AND task_id IN ({marks(task_ids)})", *task_ids)
     db.run(f"DELETE FROM memories WHERE task_id IN ({marks(task_ids)})", *task_ids)
     audit.record_admin(db, by, "tasks.erase", "tasks", {"tasks": task_ids})
@@ -113,11 +110,11 @@ def _erase_payloads(db: Db, task_ids: Sequence[str], by: str) -> None:
         db.run("DELETE FROM events WHERE task_id = ?", task_id)
         db.run("DELETE FROM approvals WHERE task_id = ?", task_id)
         seq = tasks.annotate(db, task_id, events.new(EventType.TASK_ERASED, {"by": by}))
-        shelves.forget_title(db, task_id)
         db.run("UPDATE tasks SET title = '', result_seq = ? WHERE id = ?", seq, task_id)
     naming = " OR ".join(["data LIKE ?"] * len(task_ids))
     db.run(f"DELETE FROM outbox WHERE {naming}", *(f'%"{task_id}"%' for task_id in task_ids))
     _mark(db, task_ids, Erased.ALL)
+    index.forget(db, task_ids)
 
 
 def _blank_old_decisions(db: Db, before_ms: int) -> bool:

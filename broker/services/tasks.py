@@ -11,7 +11,7 @@ import orjson
 from broker.errors import BrokerError
 from broker.executor import Event
 from broker.identity import Caller, digest
-from broker.journal import events, search, tasks
+from broker.journal import events, index, search, tasks
 from broker.journal.events import EventType
 from broker.ledger import audit
 from broker.live import Live
@@ -66,6 +66,8 @@ class Tasks:
                 await self._authority.confirm(caller)
 
     async def page(self, caller: Caller, query: TaskQuery) -> Page[TaskView]:
+        if query.q:
+            await index.catch_up(self._store)
         return await self._store.report(_newest, await self._authority.visible_parts(caller, "tasks"), query)
 
     async def events(self, caller: Caller, task_id: str, query: NumberedPageQuery) -> Page[EventView]:

@@ -6,18 +6,17 @@ have only lower-case letters and digits, which every database collation sorts al
 
 import asyncio
 import time
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import aclosing
-from dataclasses import dataclass
 from functools import partial
 
 from broker.identity import Caller
 from broker.journal import events, search
 from broker.journal.events import EventType
-from broker.schemas.tasks import ENDED, MAX_WAIT_S, EventView, TaskQuery, TaskView
+from broker.schemas.tasks import MAX_WAIT_S, EventView, TaskView
 from broker.services import Services
 from broker.services.tasks import message_with
-from broker.store import Db, Row, Where, marks
+from broker.store import Db, Row
 
 CHILDREN_POLL_S = 0.25
 MAX_COUNTED = 1000
@@ -53,9 +52,7 @@ async def until_settled(services: Services, caller: Caller, task_id: str, after:
 
 async def newest_keyed(services: Services, caller: Caller, first_key: str, last_key: str) -> str | None:
     """The caller's newest task whose idempotency key is in this range."""
-    sql = "SELECT MAX(id || '') AS id FROM tasks WHERE principal = ? AND idempotency_key BETWEEN ? AND ?"
-    [row] = await services.store.read(lambda db: db.all(sql, caller.principal, first_key, last_key))
-    return row["id"] or None
+    return await services.store.read(search.newest_keyed, caller.principal, first_key, last_key)
 
 
 async def was_told(services: Services, caller: Caller, task_id: str, key: str) -> bool:
@@ -75,45 +72,14 @@ async def tokens(services: Services, task: TaskView) -> Row:
     return row
 
 
-@dataclass
-class Wanted:
-    context: tuple[str, str, str] | None = None
-    """A task's id, and a range of the caller's idempotency keys."""
-    states: Sequence[str] = ()
-    """Statuses, with what a task waits for in place of `waiting`."""
-    changed_ms: int | None = None
-    """It has not ended, or ended at this time or later."""
-
-
 async def listing(
-    services: Services, caller: Caller, wanted: Wanted, before: str | None, limit: int
+    services: Services, caller: Caller, wanted: search.Wanted, before: str | None, limit: int
 ) -> tuple[list[str], int]:
     """The ids of a page of the tasks that the caller may read, newest first, and their number up to MAX_COUNTED."""
-    newest = partial(_newest, await services.authority.visible_parts(caller, "tasks"), caller.principal, wanted)
-    return await services.store.report(lambda db: (newest(db, before, limit), len(newest(db, None, MAX_COUNTED))))
+    visible = await services.authority.visible_parts(caller, "tasks")
 
+    def read(db: Db) -> tuple[list[str], int]:
+        newest = partial(search.listing, db, visible, caller.principal, wanted)
+        return newest(before, limit), len(newest(None, MAX_COUNTED))
 
-def _newest(
-    visible: Sequence[search.Part], principal: str, wanted: Wanted, db: Db, before: str | None, limit: int
-) -> list[str]:
-    """Each filter but an ended state has an index that leaves few tasks, and the `||` keeps the planner on it."""
-    where, states = Where(), wanted.states
-    live = "SELECT id FROM tasks WHERE status IN ('queued', 'running', 'waiting')"
-    if wanted.context:
-        keyed = "SELECT id FROM tasks WHERE principal = ? AND idempotency_key BETWEEN ? AND ?"
-        where.add(f"id IN (SELECT ? UNION ALL {keyed})", wanted.context[0], principal, *wanted.context[1:])
-    elif states and states[0] not in ENDED:
-        where.add(f"id IN ({live})")
-    elif wanted.changed_ms is not None:
-        ended = "SELECT id FROM tasks WHERE erased IN (0, 1, 2) AND ended_ms >= ?"
-        where.add(f"id IN ({live} UNION ALL {ended})", wanted.changed_ms)
-    else:
-        query = TaskQuery.model_validate({"status": next(iter(states), None), "cursor": before, "limit": limit})
-        return search.page(db, visible, query)[0]
-    if states:
-        where.add(f"COALESCE(waiting_for, status) IN ({marks(states)})", *states)
-    either = " OR ".join(f"{column} || '' IN ({marks(values)})" for column, values in visible)
-    where.add(either, *(value for _, values in visible for value in values))
-    where.add("COALESCE(ended_ms, ?) >= ?", wanted.changed_ms, wanted.changed_ms).add("id < ?", before)
-    rows = db.all(f"SELECT id FROM tasks WHERE {where} ORDER BY id DESC LIMIT ?", *where.params, limit)
-    return [row["id"] for row in rows]
+    return await services.store.report(read)

@@ -138,6 +138,9 @@ class Store:
             self._write_failed = False
         await self.read(lambda db: db.all("SELECT seq FROM chain_head"))
 
+    async def empty_log(self) -> None:
+        await self._driver.empty_log()
+
     def _note(self, damage: StoreDamaged) -> None:
         """Damage does not heal, and the next probe may read only sound pages, so it counts until a restart."""
         if self._damage is None:

@@ -20,7 +20,10 @@ def copy_tables(source: Db, target: Db) -> dict[str, int]:
         target.run(f"DELETE FROM {table}")
         for page in source.scan(f"SELECT {listed} FROM {table}", ROWS_AT_ONCE):
             rows = [[row[column] for column in columns] for row in page]
-            target.many(f"INSERT INTO {table} ({listed}) VALUES ({marks(columns)})", rows)
+            if table == "task_words":
+                target.insert_at_once(f"{table} ({listed})", rows)
+            else:
+                target.many(f"INSERT INTO {table} ({listed}) VALUES ({marks(columns)})", rows)
             counts[table] += len(rows)
     return counts
 
@@ -39,7 +42,9 @@ def open_file(path: Path) -> SqliteDb:
 
 def _tables() -> dict[str, list[str]]:
     db = open_file(Path(":memory:"))
-    names = [row["name"] for row in db.all("SELECT name FROM sqlite_master WHERE type = 'table'")]
+    # Each database builds its own full-text index as the rows arrive.
+    sql = "SELECT name FROM sqlite_master WHERE type = 'table' AND name NOT GLOB '*_fts*'"
+    names = [row["name"] for row in db.all(sql)]
     tables = {name: [row["name"] for row in db.all(f"PRAGMA table_info({name})")] for name in names}
     db.close()
     return tables

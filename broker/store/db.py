@@ -86,6 +86,11 @@ class Db(ABC):
         rows = self.all(sql, *params)
         return rows[0] if rows else None
 
+    def insert_at_once(self, into: str, rows: Sequence[Sequence[Any]], ending: str = "") -> None:
+        """As one statement. FTS5 writes a segment for each, which makes `many` slow on a table that it indexes."""
+        values = ",".join(f"({marks(row)})" for row in rows)
+        self.run(f"INSERT INTO {into} VALUES {values} {ending}", *(value for row in rows for value in row))
+
     def at_commit(self, flush: Flush, item: Any) -> None:
         """Has `flush` called once, in this transaction, with the items of every unit that succeeded."""
         self._deferred.append((flush, item))
@@ -145,6 +150,9 @@ class Driver(Protocol):
 
     async def check_if_quick(self) -> None:
         """Checks the database's integrity, if that takes only a moment."""
+
+    async def empty_log(self) -> None:
+        """Drops old versions of pages from the write-ahead log, as far as the database allows."""
 
     async def join(self, listener: Listener, *, alone: bool) -> None:
         """Counts as a server until closed. Raises `SetupError` if this one or another has to be alone and is not."""

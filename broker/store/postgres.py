@@ -208,6 +208,9 @@ class PostgresDriver:
     async def check_if_quick(self) -> None:
         """A server that other nodes are using is not scanned at each node's start."""
 
+    async def empty_log(self) -> None:
+        """The server recycles its own."""
+
     async def join(self, listener: Listener, *, alone: bool) -> None:
         line = postgres_notices.Line(self._url, CONNECTING, self._node, alone)
         self._listening = asyncio.create_task(line.keep_listening(await line.connect(), listener))

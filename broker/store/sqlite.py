@@ -128,6 +128,14 @@ class SqliteDriver:
         if self._path.stat().st_size <= QUICKLY_CHECKED_BYTES:
             await self.report(lambda db: db.check_integrity())
 
+    async def empty_log(self) -> None:
+        def checkpoint() -> None:
+            # Waiting for a long report to end would hold up every write.
+            with _as_store_errors():
+                SqliteDb(self._path, "busy_timeout = 50", "wal_checkpoint(TRUNCATE)").close()
+
+        await asyncio.get_running_loop().run_in_executor(self._reports, checkpoint)
+
     async def join(self, listener: Listener, *, alone: bool) -> None:
         lock = self._presence.enter_context(self._path.with_name("server.lock").open("w"))
         try:

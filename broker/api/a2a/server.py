@@ -23,6 +23,7 @@ from broker.api.wording import checked
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.journal.events import EventType
+from broker.journal.search import Wanted
 from broker.schemas import PageQuery
 from broker.schemas.tasks import Message, TaskView
 from broker.services import Services, threads
@@ -204,8 +205,8 @@ async def _updates(request_context: RequestContext, task_id: str, context_id: st
     yield _proto(types.TaskStatusUpdateEvent, ids | {"status": whole["status"], "metadata": whole["metadata"]})
 
 
-def _wanted(params: types.ListTasksRequest) -> threads.Wanted:
-    wanted = threads.Wanted()
+def _wanted(params: types.ListTasksRequest) -> Wanted:
+    wanted = Wanted()
     if context_id := params.context_id:
         wanted.context = (context_id if context_id.isidentifier() else "", *translation.key_range(context_id))
     if params.status:
