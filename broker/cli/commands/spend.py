@@ -74,7 +74,7 @@ def spend(
 
 @app.command()
 def export(
-    format: Literal["csv", "jsonl", "focus"] = "csv",
+    format: Literal["csv", "jsonl", "focus", "sqlite"] = "csv",
     output: Annotated[Path | None, typer.Option("--output", "-o", dir_okay=False, help="Default: stdout.")] = None,
     start: Start = None,
     end: End = None,
@@ -87,7 +87,14 @@ def export(
 ) -> None:
     """Write out ledger rows."""
     query = _filters(start, end, tz, where) | {"format": "jsonl" if as_json else format, "delimiter": delimiter}
-    download("/v1/ledger/export", output, **query)
+    if query["format"] != "sqlite":
+        download("/v1/ledger/export", output, **query)
+    elif output is None:
+        raise SetupError("A SQLite export needs a file. Add `-o ledger.db`.")
+    else:
+        from broker.cli import sqlite_export
+
+        sqlite_export.save(connect().chunks("/v1/ledger/export", **query | {"format": "jsonl"}), output)
 
 
 @budgets.callback(invoke_without_command=True)
