@@ -77,7 +77,7 @@ class TaskQuery(PageQuery):
     status: Status | None = None
     outcome: Outcome | None = None
     q: ShortText | None = None
-    """Words that the title must have, in any order. Three letters or more also find the words that they begin."""
+    """Words of the input, fields, output or error. Three letters or more also find the words that they begin."""
     start: Moment | None = Field(default=None, alias="from")
     """Of the submission: a month, a date or a time, in UTC unless it has an offset."""
     end: Moment | None = Field(default=None, alias="to")

@@ -24,7 +24,7 @@ Output = Annotated[Path | None, typer.Option("--output", "-o", dir_okay=False, h
 def list_tasks(
     context: typer.Context,
     status: Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"] | None = None,
-    search: Annotated[str | None, typer.Option(metavar="WORDS", help="Words of the title.")] = None,
+    search: Annotated[str | None, typer.Option(metavar="WORDS", help="Words of the request or result.")] = None,
     start: Annotated[str | None, typer.Option("--from", metavar="DATE")] = None,
     end: Annotated[str | None, typer.Option("--to", metavar="DATE", help="Is not included.")] = None,
     outcome: Literal["verified", "unverified", "rejected"] | None = None,
