@@ -27,7 +27,12 @@ FROM ledger WHERE type = 'outcome'
 """
 OUTCOME_COLUMNS = {
     **{name: COLUMNS[name] for name in ("seq", "at", "task_id", "attempt", "team", "principal", "kind", "executor")},
-    **{"model": str, "outcome": str, "stop_reason": str, "cost_usd": float, "duration_ms": int, "labels": str},
+    "model": str,
+    "outcome": str,
+    "stop_reason": str,
+    "cost_usd": float,
+    "duration_ms": int,
+    "labels": str,
 }
 
 

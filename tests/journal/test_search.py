@@ -73,9 +73,7 @@ def test_words_of_any_script_are_found_and_none_is_syntax(broker):
 
 def test_fields_results_and_errors_are_found_at_once(broker, provider):
     go = threading.Event()
-    provider.script = lambda asked: (
-        fails(400, "No quota.") if "Fail" in asked.prompt else says("Teal", wait_for=go)
-    )
+    provider.script = lambda asked: fails(400, "No quota.") if "Fail" in asked.prompt else says("Teal", wait_for=go)
     broker.stop()
     (folder := broker.config_path.parent / "playbooks").mkdir()
     (folder / "triage.md").write_text("---\nfields: {note: {type: text}, order: {type: integer}}\n---\nSort it.\n")
