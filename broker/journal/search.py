@@ -20,6 +20,7 @@ Need = list[tuple[str, bool]]
 """Words of which a task must have one, each with whether it is a prefix."""
 
 NEWEST_READ_DIRECTLY = 10_000
+MAX_SPELLED_OUT = 20
 _KEYED = "FROM tasks WHERE principal = ? AND idempotency_key BETWEEN ? AND ?"
 
 
@@ -67,7 +68,9 @@ def _facts(visible: Sequence[Part], equal: Mapping[str, str], label: str | None)
 
 # Words hold no quotes or other syntax: `index.terms` and `index.fact` give only letters, digits and marks.
 def _in_fts5(db: Db, needs: Sequence[Need], where: Where, span: tuple[str, str], limit: int) -> list[str]:
-    either = (" OR ".join(f'"{word}"{"*" * is_prefix}' for word, is_prefix in need) for need in needs)
+    either = (
+        " OR ".join(_spelled_out(db, word) if is_prefix else f'"{word}"' for word, is_prefix in need) for need in needs
+    )
     number = "(SELECT number FROM task_words WHERE task_id {} ? ORDER BY task_id {} LIMIT 1)"
     sql = (
         "FROM task_words_fts AS hit CROSS JOIN task_words ON number = hit.rowid CROSS JOIN tasks ON id = task_id "
@@ -76,6 +79,16 @@ def _in_fts5(db: Db, needs: Sequence[Need], where: Where, span: tuple[str, str],
         f"AND {where} ORDER BY hit.rowid DESC"
     )
     return _ids(db, sql, [" AND ".join(f"({words})" for words in either), *span, *where.params], limit)
+
+
+def _spelled_out(db: Db, prefix: str) -> str:
+    """FTS5 reads every match of a prefix, but of whole words only as many as a page needs."""
+    sql, words = "SELECT term FROM task_words_fts_terms WHERE term >= ? LIMIT 1", [prefix]
+    while (row := db.one(sql, words[-1] + " ")) and row["term"].startswith(prefix):
+        words.append(row["term"])
+        if len(words) > MAX_SPELLED_OUT:
+            return f'"{prefix}"*'
+    return " OR ".join(f'"{word}"' for word in words)
 
 
 def _in_gin(db: Db, needs: Sequence[Need], where: Where, span: tuple[str, str], limit: int) -> list[str]:

@@ -15,6 +15,7 @@ def migrate(db: Db) -> None:
         words.enable_fts(["words"], create_triggers=True, tokenize="ascii")
         # With the default of 4, a merge in steps can stop while it still has 2 or 3 segments to do.
         db.run("INSERT INTO task_words_fts (task_words_fts, rank) VALUES ('usermerge', 2)")
+        db.run("CREATE VIRTUAL TABLE task_words_fts_terms USING fts5vocab (task_words_fts, instance)")
     else:
         db.run("ALTER TABLE task_words ALTER COLUMN words TYPE tsvector USING words::tsvector")
         db.run("CREATE INDEX task_words_fts ON task_words USING gin (words)")
