@@ -16,6 +16,6 @@ def script(asked: Asked) -> Turn:
     return REFERENCE[asked.step] if asked.step < len(REFERENCE) else ANSWER
 
 
-with ScriptedProvider(script, keep_records=False) as provider:
+with ScriptedProvider(script, strict=False, keep_records=False) as provider:
     print(provider.url, flush=True)
     sys.stdin.read()

@@ -66,7 +66,10 @@ def one_round(broker: LocalBroker, number: int) -> Counter[str]:
 
 def soak(minutes: float) -> None:
     stage.CACHE.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory(dir=stage.CACHE) as folder, ScriptedProvider(model, keep_records=False) as provider:
+    with (
+        TemporaryDirectory(dir=stage.CACHE) as folder,
+        ScriptedProvider(model, strict=False, keep_records=False) as provider,
+    ):
         config = {
             "providers": {"mock": provider.config("anthropic")},
             "models": {"fast": {"provider": "mock", "name": "claude-haiku-4-5"}},

@@ -36,7 +36,7 @@ def measure() -> Iterator[Figure]:
         (opencode.OpenCode(), _opencode, "openai-chat", "scripted-1", 5),
     ]
     edit = {"adapter": "command", "command": ["sh", "-c", "echo >> 0/0.py; echo Done."]}
-    with tempfile.TemporaryDirectory() as scratch, ScriptedProvider(keep_records=False) as provider:
+    with tempfile.TemporaryDirectory() as scratch, ScriptedProvider(strict=False, keep_records=False) as provider:
         config = {
             "providers": {api: provider.config(api) for _, _, api, _, _ in agents},
             "models": {a.name: {"provider": api, "name": model, "price": PRICE} for a, _, api, model, _ in agents},

@@ -62,7 +62,7 @@ def _wall_ms(target: Target) -> float:
 
 
 def _failover_s(config: dict) -> float:
-    with ScriptedProvider([says("Never.", wait_for=threading.Event())]) as provider:
+    with ScriptedProvider([says("Never.", wait_for=threading.Event())], strict=False) as provider:
         url = f"{provider.url}/v1"
         with stage.broker(url, **config) as first:
             first.client("app").post("/v1/tasks", json={"input": "Wait."})

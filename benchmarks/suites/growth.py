@@ -21,7 +21,10 @@ def measure() -> Iterator[Figure]:
             small, large = (_cost(broker, stage.REFERENCE_TASK | request(n), 60) for n in (usual, 10 * usual))
             yield Figure(f"Task with {10 * usual} {what}, CPU", large, "ms", (f"with {usual}", small), times_less=0.1)
 
-    with ScriptedProvider(keep_records=False) as model, stage.broker(f"{model.url}/v1", models=SMALL_MODEL) as broker:
+    with (
+        ScriptedProvider(strict=False, keep_records=False) as model,
+        stage.broker(f"{model.url}/v1", models=SMALL_MODEL) as broker,
+    ):
         request = {"input": "Read on.", "files": {"long": "line\n" * 1200}, "limits": {"max_steps": 1000}}
         costs = []
         for steps in (60, 600):

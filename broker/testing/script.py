@@ -3,22 +3,41 @@
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 from broker.executor import Api, Json
+from broker.testing.vendors import PLAIN, Vendor
+
+
+@dataclass(frozen=True)
+class Failure:
+    """An error, before a vendor has put it in its own shape."""
+
+    status: int
+    message: str = ""
+    cause: Literal["overflow", "rate_limit", "no_credit", "bad_key", "no_model"] | None = None
+    """With a cause and no message, the vendor's own words are used."""
+    retry_after_s: float | None = None
 
 
 @dataclass(frozen=True)
 class Turn:
     text: str = ""
-    tool_calls: Sequence[tuple[str, Json]] = ()
+    tool_calls: Sequence[tuple[str, Json | str]] = ()
+    """Arguments that are a string are sent as they are, in the formats that carry them as text."""
     input_tokens: int = 100
     """Neither read from the cache nor written to it."""
     cache_read_tokens: int = 0
     cache_write_tokens: int = 0
     output_tokens: int = 20
     """Above the request's cap, the reply is cut off and the cap is billed."""
-    status: int = 200
+    thinking: str = ""
+    """Comes before the text, signed or encrypted as the vendor does it."""
+    finish: str | None = None
+    """Replaces the reason that the reply gives for its end, in the format's own word."""
+    failure: Failure | None = None
+    inside_200: bool = False
+    """The failure comes after the status line and any text. It is billed only if there was text."""
     headers: Mapping[str, str] = field(default_factory=dict)
     reply_fields: Json = field(default_factory=dict)
     """Replace those of the reply, such as its `usage`."""
@@ -40,12 +59,24 @@ def says(text: str, **options: Any) -> Turn:
     return Turn(text, **options)
 
 
-def calls(tool: str, args: Json, **options: Any) -> Turn:
+def calls(tool: str, args: Json | str, **options: Any) -> Turn:
     return Turn(tool_calls=[(tool, args)], **options)
 
 
 def fails(status: int, message: str = "The scripted provider refuses.", **options: Any) -> Turn:
-    return Turn(message, status=status, **options)
+    return Turn(failure=Failure(status, message), **options)
+
+
+def overflows(**options: Any) -> Turn:
+    return Turn(failure=Failure(400, cause="overflow"), **options)
+
+
+def rate_limited(retry_after_s: float | None = None, **options: Any) -> Turn:
+    return Turn(failure=Failure(429, cause="rate_limit", retry_after_s=retry_after_s), **options)
+
+
+def out_of_credit(**options: Any) -> Turn:
+    return Turn(failure=Failure(429, cause="no_credit"), **options)
 
 
 @dataclass(frozen=True)
@@ -73,6 +104,7 @@ class Served:
     asked: Asked
     turn: Turn
     output_tokens: int
+    vendor: Vendor = PLAIN
 
     @property
     def cut_off(self) -> bool:
