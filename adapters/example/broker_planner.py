@@ -3,7 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from broker.executor import Adapter, Api, Done, Guarantees, Json, Result, Run
+from broker.executor import Adapter, Api, Done, Failed, Guarantees, Json, Result, Run
 
 
 class Planner(Adapter):
@@ -29,7 +29,14 @@ class Planner(Adapter):
         ]
         while True:
             reply = reply or await run.model(request, api="openai-chat")
-            message = reply.body["choices"][0]["message"]
+            message, ending = (reply.body["choices"][0][field] for field in ("message", "finish_reason"))
+            if ending == "length":
+                # Its calls are not whole. If money lowered the cap, the next call makes the task wait or end.
+                request["messages"].append({"role": "user", "content": "Your reply was cut off. Try a shorter one."})
+                reply = None
+                continue
+            if ending not in ("stop", "tool_calls") or not (message["content"] or message.get("tool_calls")):
+                return Failed(f"The model gave no answer, and ended with {ending!r}.")
             request["messages"].append(message)
             for call in message.get("tool_calls") or ():
                 name, args = call["function"]["name"], json.loads(call["function"]["arguments"])
@@ -38,7 +45,7 @@ class Planner(Adapter):
                 request["messages"].append({"role": "tool", "tool_call_id": call["id"], "content": result.text})
             said = await run.inbox()
             if not (said or message.get("tool_calls")):
-                return Done(message["content"] or "")
+                return Done(message["content"])
             request["messages"] += [{"role": "user", "content": text} for text in said]
             reply = None
 

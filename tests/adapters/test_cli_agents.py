@@ -29,7 +29,7 @@ from tests.support import (
     submit,
 )
 
-MODELS = {"claude-code": "claude-haiku-4-5", "codex": "gpt-5.5", "gemini-cli": "gemini-2.5-pro"}
+MODELS = {"claude-code": "claude-haiku-4-5", "codex": "gpt-5.5", "gemini-cli": "gemini-3.8-flash"}
 MODELS |= {"opencode": "scripted-1", "pi": "scripted-1"}
 
 

@@ -46,7 +46,7 @@ def test_the_task_token_opens_only_the_meter_and_dies_with_the_task(start):
     task = submit(broker, wait=0)
     token = "hbt_" + eventually(lambda: file_of(broker, task, "token")).strip()
     client = httpx2.Client(base_url=broker.url, headers={"Authorization": f"Bearer {token}"})
-    body = {"model": "fast", "messages": []}
+    body = {"model": "fast", "messages": [{"role": "user", "content": "Hi"}]}
     assert API_KEY not in file_of(broker, task, "env").replace(" ", "-")
     assert client.post("/llm/v1/chat/completions", json=body).status_code == 200
     assert client.get(f"/v1/tasks/{task['id']}").status_code == 401

@@ -262,8 +262,9 @@ def post(path, header, body):
     request = web.Request(os.environ["ANTHROPIC_BASE_URL"] + path, json.dumps(body).encode())
     request.add_header(header, os.environ["BROKER_TOKEN"])
     return web.urlopen(request).read().decode()
-print(post("/v1/messages/count_tokens?beta=true", "x-api-key", {"model": "its-own-default", "messages": []}))
-print(post("/v1beta/models/its-own-default:streamGenerateContent?alt=sse", "x-goog-api-key", {"contents": []}))
+hi, part = {"role": "user", "content": "Hi"}, {"parts": [{"text": "Hi"}]}
+print(post("/v1/messages/count_tokens?beta=true", "x-api-key", {"model": "its-own-default", "messages": [hi]}))
+print(post("/v1beta/models/its-own-default:streamGenerateContent?alt=sse", "x-goog-api-key", {"contents": [part]}))
 """
 
 

@@ -36,6 +36,8 @@ def examine(
         yield Finding("is gated", "The suite proves this with files and commands, so claim `workspace` too.")
         return
     with tempfile.TemporaryDirectory() as scratch, ScriptedProvider() as provider:
+        # The name only decides which tools an agent offers.
+        provider.retired = ()
         rig = Rig(Path(scratch), entry, adapter, provider, api or (adapter.apis or ["openai-chat"])[0], model)
         with rig.running("whole", own_process=True):
             yield from _outcome(trials.obeys_the_gate if guarantees.gated else trials.answers, rig)
