@@ -67,7 +67,7 @@ def _uncached_us(count: int) -> float:
 
 def _plain_us(count: int) -> float:
     enforcer = casbin.Enforcer(casbin.Enforcer.new_model(text=PLAIN_MODEL))
-    enforcer.model["p"]["p"].policy = [[*rule[:4], f"r.{rule[4]}" if rule[4] else "True"] for rule in _rules(count)]
+    enforcer.add_policies([[*rule[:4], f"r.{rule[4]}" if rule[4] else "True"] for rule in _rules(count)])
     for link in _links(count):
         enforcer.add_grouping_policy(*link)
 

@@ -11,7 +11,7 @@ from broker.errors import SetupError
 
 MAX_FILES = 5000
 NEEDS_RESTART = ("data_dir", "database", "cluster")
-_READ_WHOLE = (".csv", ".yaml", ".yml", ".json", ".md")
+_READ_WHOLE = (".csv", ".conf", ".yaml", ".yml", ".json", ".md")
 _OUTPUTS = (".log", ".out", ".db", ".db-wal", ".db-shm", ".lock", ".pyc")
 
 Snapshot = dict[str, tuple[int, ...]]
@@ -20,7 +20,9 @@ Snapshot = dict[str, tuple[int, ...]]
 def snapshot(path: Path, config: Config) -> Snapshot:
     """Looks at each file, and reads none. Polling also sees a change on a shared volume, which sends no events."""
     skipped = {config.data_dir.resolve(), (config.data_dir / "workspaces").resolve()}
-    files = [str(path), str(config.policies)] if config.policies.is_file() else [str(path)]
+    files = [str(path)]
+    if config.policies.is_file():
+        files += [str(config.policies), str(config.policies.with_name("model.conf"))]
     for folder in (config.policies, config.folder):
         files += islice(_files(folder, skipped), MAX_FILES)
     found: Snapshot = {}

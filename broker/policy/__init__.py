@@ -1,25 +1,19 @@
 """One whole version of the policy, and its decisions."""
 
-import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
-from pathlib import Path
-
-import casbin
 
 from broker.errors import BrokerError
-from broker.policy import hosts
 from broker.policy.conditions import Facts
-from broker.policy.patterns import covers, matches
-from broker.policy.roles import Actor, Roles, Standing
+from broker.policy.enforcer import BUILT_IN_MODEL, MODEL_FILE, Enforcer
+from broker.policy.patterns import matches
+from broker.policy.roles import MEMO_SIZE, Actor
 from broker.policy.rules import Effect, Rule
 from broker.util.jsontext import dumps
 
 __all__ = ["Actor", "Decision", "Facts", "Policy"]
 
-MODEL = Path(__file__).with_name("model.conf")
-MEMO_SIZE = 8192
 SEVERITY = ("allow", "ask", "deny")
 
 # The gate never sees these calls, so a wildcard that was written for the gate's tools does not allow them.
@@ -28,6 +22,8 @@ PROVIDER_TOOLS = "tool/provider."
 
 @dataclass(slots=True)
 class Decision:
+    """The answer to one request, with all that the audit log keeps of it."""
+
     actor: Actor
     action: str
     object: str
@@ -61,30 +57,32 @@ class Decision:
 
 
 class Policy:
+    """The rules and roles of one version. It looks up the rules that could match, and has Casbin judge them."""
+
     def __init__(
-        self, rules: Sequence[Rule], links: Iterable[tuple[str, str]], version: str, files: Mapping[str, str]
+        self, rules: Sequence[Rule], links: Sequence[tuple[str, str]], version: str, files: Mapping[str, str]
     ) -> None:
         self.rules = rules
         self.files = files
-        self.roles = Roles(links)
         self.version = version
+        self.enforcer = Enforcer(files.get(MODEL_FILE, BUILT_IN_MODEL).lstrip("\ufeff"), links)
+        self.roles = self.enforcer.roles
+        self.standing = self.roles.standing
         self._order = {rule: index for index, rule in enumerate(rules)}
         self._subject_patterns = {rule.subject for rule in rules if "*" in rule.subject}
-        self._enforcing = threading.Lock()
         self._index: dict[tuple[str, str, str], list[Rule]] = {}
         for rule in rules:
             start, wildcard, _ = rule.object.partition("*")
             self._index.setdefault((rule.subject, rule.action, start + wildcard), []).append(rule)
         self._start_lengths = {len(start) - 1 for _, _, start in self._index if start.endswith("*")}
-        self._enforcer = new_enforcer()
         # A version never changes, so its answers can be kept. Conditions are evaluated anew each time.
-        self.standing = lru_cache(MEMO_SIZE)(self.roles.standing)
-        self.relevant = lru_cache(MEMO_SIZE)(self._narrow)
+        self.candidates = lru_cache(MEMO_SIZE)(self._candidates)
+        self.applies = lru_cache(MEMO_SIZE)(self.enforcer.applies)
         self.data_classes = lru_cache(MEMO_SIZE)(self._data_classes)
         self.payers = lru_cache(MEMO_SIZE)(self._payers)
         self.could_allow = lru_cache(MEMO_SIZE)(self._could_allow)
         self._conditions_read = lru_cache(MEMO_SIZE)(_names_read)
-        self._verdict = lru_cache(MEMO_SIZE)(self._enforce)
+        self._verdict = lru_cache(MEMO_SIZE)(self.enforcer.judge)
 
     def parties(self, actor: Actor) -> tuple[Actor, ...]:
         """Work on someone's behalf gets only what both may do, and counts against both."""
@@ -102,27 +100,34 @@ class Policy:
         return dumps({party.principal: sorted(self.standing(party).grants) for party in self.parties(actor)})
 
     def decide(self, actor: Actor, action: str, object: str, facts: Facts) -> Decision:
-        worst = None
+        worst, private = None, is_private_host(facts)
         for party in self.parties(actor):
-            effect, rule = self._verdict(party, action, object, self._met(party, action, object, facts))
+            effect, rule = self._verdict(party, action, object, private, self._met(party, action, object, facts))
             if worst is None or SEVERITY.index(effect) > SEVERITY.index(worst.effect):
                 worst = Decision(actor, action, object, facts, effect, rule, self.version, party)
         assert worst
         if worst.rule is None:
-            worst.unmet = next((r for r in self.relevant(worst.party, action, object) if r.effect == "allow"), None)
+            allows = tuple(r for r in self.candidates(worst.party, action, object) if r.effect == "allow")
+            _, worst.unmet = self._verdict(worst.party, action, object, private, allows)
         return worst
 
     def _could_allow(self, actor: Actor, action: str, object: str) -> bool:
         """Whether some facts would get this past the policy."""
         for party in self.parties(actor):
-            rules = self.relevant(party, action, object)
+            rules = self.candidates(party, action, object)
             best_case = tuple(rule for rule in rules if rule.effect == "allow" or rule.condition is None)
-            if self._verdict(party, action, object, best_case)[0] == "deny":
+            if self._verdict(party, action, object, False, best_case)[0] == "deny":
                 return False
         return True
 
-    def is_conditional(self, actor: Actor, action: str, object: str) -> bool:
-        return any(rule.condition for party in self.parties(actor) for rule in self.relevant(party, action, object))
+    def relevant(self, party: Actor, action: str, object: str) -> list[Rule]:
+        """The rules that match, but for their conditions."""
+        return [rule for rule in self.candidates(party, action, object) if self.applies(party, action, object, rule)]
+
+    def names_read(self, actor: Actor, action: str, object: str) -> frozenset[str]:
+        """The facts that this decision could depend on."""
+        rules = tuple(rule for party in self.parties(actor) for rule in self.candidates(party, action, object))
+        return self._conditions_read(rules) or frozenset()
 
     def with_caller(self, party: Actor, facts: Facts) -> Facts:
         """Roles come from this version, so that a recorded decision can be judged again by another."""
@@ -130,51 +135,25 @@ class Policy:
         return {**facts, "caller": {"name": party.principal, "team": party.team, "roles": roles}}
 
     def _met(self, party: Actor, action: str, object: str, facts: Facts) -> tuple[Rule, ...]:
-        rules = self.relevant(party, action, object)
-        if is_private_host(facts):
-            rules = tuple(rule for rule in rules if rule.effect != "allow" or hosts.names(rule.object, object))
+        rules = self.candidates(party, action, object)
         if (names := self._conditions_read(rules)) is None:
             return rules
         if "caller" in names:
             facts = self.with_caller(party, facts)
         return tuple([rule for rule in rules if rule.is_met(facts)])
 
-    def _narrow(self, actor: Actor, action: str, object: str) -> tuple[Rule, ...]:
-        standing = self.standing(actor)
+    def _candidates(self, party: Actor, action: str, object: str) -> tuple[Rule, ...]:
+        """Only an index: Casbin would match none of the rules that this leaves out."""
         starts = {object, *(object[:length] + "*" for length in self._start_lengths)}
         found = {
             rule
-            for subject in standing.binds | self._subject_patterns
+            for subject in self.standing(party).binds | self._subject_patterns
             for rule_action in (action, "*")
             for start in starts
             for rule in self._index.get((subject, rule_action, start), ())
-            if matches(rule.object, object)
-            and covers(rule.action, action, rule.effect)
-            and acts_as(standing, rule.subject, rule.effect)
+            if matches(rule.object, object) and self.roles.has_link(party, subject)
         }
-        if object.startswith(PROVIDER_TOOLS):
-            found = {rule for rule in found if rule.effect != "allow" or rule.object == object}
         return tuple(sorted(found, key=self._order.__getitem__))
-
-    def _enforce(self, actor: Actor, action: str, object: str, met: tuple[Rule, ...]) -> tuple[Effect, Rule | None]:
-        def judge(rules: Sequence[tuple[Rule, Effect]]) -> tuple[bool, Rule | None]:
-            if not rules:
-                return False, None
-            with self._enforcing:
-                self._enforcer.model["p"]["p"].policy = [[r.subject, r.action, r.object, eft, r] for r, eft in rules]
-                allowed, deciding = self._enforcer.enforce_ex(self.standing(actor), action, object, met)
-            return allowed, deciding[-1] if deciding else None
-
-        # Casbin names the last allow that matches, and admins look for the first.
-        firm = [(rule, rule.effect) for rule in reversed(met) if rule.effect != "ask"]
-        allowed, rule = judge(firm)
-        if not allowed:
-            return "deny", rule
-        if can_ask(action, object) and any(rule.effect == "ask" for rule in met):
-            unheld, asking = judge([*firm, *((rule, "deny") for rule in met if rule.effect == "ask")])
-            if not unheld:
-                return "ask", asking
-        return "allow", rule
 
 
 def _names_read(rules: tuple[Rule, ...]) -> frozenset[str] | None:
@@ -185,21 +164,3 @@ def _names_read(rules: tuple[Rule, ...]) -> frozenset[str] | None:
 
 def is_private_host(facts: Facts) -> bool:
     return "host" in facts and bool(facts["host"].get("private"))
-
-
-def can_ask(action: str, object: str) -> bool:
-    return action == "submit" or (action == "call" and object.startswith("tool/"))
-
-
-def acts_as(standing: Standing, subject: str, effect: str) -> bool:
-    subjects = standing.grants if effect == "allow" else standing.binds
-    return any(matches(subject, name) for name in subjects) if "*" in subject else subject in subjects
-
-
-def new_enforcer() -> casbin.Enforcer:
-    enforcer = casbin.Enforcer(casbin.Enforcer.new_model(text=MODEL.read_text()))
-    enforcer.add_function("actsAs", acts_as)
-    enforcer.add_function("covers", covers)
-    enforcer.add_function("matches", matches)
-    enforcer.add_function("isMet", lambda rule, met: rule in met)
-    return enforcer

@@ -7,7 +7,7 @@ from broker.config import Config
 from broker.errors import suggest
 from broker.policy import Actor, Policy, context, names
 from broker.policy.conditions import Condition
-from broker.policy.patterns import covers, matches
+from broker.policy.patterns import matches
 from broker.policy.roles import TEAM
 from broker.policy.rules import Rule
 from broker.util import clock
@@ -17,7 +17,8 @@ _ROLE_PREFIXES = ("team:", "role:", "org:")
 
 
 def warnings(policy: Policy, config: Config, tools: Collection[str]) -> list[str]:
-    checker, found = _Checker(policy, config, tools), list[str]()
+    checker = _Checker(policy, config, tools)
+    found = [f"model.conf: allow rules reach further without `{term}`." for term in policy.enforcer.missing_guards]
     for rule in policy.rules:
         found += (f"{rule.place}: {text}" for text in checker.faults(rule))
         if len(found) >= MAX_WARNINGS:
@@ -63,7 +64,7 @@ class _Checker:
             (f"notifications.{name}", team) for name, to in config.notifications.items() for team in to.teams or ()
         ]
         for place, subject in named + [(place, TEAM + team.removeprefix(TEAM)) for place, team in teams]:
-            if subject in self._roles or subject in self._policy.roles.above:
+            if subject in self._roles or subject in self._policy.roles.members:
                 continue
             if subject.lower().startswith(_ROLE_PREFIXES):
                 yield f"{place}: it covers nobody, since nobody holds {subject}. {suggest(subject, self._roles)}"
@@ -103,19 +104,20 @@ class _Checker:
 
     def _overruled_by(self, rule: Rule) -> Rule | None:
         """A pattern is judged here as a name, which only a pattern at least as wide matches."""
-        for other in self._policy.relevant(Actor(rule.subject), rule.action, rule.object):
-            if other.effect == "deny" and other.condition is None:
+        request = Actor(rule.subject), rule.action, rule.object
+        for other in self._policy.candidates(*request):
+            if other.effect == "deny" and other.condition is None and self._policy.applies(*request, other):
                 return other
         return None
 
     def _gets_round(self, rule: Rule) -> str | None:
-        if covers(rule.action, "call", rule.effect) and matches(rule.object, "tool/read_file"):
+        if rule.action in ("call", "*") and matches(rule.object, "tool/read_file"):
             for user in () if matches(rule.object, "tool/shell") else self._shell_users():
-                if rule in self._policy.relevant(Actor(user), "call", "tool/read_file"):
+                if rule in self._policy.candidates(Actor(user), "call", "tool/read_file"):
                     return user
         return None
 
     def _find_shell_users(self) -> list[str]:
         policy = self._policy
-        subjects = dict.fromkeys([*(rule.subject for rule in policy.rules), *policy.roles.above])
+        subjects = dict.fromkeys([*(rule.subject for rule in policy.rules), *policy.roles.members])
         return [name for name in subjects if policy.could_allow(Actor(name), "call", "tool/shell")]

@@ -8,7 +8,7 @@ from typing import Any
 from zoneinfo import ZoneInfo
 
 from broker.errors import suggest
-from broker.policy import context
+from broker.policy import context, data_classes
 from broker.util import clock
 
 Facts = Mapping[str, Any]
@@ -32,6 +32,8 @@ _ADDED: dict[str, Callable[..., Any]] = {
 
 
 class Condition:
+    """A compiled condition, and the names that it reads."""
+
     def __init__(self, text: str) -> None:
         """Raises ValueError, which says what to change."""
         _check_size(text)
@@ -52,11 +54,17 @@ class Condition:
         if not variables and text[0] in "'\"":
             raise ValueError("the condition is only text. Take away the quotes round it.")
         self.names = frozenset(variables).intersection(context.NAMES)
+        self._reads_data = "task" in self.names and "data" in text
+        if (folded := data_classes.in_condition(text)) != text:
+            self._program = _cel().compile(folded)
+            called = self._program.functions()
         self._functions = {name: _ADDED[name] for name in called if name in _ADDED}
 
     def evaluate(self, facts: Facts) -> bool:
         """Raises ValueError if it fails, or gives something else than true or false."""
-        known = {name: facts[name] for name in self.names if name in facts} | self._functions
+        known: dict[str, Any] = {name: facts[name] for name in self.names if name in facts} | self._functions
+        if self._reads_data and "data" in known.get("task", ()):
+            known["task"] = data_classes.in_facts(known["task"])
         if "now" in self.names and "now" not in facts:
             known["now"] = clock.to_datetime(clock.now_ms())
         try:

@@ -29,18 +29,18 @@ NO_EXECUTOR = FIELDS["executor"]
 NAMES = (*FIELDS, "args", "now")
 _TYPES = ("int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type")
 
-_TEXT = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
-_LITERAL = rf"{_TEXT}|-?\d[\d.]*|true\b|false\b"
+TEXT = r"""(?:"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*')"""
+_LITERAL = rf"{TEXT}|-?\d[\d.]*|true\b|false\b"
 _REFERENCE = re.compile(
-    rf"""{_TEXT}|(?<![\w.])(?P<name>\w+)\s*(?:\.\s*(?P<field>\w+)\b(?!\s*\()|\[\s*["'](?P<key>\w+)["']\s*\])"""
+    rf"""{TEXT}|(?<![\w.])(?P<name>\w+)\s*(?:\.\s*(?P<field>\w+)\b(?!\s*\()|\[\s*["'](?P<key>\w+)["']\s*\])"""
     rf"(?:\s*(?:[=!<>]=|[<>])\s*(?P<literal>{_LITERAL})(?=\s*(?:$|&&|\|\||\))))?"
 )
-_BOUND = re.compile(r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(\w+)\s*,")
+MACRO = r"\.\s*(?:all|exists|exists_one|existsOne|map|filter)\s*\(\s*(\w+)\s*,"
 
 
 def check(text: str, variables: Iterable[str]) -> None:
     """Raises ValueError for a name that does not exist, or a comparison that no value could meet."""
-    bound = set(_BOUND.findall(text))
+    bound = set(re.findall(MACRO, text))
     for name in variables:
         if name not in (*NAMES, *_TYPES, *bound):
             raise ValueError(f"{name!r} is not known in a condition. {suggest(name, NAMES)} Text needs 'quotes'.")
@@ -90,4 +90,4 @@ def _kind_of_literal(literal: str) -> str:
 
 
 def without_texts(text: str) -> str:
-    return re.sub(_TEXT, "''", text)
+    return re.sub(TEXT, "''", text)

@@ -7,7 +7,8 @@ from functools import lru_cache
 import orjson
 
 from broker.errors import BrokerError
-from broker.policy import MEMO_SIZE, SEVERITY, Actor, Policy
+from broker.policy import SEVERITY, Actor, Policy
+from broker.policy.roles import MEMO_SIZE
 from broker.schemas.policy import Change, PolicyDiff
 from broker.store import Db, Row
 from broker.util import clock
@@ -26,7 +27,7 @@ def compare(db: Db, draft: Policy, start: datetime | None, end: datetime | None)
     judged = skipped = 0
     for row in _decisions(db, start_ms, end_ms):
         actor, action, object_, facts = _actor(row["detail"]), row["action"], row["object"], {}
-        if action == "connect" or draft.is_conditional(actor, action, object_):
+        if action == "connect" or draft.names_read(actor, action, object_):
             if not (facts := orjson.loads(row["facts"] or "{}")):
                 skipped += 1
                 continue

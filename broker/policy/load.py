@@ -9,6 +9,8 @@ from typing import cast, get_args
 from broker.errors import SetupError, suggest
 from broker.policy import Policy, names, rows
 from broker.policy.conditions import Condition
+from broker.policy.enforcer import MODEL_FILE
+from broker.policy.roles import DATA
 from broker.policy.rules import ACTIONS, Effect, Rule
 
 MAX_FILE_BYTES = 16 * 2**20
@@ -20,12 +22,18 @@ def load_policy(path: Path) -> Policy:
 
 
 def read_files(path: Path) -> dict[str, str]:
-    """One file, or every *.csv in a folder but the copies that editors keep."""
+    """One file, or every *.csv in a folder but the copies that editors keep, and the model beside them."""
     found = [file for file in sorted(path.glob("*")) if file.suffix.lower() == ".csv"]
     paths = [path] if path.is_file() else [file for file in found if not file.name.startswith((".", "~$"))]
     if not paths:
         raise SetupError(f"There is no policy file (*.csv) in {path}. `broker init` writes one.")
-    return {file.name: _read(file) for file in paths}
+    return {file.name: _read(file) for file in paths} | read_model(path)
+
+
+def read_model(path: Path) -> dict[str, str]:
+    beside = (path.parent if path.is_file() else path).glob("*")
+    found = [file for file in sorted(beside) if file.name.lower() == MODEL_FILE]
+    return {MODEL_FILE: _read(found[-1])} if found else {}
 
 
 def _read(path: Path) -> str:
@@ -47,6 +55,8 @@ def parse_policy(files: Mapping[str, str]) -> Policy:
         version.update(f"{name}\0{text}\0".encode())
         if not text.strip("\ufeff\0 \t\r\n"):
             faults.append(f"{name}:1: the file is empty, as after a failed save. Restore it, or delete it.")
+        elif name == MODEL_FILE:
+            continue
         at_top = True
         for number, line in enumerate(io.StringIO(text, newline=None), 1):
             try:
@@ -64,10 +74,13 @@ def parse_policy(files: Mapping[str, str]) -> Policy:
 
 
 class _Reader:
+    """Gathers the rules and role links of all the files."""
+
     def __init__(self) -> None:
         self.rules: list[Rule] = []
         self.links: list[tuple[str, str]] = []
         self._conditions: dict[str, Condition] = {}
+        self._subjects: dict[str, str] = {}
         self._spellings: dict[str, tuple[str, str]] = {}
 
     def read(self, line: str, place: str) -> None:
@@ -76,7 +89,7 @@ class _Reader:
             member, role = (self._subject(value, place) for value in values)
             if "*" in role:
                 raise ValueError(f"the role {role!r} has a *. Write a line for each role.")
-            self.links.append((member, role))
+            self.links.append((_folded(member), role))
         elif kind.lower() == "p" and len(values) == 4 and all(values):
             self.rules.append(self._rule(place, values, readings))
         else:
@@ -96,15 +109,18 @@ class _Reader:
             )
         if effect == "ask" and not _can_wait(action, object):
             raise ValueError("only `submit` and `call tool/NAME` can wait for approval. Write allow or deny.")
-        return Rule(subject, action, object, cast(Effect, effect), self._condition(readings), place)
+        return Rule(_folded(subject), action, object, cast(Effect, effect), self._condition(readings), place)
 
     def _subject(self, text: str, place: str) -> str:
+        if text in self._subjects:
+            return self._subjects[text]
         name = names.subject(text)
-        # An identity provider's subjects can rightly differ in case alone.
-        if not name.startswith("oidc:"):
+        # An identity provider's subjects can rightly differ in case alone, and a data class may have any case.
+        if not name.startswith(("oidc:", DATA)):
             first, first_place = self._spellings.setdefault(name.casefold(), (name, place))
             if first != name:
                 raise ValueError(f"{name!r} is spelt {first!r} at {first_place}. Use the same letter case in both.")
+        self._subjects[text] = name
         return name
 
     def _condition(self, readings: list[str]) -> Condition | None:
@@ -120,6 +136,10 @@ class _Reader:
         if faults:
             raise faults[0]
         return None
+
+
+def _folded(subject: str) -> str:
+    return subject.lower() if subject.startswith(DATA) else subject
 
 
 def _can_wait(action: str, object: str) -> bool:

@@ -15,8 +15,3 @@ def matches(pattern: str, name: str) -> bool:
             return False
         start += len(part)
     return True
-
-
-def covers(rule_action: str, action: str, effect: str) -> bool:
-    """Handing work to an executor that the broker cannot gate has to be granted by name."""
-    return rule_action == action or (rule_action == "*" and (action != "delegate" or effect != "allow"))

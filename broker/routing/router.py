@@ -125,7 +125,7 @@ def explain(candidates: Sequence[Candidate]) -> list[Json]:
 
 
 def _takes(route: RouteConfig, task: Task) -> bool:
-    has_data = not route.data or any(name in task.state.data for name in route.data)
+    has_data = not route.data or any(a.lower() == b.lower() for a in route.data for b in task.state.data)
     return route.kind in (None, task.kind) and route.labels.items() <= task.spec.labels.items() and has_data
 
 

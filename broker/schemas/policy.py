@@ -54,7 +54,7 @@ class Explanation(Outgoing):
 
 class Draft(Incoming):
     files: dict[ShortText, str] = Field(min_length=1, max_length=100)
-    """The whole proposed policy: each file's text, by name."""
+    """The whole proposed policy: each file's text, by name. Without `model.conf`, the model in force stays."""
     start: datetime | None = Field(default=None, alias="from")
     """Default: a week before the end."""
     end: datetime | None = Field(default=None, alias="to")

@@ -9,6 +9,7 @@ from broker.identity import Caller
 from broker.live import Live
 from broker.ops import policy_check
 from broker.policy import diff
+from broker.policy.enforcer import MODEL_FILE
 from broker.policy.explain import explain
 from broker.policy.load import parse_policy
 from broker.policy.rules import ACTIONS
@@ -47,8 +48,9 @@ class Policies:
 
     async def diff(self, caller: Caller, draft: Draft) -> PolicyDiff:
         await self._authority.require(caller, "admin", "policy")
+        model = {name: text for name, text in self._live.policy.files.items() if name == MODEL_FILE}
         try:
-            policy = await asyncio.to_thread(parse_policy, draft.files)
+            policy = await asyncio.to_thread(parse_policy, model | draft.files)
         except SetupError as error:
             raise BrokerError(422, "invalid_policy", str(error)) from None
         found = await self._store.report(diff.compare, policy, draft.start, draft.end)

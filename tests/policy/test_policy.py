@@ -5,11 +5,7 @@ import io
 import re
 from ipaddress import ip_address
 
-import casbin
 import pytest
-from casbin.rbac.default_role_manager import RoleManager
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from broker.errors import SetupError
 from broker.policy import Actor, hosts
@@ -251,59 +247,3 @@ def test_a_private_host_needs_a_rule_that_names_it(pattern, name, expected):
         effect(f"{OPEN}p, *, connect, host/{pattern}, allow", "connect", f"host/{name}", host={"private": True})
         == expected
     )
-
-
-PLAIN_MODEL = """
-[request_definition]
-r = sub, act, obj, n
-[policy_definition]
-p = sub, act, obj, eft, above
-[role_definition]
-g = _, _
-[policy_effect]
-e = some(where (p.eft == allow)) && !some(where (p.eft == deny))
-[matchers]
-m = (p.sub == "*" || g(r.sub, p.sub)) && acts(p.act, r.act, p.eft) && regexMatch(r.obj, p.obj) && r.n > p.above
-"""
-NAMES = st.sampled_from(["ann", "bob", "role:a", "role:b", "team:x", "team:y"])
-ACTIONS = {"call": "tool/", "submit": "kind/", "delegate": "executor/"}
-
-
-@st.composite
-def rules(draw):
-    action = draw(st.sampled_from(list(ACTIONS)))
-    object = draw(st.sampled_from([ACTIONS[action], ACTIONS[action], "*"])) + draw(
-        st.text("a.*", min_size=1, max_size=2)
-    )
-    effects = ["allow", "allow", "deny"] + ["ask"] * (action != "delegate")
-    written = draw(st.sampled_from([action, "*"]))
-    return draw(NAMES | st.just("*")), written, object, draw(st.sampled_from(effects)), draw(st.integers(-1, 1))
-
-
-def plain_enforcer(lines, links):
-    enforcer = casbin.Enforcer(casbin.Enforcer.new_model(text=PLAIN_MODEL))
-    enforcer.set_role_manager(RoleManager(100))
-    enforcer.add_function(
-        "acts", lambda ruled, asked, eft: ruled == asked or (ruled == "*" and (asked, eft) != ("delegate", "allow"))
-    )
-    for subject, action, object, eft, above in [("nobody", "call", "x", "allow", 9), *lines]:
-        enforcer.add_policy(subject, action, re.escape(object).replace(r"\*", ".*") + "$", eft, str(above))
-    for link in links:
-        enforcer.add_grouping_policy(*link)
-    return enforcer
-
-
-@settings(max_examples=150, deadline=None)
-@given(st.lists(rules(), min_size=3, max_size=12), st.lists(st.tuples(NAMES, NAMES), max_size=5))
-def test_narrowed_decisions_equal_those_of_a_plain_enforcer_over_the_whole_policy(lines, links):
-    text = [f"p, {s}, {a}, {o}, {e}" + (f", args.n > {above}" if above >= 0 else "") for s, a, o, e, above in lines]
-    policy = parse_policy({"p.csv": "\n".join([*text, *(f"g, {member}, {role}" for member, role in links)])})
-    firm = plain_enforcer([line for line in lines if line[3] != "ask"], links)
-    unheld = plain_enforcer([(*line[:3], line[3].replace("ask", "deny"), line[4]) for line in lines], links)
-    for who, n in (("ann", 0), ("ann", 2), ("bob", 1)):
-        for action, family in ACTIONS.items():
-            for object in (family + name for name in ("a", "a.", ".a")):
-                expected = "allow" if firm.enforce(who, action, object, str(n)) else "deny"
-                if expected == "allow" and action != "delegate" and not unheld.enforce(who, action, object, str(n)):
-                    expected = "ask"
-                assert policy.decide(Actor(who), action, object, {"args": {"n": n}}).effect == expected

@@ -23,14 +23,14 @@ def two(start, provider):
 
 
 def test_routes_match_labels_and_data_and_a_preview_explains_without_running(two, provider):
-    routes = [{"labels": {"tier": "gold"}, "executors": ["b"]}, {"data": ["health"], "executors": ["b"]}]
+    routes = [{"labels": {"tier": "gold"}, "executors": ["b"]}, {"data": ["Health"], "executors": ["b"]}]
     broker = two("p, *, call, model/a, deny, \"'customer' in task.data\"", routes=[*routes, {"executors": ["a", "b"]}])
 
     def preview(**request):
         return broker.client("app").post("/v1/routes/preview", json={"input": "x", **request}).json()
 
     assert [
-        preview(**r)["route"][0]["executor"] for r in ({}, {"labels": {"tier": "gold"}}, {"data": ["health"]})
+        preview(**r)["route"][0]["executor"] for r in ({}, {"labels": {"tier": "gold"}}, {"data": ["HEALTH"]})
     ] == list("abb")
     route = preview(data=["customer"])["route"]
     assert [(step["executor"], step["verdict"]) for step in route] == [("a", "passed_over"), ("b", "chosen")]

@@ -189,10 +189,10 @@ def _diff_on_store(config: Path, draft: Path | None, period: Period) -> "PolicyD
 
 def _load(config: Path, draft: Path | None) -> tuple["Config", "Policy"]:
     from broker.config.load import load_config
-    from broker.policy.load import load_policy
+    from broker.policy.load import parse_policy, read_files, read_model
 
     settings = load_config(config, needs_secrets=False)
-    return settings, load_policy(draft or settings.policies)
+    return settings, parse_policy(read_model(settings.policies) | read_files(draft or settings.policies))
 
 
 def _executor_facts(config: "Config") -> dict[str, Any]:
