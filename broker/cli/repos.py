@@ -10,6 +10,7 @@ import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from broker.cli import conversions
 from broker.cli.connection import download, route
 from broker.cli.output import say
 from broker.errors import SetupError
@@ -37,15 +38,21 @@ def source(repo: str, hidden: Sequence[str]) -> dict[str, str]:
     return {"archive": base64.b64encode(packed.getvalue()).decode()}
 
 
-def save_patch(task_id: str, path: Path, repo: str | None) -> None:
-    download(route("tasks", task_id, "patch"), path)
+def save_patch(task_id: str, path: Path, repo: str | None, **query: bool) -> None:
+    download(route("tasks", task_id, "patch"), path, **query)
+    if not path.stat().st_size:
+        say(f"Nothing was changed, so {path} is empty.", "dim")
+        return
     # Git takes a patch's paths from the top of the repository, and skips without a word those outside the folder.
-    prefix = (_git(Path(repo), "rev-parse", "--show-prefix") or "").strip() if repo and "://" not in repo else ""
-    command = shlex.join(["git", "apply", *([f"--directory={prefix}"] if prefix else []), str(path)])
-    say(
-        f"Apply the changes with: {command}" if path.stat().st_size else f"Nothing was changed, so {path} is empty.",
-        "dim",
-    )
+    prefix = _git(Path(repo), "rev-parse", "--show-prefix") if repo and Path(repo).is_dir() else None
+    if repo and prefix is not None:
+        try:
+            conversions.fit(path, Path(repo))
+        except (subprocess.CalledProcessError, OSError) as error:
+            cause = os.fsdecode(getattr(error, "stderr", b"")).strip() or error
+            say(f"The patch could not be fitted to the files that git converts, so it may not apply: {cause}")
+    options = [f"--directory={prefix.strip()}"] if prefix and prefix.strip() else []
+    say(f"Apply the changes with: {shlex.join(['git', 'apply', *options, str(path)])}", "dim")
 
 
 def _names(folder: Path) -> list[str]:

@@ -6,6 +6,7 @@ import lzma
 import os
 import shutil
 import stat
+import struct
 import tarfile
 import zipfile
 import zlib
@@ -16,6 +17,9 @@ from broker.config.limits import SandboxConfig
 from broker.workspaces.tree import MAX_PATH_CHARS, PathError, Tree, in_git
 
 MAX_HEADER_BYTES = 2**20
+# From the zip format's specification.
+UTF8_FLAG, UNICODE_PATH_FIELD = 0x800, 0x7075
+DOS, UNIX, MACOS = 0, 3, 19
 _DAMAGE = (
     tarfile.TarError,
     zipfile.BadZipFile,
@@ -73,7 +77,7 @@ def _zipped(data: bytes) -> Iterator[Entry]:
     with zipfile.ZipFile(io.BytesIO(data)) as archive:
         for member in archive.infolist():
             # Some Windows tools write their own separator.
-            path = member.filename.replace("\\", "/") if member.create_system == 0 else member.filename
+            path = _name(member).replace("\\", "/") if member.create_system == DOS else _name(member)
             mode = member.external_attr >> 16
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise PathError("A zip file must use the usual compression, deflate.")
@@ -85,6 +89,20 @@ def _zipped(data: bytes) -> Iterator[Entry]:
                 yield Entry(path, mode, target=os.fsdecode(archive.open(member).read(MAX_PATH_CHARS)))
             else:
                 yield Entry(path, stat.S_IFREG | mode & 0o777, member.file_size, archive.open(member))
+
+
+def _name(member: zipfile.ZipInfo) -> str:
+    """zipfile reads a name that is not marked as UTF-8 in DOS's code page, but `zip` writes it as it is on disk."""
+    if member.flag_bits & UTF8_FLAG:
+        return member.filename
+    stored, extra, at = member.orig_filename.encode("cp437"), member.extra, 0
+    while at + 4 <= len(extra):
+        field, size = struct.unpack_from("<HH", extra, at)
+        # The checksum shows that no later tool has renamed the entry.
+        if field == UNICODE_PATH_FIELD and extra.startswith(struct.pack("<BL", 1, zlib.crc32(stored)), at + 4):
+            return extra[at + 9 : at + 4 + size].decode() or member.filename
+        at += 4 + size
+    return os.fsdecode(stored) if member.create_system in (UNIX, MACOS) else member.filename
 
 
 class _Header(tarfile.TarInfo):

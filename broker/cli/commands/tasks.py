@@ -140,6 +140,14 @@ def patch(
     task_id: str,
     output: Output = None,
     ignored: Annotated[bool, typer.Option("--ignored", help="Also new files that .gitignore names.")] = False,
+    repo: Annotated[str, typer.Option(metavar="FOLDER", help="With -o: the folder that the task was given.")] = "",
 ) -> None:
     """Get a task's changes, for `git apply`."""
-    download(route("tasks", task_id, "patch"), output, ignored=ignored)
+    if not repo:
+        download(route("tasks", task_id, "patch"), output, ignored=ignored)
+    elif output:
+        from broker.cli import repos
+
+        repos.save_patch(task_id, output, repo, ignored=ignored)
+    else:
+        raise typer.BadParameter("--repo needs -o FILE.")
