@@ -69,11 +69,23 @@ class Config(Section):
     git_credentials: list[GitCredential] = Field(default_factory=list)
 
     _folder: Path = PrivateAttr()
+    _real_folder: Path = PrivateAttr()
+    _policies_as_given: Path = PrivateAttr()
 
     @property
     def folder(self) -> Path:
         """Where the file is. Its paths are relative to this."""
         return self._folder
+
+    @property
+    def real_folder(self) -> Path:
+        """Where the file's content is, if it is a link."""
+        return self._real_folder
+
+    @property
+    def policies_as_given(self) -> Path:
+        """With its links not followed, since one may be pointed elsewhere while the broker runs."""
+        return self._policies_as_given if self._policies_as_given.exists() else self.policies
 
     @property
     def url_for_agents(self) -> str | None:
@@ -82,7 +94,10 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_references(self, info: ValidationInfo) -> Self:
-        self._folder = (info.context or {}).get("folder", Path.cwd())
+        context = info.context or {}
+        self._folder = context.get("folder", Path.cwd())
+        self._real_folder = context.get("real_folder", self._folder)
+        self._policies_as_given = context.get("policies", self.policies)
         if self.cluster and not self.database:
             raise ValueError("cluster: nodes share their state through PostgreSQL. Set `database` too.")
         for name, model in self.models.items():

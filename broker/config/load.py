@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
-from broker.config import Config
+from broker.config import Config, location
 from broker.errors import SetupError, describe
 from broker.util.redaction import protect
 
@@ -26,14 +26,23 @@ def load_config(path: Path, *, needs_secrets: bool = True) -> Config:
     """A command that calls nobody, such as a check of the policy in CI, does without the secrets."""
     if not path.is_file():
         raise SetupError(f"There is no config file at {path}. Run `broker init`, or name one with --config.")
-    folder = path.resolve().parent
     if not (settings := read_yaml(path)):
         raise SetupError(f"{path} is empty, as after a failed save. Restore it.")
+    folder = location.starting_folder(path, _given_path(settings, "policies", path.resolve().parent))
+    policies, data_dir = (_given_path(settings, name, folder) for name in ("policies", "data_dir"))
+    context = {"folder": folder, "real_folder": path.resolve().parent, "policies": folder / policies}
     try:
-        filled = _filled(settings, folder, "", needs_secrets)
-        return Config.model_validate(filled, context={"folder": folder})
+        config = Config.model_validate(_filled(settings, folder, "", needs_secrets), context=context)
     except ValidationError as error:
         raise SetupError(f"{path}: {describe(error)}") from None
+    return config.model_copy(update=location.keep_installed(config, policies, data_dir))
+
+
+def _given_path(settings: Any, name: str, folder: Path) -> Path:
+    """A setting's path, before it is made absolute. Validation reports one that is not a path."""
+    given = settings.get(name) if isinstance(settings, dict) else None
+    default: Path = Config.model_fields[name].default
+    return Path(os.path.expanduser(_filled(given, folder, name, True))) if isinstance(given, str) else default
 
 
 def read_yaml(path: Path) -> Any:

@@ -1,7 +1,7 @@
 """Notices when the files that a broker runs from have changed."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 from pathlib import Path
@@ -20,11 +20,16 @@ Snapshot = dict[str, tuple[int, ...]]
 def snapshot(path: Path, config: Config) -> Snapshot:
     """Looks at each file, and reads none. Polling also sees a change on a shared volume, which sends no events."""
     skipped = {config.data_dir.resolve(), (config.data_dir / "workspaces").resolve()}
-    files = [str(path)]
-    if config.policies.is_file():
-        files += [str(config.policies), str(config.policies.with_name("model.conf"))]
-    for folder in (config.policies, config.folder):
-        files += islice(_files(folder, skipped), MAX_FILES)
+    files, policies = [str(path)], config.policies_as_given
+    if policies.is_file():
+        files += [str(policies), str(config.policies.with_name("model.conf"))]
+
+    def is_skipped(folder: Path) -> bool:
+        return folder in skipped or folder.name in ("node_modules", "__pycache__")
+
+    for folder in (policies, config.folder):
+        inputs = (file for file in visible_files(folder.resolve(), is_skipped) if not file.endswith(_OUTPUTS))
+        files += islice(inputs, MAX_FILES)
     found: Snapshot = {}
     for file in files:
         with suppress(OSError):
@@ -44,8 +49,11 @@ def check_reloadable(old: Config, new: Config) -> None:
             raise SetupError(f"{setting} cannot change while the broker runs. Change it back, or restart the broker.")
 
 
-def _files(root: Path, skipped: set[Path]) -> Iterator[str]:
-    for folder, folders, names in os.walk(root.resolve()):
-        kept = (name for name in folders if name[0] != "." and name not in ("node_modules", "__pycache__"))
-        folders[:] = sorted(name for name in kept if Path(folder, name) not in skipped)
-        yield from (os.path.join(folder, n) for n in sorted(names) if n[0] != "." and not n.endswith(_OUTPUTS))
+def visible_files(root: Path, is_skipped: Callable[[Path], bool] = lambda folder: False) -> Iterator[str]:
+    """All but hidden ones. A link to a folder is followed, unless it leads back to one that was seen, or above."""
+    seen = {root.resolve(), *root.resolve().parents}
+    for folder, folders, names in os.walk(root, followlinks=True):
+        real = {Path(folder, name).resolve(): name for name in sorted(folders) if name[0] != "."}
+        folders[:] = [name for path, name in real.items() if path not in seen and not is_skipped(path)]
+        seen.update(real)
+        yield from (os.path.join(folder, name) for name in sorted(names) if name[0] != ".")

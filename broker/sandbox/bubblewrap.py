@@ -78,7 +78,7 @@ def arguments(
     # The broker's own folders may lie under one that is mounted, as in /usr/src/app, and a mount may lie under them.
     private = [
         folder
-        for folder in (config.folder, config.policies, config.data_dir)
+        for folder in (config.folder, config.real_folder, config.policies, config.data_dir)
         if folder not in visible and any(folder.is_relative_to(path) for path in (Path("/usr"), *visible))
     ]
     for path in sorted({*visible, *private}):
