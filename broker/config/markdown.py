@@ -14,13 +14,29 @@ _FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?(.*)", re.DOTALL |
 
 def read_markdown(path: Path) -> tuple[dict[str, Any], str]:
     """The front matter and the text."""
+    front_matter, text = split_markdown(path)
+    try:
+        return parse_front_matter(front_matter), text
+    except ValueError as error:
+        raise SetupError(f"{path}: the front matter is not valid YAML: {error}") from None
+
+
+def split_markdown(path: Path) -> tuple[str, str]:
     try:
         parts = _FRONT_MATTER.fullmatch(path.read_text("utf-8-sig"))
-        head = parts and (YAML(typ="safe", pure=True).load(parts[1]) or {})
     except (OSError, UnicodeError) as error:
         raise SetupError(f"{path} cannot be read ({error}). Save it as UTF-8.") from None
-    except YAMLError as error:
-        raise SetupError(f"{path}: the front matter is not valid YAML: {' '.join(str(error).split())}") from None
-    if not parts or not isinstance(head, dict):
+    if not parts:
         raise SetupError(f"{path} must begin with its settings, as YAML between two lines of ---.")
-    return head, parts[2].strip()
+    return parts[1], parts[2].strip()
+
+
+def parse_front_matter(text: str) -> dict[str, Any]:
+    """Raises `ValueError`."""
+    try:
+        head = YAML(typ="safe", pure=True).load(text) or {}
+    except (YAMLError, RecursionError, TypeError) as error:
+        raise ValueError(" ".join(str(error).split())) from None
+    if not isinstance(head, dict):
+        raise ValueError("write each setting as `name: value`")
+    return head

@@ -15,9 +15,9 @@ from broker.executor import Effect, Image, Json, ToolResult, ToolSpec
 from broker.outbound import permitted_addresses
 from broker.policy.patterns import matches
 from broker.sandbox.proxy import Proxy
-from broker.tools.mcp_session import CONNECT_TIMEOUT_S, McpSession
+from broker.tools.input_schema import InputSchema
+from broker.tools.mcp_session import CONNECT_TIMEOUT_S, McpSession, cause
 from broker.tools.tool import Tool, ToolContext, ToolError
-from broker.util.json_schema import misfit
 from broker.util.jsontext import dumps
 
 if TYPE_CHECKING:
@@ -32,12 +32,15 @@ _NAME = re.compile(r"[\w./-]{1,128}")
 
 
 class Connector:
+    """One configured MCP server, and the tools that it last listed."""
+
     def __init__(self, name: str, config: ConnectorConfig, folder: Path) -> None:
         self.name, self.config = name, config
         self.tools: dict[str, Tool] = {}
         # For a connector that runs once for each task, this one only lists the tools.
         self._shared = McpSession(name, config, folder, self._command(proxy="http://127.0.0.1:9"))
         self._listing: asyncio.Task[None] | None = None
+        self._listed: list[Json] = []
         self._stale_at = 0.0
         self._has_tried = False
 
@@ -60,39 +63,53 @@ class Connector:
         try:
             async with asyncio.timeout(2 * CONNECT_TIMEOUT_S):
                 listed = await self._shared.tools()
-            wanted = (tool for tool in listed if _NAME.fullmatch(tool.name) and _among(tool.name, self.config.tools))
-            self.tools = {tool.spec.name: tool for tool in map(self._as_tool, wanted)}
+            if listed != self._listed:
+                self.tools, self._listed = await asyncio.to_thread(self._usable, listed), listed
             self._stale_at = time.monotonic() + RELIST_S
             if self.config.per_task:
                 await self._shared.close()
         except Exception as error:
-            log.warning("a connector's tools cannot be listed", extra={"connector": self.name, "error": repr(error)})
+            log.warning("a connector's tools cannot be listed", extra={"connector": self.name, "error": cause(error)})
             self._stale_at = time.monotonic() + RETRY_S
             # A server that does one thing at a time is not dead while it works on a call.
             if not self._shared.open_calls:
                 await self._shared.close()
         self._has_tried = True
 
-    def _as_tool(self, listed: "types.Tool") -> Tool:
-        config, among = self.config, partial(_among, listed.name)
+    def _usable(self, listed: Sequence[Json]) -> dict[str, Tool]:
+        tools = {}
+        for entry in listed:
+            name = str(entry.get("name") or "")
+            try:
+                if _among(name, self.config.tools):
+                    tools[f"{self.name}.{name}"] = self._as_tool(name, entry)
+            except ValueError as error:
+                about = {"connector": self.name, "tool": name[:200], "error": str(error)}
+                log.warning("a connector's tool is left out", extra=about)
+        return tools
+
+    def _as_tool(self, name: str, listed: Json) -> Tool:
+        """Raises `ValueError` for one that cannot be used."""
+        if not _NAME.fullmatch(name):
+            raise ValueError("its name is not 1 to 128 letters, digits and the signs _ . / -")
+        schema = InputSchema(listed.get("inputSchema") or {})
+        config, among = self.config, partial(_among, name)
         effect: Effect = "irreversible" if among(config.irreversible) else "reads" if among(config.reads) else "changes"
         repeatable = effect == "reads" or among(config.idempotent)
 
         def prepare(context: ToolContext, args: Json) -> Json:
             # Policy has to see a default that the server would fill in.
-            properties = listed.input_schema.get("properties", {}).items()
-            defaults = {k: v["default"] for k, v in properties if isinstance(v, dict) and v.get("default") is not None}
-            if fault := misfit(listed.input_schema, defaults | args):
+            if fault := schema.misfit(schema.defaults | args):
                 raise ToolError(f"The arguments are wrong {fault}. Correct them and call again.")
-            return defaults | args
+            return schema.defaults | args
 
         async def run(context: ToolContext, args: Json) -> ToolResult:
             session = await self._own_session(context) if config.per_task else self._shared
-            return _as_result(await session.call(listed.name, args, repeatable=repeatable))
+            return _as_result(await session.call(name, args, repeatable=repeatable))
 
-        description = (listed.description or "")[:MAX_DESCRIPTION_CHARS]
+        description = str(listed.get("description") or "")[:MAX_DESCRIPTION_CHARS]
         category, polling = config.category or self.name, among(config.polling)
-        spec = ToolSpec(f"{self.name}.{listed.name}", description, listed.input_schema, effect, category, polling)
+        spec = ToolSpec(f"{self.name}.{name}", description, schema.shown, effect, category, polling)
         return Tool(
             spec, prepare, run, repeatable, needs_task=config.per_task, timeout_s=config.timeout_s, data=config.data
         )

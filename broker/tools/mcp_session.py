@@ -3,40 +3,53 @@
 import asyncio
 import logging
 import warnings
-from collections.abc import Sequence
-from contextlib import AsyncExitStack, suppress
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack
 from importlib import import_module
+from operator import methodcaller
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+
+import orjson
+from pydantic import ValidationError
 
 from broker.config.tools import ConnectorConfig
 from broker.executor import Json
 from broker.tools.tool import ToolError
 
 if TYPE_CHECKING:
+    import httpx2
     from mcp import Client
-    from mcp.types import CallToolResult, Tool
+    from mcp.client import MCPMessage, SendNext
+    from mcp.types import CallToolResult
 
 log = logging.getLogger(__name__)
 
 CONNECT_TIMEOUT_S = 30
 MAX_EVENT_BYTES = 16 * 2**20
 MAX_TOOLS = 5000
+GATEWAY_ERRORS = (502, 503, 504)
+METHOD_NOT_FOUND = b"-32601"
 
 
 class McpSession:
+    """Its methods raise `ToolError`, in words for the model."""
+
     def __init__(self, name: str, config: ConnectorConfig, folder: Path, command: Sequence[str] | None) -> None:
         self._name, self._config, self._folder, self._command = name, config, folder, command
         self.open_calls = 0
+        self._refusal = ""
+        """Set while the server refuses the broker's credentials."""
         self._holder: asyncio.Task[None] | None = None
         self._ready: asyncio.Future[Client | None]
 
-    async def tools(self) -> list["Tool"]:
-        client, cursor = await self._client(), None
-        found: list[Tool] = []
+    async def tools(self) -> list[Json]:
+        """As the server lists them, unchecked."""
+        found: list[Json] = []
+        cursor = None
         while True:
-            page = await client.list_tools(cursor=cursor)
-            found += page.tools
+            page = await self._request(methodcaller("list_tools", cursor=cursor), repeatable=True)
+            found += [tool.meta["listed"] for tool in page.tools]
             cursor = page.next_cursor
             if not cursor or len(found) >= MAX_TOOLS:
                 return found
@@ -44,34 +57,34 @@ class McpSession:
     async def call(self, tool: str, args: Json, *, repeatable: bool) -> "CallToolResult":
         self.open_calls += 1
         try:
-            return await self._call(tool, args, repeatable)
+            # A call that meets a dead server has an unknown outcome, so look first.
+            if not repeatable:
+                await self._drop_if_dead(await self._client())
+            result: CallToolResult = await self._request(methodcaller("call_tool", tool, args), repeatable=repeatable)
+            return result
         finally:
             self.open_calls -= 1
 
-    async def _call(self, tool: str, args: Json, repeatable: bool) -> "CallToolResult":
+    async def _request(self, send: Callable[["Client"], Awaitable[Any]], *, repeatable: bool) -> Any:
         await self._client()
         from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 
-        lost = (ConnectionClosedError, SessionNotFoundError)
-        if not repeatable:
-            # A call that meets a dead server has an unknown outcome, so look first. Any answer is a sign of life.
-            client = await self._client()
-            with suppress(MCPError), warnings.catch_warnings():
-                warnings.simplefilter("ignore")
-                try:
-                    await client.send_ping()
-                except lost:
-                    await self._drop(client)
-        for may_retry in (repeatable, False):
+        for is_last_try in (False, True):
             client = await self._client()
             try:
-                return await client.call_tool(tool, args)
-            except lost:
-                await self._drop(client)
-                if not may_retry:
-                    break
+                return await send(client)
+            except ValidationError:
+                raise ToolError(f"{self._name} gave an answer that is not valid MCP. It may have acted.") from None
             except MCPError as error:
-                raise ToolError(f"{self._name} refused the call: {error}. Change it before you try again.") from None
+                if self._refusal:
+                    raise ToolError(self._refusal) from None
+                was_dead = await self._drop_if_dead(client)
+                if not was_dead and not isinstance(error, ConnectionClosedError):
+                    detail = f"{self._name} refused the call: {error}. Change it before you try again."
+                    raise ToolError(detail) from None
+                # A server that does not know the session has done nothing.
+                if is_last_try or not (repeatable or isinstance(error, SessionNotFoundError)):
+                    break
         advice = "Try again later." if repeatable else "Its outcome is unknown: check before you repeat it."
         raise ToolError(f"The connection to {self._name} was lost during the call. {advice}")
 
@@ -81,10 +94,22 @@ class McpSession:
             holder.cancel()
             await asyncio.wait([holder])
 
-    async def _drop(self, client: "Client") -> None:
-        """Another call may have replaced the dead connection already."""
-        if self._ready.done() and self._ready.result() is client:
-            await self.close()
+    async def _drop_if_dead(self, client: "Client") -> bool:
+        """Any answer to a ping is a sign of life, also an error."""
+        from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
+
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                ping = client.send_ping()
+            await ping
+        except (ConnectionClosedError, SessionNotFoundError, RuntimeError):
+            # Another call may have replaced the dead connection already.
+            if self._ready.done() and self._ready.result() is client:
+                await self.close()
+            return True
+        except (MCPError, ValidationError):
+            pass
+        return False
 
     async def _client(self) -> "Client":
         if self._holder is None or self._holder.done():
@@ -93,10 +118,11 @@ class McpSession:
             self._holder.add_done_callback(lambda _: None if ready.done() else ready.set_result(None))
         if client := await asyncio.shield(self._ready):
             return client
-        raise ToolError(f"{self._name} cannot be reached, so nothing was done. It may work later.")
+        raise ToolError(self._refusal or f"{self._name} cannot be reached, so nothing was done. It may work later.")
 
     async def _hold(self, ready: "asyncio.Future[Client | None]") -> None:
         """The SDK's connection has to be opened and closed by one task."""
+        self._refusal = ""
         try:
             # The SDK takes over a second to import, which would stall every task.
             await asyncio.to_thread(import_module, "mcp")
@@ -105,7 +131,7 @@ class McpSession:
                 connecting.reschedule(None)
                 await asyncio.Event().wait()
         except Exception as error:
-            log.warning("a connector failed", extra={"connector": self._name, "error": repr(error)})
+            log.warning("a connector failed", extra={"connector": self._name, "error": self._refusal or cause(error)})
 
     async def _connect(self, stack: AsyncExitStack) -> "Client":
         import httpx2
@@ -119,8 +145,55 @@ class McpSession:
             server = StdioServerParameters(command=program, args=args, env=config.env, cwd=self._folder)
         else:
             headers = {name: value.get_secret_value() for name, value in config.headers.items()}
-            http = await stack.enter_async_context(httpx2.AsyncClient(headers=headers, timeout=None))
+            http = await stack.enter_async_context(
+                httpx2.AsyncClient(headers=headers, timeout=None, event_hooks={"response": [self._read_status]})
+            )
             server = streamable_http_client(
                 config.url or "", http_client=http, max_sse_event_size=MAX_EVENT_BYTES, keep_open_on_network_error=True
             )
-        return await stack.enter_async_context(Client(server, validate_tool_results=False, cache=None))
+        client = Client(server, validate_tool_results=False, cache=None, middleware=[_shield_listing])
+        return await stack.enter_async_context(client)
+
+    async def _read_status(self, response: "httpx2.Response") -> None:
+        """The SDK reports every HTTP error but 404 alike, as if the server had refused the request's content."""
+        import httpx2
+
+        request, status = response.request, response.status_code
+        if request.method != "POST":
+            return
+        fix = f"Check connectors.{self._name}.headers."
+        # Within a session, a 403 is about one call.
+        is_refused = status == 401 or (status == 403 and not self._ready.done())
+        self._refusal = f"{self._name} refused the broker's credentials ({status}). {fix}" if is_refused else ""
+        if status in GATEWAY_ERRORS and self._ready.done():
+            raise httpx2.RemoteProtocolError(f"A gateway answered {status}.", request=request)
+        # Many servers answer a session that they have lost with 400. A ping has nothing else in it to be wrong.
+        if status == 400 and "mcp-session-id" in request.headers:
+            is_ping = orjson.loads(request.content).get("method") == "ping"
+            if is_ping and METHOD_NOT_FOUND not in await response.aread():
+                response.status_code = 404
+
+
+async def _shield_listing(message: "MCPMessage[Any]", call_next: "SendNext") -> Json:
+    """The SDK refuses a whole listing for one odd tool. So it gets only what it needs of each, with the rest aside."""
+    result = await call_next(message)
+    if message.method != "tools/list":
+        return result
+    return result | {"tools": [_outline(tool) for tool in result.get("tools") or () if isinstance(tool, dict)]}
+
+
+def _outline(tool: Json) -> Json:
+    """The SDK reads the properties for those that a call has to repeat in its headers."""
+    try:
+        properties = {name: form for name, form in tool["inputSchema"]["properties"].items() if isinstance(form, dict)}
+    except (KeyError, TypeError, AttributeError):
+        properties = {}
+    schema = {"type": "object", "properties": properties}
+    return {"name": str(tool.get("name")), "inputSchema": schema, "_meta": {"listed": tool}}
+
+
+def cause(error: BaseException) -> str:
+    """For the log. The SDK wraps a failure in a group for each of its layers."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return str(error) if isinstance(error, ToolError) else repr(error)

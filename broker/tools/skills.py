@@ -1,20 +1,26 @@
 """Agent Skills: `skills/NAME/SKILL.md` beside the config. The model sees their descriptions, and loads one on use."""
 
 import asyncio
+import logging
 import os
+import re
 import shutil
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from broker.config.markdown import read_markdown
+from broker.config.markdown import parse_front_matter, split_markdown
+from broker.config.watch import visible_files
 from broker.errors import SetupError, suggest
 from broker.executor import ARTIFACTS, ToolResult
 from broker.tools.tool import Arguments, Tool, ToolContext, ToolError, broker_tool
 from broker.workspaces.tree import PathError
 
+log = logging.getLogger(__name__)
+
 MAX_DESCRIPTION_CHARS = 1024
+_DESCRIPTION = re.compile(r"^description:(.*(?:\n(?:[ \t].*|$))*)", re.MULTILINE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,16 +37,34 @@ class SkillArguments(Arguments):
 
 
 def load_skills(folder: Path) -> dict[str, Skill]:
+    """Skills are often other people's work, so one that cannot be read does not stop the broker."""
     skills = {}
-    for path in sorted(path for path in folder.glob("*/*") if path.name.lower() == "skill.md"):
-        head, body = read_markdown(path)
-        name, description = path.parent.name, head.get("description")
-        if head.get("name") != name or not isinstance(description, str) or len(description) > MAX_DESCRIPTION_CHARS:
-            raise SetupError(f"{path} needs `name: {name}` and a `description` of up to 1,024 characters.")
-        others = (file for file in sorted(path.parent.rglob("*")) if file.is_file() and file != path)
-        files = {file.relative_to(path.parent).as_posix(): file for file in others}
-        skills[name] = Skill(description, body, {name: file for name, file in files.items() if "/." not in f"/{name}"})
+    for path in sorted(path for path in folder.glob("[!.]*/*") if path.name.lower() == "skill.md"):
+        try:
+            skills[path.parent.name] = _read_skill(path)
+        except SetupError as error:
+            log.warning("a skill is left out", extra={"skill": path.parent.name, "error": str(error)})
     return skills
+
+
+def _read_skill(path: Path) -> Skill:
+    front_matter, body = split_markdown(path)
+    if not (description := _description(front_matter)):
+        raise SetupError(f"{path} needs a `description`, from which the model knows when to use it.")
+    others = (file for file in map(Path, visible_files(path.parent)) if file.is_file() and file != path)
+    files = {file.relative_to(path.parent).as_posix(): file for file in others}
+    return Skill(description[:MAX_DESCRIPTION_CHARS], body, files)
+
+
+def _description(front_matter: str) -> str:
+    """Other agents take front matter that is not quite YAML, so many published skills have it."""
+    entry = _DESCRIPTION.search(front_matter)
+    for text in (front_matter, entry[0] if entry else ""):
+        with suppress(ValueError):
+            found = parse_front_matter(text).get("description") or ""
+            if isinstance(found, str):
+                return found.strip()
+    return " ".join(entry[1].split()) if entry else ""
 
 
 def skill_tool(skills: Mapping[str, Skill]) -> Tool:

@@ -6,7 +6,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Receiver:
-    """Gives its `replies`, each a status, headers and body, in turn. The last one repeats."""
+    """Gives its `replies`, each a status, headers and body, in turn. The last one repeats.
+
+    A reply may be a function of the request's body.
+    """
 
     def __init__(self, *replies):
         self.replies, self.received = list(replies) or [(200, {}, b"")], []
@@ -15,7 +18,8 @@ class Receiver:
         class Handler(BaseHTTPRequestHandler):
             def do_POST(self):
                 body = self.rfile.read(int(self.headers.get("content-length", 0)))
-                status, headers, reply = receiver.replies[min(len(receiver.received), len(receiver.replies) - 1)]
+                given = receiver.replies[min(len(receiver.received), len(receiver.replies) - 1)]
+                status, headers, reply = given(body) if callable(given) else given
                 receiver.received.append(({name.lower(): value for name, value in self.headers.items()}, body))
                 self.send_response(status)
                 for name, value in {"Content-Length": len(reply), **headers}.items():
