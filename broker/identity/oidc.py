@@ -60,15 +60,18 @@ class OidcProvider:
                 await self._refresh()
             if not (key := self._keys.get(header.get("kid"))):
                 raise jwt.InvalidTokenError("the provider does not list its key")
-            return jwt.decode(
+            claims = jwt.decode(
                 token,
                 key.key,
                 ALGORITHMS,
-                audience=audience or self.config.audience,
                 issuer=self.config.issuer,
                 leeway=CLOCK_SKEW_S,
-                options={"require": ["exp", "iss", "aud"]},
+                options={"require": ["exp", "iss"], "verify_aud": False},
             )
+            wanted = [audience] if audience else self.config.audience
+            if not any(named in wanted for named in _audiences(claims, is_id_token=bool(audience))):
+                raise jwt.InvalidTokenError("its audience is not this broker")
+            return claims
         except (jwt.PyJWTError, TypeError, ValueError) as error:
             raise _refusal(str(error)[:200]) from None
 
@@ -79,10 +82,11 @@ class OidcProvider:
         if not isinstance(subject, str) or not subject.isprintable() or not re.fullmatch(r"\S{1,250}", subject):
             raise _refusal(f"it has no usable {config.subject_claim!r} claim")
         if config.subject_claim == "email":
-            if claims.get("email_verified") not in (True, "true"):
-                raise _refusal("its email address is not verified")
+            if not _has_verified_email(claims):
+                raise _refusal("its email address is not marked as verified, by `email_verified` or `xms_edov`")
             subject = subject.lower()
-        if config.groups and config.groups_claim in claims.get("_claim_names", ()):
+        left_out = [*claims.get("_claim_names", ()), *(["groups"] if claims.get("hasgroups") else [])]
+        if config.groups and config.groups_claim in left_out:
             # Going on without them would shed the groups' denials.
             raise _refusal("it leaves out the groups, since there are too many. Have the provider filter them")
         groups = _claim(claims, config.groups_claim)
@@ -128,6 +132,21 @@ async def _get(session: aiohttp.ClientSession, url: str) -> Json:
     if not isinstance(found, dict):
         raise ValueError(f"{url} did not give a JSON object")
     return found
+
+
+def _audiences(claims: Json, *, is_id_token: bool) -> list[Any]:
+    # Cognito's access tokens name only the client that they were issued to.
+    if "aud" not in claims and claims.get("token_use") == "access" and not is_id_token:
+        return [claims.get("client_id")]
+    named = claims.get("aud")
+    return named if isinstance(named, list) else [named]
+
+
+def _has_verified_email(claims: Json) -> bool:
+    if "email_verified" in claims:
+        return claims["email_verified"] in (True, "true")
+    # Entra has only this, which says that the owner of the address's domain vouches for it.
+    return claims.get("xms_edov") in (True, "true", "1")
 
 
 def _claim(claims: Json, name: str) -> Any:

@@ -41,8 +41,13 @@ class SignIn:
     async def _id_token(self, code: str) -> str:
         form = self._client | {"grant_type": "authorization_code", "code": code, "code_verifier": self._verifier}
         headers = {}
-        if secret := self._config.client_secret:
-            pair = ":".join(quote(part, safe="") for part in (form["client_id"], secret.get_secret_value()))
+        methods = (await self._provider.discovery()).get("token_endpoint_auth_methods_supported") or ()
+        secret = self._config.client_secret
+        if secret and "client_secret_post" in methods and "client_secret_basic" not in methods:
+            form["client_secret"] = secret.get_secret_value()
+        elif secret:
+            # Okta refuses a request that names the client in the form as well.
+            pair = ":".join(quote(part, safe="") for part in (form.pop("client_id"), secret.get_secret_value()))
             headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
         address = await self._endpoint("token_endpoint")
         try:
@@ -55,7 +60,7 @@ class SignIn:
                 answer = await reply.json(content_type=None)
             if "id_token" in answer:
                 return str(answer["id_token"])
-            cause = str(answer.get("error"))
+            cause = ": ".join(str(answer[part])[:300] for part in ("error", "error_description") if part in answer)
         except (aiohttp.ClientError, TimeoutError, ValueError, TypeError, AttributeError) as error:
             cause = repr(error)
         log.error("a sign-in failed at the identity provider", extra={"issuer": self._config.issuer, "error": cause})

@@ -3,13 +3,21 @@
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
+from unittest.mock import AsyncMock
+from urllib.parse import parse_qs
 
 import httpx2
 import jwt
 import pytest
 
+from broker.config.oidc import OidcConfig
+from broker.errors import BrokerError
+from broker.identity.oidc import OidcProvider
+from broker.identity.oidc_sign_in import SignIn
 from broker.util import clock
 from tests.support import SUPPORT, need
+from tests.support.receiver import Receiver
 
 FOLDER = SUPPORT / "oidc"
 AUDIENCE = "urn:broker"
@@ -114,3 +122,76 @@ def test_the_providers_new_keys_are_found_and_its_old_ones_dropped(broker, issue
 def test_a_provider_that_fails_lets_nobody_in_but_keys_still_work(start, issuer):
     broker = start(oidc={"issuer": f"{issuer}/wrong", "audience": AUDIENCE})
     assert [ask(broker, bearer).status_code for bearer in (token(issuer), broker.key("app"))] == [503, 200]
+
+
+@pytest.mark.parametrize(
+    ("claims", "status"),
+    [
+        ({"xms_edov": True}, 200),
+        ({"xms_edov": "1"}, 200),
+        ({"xms_edov": False}, 401),
+        ({"xms_edov": "0"}, 401),
+        ({"xms_edov": True, "email_verified": False}, 401),
+    ],
+)
+def test_entra_marks_a_verified_address_in_its_own_way(start, issuer, claims, status):
+    broker = start(oidc={"issuer": issuer, "audience": AUDIENCE, "subject_claim": "email"})
+    assert ask(broker, token(issuer, email="a@acme.example", **claims)).status_code == status
+
+
+def test_entras_other_mark_for_groups_that_are_left_out_is_refused_too(broker, issuer):
+    assert "leaves out the groups" in ask(broker, token(issuer, hasgroups=True)).json()["detail"]
+
+
+def cognito_token(issuer, **changes):
+    claims = {
+        "iss": issuer,
+        "sub": "1",
+        "exp": clock.now_ms() // 1000 + 600,
+        "token_use": "access",
+        "client_id": "ours",
+    }
+    claims = {name: value for name, value in (claims | changes).items() if value is not None}
+    return httpx2.post(f"{issuer}/sign", json=claims | {"cognito:groups": ["Desk"]}, trust_env=False).text
+
+
+def test_a_cognito_access_token_names_its_client_in_place_of_an_audience(start, issuer):
+    groups = {"groups_claim": "cognito:groups", "groups": {"Desk": "team:support"}}
+    broker = start(oidc={"issuer": issuer, "audience": "ours"} | groups)
+    assert ask(broker, cognito_token(issuer)).json()["roles"] == ["team:support"]
+    for wrong in (
+        *({"client_id": client} for client in ("theirs", "our", None, ["ours"])),
+        *({"aud": audience} for audience in ("urn:another-service", "", [])),
+        *({"token_use": use} for use in ("id", None)),
+        {"iss": "https://another.example"},
+        {"exp": 1},
+    ):
+        assert ask(broker, cognito_token(issuer, **wrong)).status_code == 401, wrong
+
+
+async def test_an_access_token_does_not_pass_for_a_sign_ins_id_token(issuer):
+    with pytest.raises(BrokerError, match="aud"):
+        await OidcProvider(OidcConfig(issuer=issuer, audience="ours")).verify(cognito_token(issuer), "ours")
+
+
+@pytest.mark.parametrize(
+    ("secret", "methods", "basic", "in_form"),
+    [
+        ("made-up-secret", None, True, set()),
+        ("made-up-secret", ["client_secret_post", "client_secret_basic"], True, set()),
+        ("made-up-secret", ["client_secret_post"], False, {"client_id", "client_secret"}),
+        (None, ["client_secret_basic", "none"], False, {"client_id"}),
+    ],
+)
+async def test_the_token_request_names_the_client_in_one_way_only(secret, methods, basic, in_form, caplog):
+    """Okta refuses a request that does so twice."""
+    with Receiver((401, {}, b'{"error": "invalid_client", "error_description": "It is disabled."}')) as endpoint:
+        config = OidcConfig(issuer=endpoint.url, audience=AUDIENCE, client_id="console", client_secret=secret)
+        document = {"token_endpoint": endpoint.url, "token_endpoint_auth_methods_supported": methods}
+        provider = SimpleNamespace(config=config, verify=None, discovery=AsyncMock(return_value=document))
+        with pytest.raises(BrokerError):
+            await SignIn(provider, "attempt", "https://broker.example/sign-in/callback").claims("code")
+    [(headers, body)] = endpoint.received
+    assert "authorization" in headers if basic else "authorization" not in headers
+    assert parse_qs(body.decode()).keys() == {"grant_type", "code", "code_verifier", "redirect_uri"} | in_form
+    assert caplog.records[-1].error == "invalid_client: It is disabled."
