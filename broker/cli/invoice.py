@@ -3,7 +3,7 @@
 import csv
 import re
 import sys
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -35,11 +35,12 @@ USUAL_HEADINGS = {
 }
 NAMED_MONTHS = ("%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y")
 DOLLARS = ("USD", "$", "US$")
+HALF_A_CENT = Decimal("0.005")
 SPREADSHEET_EPOCH = date(1899, 12, 30)
 _TOTAL = re.compile(r"(grand |sub-?)?(total|sum)s?\b", re.IGNORECASE)
 _NUMERIC_DATE = re.compile(r"(\d{1,4})([./-]) ?(\d{1,2})\2 ?(\d{1,4})(?:[ T,].*)?")
 _NUMBERS = {
-    mark: re.compile(rf"([1-9]\d{{0,2}}([{group}]\d{{3}})+|\d*)([{mark}]\d+)?([eE][+-]?\d{{1,2}})?")
+    mark: re.compile(rf"([1-9]\d{{0,2}}([{group}]\d{{3}})+|\d*)([{mark}]\d+)?([eE][+-]?\d{{1,4}})?")
     for mark, group in (".,", ",.")
 }
 
@@ -62,7 +63,7 @@ class Entry(NamedTuple):
 
 
 def read_invoice(path: Path, layout: Layout) -> list[dict[str, str]]:
-    """The cost of each day and model."""
+    """The cost of each day and model, and how far the rounding of its rows may have moved it."""
     try:
         if path.stat().st_size > MAX_BYTES:
             raise SetupError(f"{path} is over {MAX_BYTES // 2**20} MB. Export a shorter period.")
@@ -70,11 +71,21 @@ def read_invoice(path: Path, layout: Layout) -> list[dict[str, str]]:
             delimiter, entries = _entries(file, layout)
         order, mark = layout.dates or _date_order(entries), layout.decimal or _decimal_mark(entries, delimiter)
         costs: dict[tuple[date, str], Decimal] = defaultdict(Decimal)
+        rows: Counter[tuple[date, str]] = Counter()
+        is_in_cents = True
         for entry in entries:
+            if not (entry.cost or entry.model):
+                # A day on which nothing was billed is part of the period. Anything else here is a remark.
+                with suppress(ValueError):
+                    costs[_day(entry, order, layout.zone), ""] += 0
+                continue
             amount = _amount(entry, mark)
             # A last line with nothing but the sum.
             if entry.day or entry.model or amount != sum(costs.values()):
-                costs[_day(entry, order, layout.zone), entry.model] += amount
+                key = _day(entry, order, layout.zone), entry.model
+                costs[key] += amount
+                rows[key] += 1
+                is_in_cents &= int(amount.as_tuple().exponent) >= -2
     except UnicodeError:
         fix = "Save it as CSV UTF-8, or give --encoding, such as cp1252 or utf-16."
         raise SetupError(f"{path} is not text in {layout.encoding.removesuffix('-sig')}. {fix}") from None
@@ -82,7 +93,11 @@ def read_invoice(path: Path, layout: Layout) -> list[dict[str, str]]:
         raise SetupError(f"{path}: {error}") from None
     if not costs:
         raise SetupError(f"{path} has headings but no costs. Export a period in which there was spending.")
-    return [{"day": str(day), "model": model, "cost_usd": str(cost)} for (day, model), cost in costs.items()]
+    rounding = HALF_A_CENT if is_in_cents else 0
+    return [
+        {"day": str(day), "model": model, "cost_usd": str(cost), "rounding_usd": str(rounding * rows[day, model])}
+        for (day, model), cost in costs.items()
+    ]
 
 
 def _plain(heading: str) -> str:
@@ -124,7 +139,8 @@ def _entry(line: int, cells: list[str], header: Sequence[str], columns: Mapping[
         cells[i] if (i := columns.get(c, len(cells))) < len(cells) else "" for c in USUAL_HEADINGS
     )
     filled = [cell for cell in cells if cell]
-    is_note = len(filled) <= 1 and not (cost and columns["cost"])
+    is_idle_day = filled == [day] and len(cells) > columns["cost"]
+    is_note = len(filled) <= 1 and not (cost and columns["cost"]) and not is_idle_day
     # A project can be called "Total Rewards".
     is_whole = day and (model if "model" in columns else not _TOTAL.fullmatch(filled[0].rstrip(":")))
     if (
@@ -136,7 +152,7 @@ def _entry(line: int, cells: list[str], header: Sequence[str], columns: Mapping[
     if any(cells[len(header) :]):
         raise ValueError(f"line {line} has more cells than there are headings. Put quotes round values with commas.")
     is_units = not any(map(str.isdigit, day + cost)) and cost.strip("()[]").upper() in DOLLARS
-    if is_units or not (cost or model):
+    if is_units or not (day or cost or model):
         return None
     if currency and currency.upper() not in DOLLARS:
         raise ValueError(f"line {line} is in {currency!r}, and the ledger is in US dollars. Convert it first.")

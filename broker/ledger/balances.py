@@ -1,11 +1,14 @@
 """Budget accounts outside the path of a call: opening them, topping them up, and reading them."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
+from itertools import product
 from typing import NamedTuple
+from zoneinfo import ZoneInfo
 
 import orjson
 
+from broker.config.limits import Period
 from broker.ledger import audit, holds, reports
 from broker.ledger.budgets import Account, Budgets, window
 from broker.store import Db, Store
@@ -22,6 +25,15 @@ class Balance(NamedTuple):
     spent: int = 0
     held: int = 0
     topped_up: int = 0
+
+
+class Coverage(NamedTuple):
+    """The settings that decide which spending a budget counts."""
+
+    subject: str
+    per: Period
+    each: str | None
+    timezone: str
 
 
 async def ensure_open(store: Store, budgets: Budgets) -> None:
@@ -42,14 +54,46 @@ def _next_round(db: Db, versions: list[Budgets]) -> None:
 
 def _open_changed(db: Db, versions: list[Budgets]) -> None:
     [budgets] = versions
-    known = {row["name"]: row["terms"] for row in db.all("SELECT name, terms FROM budget_terms")}
-    wanted = {name: dumps([b.subject, b.per, b.each, b.timezone.key]) for name, b in budgets.configs.items()}
+    known = {row["name"]: Coverage(*orjson.loads(row["terms"])) for row in db.all("SELECT * FROM budget_terms")}
+    wanted = {name: Coverage(b.subject, b.per, b.each, b.timezone.key) for name, b in budgets.configs.items()}
     if known != wanted:
         db.run("DELETE FROM budget_terms")
-        db.many("INSERT INTO budget_terms (name, terms) VALUES (?, ?)", wanted.items())
-        for name, terms in wanted.items():
-            if known.get(name) != terms:
-                _open(db, budgets, name)
+        db.many("INSERT INTO budget_terms (name, terms) VALUES (?, ?)", [(n, dumps([*c])) for n, c in wanted.items()])
+        before = {name: coverage for name, coverage in known.items() if wanted.get(name) != coverage}
+        after = {name: coverage for name, coverage in wanted.items() if known.get(name) != coverage}
+        for name in after:
+            _open(db, budgets, name)
+        _move_top_ups(db, budgets, before, after)
+
+
+def _move_top_ups(db: Db, budgets: Budgets, before: Mapping[str, Coverage], after: Mapping[str, Coverage]) -> None:
+    """An account's key has its budget's name and its window's start, and an edit can change both."""
+    now, moves = clock.now_ms(), []
+    for old, new in _successors(before, after).items():
+        start_ms, _ = window(before[old].per, ZoneInfo(before[old].timezone), now)
+        for row in db.all("SELECT * FROM balances WHERE budget = ? AND window_ms = ? AND topped_up > 0", old, start_ms):
+            if bool(row["member"]) == bool(after[new].each):
+                db.run("UPDATE balances SET topped_up = 0 WHERE account = ?", row["account"])
+                moves.append((budgets.account(new, row["member"], now), row["topped_up"]))
+    # Only now, since two budgets may have swapped names.
+    for account, amount in moves:
+        holds.add(db, [account], "topped_up", amount)
+        db.announce(holds.FREED)
+
+
+def _successors(before: Mapping[str, Coverage], after: Mapping[str, Coverage]) -> dict[str, str]:
+    """What each budget that was edited or removed is now called. The surest signs come first."""
+    signs: list[Callable[[str, Coverage], object]] = [
+        lambda name, coverage: coverage,
+        lambda name, coverage: (name, coverage.subject),
+        lambda name, coverage: (coverage.subject, coverage.per, coverage.each),
+        lambda name, coverage: name,
+    ]
+    found: dict[str, str] = {}
+    for sign, old, new in product(signs, sorted(before), after):
+        if sign(old, before[old]) == sign(new, after[new]) and old not in found and new not in found.values():
+            found[old] = new
+    return found
 
 
 def _open(db: Db, budgets: Budgets, name: str) -> None:

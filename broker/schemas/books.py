@@ -165,6 +165,8 @@ class InvoiceLine(Incoming):
     day: date = Field(ge=FIRST_DAY, le=LAST_DAY)
     model: ShortText = ""
     cost_usd: Decimal = Field(ge=-(10**7), le=10**7)
+    rounding_usd: Decimal = Field(default=Decimal(0), ge=0, le=10**7)
+    """How far off it may be, as a sum of rounded amounts."""
 
 
 def _bookable(lines: list[InvoiceLine]) -> list[InvoiceLine]:
@@ -179,7 +181,8 @@ class ReconcileRequest(Incoming):
     lines: Annotated[list[InvoiceLine], AfterValidator(_bookable)] = Field(min_length=1, max_length=50_000)
     tz: ZoneInfo = Field(default_factory=lambda: ZoneInfo("UTC"))
     """Of the invoice's days."""
-    tolerance_usd: Decimal = Field(default=Decimal("0.005"), ge=0, le=10**7)
+    tolerance_usd: Decimal | None = Field(default=None, ge=0, le=10**7)
+    """By default the lines' `rounding_usd`, and at least 0.005."""
     adjust: bool = False
     """Books each difference as an `adjustment` row."""
 

@@ -124,12 +124,13 @@ class Books:
         models = {name: model.name or name for name, model in config.models.items() if model.provider == provider}
         if request.adjust:
             await self._authority.require(caller, "admin", "budgets")
-        found = await self._store.report(reconcile.compare, request, models)
+        sides = await self._store.report(reconcile.side_costs, request)
+        found = await self._store.report(reconcile.compare, request, models, sides)
         if request.adjust:
             await balances.ensure_open(self._store, budgets)
             # Units of one batch do not see each other's ledger rows.
             async with self._adjusting:
-                await self._store.write(reconcile.adjust, request, models, budgets, caller.principal)
+                await self._store.write(reconcile.adjust, request, models, sides, budgets, caller.principal)
             for item in found.items:
                 item.status = "adjusted" if item.status == "differs" else item.status
         return found

@@ -279,7 +279,7 @@ def test_an_invoice_is_reconciled_and_adjusted_once(broker, tmp_path):
         "\ufeffMay\r\n\r\nDATE;Model;Cost ($)\r\n13.01.2027;m;1.234,50\r\n;\r\n02.01.27;m;-0,25\r\nTotal;;1234,25\r\n",
         'Day, Model, Amount\n1/13/2027, m, "$1,234.50"\n1/2/2027, m, ($0.25)\n,,1234.25\nExported by finance\n',
         "project,date,model,cost\nTotal Rewards,2027-01-13,m,1234.5\nSubtotal,2027-01-13,,1234.5\nb,2027-01-02,m,-.25",
-        "start_time\tline_item\tamount_value\n1799798400\tm\t1.2345E3\n1798848000\tm\t-.25\n1798934400\t\t\n",
+        "start_time\tline_item\tamount_value\n1799798400\tm\t1.2345E3\n1798848000\tm\t-.25\n\t\t\nUnaudited\t\t\n",
     ],
 )
 def test_an_invoice_reads_the_same_however_it_was_saved(tmp_path, text):

@@ -84,7 +84,7 @@ def reconcile(
     decimal: Annotated[Literal[".", ","] | None, typer.Option(help="How to read 1,234.")] = None,
     encoding: str = "utf-8-sig",
     tz: Annotated[str, typer.Option(help="The time zone of the invoice's days.")] = "UTC",
-    tolerance: Annotated[str, typer.Option(metavar="USD", help="A smaller difference is rounding.")] = "0.005",
+    tolerance: Annotated[str | None, typer.Option(metavar="USD", help="A smaller difference is rounding.")] = None,
     adjust: Annotated[bool, typer.Option("--adjust", help="Book each difference as an adjustment row.")] = False,
     as_json: AsJson = False,
 ) -> None:
