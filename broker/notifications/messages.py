@@ -1,7 +1,9 @@
-"""A message's body and headers, in each target's format."""
+"""A message's body and headers in each target's format, and what its refusal means."""
 
+import re
 from datetime import UTC, datetime
 from html import escape
+from http import HTTPStatus
 
 from broker.executor import Json
 from broker.util import clock
@@ -27,6 +29,16 @@ def headers(message_id: str, secret: str | None, content: bytes) -> dict[str, st
         found["webhook-id"], found["webhook-timestamp"] = message_id, str(int(now.timestamp()))
         found["webhook-signature"] = Webhook(secret).sign(message_id, now, content.decode())
     return found
+
+
+def failure(format: str, status: int, reply: bytes) -> tuple[str, bool]:
+    """What went wrong, and whether trying again is of no use."""
+    if format != "slack":
+        return f"The receiver answered {status}.", status == HTTPStatus.GONE
+    # Slack names the fault in one word. Any other body may quote the address, which is a secret.
+    word = f" ({reply.decode()})" if re.fullmatch(rb"[a-z_]+", reply) else ""
+    is_passing = status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
+    return f"The receiver answered {status}{word}.", not is_passing
 
 
 def sentence(topic: str, data: Json) -> str:

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 MAX_IN_FLIGHT = 128
 RECHECK_S = 1.0
 TIMEOUT_S = 15.0
-GONE = 410
+MAX_REPLY_BYTES = 100
 
 DescribeTask = Callable[[str, str], Awaitable[Json]]
 """A task as its principal sees it, by principal and id."""
@@ -87,14 +87,15 @@ class WebhookSender:
                 data["url"] = f"{public_url}/approvals/{data['approval_id']}"
             body = messages.body(format, message["topic"], message["created_ms"], data)
             headers = messages.headers(message["id"], secret, body)
+            max_bytes = MAX_REPLY_BYTES if format == "slack" else 0
             reply = await outbound.request(
-                self._store, scope, "POST", url, headers=headers, body=body, max_bytes=0, timeout_s=TIMEOUT_S
+                self._store, scope, "POST", url, headers=headers, body=body, max_bytes=max_bytes, timeout_s=TIMEOUT_S
             )
         except BrokerError as error:
             return error.detail, error.status < 500
         if 200 <= reply.status < 300:
             return None, False
-        return f"The receiver answered {reply.status}.", reply.status == GONE
+        return messages.failure(format, reply.status, reply.body)
 
 
 def _task_address(db: Db, task_id: str) -> tuple[tasks.Task, str, str]:

@@ -1,3 +1,4 @@
+import pytest
 from standardwebhooks import Webhook
 
 from broker.notifications import notify
@@ -113,3 +114,22 @@ def test_a_target_is_reached_through_the_environments_proxy(start):
         env = {"http_proxy": f"http://127.0.0.1:{proxy.port}", "no_proxy": ""}
         submit(start(HELD, notifications={"leads": target}, own_process=True, env=env), kind="held")
         assert eventually(lambda: proxy.received)[0][0]["host"] == "chat.invalid"
+
+
+@pytest.mark.parametrize(
+    ("format", "status", "body", "error", "is_retried"),
+    [
+        ("slack", 400, b"invalid_payload", "400 (invalid_payload)", False),
+        ("slack", 403, b"action_prohibited", "403 (action_prohibited)", False),
+        ("slack", 404, b"no_service", "404 (no_service)", False),
+        ("slack", 429, b"rate_limited", "429 (rate_limited)", True),
+        ("slack", 500, b"<h1>/services/T0/B0/secret</h1>", "500", True),
+        ("webhook", 404, b"deploying", "404", True),
+    ],
+)
+def test_only_slacks_passing_errors_are_tried_again(start, format, status, body, error, is_retried):
+    with Receiver((status, {}, body)) as receiver:
+        broker = start(HELD, notifications={"leads": {"url": receiver.url, "format": format, "secret": SECRET}})
+        submit(broker, kind="held")
+        [failed] = eventually(lambda: [m for m in items(broker.client("admin"), "/v1/notifications") if m["attempts"]])
+    assert (failed["last_error"], bool(failed["next_attempt_at"])) == (f"The receiver answered {error}.", is_retried)
