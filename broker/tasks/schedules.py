@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Mapping
 
 from cronsim import CronSim
 
@@ -20,23 +21,44 @@ INTERVAL_S = 1.0
 
 
 async def keep_ticking(store: Store, live: Live, admission: Admission) -> None:
+    noted: Mapping[str, str] | None = None
+    since_ms: Mapping[str, int] = {}
     while True:
-        for name, schedule in live.config.schedules.items():
+        schedules = live.config.schedules
+        timings = {name: f"{schedule.cron} {schedule.timezone.key}" for name, schedule in schedules.items()}
+        try:
+            # Only when this node's config changes, or nodes that differ during a rollout would keep undoing each other.
+            if timings != noted:
+                noted, since_ms = timings, await store.write(_note_timings, timings, clock.now_ms())
+        except Exception:
+            log.exception("the schedules will be tried again")
+            schedules = {}
+        for name, schedule in schedules.items():
             try:
-                await _tick(store, admission, name, schedule)
+                await _tick(store, admission, name, schedule, since_ms[name])
             except Exception:
                 log.exception("a schedule will be tried again", extra={"schedule": name})
         await asyncio.sleep(INTERVAL_S)
 
 
-async def _tick(store: Store, admission: Admission, name: str, schedule: ScheduleConfig) -> None:
+def _note_timings(db: Db, timings: Mapping[str, str], now_ms: int) -> dict[str, int]:
+    """Returns when each schedule got its timing. A tick from before that was never missed."""
+    for row in db.all("SELECT name, timing FROM schedule_ticks"):
+        if (timing := timings.get(row["name"], "")) != row["timing"]:
+            since_ms = 0 if row["timing"] is None else now_ms
+            db.run("UPDATE schedule_ticks SET timing = ?, timing_ms = ? WHERE name = ?", timing, since_ms, row["name"])
+    db.many(
+        "INSERT INTO schedule_ticks (name, last_ms, timing) VALUES (?, ?, ?) ON CONFLICT (name) DO NOTHING",
+        [(name, now_ms, timing) for name, timing in timings.items()],
+    )
+    return {row["name"]: row["timing_ms"] for row in db.all("SELECT name, timing_ms FROM schedule_ticks")}
+
+
+async def _tick(store: Store, admission: Admission, name: str, schedule: ScheduleConfig, since_ms: int) -> None:
     now_ms = clock.now_ms()
-    row = await store.read(lambda db: db.one("SELECT last_ms FROM schedule_ticks WHERE name = ?", name))
-    if row is None:
-        await store.write(_advance, name, now_ms, None, None)
-        return
+    [row] = await store.read(lambda db: db.all("SELECT last_ms FROM schedule_ticks WHERE name = ?", name))
     due_ms = _nearest(schedule, now_ms + 1000, backward=True)
-    if due_ms is None or not row["last_ms"] < due_ms <= now_ms:
+    if due_ms is None or not max(row["last_ms"], since_ms) < due_ms <= now_ms:
         return
     task_id = error = None
     try:
@@ -53,10 +75,8 @@ async def _tick(store: Store, admission: Admission, name: str, schedule: Schedul
 
 def _advance(db: Db, name: str, tick_ms: int, task_id: str | None, error: str | None) -> None:
     db.run(
-        "INSERT INTO schedule_ticks (name, last_ms, task_id, error) VALUES (?, ?, ?, ?) ON CONFLICT (name) DO UPDATE "
-        "SET last_ms = excluded.last_ms, task_id = excluded.task_id, error = excluded.error "
-        "WHERE schedule_ticks.last_ms < excluded.last_ms",
-        *(name, tick_ms, task_id, error),
+        "UPDATE schedule_ticks SET last_ms = ?, task_id = ?, error = ? WHERE name = ? AND last_ms < ?",
+        *(tick_ms, task_id, error, name, tick_ms),
     )
 
 
