@@ -100,8 +100,10 @@ ACCESS = {
     "GET /openai/v1/models/{model:path}": Access(WORKERS),
     **{f"{method} /openai/v1/{{path:path}}": Access(set()) for method in ("GET", "POST", "DELETE")},
     "POST /mcp": Access(KEYS, {"jsonrpc": "2.0", "id": 1, "method": "ping"}),
+    "POST /mcp/": Access(KEYS, {"jsonrpc": "2.0", "id": 1, "method": "ping"}),
     "GET /.well-known/oauth-protected-resource/mcp": Access(EVERYONE, answers=404),
     "POST /a2a": Access(KEYS, {"jsonrpc": "2.0", "id": 1, "method": "ListTasks"}),
+    "POST /a2a/": Access(KEYS, {"jsonrpc": "2.0", "id": 1, "method": "ListTasks"}),
     "GET /.well-known/agent-card.json": Access(KEYS | {"nobody"}),
     "GET /a2a/.well-known/agent-card.json": Access(KEYS | {"nobody"}),
     # The meter

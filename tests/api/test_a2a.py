@@ -125,3 +125,48 @@ async def test_a_list_is_filtered_by_state_and_time_and_shows_only_what_the_call
         assert await listed(statusTimestampAfter=late["created_at"]) == [late["id"], asking["id"]]
         assert await listed(statusTimestampAfter=late["created_at"], status="TASK_STATE_COMPLETED") == [late["id"]]
         assert await listed(status="TASK_STATE_REJECTED") == []
+
+
+def test_the_address_works_with_a_closing_slash(broker):
+    call = {"jsonrpc": "2.0", "id": 1, "method": "ListTasks"}
+    assert "result" in broker.client("app").post("/a2a/", json=call, headers={"A2A-Version": "1.0"}).json()
+
+
+def test_the_card_can_be_cached_but_a_callers_own_is_never_shared(broker):
+    url = f"{broker.url}/.well-known/agent-card.json"
+    public, own = httpx2.get(url).headers, broker.client("app").get(url).headers
+    assert (public["cache-control"], own["cache-control"]) == ("public, max-age=300", "private, max-age=300")
+    assert public["vary"] == "Authorization, X-Api-Key"
+    held = {"If-None-Match": f'"other", W/{public["etag"]}'}
+    unchanged = httpx2.get(url, headers=held)
+    assert (unchanged.status_code, unchanged.content, unchanged.headers["etag"]) == (304, b"", public["etag"])
+    assert broker.client("app").get(url, headers=held).status_code == 200
+
+
+async def test_a_message_keeps_its_id_and_the_same_question_again_has_another(broker, provider):
+    provider.script = [calls("ask_user", {"question": "Sure?"})] * 2 + [says("Done.")]
+    async with a2a_client(broker) as client:
+        first = (await a2a_send(client, "x"))[-1]["statusUpdate"]
+        for _ in range(2):
+            read = (await client.get_task(types.GetTaskRequest(id=first["taskId"]))).status.message
+            assert read.message_id == first["status"]["message"]["messageId"]
+            assert (read.task_id, read.context_id) == (first["taskId"], first["contextId"])
+        second = (await a2a_send(client, "yes", taskId=first["taskId"]))[-1]["statusUpdate"]["status"]["message"]
+    assert (second["parts"], second["messageId"] == read.message_id) == ([{"text": "Sure?"}], False)
+
+
+async def test_a_part_that_is_no_kind_of_text_is_refused(broker, provider):
+    file = {"raw": base64.b64encode(b"%PDF-1.4").decode(), "filename": "a"}
+    async with a2a_client(broker, streaming=False) as client:
+        for part in ({"text": "x"}, {"data": {}}, file, {"raw": file["raw"]}):
+            with pytest.raises(errors.ContentTypeNotSupportedError, match="application/pdf"):
+                await a2a_send(client, "", parts=[part | {"mediaType": "application/pdf"}])
+        assert not provider.asked
+        for kind in (
+            "Text/CSV; charset=utf-8",
+            "application/ld+json",
+            "application/x-yaml",
+            "application/octet-stream",
+        ):
+            [done] = await a2a_send(client, "", parts=[{"text": "Colour?"}, file | {"mediaType": kind}])
+            assert state(done["task"]) == "COMPLETED"

@@ -1,10 +1,11 @@
 """`/a2a`: the broker as an A2A agent. It needs the extra `a2a`."""
 
+import hashlib
 from functools import cache
 from importlib.util import find_spec
 
 from starlette.requests import Request
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 from starlette.routing import Route
 
 from broker.api.a2a.card import card
@@ -13,8 +14,10 @@ from broker.api.jsonrpc import SdkEndpoint
 from broker.api.wording import public_url
 from broker.errors import BrokerError
 from broker.services import Services
+from broker.util.jsontext import encode
 
 CARD_PATH = "/.well-known/agent-card.json"
+CARD_MAX_AGE_S = 300
 
 
 def routes(services: Services) -> list[Route]:
@@ -22,11 +25,21 @@ def routes(services: Services) -> list[Route]:
         """Playbooks are the company's own business, so only a caller with a key sees them."""
         key = credential(request.headers)
         playbooks = services.outcomes.playbooks(await services.authority.authenticate(key)) if key else []
-        return JSONResponse(card(public_url(services, request), playbooks), headers={"Cache-Control": "private"})
+        content = encode(card(public_url(services, request), playbooks))
+        headers = {
+            "Cache-Control": f"{'private' if key else 'public'}, max-age={CARD_MAX_AGE_S}",
+            "ETag": f'"{hashlib.sha256(content).hexdigest()[:32]}"',
+            "Vary": "Authorization, X-Api-Key",
+        }
+        if headers["ETag"] in request.headers.get("if-none-match", ""):
+            return Response(status_code=304, headers=headers)
+        return Response(content, headers=headers, media_type="application/json")
 
     endpoint = A2aEndpoint(services, f"{__name__}.server")
     return [
         Route("/a2a", endpoint, methods=["POST"]),
+        # A client that takes the card's address for a base adds the slash, and follows no redirect.
+        Route("/a2a/", endpoint, methods=["POST"]),
         Route(CARD_PATH, show_card),
         Route(f"/a2a{CARD_PATH}", show_card),
     ]

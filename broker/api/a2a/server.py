@@ -197,7 +197,8 @@ async def _updates(request_context: RequestContext, task_id: str, context_id: st
         elif event.type == EventType.MODEL_REQUESTED:
             is_drafting = False
         elif line := describe_event({"type": event.type, "data": event.data}):
-            yield _proto(types.TaskStatusUpdateEvent, ids | {"status": translation.status("WORKING", line, event.at)})
+            status = translation.status(ids, "WORKING", line, event.seq or 0, event.at)
+            yield _proto(types.TaskStatusUpdateEvent, ids | {"status": status})
     task = await threads.settled(services, caller, task_id)
     if has_draft or task.status == "succeeded":
         yield written(task.output or "" if task.status == "succeeded" else "", lastChunk=bool(task.ended_at))

@@ -9,7 +9,6 @@ from broker.api.wording import checked, notice, question, summary
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.schemas.tasks import TaskRequest, TaskView
-from broker.util.ids import new_id
 from broker.util.jsontext import dumps
 
 MAX_CONTEXT_BYTES = 100
@@ -28,6 +27,11 @@ STATES = {
     "cancelled": "CANCELED",
 }
 _KEY = re.compile(r"a2a((?:[0-9a-f]{2})+)x[0-9a-f]{32}")
+# Text under its many names. Clients also give `octet-stream` for a file whose type they do not know.
+_TEXT_TYPE = re.compile(
+    r"text/.+|.+\+(json|xml|yaml)|message/rfc822|"
+    r"application/(x-)?(json|jsonl|ndjson|xml|yaml|toml|csv|sql|sh|javascript|typescript|octet-stream)"
+)
 
 
 def digest(message_id: str) -> str:
@@ -56,6 +60,9 @@ def as_request(sent: Json, playbooks: Container[str]) -> TaskRequest:
         data = _whole_numbers(part.get("data"))
         if "url" in part:
             raise BrokerError(415, "unsupported", "A `url` part is not fetched. Send the file's text as `raw`.")
+        if (kind := part.get("mediaType", "").partition(";")[0].strip().lower()) and not _TEXT_TYPE.fullmatch(kind):
+            detail = f"A part of type {kind[:100]} is not text. Send such a file in metadata.broker.workspace.archive."
+            raise BrokerError(415, "unsupported", detail)
         if "raw" in part:
             files[_new_name(part, files)] = _file_text(part)
         elif isinstance(data, dict) and given.kind in playbooks:
@@ -90,8 +97,10 @@ def _file_text(part: Json) -> str:
         raise BrokerError(415, "unsupported", detail) from None
 
 
-def status(state: str, text: str = "", at: str | None = None) -> Json:
-    message = {"messageId": new_id("msg"), "role": "ROLE_AGENT", "parts": [{"text": text}]}
+def status(ids: Json, state: str, text: str, position: int, at: str | None) -> Json:
+    """A message has the same id on every read. `position` tells it from the same words elsewhere in the task."""
+    message_id = "msg_" + digest(f"{ids['taskId']} {state} {position} {text}")
+    message = ids | {"messageId": message_id, "role": "ROLE_AGENT", "parts": [{"text": text}]}
     return {"state": f"TASK_STATE_{state}", "message": message if text else None, "timestamp": at}
 
 
@@ -109,7 +118,7 @@ def as_task(task: TaskView, context_id: str, base_url: str) -> Json:
     return {
         "id": task.id,
         "contextId": context_id,
-        "status": status(state, remark, task.ended_at),
+        "status": status({"taskId": task.id, "contextId": context_id}, state, remark, task.steps, task.ended_at),
         "artifacts": [artifact(task.output or "")] if state == "COMPLETED" else [],
         # A protobuf Struct would round the large numbers in a parsed output, and limit its nesting.
         "metadata": {"broker": {name: value for name, value in facts.items() if name != "parsed_output"}},

@@ -24,7 +24,10 @@ def routes(services: Services) -> list[Route]:
         return JSONResponse({"resource": resource, "authorization_servers": [oidc.issuer]})
 
     endpoint = McpEndpoint(services, f"{__name__}.server")
-    return [Route("/mcp", endpoint, methods=["POST"]), Route(METADATA_PATH, describe_resource)]
+    return [
+        *(Route(path, endpoint, methods=["POST"]) for path in ("/mcp", "/mcp/")),
+        Route(METADATA_PATH, describe_resource),
+    ]
 
 
 class McpEndpoint(SdkEndpoint):
