@@ -186,9 +186,10 @@ def _day(entry: Entry, order: str, zone: ZoneInfo) -> date:
         parts = dict(zip("ymd" if len(match[1]) == 4 else order, map(int, match.group(1, 3, 4)), strict=True))
         with suppress(ValueError):
             return date(parts["y"] + (2000 if parts["y"] < 100 else 0), parts["m"], parts["d"])
+    words = re.sub(r"[\s,.-]+", " ", re.sub(r",? \d\d?:\d\d(:\d\d)?( ?[AP]M)?$", "", text))
     for pattern in NAMED_MONTHS:
         with suppress(ValueError):
-            return datetime.strptime(re.sub(r"[\s,.-]+", " ", text), pattern).date()
+            return datetime.strptime(words, pattern).date()
     raise ValueError(f"line {entry.line}: {text[:40]!r} is not a date. Write it as 2027-01-31, or give --day-column.")
 
 

@@ -278,6 +278,7 @@ def test_an_invoice_is_reconciled_and_adjusted_once(broker, tmp_path):
         "date,model,cost\n2027-01-13,m,1234.5\n2027-01-02,m,-0.25\n",
         "\ufeffMay\r\n\r\nDATE;Model;Cost ($)\r\n13.01.2027;m;1.234,50\r\n;\r\n02.01.27;m;-0,25\r\nTotal;;1234,25\r\n",
         'Day, Model, Amount\n1/13/2027, m, "$1,234.50"\n1/2/2027, m, ($0.25)\n,,1234.25\nExported by finance\n',
+        'date,model,cost\n13 Jan 2027 00:00:00,m,1234.5\n"Jan 2, 2027, 9:30 PM",m,-0.25\n',
         "project,date,model,cost\nTotal Rewards,2027-01-13,m,1234.5\nSubtotal,2027-01-13,,1234.5\nb,2027-01-02,m,-.25",
         "start_time\tline_item\tamount_value\n1799798400\tm\t1.2345E3\n1798848000\tm\t-.25\n\t\t\nUnaudited\t\t\n",
     ],
