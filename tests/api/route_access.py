@@ -109,7 +109,7 @@ ACCESS = {
     # The meter
     "POST /llm/v1/chat/completions": Access(WORKERS | AGENT, CHAT),
     "POST /llm/v1/messages": Access(WORKERS | AGENT, MESSAGES),
-    "POST /llm/v1/messages/count_tokens": Access(WORKERS | AGENT, MESSAGES),
+    "POST /llm/v1/messages/count_tokens": Access(WORKERS | AGENT, {"model": "anthropic", "messages": CHAT["messages"]}),
     "POST /llm/v1/responses": Access(WORKERS | AGENT, RESPONSES),
     "POST /llm/v1/responses/input_tokens": Access(WORKERS | AGENT, RESPONSES),
     **{
