@@ -2,15 +2,13 @@
 
 import asyncio
 import logging
-import re
-import unicodedata
-import zlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
 import orjson
 
 from broker.errors import BrokerError
+from broker.journal import words
 from broker.store import Db, Row, Store, marks
 from broker.store.sqlite import SqliteDb
 from broker.util import clock
@@ -24,38 +22,17 @@ WAIT_S = 5.0
 BATCH_TASKS, BATCH_CHARS, PURGE_STEP_PAGES = 100, 100_000, 50
 ROUTINE_PURGE_MS = 3_600_000
 """A purge rewrites the whole index, so what retention removes each minute waits to share one."""
-EDGE_CHARS = 10_000
-"""Of a long text, this much is indexed at each end. It keeps a task's words under PostgreSQL's limit of 1 MB."""
-MAX_WORD_CHARS = 64
-SHORTEST_PREFIX = 3
 IDS_PER_MICROSECOND = 16
 BEHIND = "indexed = 0 OR (indexed = 1 AND ended_ms IS NOT NULL)"
 FACTS = ("kind", "team", "principal", "on_behalf_of", "parent_id", "executor", "status", "outcome")
-UNFINISHED = "§unfinished"
-"""Marks a task whose executor, status and outcome may have changed since it was indexed."""
 PURGE = "purge"
-
-# Thai, Lao, Japanese and Chinese have no spaces between words, so every run of three characters is indexed.
-_UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
-# Accents and vowel signs, which `\w` leaves out.
-_MARKS = "".join(sign for sign in map(chr, range(0x300, 0xE00)) if unicodedata.category(sign).startswith("M"))
-_WORD = re.compile(rf"([{_UNSPACED}]+)|((?:[^\W_{_UNSPACED}]+|[{_MARKS}])+)")
-
-
-def terms(query: str) -> Iterator[tuple[str, bool]]:
-    """The words that a task must have, each with whether a longer word that it begins will do."""
-    for part in query.split():
-        found = _split(part)
-        for place, (run, word) in enumerate(found, 1):
-            if word:
-                yield word[:MAX_WORD_CHARS], place == len(found) and len(word) >= SHORTEST_PREFIX
-            else:
-                yield from ((run[at : at + 3], len(run) < 3) for at in range(max(len(run) - 2, 1)))
-
-
-def fact(column: str, value: str) -> str:
-    """A word that no text has, so that the index serves filters too. Two values may share one."""
-    return f"§{zlib.crc32(f'{column}={value}'.encode()):08x}"
+# An id starts with its microsecond, which other tasks may share. `taken` is the highest number among those.
+_NEXT_BATCH = f"""
+SELECT id, title, result_seq, ended_ms, {", ".join(FACTS)}, (
+    SELECT COALESCE(MAX(number + 0), 0) FROM task_words
+    WHERE task_id BETWEEN SUBSTR(id, 1, 18) AND SUBSTR(id, 1, 18) || 'g'
+) AS taken FROM tasks WHERE {BEHIND} ORDER BY indexed, id LIMIT ?
+"""
 
 
 def add_labels(db: Db, task_id: str, labels: Mapping[str, str]) -> None:
@@ -84,9 +61,9 @@ async def catch_up(store: Store) -> None:
 
 
 def forget(db: Db, task_ids: Sequence[str]) -> None:
-    """Call it once the tasks' titles and events are erased."""
-    while rows := _read(db, f"id IN ({marks(task_ids)})", *task_ids):
-        task_ids = list(set(task_ids) - _write(db, rows))
+    """For tasks whose titles and events are erased. They are indexed again, for the filters."""
+    db.run(f"UPDATE task_words SET words = '' WHERE task_id IN ({marks(task_ids)})", *task_ids)
+    db.run(f"UPDATE tasks SET indexed = 0 WHERE id IN ({marks(task_ids)})", *task_ids)
     ask_for_purge(db, ROUTINE_PURGE_MS)
 
 
@@ -110,65 +87,36 @@ async def _index_all(store: Store) -> None:
 
 
 def index_batch(db: Db) -> bool:
-    """Says whether there may be more to do."""
-    rows = _read(db, BEHIND)
-    return bool(rows) and (len(_write(db, rows)) < len(rows) or len(rows) == BATCH_TASKS)
-
-
-def _read(db: Db, condition: str, *params: str) -> list[Row]:
-    # An id starts with its microsecond, which other tasks may share.
-    same_time = "task_id BETWEEN SUBSTR(id, 1, 18) AND SUBSTR(id, 1, 18) || 'g'"
-    return db.all(
-        f"SELECT id, title, result_seq, ended_ms, {', '.join(FACTS)}, "
-        f"(SELECT COALESCE(MAX(number + 0), 0) FROM task_words WHERE {same_time}) AS taken "
-        f"FROM tasks WHERE {condition} ORDER BY indexed, id LIMIT {BATCH_TASKS}",
-        *params,
-    )
-
-
-def _write(db: Db, rows: Sequence[Row]) -> set[str]:
-    """Stops early after large tasks, so that other writes get their turn. Returns the ids that it has done."""
-    ids, entries, number, chars = [row["id"] for row in rows], list[tuple[int, str, str]](), 0, 0
-    labels = dict.fromkeys(ids, "")
+    """Stops early after large tasks, so that other writes get their turn. Says whether there may be more to do."""
+    rows, entries, number, chars = db.all(_NEXT_BATCH, BATCH_TASKS), list[tuple[int, str, str]](), 0, 0
+    ids = [row["id"] for row in rows]
+    labels = {task_id: set[str]() for task_id in ids}
     for label in db.all(f"SELECT * FROM task_labels WHERE task_id IN ({marks(ids)})", *ids):
-        labels[label["task_id"]] += " " + fact("label", f"{label['key']}={label['value']}")
+        labels[label["task_id"]].add(words.fact("label", f"{label['key']}={label['value']}"))
     for row in sorted(rows, key=lambda row: row["id"]):
-        sql = "SELECT data FROM events WHERE task_id = ? AND seq IN (1, ?)"
-        payloads = [event["data"] for event in db.all(sql, row["id"], row["result_seq"])]
-        words = _words(" ".join([row["title"], *(text for payload in payloads for text in _texts(payload))]))
-        words.update(fact(column, row[column]) for column in FACTS if row[column] is not None)
-        if row["ended_ms"] is None:
-            words.add(UNFINISHED)
+        events = db.all("SELECT data FROM events WHERE task_id = ? AND seq IN (1, ?)", row["id"], row["result_seq"])
         number = max(int(row["id"][5:18], 16) * IDS_PER_MICROSECOND, row["taken"] + 1, number + 1)
-        entries.append((number, row["id"], " ".join(words) + labels[row["id"]]))
-        if (chars := chars + sum(map(len, payloads))) > BATCH_CHARS:
+        entries.append((number, row["id"], " ".join(_words_of(row, events) | labels[row["id"]])))
+        if (chars := chars + sum(len(event["data"]) for event in events)) > BATCH_CHARS:
             break
-    upsert = "ON CONFLICT (task_id) DO UPDATE SET words = excluded.words"
-    db.insert_at_once("task_words (number, task_id, words)", entries, upsert)
-    done = [task_id for _, task_id, _ in entries]
-    stage = "CASE WHEN ended_ms IS NULL THEN 1 ELSE 2 END"
-    db.run(f"UPDATE tasks SET indexed = {stage} WHERE id IN ({marks(done)})", *done)
-    return set(done)
+    if done := [task_id for _, task_id, _ in entries]:
+        upsert = "ON CONFLICT (task_id) DO UPDATE SET words = excluded.words"
+        db.insert_at_once("task_words (number, task_id, words)", entries, upsert)
+        stage = "CASE WHEN ended_ms IS NULL THEN 1 ELSE 2 END"
+        db.run(f"UPDATE tasks SET indexed = {stage} WHERE id IN ({marks(done)})", *done)
+    return len(done) < len(rows) or len(rows) == BATCH_TASKS
 
 
-def _texts(payload: str) -> Iterator[str]:
-    """Of a submission or an ending. An event that release 0.1.0 garbled has none."""
-    with suppress(orjson.JSONDecodeError):
-        data = orjson.loads(payload)
-        fields = " ".join(map(str, data.get("fields", {}).values()))
-        for text in filter(None, (data.get("input"), fields, data.get("output"), data.get("error"))):
-            yield text if len(text) <= 2 * EDGE_CHARS else f"{text[:EDGE_CHARS]} {text[-EDGE_CHARS:]}"
-
-
-def _words(text: str) -> set[str]:
-    found = set(_split(" ".join(set(text.split()))))
-    triples = {run[at : at + 3] for run, _ in found for at in range(len(run))}
-    return triples | {word[:MAX_WORD_CHARS] for _, word in found if word}
-
-
-def _split(text: str) -> list[tuple[str, str]]:
-    """Each pair holds either a run of an unspaced script or a word."""
-    return _WORD.findall(unicodedata.normalize("NFC", text.casefold()))
+def _words_of(task: Row, submitted_and_ended: Sequence[Row]) -> set[str]:
+    texts = [task["title"]]
+    for event in submitted_and_ended:
+        # Release 0.1.0 could garble an event as it masked a secret.
+        with suppress(orjson.JSONDecodeError):
+            data = orjson.loads(event["data"])
+            texts.append(" ".join(map(str, (data.get("fields") or {}).values())))
+            texts += [str(data[name]) for name in ("input", "output", "error") if data.get(name)]
+    facts = {words.fact(column, task[column]) for column in FACTS if task[column] is not None}
+    return words.of_texts(texts) | facts | (set() if task["ended_ms"] else {words.UNFINISHED})
 
 
 async def _purge(store: Store) -> None:

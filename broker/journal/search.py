@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from broker.journal import index
+from broker.journal import index, words
 from broker.schemas.tasks import ENDED, TaskQuery
 from broker.store import Db, Where, marks
 from broker.store.sqlite import SqliteDb
@@ -28,7 +28,7 @@ def page(db: Db, visible: Sequence[Part], query: TaskQuery) -> tuple[list[str], 
     """Returns ids and the next cursor. Call `index.catch_up` first if the query has words."""
     asked = {column: getattr(query, column.removesuffix("_id"), None) for column in index.FACTS}
     equal = {column: value for column, value in asked.items() if value is not None}
-    words, limit = list(index.terms(query.q or "")), query.limit + 1
+    terms, limit = list(words.of_query(query.q or "")), query.limit + 1
     span = _id_at(query.start) or "", min(filter(None, (query.cursor, _id_at(query.end), "~")))
     where = _visible(visible).add("id >= ? AND id < ?", *span)
     for column, value in equal.items():
@@ -40,14 +40,14 @@ def page(db: Db, visible: Sequence[Part], query: TaskQuery) -> tuple[list[str], 
     def along(condition: str, *params: str | None) -> list[str]:
         return _ids(db, f"FROM tasks WHERE {condition} AND {where} ORDER BY id DESC", [*params, *where.params], limit)
 
-    if not words and query.parent is not None:
+    if not terms and query.parent is not None:
         found = along("parent_id = ?", query.parent)
-    elif not words and query.status and query.status not in ENDED:
+    elif not terms and query.status and query.status not in ENDED:
         found = along("status = ?", query.status)
-    elif words or equal or query.label:
-        needs = [*([word] for word in words), *_facts(visible, equal, query.label)]
+    elif terms or equal or query.label:
+        needs = [*([term] for term in terms), *_facts(visible, equal, query.label)]
         found = (_in_fts5 if isinstance(db, SqliteDb) else _in_gin)(db, needs, where, span, limit)
-        found += [] if words else along(f"indexed = 0 AND ({index.BEHIND})")
+        found += [] if terms else along(f"indexed = 0 AND ({index.BEHIND})")
     else:
         parts = [along(f"{column} = ?", *values) if len(values) == 1 else along("1 = 1") for column, values in visible]
         found = [task_id for part in parts for task_id in part]
@@ -58,15 +58,15 @@ def page(db: Db, visible: Sequence[Part], query: TaskQuery) -> tuple[list[str], 
 def _facts(visible: Sequence[Part], equal: Mapping[str, str], label: str | None) -> Iterator[Need]:
     for column, value in equal.items():
         changes = column in ("executor", "status", "outcome")
-        yield [(index.fact(column, value), False), *([(index.UNFINISHED, False)] if changes else [])]
+        yield [(words.fact(column, value), False), *([(words.UNFINISHED, False)] if changes else [])]
     if label:
-        yield [(index.fact("label", label), False)]
+        yield [(words.fact("label", label), False)]
     # A part with several values is every team, which narrows nothing.
     if all(len(values) == 1 for _, values in visible):
-        yield [(index.fact(column, values[0]), False) for column, values in visible]
+        yield [(words.fact(column, values[0]), False) for column, values in visible]
 
 
-# Words hold no quotes or other syntax: `index.terms` and `index.fact` give only letters, digits and marks.
+# Words hold no quotes or other syntax: `words` gives only letters, digits and marks.
 def _in_fts5(db: Db, needs: Sequence[Need], where: Where, span: tuple[str, str], limit: int) -> list[str]:
     either = (
         " OR ".join(_spelled_out(db, word) if is_prefix else f'"{word}"' for word, is_prefix in need) for need in needs
@@ -78,23 +78,23 @@ def _in_fts5(db: Db, needs: Sequence[Need], where: Where, span: tuple[str, str],
         f"AND hit.rowid <= {number.format('<', 'DESC')} + {index.IDS_PER_MICROSECOND} "
         f"AND {where} ORDER BY hit.rowid DESC"
     )
-    return _ids(db, sql, [" AND ".join(f"({words})" for words in either), *span, *where.params], limit)
+    return _ids(db, sql, [" AND ".join(f"({need})" for need in either), *span, *where.params], limit)
 
 
 def _spelled_out(db: Db, prefix: str) -> str:
     """FTS5 reads every match of a prefix, but of whole words only as many as a page needs."""
-    sql, words = "SELECT term FROM task_words_fts_terms WHERE term >= ? LIMIT 1", [prefix]
-    while (row := db.one(sql, words[-1] + " ")) and row["term"].startswith(prefix):
-        words.append(row["term"])
-        if len(words) > MAX_SPELLED_OUT:
+    sql, found = "SELECT term FROM task_words_fts_terms WHERE term >= ? LIMIT 1", [prefix]
+    while (row := db.one(sql, found[-1] + " ")) and row["term"].startswith(prefix):
+        found.append(row["term"])
+        if len(found) > MAX_SPELLED_OUT:
             return f'"{prefix}"*'
-    return " OR ".join(f'"{word}"' for word in words)
+    return " OR ".join(f'"{word}"' for word in found)
 
 
 def _in_gin(db: Db, needs: Sequence[Need], where: Where, span: tuple[str, str], limit: int) -> list[str]:
     """GIN gives every match, in no order. Words that match too many for that fill a page from the newest tasks."""
     either = (" | ".join(f"'{word}'{':*' * is_prefix}" for word, is_prefix in need) for need in needs)
-    params = [*span, " & ".join(f"({words})" for words in either), *where.params]
+    params = [*span, " & ".join(f"({need})" for need in either), *where.params]
     within, matches = "FROM task_words WHERE task_id >= ? AND task_id < ?", "words @@ CAST(? AS tsquery)"
     newest = f"(SELECT task_id, words {within} ORDER BY 1 DESC LIMIT {NEWEST_READ_DIRECTLY}) AS hit WHERE {matches} AND"
     every = f"(SELECT task_id || '' AS task_id {within} AND {matches} ORDER BY 1 DESC OFFSET 0) AS hit WHERE"

@@ -7,7 +7,7 @@ import pytest
 
 from broker.config.load import load_config
 from broker.config.operations import RetentionConfig
-from broker.journal import index, search
+from broker.journal import index, search, words
 from broker.ops import retention
 from broker.testing import fails, says
 from broker.util import clock, ids
@@ -66,7 +66,7 @@ def test_words_of_any_script_are_found_and_none_is_syntax(broker):
         assert found(broker, q=q) == [task], q
     for q in ('"near', "near*", "^near", "-near", "NEAR(it", "!near", "near:*", "near\\", "(near|it)&", "{near}"):
         assert found(broker, q=q) == [task], q
-    for q in ("เงินคืน", "धन", "near OR धान", "words:near", "it*x", index.UNFINISHED, index.fact("kind", "general")):
+    for q in ("เงินคืน", "धन", "near OR धान", "words:near", "it*x", words.UNFINISHED, words.fact("kind", "general")):
         assert found(broker, q=q) == [], q
     assert found(broker, q="\"' *") == [other, task]
 
