@@ -116,6 +116,12 @@ def test_an_event_that_is_not_json_stops_no_search(broker):
     assert found(broker, q="title") == [sound["id"], garbled["id"]]
 
 
+def test_tasks_are_indexed_without_a_search(start, monkeypatch):
+    monkeypatch.setattr(index, "INTERVAL_S", 0.02)
+    submit(broker := start(), "Unprompted")
+    eventually(lambda: "unprompted" in str(sql(broker, "SELECT words FROM task_words")))
+
+
 def test_a_search_says_so_while_the_index_is_far_behind(broker, monkeypatch):
     task = submit(broker)
     monkeypatch.setattr(index, "WAIT_S", 0)

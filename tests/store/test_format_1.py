@@ -122,7 +122,11 @@ def assert_tasks_are_whole(broker, is_restored):
     edited, follow_up = TASKS["edited"], TASKS["follow_up"]
     assert (file_of(broker, edited, "notes.txt"), file_of(broker, follow_up, "summary.txt")) == ("geprüft\n", "short")
     assert "-draft\n+geprüft\n" in app.get(f"/v1/tasks/{edited['id']}/patch").text
-    for query in ({"label": 'city=Köln "Süd"'}, {"q": "notes edit"}):
+    for query in (
+        {"label": 'city=Köln "Süd"'},
+        {"q": "notes edit"},
+        {"q": "the", "outcome": "verified", "label": "customer=42"},
+    ):
         assert [task["id"] for task in items(app, "/v1/tasks", **query)] == [edited["id"]]
     assert [task["title"] for task in items(app, "/v1/tasks", parent=IDS["parent"])] == ["Second half", "First half"]
 
