@@ -7,10 +7,10 @@ from typing import Any
 from broker.policy.context import MACRO, TEXT
 
 _DATA = r"""(?<![\w.])task\s*(?:\.\s*data\b|\[\s*["']data["']\s*\])"""
-_LIST = rf"\[(?:{TEXT}|[\s,])*\]"
+_LIST = rf"\[(?:{TEXT}|[\s,])*\]|\{{(?:{TEXT}|[\s,:\d]|true|false)*\}}"
 _VALUE = rf"(?<![\w.])(?:r?{TEXT}|[A-Za-z_](?:[\w.]|\[(?:{TEXT}|\d+)\])*+(?!\s*\())|{_LIST}"
 _COMPARISON = re.compile(
-    rf"(?P<left>{_VALUE}|\))(?P<how>\s*(?:[=!]=|\bin\b)\s*)(?P<right>{_VALUE})"
+    rf"(?P<prefix>{TEXT}\s*\+\s*)?(?P<left>{_VALUE}|\))(?P<how>\s*(?:[=!]=|\bin\b)\s*)(?P<right>{_VALUE})"
     rf"|(?P<subject>[\w.\[\]]+)(?P<method>\.\s*(?:startsWith|endsWith|contains|matches)\s*\(\s*)(?P<argument>{_VALUE})"
     rf"|{TEXT}"
 )
@@ -29,14 +29,14 @@ def in_condition(text: str) -> str:
             is_item = any(value == name and found.start() in span for name, span in loops)
             return is_item or bool(re.fullmatch(rf"{_DATA}(\[\d+\])?", value))
 
-        left, how, right, subject, method, argument = found.groups("")
+        prefix, left, how, right, subject, method, argument = found.groups("")
         are_lists = "=" in how and any(re.fullmatch(_DATA, side) for side in (left, right))
         if is_class(left) and not is_class(right):
-            return left + how + _lower(right, are_lists or "in" in how)
+            return prefix.lower() + left + how + _lower(right, are_lists or "in" in how)
         if is_class(right) and not is_class(left):
-            return _lower(left, are_lists) + how + right
+            return prefix.lower() + _lower(left, are_lists) + how + right
         if right == "caller.roles" and left.lower()[1:].startswith("data:"):
-            return left.lower() + how + right
+            return prefix + left.lower() + how + right
         if is_class(subject):
             return subject + method + ("'(?i)' + " + argument if "matches" in method else _lower(argument, False))
         return found[0]
@@ -54,9 +54,11 @@ def _loops(text: str) -> Iterator[tuple[str, range]]:
             while depth and end < len(code):
                 end, depth = end + 1, depth + (code[end] == "(") - (code[end] == ")")
             yield macro[1], range(macro.end(), end)
+            if not re.match(r"\W*filter", macro[0]):
+                break
 
 
 def _lower(value: str, is_list: bool) -> str:
-    if re.fullmatch(rf"r?{TEXT}|{_LIST}", value):
+    if re.fullmatch(rf"r?{TEXT}|{_LIST}|null", value):
         return value.lower()
     return f"{value}.map(each, each.lowerAscii())" if is_list else f"{value}.lowerAscii()"

@@ -32,6 +32,9 @@ SPELLINGS = ("pii", "PII", "Pii")
         "['PHI', 'NAME'].exists(c, c in task.data)",
         "task.labels.class in task.data",
         "task.labels['class'] in task.data",
+        "task.data.exists(d, d in {'NAME': true})",
+        "task.data.exists(d, 'Role:' + d in ['Role:NAME'])",
+        "task.data != null && task.data.map(d, d.size()).exists(n, n == args.size)",
         "args.name.trim() in task.data",
         "task.data.exists(d, d in args.names)",
         "task.data.exists(d, d == args.name)",
@@ -42,7 +45,7 @@ def test_a_condition_matches_a_class_in_any_spelling_and_no_other_class(conditio
         # An allow, since a deny would also match if the condition failed.
         policy = parse_policy({"p.csv": f"p, *, call, *, allow, {condition.replace('NAME', written)}"})
         task = {"data": [sent], "kind": "Mixed", "labels": {"class": written}}
-        facts = {"task": task, "args": {"name": written, "names": [written]}}
+        facts = {"task": task, "args": {"name": written, "names": [written], "size": 3}}
         assert policy.decide(Actor("app"), "call", "tool/x", facts).allowed is (sent != "other"), (written, sent)
 
 
