@@ -9,8 +9,9 @@ from collections.abc import Callable, Mapping, Sequence
 from itertools import permutations
 from pathlib import Path
 
-from broker.app import Setup, running
+from broker.app import running
 from broker.identity import Caller
+from broker.ops.reload import load_runtime
 from broker.routing import ranking
 from broker.schemas.tasks import TaskRequest
 
@@ -55,7 +56,7 @@ async def simulate(folder: Path, seed: int, kind: str, tasks: int, field_at: Cal
     (folder / "broker.yaml").write_text(json.dumps(config))
     (folder / "policy.csv").write_text("p, app, *, *, allow\n")
     chance, orders = random.Random(seed), []
-    async with running(Setup.load(folder / "broker.yaml")) as services:
+    async with running(load_runtime(folder / "broker.yaml")) as services:
         services.router.chance.seed(seed + 1)
         for number in range(tasks):
             task = await services.admission.preview(Caller("app"), TaskRequest(input="x", kind=kind))

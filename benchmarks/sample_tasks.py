@@ -1,8 +1,8 @@
 """A task, its first and last events and its outcome, for each task in the sample ledger."""
 
 from broker.journal import index
-from broker.journal.tasks import TaskSpec, TaskState
 from broker.store import Db
+from broker.tasks.state import TaskSpec, TaskState
 from broker.util.jsontext import dumps
 
 
@@ -10,12 +10,12 @@ def fill(db: Db) -> None:
     route = [{"executor": "executor0", "verdict": "chosen", "reason": "It is first on the route."}]
     spec = dumps(TaskSpec([], {}, 10**9, 50, 900, ["executor0"], route))
     db.run(
-        "INSERT INTO tasks (id, created_ms, principal, team, kind, title, terms, status, outcome, stop_reason, "
-        "ended_ms, result_seq, executor, progress, last_seq) SELECT task_id, at_ms, principal, team, kind, "
+        "INSERT INTO tasks (id, created_ms, principal, team, kind, title, spec, status, outcome, stop_reason, "
+        "ended_ms, result_seq, executor, state, last_seq) SELECT task_id, at_ms, principal, team, kind, "
         "'Look into ticket ' || seq || ' and draft a reply to the customer', "
         "json_set(?, '$.labels', json(labels), '$.trace_id', trace_id), 'succeeded', outcome, stop_reason, "
         "at_ms + 9000, 2, executor, ?, 2 FROM ledger WHERE type = 'outcome'",
-        *(spec, dumps(TaskState(steps=3))),
+        *(spec, dumps(TaskState(steps=3)._asdict())),
     )
     db.run(
         "INSERT INTO events (task_id, seq, at_ms, type, data) SELECT id, n, created_ms, type, json_object(key, title) "

@@ -1,11 +1,9 @@
 """Wires the broker together. No other module knows all the parts."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
-from dataclasses import dataclass
 from functools import cache, partial
-from pathlib import Path
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -15,25 +13,18 @@ from starlette.responses import Response
 from broker import console
 from broker.api import a2a, agent, health, llm, mcp, openai, rest
 from broker.api.http import problem
-from broker.config import Config, watch
-from broker.config.load import load_config
 from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
 from broker.identity import Caller
 from broker.journal.index import keep_indexing
 from broker.ledger.queue import HoldQueue
-from broker.live import Live
 from broker.meter import Meter
 from broker.notifications import budgets as budget_alerts
 from broker.notifications.sender import WebhookSender
 from broker.ops.reload import Reloader
 from broker.ops.retention import keep_pruning
-from broker.policy import Policy
-from broker.policy.load import load_policy
-from broker.providers.models import Model, load_models
-from broker.routing.executors import Executor, load_executors
 from broker.routing.router import Router
-from broker.schemas.playbooks import PlaybookView
+from broker.runtime import Runtime, RuntimeRef
 from broker.services import Services
 from broker.services.approvals import Approvals
 from broker.services.authority import Authority
@@ -46,153 +37,98 @@ from broker.services.policies import Policies
 from broker.services.replays import Replays
 from broker.services.sessions import Sessions
 from broker.services.tasks import Tasks
-from broker.store import open_store
+from broker.store import Store, open_store
 from broker.tasks.admission import Admission
-from broker.tasks.dispatch import Dispatcher, EmbeddedDispatcher
-from broker.tasks.playbooks import load_playbooks
-from broker.tasks.run import Plant
+from broker.tasks.channel import TaskTokens
+from broker.tasks.dispatch import Dispatcher
+from broker.tasks.dispatch.embedded import EmbeddedDispatcher
 from broker.tasks.runner import Runner
 from broker.tasks.schedules import keep_ticking
 from broker.tasks.sweeper import keep_sweeping
 from broker.telemetry import traces
 from broker.tools.catalogue import Catalogue
 from broker.tools.gate import Gate
-from broker.tools.skills import Skill, load_skills
 from broker.workspaces.storage import Storage
 
 
-@dataclass(frozen=True)
-class Setup:
-    """All that comes from the files, checked."""
-
-    path: Path
-    files: watch.Snapshot
-    config: Config
-    policy: Policy
-    models: Mapping[str, Model]
-    executors: Mapping[str, Executor]
-    playbooks: Mapping[str, PlaybookView]
-    skills: Mapping[str, Skill]
-
-    @classmethod
-    def load(cls, path: Path) -> "Setup":
-        config = load_config(path)
-        files = watch.snapshot(path, config)
-        policy, models, executors = load_policy(config.policies), load_models(config), load_executors(config)
-        return cls(
-            path,
-            files,
-            config,
-            policy,
-            models,
-            executors,
-            load_playbooks(config),
-            load_skills(config.folder / "skills"),
-        )
-
-
-def put_in_force(setup: Setup, services: Services) -> None:
-    """A reload, as one step that never awaits, so that no request sees half of it. All of `Setup` is assigned here."""
-    services.live.replace(setup.config, setup.policy)
-    services.meter.models = setup.models
-    services.router.executors = setup.executors
-    services.admission.playbooks = setup.playbooks
-    services.plant.gate.catalogue.configure(setup.config, setup.skills)
-
-
 @asynccontextmanager
-async def running(setup: Setup, executors: Collection[str] | None = None) -> AsyncIterator[Services]:
+async def running(runtime: Runtime, executors: Collection[str] | None = None) -> AsyncIterator[Services]:
     """A broker that works on tasks for as long as the block lasts. In a cluster, it may keep to some executors."""
     async with AsyncExitStack() as stack:
         stack.enter_context(traces.exporting())
-        store = await open_store(setup.config)
+        store = await open_store(runtime.config)
         stack.push_async_callback(store.close)
         # Outside a cluster, a second server would take the first one's running tasks for those of a crashed one.
-        await store.join(alone=setup.config.cluster is None)
-        storage = Storage(setup.config)
-        live = Live(setup.config, setup.policy)
-        queue = HoldQueue(store)
-        meter = Meter(store, queue, setup.models)
+        await store.join(alone=runtime.config.cluster is None)
+        runtime_ref, storage, holds = RuntimeRef(runtime), Storage(runtime.config), HoldQueue(store)
+        meter, catalogue, tokens, router = Meter(store, holds), Catalogue(), TaskTokens(), Router(store)
         stack.push_async_callback(meter.close)
-        router = Router(store, meter, setup.executors)
-        admission, catalogue = Admission(store, live, router), Catalogue()
         stack.push_async_callback(catalogue.close)
-        plant = Plant(
-            store,
-            meter,
-            Gate(store, queue, catalogue),
-            admission,
-            cache(lambda: agent.agent_listener(services)),
-            storage,
-        )
-        authority = Authority(store, live)
-        tasks = Tasks(store, live, authority, storage)
-        dispatcher = _dispatcher(plant, live, router, Runner(plant, live, router, queue), executors)
-        services: Services = Services(
-            store=store,
-            live=live,
-            meter=meter,
-            router=router,
-            plant=plant,
-            admission=admission,
-            authority=authority,
-            tasks=tasks,
-            outcomes=Outcomes(store, live, router, admission, authority, tasks),
-            replays=Replays(plant, live, router, tasks),
-            notes=Notes(store, live, authority, tasks),
-            approvals=Approvals(store, live, storage),
-            dispatcher=dispatcher,
-            keys=Keys(store, authority),
-            sessions=Sessions(store, authority),
-            policies=Policies(store, live, router, authority),
-            notifications=Notifications(store, authority),
-            books=Books(store, live, authority),
-        )
-        put_in_force(setup, services)
-
+        catalogue.configure(runtime)
+        gate = Gate(store, holds, catalogue)
+        dispatcher = _dispatcher(store, runtime_ref, router, executors)
+        admission = Admission(store, runtime_ref, router, dispatcher)
+        # Most brokers never start a sandbox, so its listener is made on first use.
+        listener = cache(partial(agent.sandbox_listener, meter, tokens))
+        runner = Runner(store, runtime_ref, router, admission, meter, gate, holds, storage, tokens, listener)
+        authority = Authority(store, runtime_ref)
+        tasks = Tasks(store, runtime_ref, authority, storage)
         stack.push_async_callback(dispatcher.stop)
-        await dispatcher.start()
+        await dispatcher.start(runner)
         for chore in (
-            keep_sweeping(store, live),
-            keep_pruning(store, live, storage),
-            keep_ticking(store, live, admission),
+            keep_sweeping(store, runtime_ref),
+            keep_pruning(store, runtime_ref, storage),
+            keep_ticking(store, runtime_ref, admission),
             keep_indexing(store),
-            Reloader(store, live, setup.path, setup.files, partial(_prepare_reload, setup, services)).keep_current(),
-            WebhookSender(store, live, partial(_describe_task, services)).keep_delivering(),
-            budget_alerts.keep_watching(store, live),
+            Reloader(store, runtime_ref, listeners=[catalogue.configure, dispatcher.configure]).keep_current(),
+            WebhookSender(store, runtime_ref, partial(_describe_task, tasks)).keep_delivering(),
+            budget_alerts.keep_watching(store, runtime_ref),
         ):
             stack.callback(asyncio.create_task(chore).cancel)
-        yield services
+        yield Services(
+            store=store,
+            runtime_ref=runtime_ref,
+            storage=storage,
+            meter=meter,
+            gate=gate,
+            tokens=tokens,
+            router=router,
+            admission=admission,
+            dispatcher=dispatcher,
+            authority=authority,
+            tasks=tasks,
+            outcomes=Outcomes(store, runtime_ref, router, admission, authority, tasks),
+            replays=Replays(store, runtime_ref, gate, tasks),
+            notes=Notes(store, runtime_ref, authority, tasks),
+            approvals=Approvals(store, runtime_ref, storage),
+            keys=Keys(store, authority),
+            sessions=Sessions(store, authority),
+            policies=Policies(store, runtime_ref, authority),
+            notifications=Notifications(store, authority),
+            books=Books(store, runtime_ref, authority),
+        )
 
 
-def _dispatcher(plant: Plant, live: Live, router: Router, runner: Runner, only: Collection[str] | None) -> Dispatcher:
-    if live.config.cluster is None:
-        embedded = EmbeddedDispatcher(plant.store, live, runner.work)
-        plant.admission.head_start = embedded.start_at_once
-        return embedded
+def _dispatcher(store: Store, runtime_ref: RuntimeRef, router: Router, only: Collection[str] | None) -> Dispatcher:
+    if (cluster := runtime_ref.current.config.cluster) is None:
+        return EmbeddedDispatcher(store, runtime_ref, router.capacity)
     with needs_extra("cluster", "`cluster`"):
         from broker.tasks.dispatch.temporal import TemporalDispatcher
-    return TemporalDispatcher(plant.store, live, router, runner.work, live.config.cluster, only)
+    return TemporalDispatcher(store, runtime_ref, router.capacity, cluster, only)
 
 
-def _prepare_reload(first: Setup, services: Services) -> Callable[[], None]:
-    setup = Setup.load(first.path)
-    watch.check_reloadable(first.config, setup.config)
-    return partial(put_in_force, setup, services)
-
-
-async def _describe_task(services: Services, principal: str, task_id: str) -> Json:
-    return (await services.tasks.get(Caller(principal), task_id)).model_dump(mode="json")
+async def _describe_task(tasks: Tasks, principal: str, task_id: str) -> Json:
+    return (await tasks.get(Caller(principal), task_id)).model_dump(mode="json")
 
 
 def web_app(services: Services) -> Starlette:
     routes = [
-        *llm.routes(services, accept_keys=True),
+        *llm.routes(services.meter, services.tokens, services.authority),
         *rest.routes(services),
         *openai.routes(services),
         *mcp.routes(services),
         *a2a.routes(services),
-        *agent.routes(services),
+        *agent.routes(services.tokens),
         *health.routes(services),
         *console.routes(services),
     ]

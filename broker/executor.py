@@ -3,14 +3,18 @@
 from abc import abstractmethod
 from collections.abc import Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol
+from typing import Annotated, Any, Literal, Protocol, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
 
-Json = dict[str, Any]
+# Adapters get the events from here, with the rest.
+from broker.events import *  # noqa: F403
+from broker.events import Event, Json, ToolResult
+
+E = TypeVar("E", bound=Event)
 Api = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
 Effect = Literal["reads", "changes", "irreversible"]
 WaitingFor = Literal["approval", "input", "budget", "tasks"]
@@ -161,28 +165,6 @@ class ToolSpec:
 
 
 @dataclass(frozen=True, slots=True)
-class Image:
-    media_type: str
-    base64: str
-
-
-@dataclass(frozen=True, slots=True)
-class ToolResult:
-    text: str
-    is_error: bool = False
-    changed: bool = False
-    """The broker saw the call change something."""
-    structured: Any = None
-    images: Sequence[Image] = ()
-    artifacts: Sequence[str] = ()
-    """Paths in the workspace."""
-
-    @classmethod
-    def from_json(cls, recorded: Json) -> "ToolResult":
-        return replace(cls(**recorded), images=[Image(**image) for image in recorded["images"]])
-
-
-@dataclass(frozen=True, slots=True)
 class Earlier:
     """The ended task that this one follows."""
 
@@ -203,14 +185,6 @@ class Child:
     has_ended: bool
     output: str | None
     error: str | None
-
-
-@dataclass(frozen=True, slots=True)
-class Event:
-    seq: int
-    at_ms: int
-    type: str
-    data: Json
 
 
 @dataclass(frozen=True, slots=True)
@@ -248,7 +222,7 @@ class Process(Protocol):
 
 
 class Run(Protocol):
-    """One stretch of work on one task. Any coroutine may raise `Stop`. Cancelling the task cancels `Adapter.run`."""
+    """One task, up to its next wait or its end. Any coroutine may raise `Stop`. A cancel cancels `Adapter.run`."""
 
     @property
     def task(self) -> TaskInfo: ...
@@ -298,10 +272,10 @@ class Run(Protocol):
     async def emit(self, type: str, data: Json) -> None:
         """Adds an event to the journal, such as `agent.text`. The broker's own types are refused."""
 
-    async def events(self, *types: str) -> Sequence[Event]:
-        """This attempt's past events of these types."""
+    async def events(self, *kinds: type[E]) -> Sequence[E]:
+        """This attempt's past events of these classes. `AgentEvent` stands for those that begin with `agent.`."""
 
-    async def last_event(self, type: str) -> Event | None: ...
+    async def last_event(self, kind: type[E]) -> E | None: ...
 
     async def checkpoint(self, state: Json) -> None:
         """Durably saves what a resume will need."""
@@ -310,6 +284,9 @@ class Run(Protocol):
 
     async def inbox(self) -> Sequence[str]:
         """What people have said to the task since the last look. It counts as read with the next record."""
+
+    async def keep_answer(self, output: str) -> None:
+        """Call it before going on from an answer because of the inbox. The answer then stays a part of the result."""
 
     def waiting(self) -> AbstractAsyncContextManager[None]:
         """Stops the task's clock, for a wait that cannot be parked. It expires like any other."""
@@ -361,6 +338,9 @@ class Adapter(BaseModel):
     def problem(self) -> str | None:
         """Why it cannot take work on this machine, and the fix. Asked once, when the config is loaded."""
         return None
+
+    async def abandon(self, checkpoint: Json) -> None:
+        """Closes what a run left open, such as a remote task, when a task is cancelled or expires as it waits."""
 
     def rehearsal(self, tool: str, args: Json, offered: Sequence[str]) -> tuple[str, Json]:
         """For the conformance suite: how its model, offered these tools, would call one of the broker's."""

@@ -1,7 +1,7 @@
 """Whom a model call or a tool call is for: whose authority it uses, who pays, and where it is recorded."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import starmap
 from typing import Any
 
@@ -11,13 +11,15 @@ from broker.errors import BrokerError
 from broker.executor import Json
 from broker.identity import Caller, rates
 from broker.journal.conversation import Conversations
-from broker.journal.tasks import Task
+from broker.journal.writer import TaskWriter
 from broker.ledger.budgets import Account, task_account
 from broker.ledger.rows import Basis, LedgerRow, RowType
-from broker.live import Live
 from broker.policy import Actor, Decision
 from broker.policy.context import NO_EXECUTOR
 from broker.policy.roles import TEAM
+from broker.runtime import Runtime, RuntimeRef
+from broker.store import Db, Store
+from broker.tasks.state import Task
 from broker.util import clock
 from broker.util.jsontext import dumps
 from broker.util.money import NANO
@@ -25,19 +27,25 @@ from broker.util.money import NANO
 
 @dataclass(slots=True)
 class CallScope:
-    live: Live
+    """The principal, team and task behind a call. It answers for them what policy and budgets say."""
+
+    runtime_ref: RuntimeRef
     actor: Actor
     labels: dict[str, str] = field(default_factory=dict)
     trace: Context = field(default_factory=Context)
     task: Task | None = None
     """None for a call that an app makes with its own key."""
+    writer: TaskWriter | None = None
+    """Set while this node owns the task."""
     executor_facts: Json = field(default_factory=dict)
     conversations: Conversations = field(default_factory=Conversations)
 
     @classmethod
-    def of_caller(cls, live: Live, caller: Caller, team: str | None = None, on_behalf_of: str = "") -> "CallScope":
+    def of_caller(
+        cls, runtime_ref: RuntimeRef, caller: Caller, team: str | None = None, on_behalf_of: str = ""
+    ) -> "CallScope":
         """For work that costs money, which belongs to exactly one of the caller's teams, if it has any."""
-        teams = live.policy.standing(Actor(caller.principal, caller.groups)).teams
+        teams = runtime_ref.current.policy.standing(Actor(caller.principal, caller.groups)).teams
         if team is None and len(teams) > 1:
             fix = "Name one as `team` or, for /llm and /mcp, in the header Broker-Team."
             detail = f"{caller.principal} is in several teams ({', '.join(teams)}). {fix}"
@@ -45,13 +53,30 @@ class CallScope:
         team = team.removeprefix(TEAM) if team is not None else teams[0] if teams else None
         if team is not None and team not in teams:
             raise BrokerError(403, "not_in_team", f"{caller.principal} is not in team {team!r}.")
-        return cls(live, Actor(caller.principal, caller.groups, team or "", on_behalf_of))
+        return cls(runtime_ref, Actor(caller.principal, caller.groups, team or "", on_behalf_of))
 
     @classmethod
-    def of_task(cls, live: Live, task: Task) -> "CallScope":
+    def of_task(cls, runtime_ref: RuntimeRef, task: Task, writer: TaskWriter | None = None) -> "CallScope":
         spec = task.spec
         actor = Actor(task.principal, tuple(spec.groups), task.team, spec.on_behalf_of, tuple(spec.person_groups))
-        return cls(live, actor, task.spec.labels, task=task)
+        executor = runtime_ref.current.executors.get(task.executor)
+        facts = executor.facts if executor else {}
+        return cls(runtime_ref, actor, spec.labels, task=task, writer=writer, executor_facts=facts)
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.runtime_ref.current
+
+    def pinned(self) -> "CallScope":
+        """The same scope, on the runtime that is in force now, whatever is reloaded later."""
+        return replace(self, runtime_ref=RuntimeRef(self.runtime))
+
+    async def record_result(self, store: Store, unit: Callable[[Db], object]) -> None:
+        """Writes down something that has happened. It is durable before the next thing that this caller does."""
+        if self.writer:
+            self.writer.write_behind(unit)
+        else:
+            await store.write(unit)
 
     @property
     def task_id(self) -> str:
@@ -59,7 +84,7 @@ class CallScope:
 
     def decide(self, action: str, object: str, **facts: Any) -> Decision:
         known = {"task": self._task_facts(), "executor": self.executor_facts or NO_EXECUTOR}
-        return self.live.policy.decide(self.actor, action, object, known | facts)
+        return self.runtime.policy.decide(self.actor, action, object, known | facts)
 
     def objection_to(self, data: Sequence[str]) -> Decision | None:
         """The denial, if the executor at work could not have been given the task with these data classes in it."""
@@ -72,7 +97,7 @@ class CallScope:
 
     def _task_facts(self) -> Json:
         actor, task = self.actor, self.task
-        data = self.live.policy.data_classes(actor)
+        data = self.runtime.policy.data_classes(actor)
         facts: Json = {
             "kind": task.kind if task else "",
             "team": actor.team,
@@ -87,7 +112,7 @@ class CallScope:
         return facts
 
     def budgets(self, at_ms: int) -> tuple[Account, ...]:
-        return self.live.budgets.paid_by(self.live.policy.payers(self.actor), self._labels, at_ms)
+        return self.runtime.budgets.paid_by(self.runtime.policy.payers(self.actor), self._labels, at_ms)
 
     @property
     def _labels(self) -> str:
@@ -95,13 +120,13 @@ class CallScope:
 
     def allowances(self, setting: str) -> set[rates.Allowance]:
         """The rate limits with this setting that cover the work."""
-        policy, parties = self.live.policy, []
+        policy, parties = self.runtime.policy, []
         for party in policy.parties(self.actor):
             standing = policy.standing(party)
             parties.append(
                 rates.Party(party.principal, (party.team,) if party.team else standing.teams, standing.grants)
             )
-        return rates.covering(self.live.config.rate_limits, setting, parties)
+        return rates.covering(self.runtime.config.rate_limits, setting, parties)
 
     def accounts(self, at_ms: int) -> list[Account]:
         """The task's own limit comes first, since running out of it is final."""
@@ -112,10 +137,10 @@ class CallScope:
         if task := self.task:
             columns.update(task_id=task.id, attempt=task.state.attempt, kind=task.kind, executor=task.executor)
             columns.update(trace_id=task.spec.trace_id)
-        actor, centres = self.actor, self.live.config.cost_centres
+        actor, centres = self.actor, self.runtime.config.cost_centres
         columns["cost_centre"] = centres.get(actor.team) or centres.get(TEAM + actor.team, "")
-        columns["payers"] = self.live.policy.payers(actor)
+        columns["payers"] = self.runtime.policy.payers(actor)
         return LedgerRow(clock.now_ms(), type, basis, actor.principal, actor.team, self._labels, **columns)
 
     def wait_until_ms(self) -> int:
-        return clock.now_ms() + int(self.live.config.max_wait_s * 1000)
+        return clock.now_ms() + int(self.runtime.config.max_wait_s * 1000)

@@ -14,8 +14,10 @@ from types import FrameType
 import uvicorn
 import uvloop
 
-from broker.app import Setup, running, web_app
+from broker.app import running, web_app
 from broker.errors import SetupError, suggest
+from broker.ops.reload import load_runtime
+from broker.runtime import Runtime
 from broker.services import Services
 from broker.telemetry.logs import start_logging
 
@@ -38,24 +40,24 @@ def serve(
     needs_cluster: bool = False,
 ) -> None:
     start_logging(log_level)
-    setup = Setup.load(config_path)
-    if needs_cluster and setup.config.cluster is None:
+    runtime = load_runtime(config_path)
+    if needs_cluster and runtime.config.cluster is None:
         raise SetupError(f"Separate workers need `cluster` in {config_path}. On one machine, run `broker serve`.")
-    if setup.config.database and (left := setup.config.data_dir / "broker.db").exists():
+    if runtime.config.database and (left := runtime.config.data_dir / "broker.db").exists():
         raise SetupError(f"`database` would leave {left} behind. Run `broker move-to-postgres`, or remove that file.")
-    for name in set(executors or ()) - setup.executors.keys():
-        raise SetupError(f"--executors: {name!r} is not defined. {suggest(name, setup.executors)}")
+    for name in set(executors or ()) - runtime.executors.keys():
+        raise SetupError(f"--executors: {name!r} is not defined. {suggest(name, runtime.executors)}")
     allow_many_connections()
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
         raise SetupError(f"Cannot listen on {host}:{port} ({error.strerror}). Choose another --port.") from None
-    uvloop.run(_serve(setup, listener, executors))
+    uvloop.run(_serve(runtime, listener, executors))
 
 
-async def _serve(setup: Setup, listener: socket.socket, executors: Collection[str] | None) -> None:
-    async with running(setup, executors) as services:
-        for executor in setup.executors.values():
+async def _serve(runtime: Runtime, listener: socket.socket, executors: Collection[str] | None) -> None:
+    async with running(runtime, executors) as services:
+        for executor in runtime.executors.values():
             if executor.problem:
                 log.warning("executor unavailable", extra={"executor": executor.name, "reason": executor.problem})
         # What start-up made lives for good, so the collector need not walk it again.
@@ -89,7 +91,7 @@ class _DrainingServer(uvicorn.Server):
     async def _drain(self) -> None:
         log.info("draining")
         with suppress(TimeoutError):
-            async with asyncio.timeout(self._services.live.config.drain_s):
+            async with asyncio.timeout(self._services.runtime.config.drain_s):
                 await self._services.dispatcher.drain()
         self.should_exit = True
 

@@ -12,7 +12,7 @@ LOOPBACK = "p, app, connect, host/127.0.0.1, allow\n"
 
 
 def as_app(broker, function, *args, **options):
-    scope = CallScope.of_caller(broker.services.live, Caller("app"))
+    scope = CallScope.of_caller(broker.services.runtime_ref, Caller("app"))
     return broker.run(function(broker.services.store, scope, *args, **options))
 
 

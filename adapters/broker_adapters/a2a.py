@@ -2,8 +2,8 @@
 
 import asyncio
 import json
-from collections.abc import Iterable
-from contextlib import aclosing, nullcontext, suppress
+from collections.abc import Iterable, Mapping
+from contextlib import AsyncExitStack, aclosing, nullcontext, suppress
 from dataclasses import dataclass, field
 from importlib import import_module
 from importlib.util import find_spec
@@ -76,18 +76,10 @@ class A2aAgent(RemoteAgent):
         message = {"messageId": str(uuid4()), "role": "ROLE_USER", "parts": [{"text": text}], **saved.get("ids", {})}
         request = {"message": message, "metadata": self.metadata(run)}
 
-        # The SDK is slow to import, which would stall every other task.
-        sdk = await asyncio.to_thread(import_module, "a2a.client")
-        import httpx2
-
         task = RemoteTask()
-        # The task's own timeout is the only one on a call.
-        async with httpx2.AsyncClient(headers={**self.headers, **run.trace_headers}, timeout=None) as http:
+        async with AsyncExitStack() as stack:
             try:
-                async with asyncio.timeout(self.connect_timeout_s):
-                    bindings = ["JSONRPC", "HTTP+JSON"]
-                    config = sdk.ClientConfig(httpx_client=http, polling=True, supported_protocol_bindings=bindings)
-                    client = await sdk.create_client(self.url, config)
+                client = await self._connect(stack, run.trace_headers)
             except Exception as error:
                 return Failed(f"The A2A agent cannot be reached: {cause(error)}", never_started=not run.task.resumed)
             try:
@@ -98,11 +90,27 @@ class A2aAgent(RemoteAgent):
                 return Failed(f"The A2A agent failed: {cause(error)}")
             finally:
                 if task.id and task.state in BUSY:
-                    await _cancel(client, task)
+                    await _cancel(client, task.id)
         result = task.result()
         asking = {"question": task.remark, "ids": {"taskId": task.id, "contextId": task.context}}
         await run.checkpoint(asking if isinstance(result, Parked) else {})
         return result
+
+    async def abandon(self, checkpoint: Json) -> None:
+        if ids := checkpoint.get("ids"):
+            async with AsyncExitStack() as stack:
+                await _cancel(await self._connect(stack, {}), ids["taskId"])
+
+    async def _connect(self, stack: AsyncExitStack, headers: Mapping[str, str]) -> Any:
+        # The SDK is slow to import, which would stall every other task.
+        sdk = await asyncio.to_thread(import_module, "a2a.client")
+        import httpx2
+
+        # The task's own timeout is the only one on a call.
+        http = await stack.enter_async_context(httpx2.AsyncClient(headers={**self.headers, **headers}, timeout=None))
+        config = sdk.ClientConfig(httpx_client=http, polling=True, supported_protocol_bindings=["JSONRPC", "HTTP+JSON"])
+        async with asyncio.timeout(self.connect_timeout_s):
+            return await sdk.create_client(self.url, config)
 
 
 async def _follow(run: Run, client: Any, request: Json, task: RemoteTask) -> None:
@@ -142,12 +150,12 @@ async def _follow(run: Run, client: Any, request: Json, task: RemoteTask) -> Non
                     await look()
 
 
-async def _cancel(client: Any, task: RemoteTask) -> None:
+async def _cancel(client: Any, task_id: str) -> None:
     from a2a.types import CancelTaskRequest
 
     with suppress(Exception):
         async with asyncio.timeout(CANCEL_TIMEOUT_S):
-            await client.cancel_task(CancelTaskRequest(id=task.id))
+            await client.cancel_task(CancelTaskRequest(id=task_id))
 
 
 def _text(parts: Iterable[Json]) -> str:

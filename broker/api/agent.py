@@ -16,9 +16,9 @@ from broker.api.http import credential, problem, read_json
 from broker.api.mcp import content
 from broker.errors import BrokerError
 from broker.executor import Json, Stop, ToolResult
+from broker.meter import Meter
 from broker.sandbox.process import ProtocolFactory
-from broker.services import Services
-from broker.tasks.channel import AgentChannel
+from broker.tasks.channel import AgentChannel, TaskTokens
 from broker.util.jsontext import dumps
 
 # The handshake revisions, which every current client speaks or falls back to. The SDK would add a second to each
@@ -28,12 +28,12 @@ METHOD_NOT_FOUND, INVALID_PARAMS = -32601, -32602
 STOPPING = "The task is being stopped. Do nothing more."
 
 
-def agent_listener(services: Services) -> ProtocolFactory:
+def sandbox_listener(meter: Meter, tokens: TaskTokens) -> ProtocolFactory:
     """The listener inside a sandbox."""
     routes = [
-        *llm.routes(services, accept_keys=False),
-        Route("/mcp", partial(_mcp, services), methods=["POST"]),
-        Route("/hook", partial(_hook, services), methods=["POST"]),
+        *llm.routes(meter, tokens, authority=None),
+        Route("/mcp", partial(_mcp, tokens), methods=["POST"]),
+        Route("/hook", partial(_hook, tokens), methods=["POST"]),
     ]
     app = Starlette(routes=routes)
     config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none", timeout_keep_alive=600)
@@ -42,24 +42,24 @@ def agent_listener(services: Services) -> ProtocolFactory:
     return lambda: HttpToolsProtocol(config, state, {})
 
 
-def routes(services: Services) -> list[Route]:
+def routes(tokens: TaskTokens) -> list[Route]:
     """For remote agents, on the main listener."""
-    return [Route("/agent/mcp", partial(_mcp, services), methods=["POST"])]
+    return [Route("/agent/mcp", partial(_mcp, tokens), methods=["POST"])]
 
 
-async def _read(services: Services, request: Request) -> tuple[AgentChannel, Json]:
+async def _read(tokens: TaskTokens, request: Request) -> tuple[AgentChannel, Json]:
     token = credential(request.headers)
-    if services.plant.channel_for(token):
+    if tokens.channel_for(token):
         body = await read_json(request, from_agent=True)
         # The task may have stopped while the body was on its way.
-        if channel := services.plant.channel_for(token):
+        if channel := tokens.channel_for(token):
             return channel, body
     raise BrokerError(401, "invalid_token", "This needs the token of a running task.")
 
 
-async def _hook(services: Services, request: Request) -> Response:
+async def _hook(tokens: TaskTokens, request: Request) -> Response:
     try:
-        channel, body = await _read(services, request)
+        channel, body = await _read(tokens, request)
         return _json(await channel.serve_hook(body))
     except Stop:
         return problem(BrokerError(409, "task_not_running", STOPPING))
@@ -69,9 +69,9 @@ async def _hook(services: Services, request: Request) -> Response:
         return problem(error)
 
 
-async def _mcp(services: Services, request: Request) -> Response:
+async def _mcp(tokens: TaskTokens, request: Request) -> Response:
     try:
-        channel, message = await _read(services, request)
+        channel, message = await _read(tokens, request)
         if "id" not in message or "method" not in message:
             return Response(status_code=202)
         return _json({"jsonrpc": "2.0", "id": message["id"], **await _answer(channel, message, request.query_params)})

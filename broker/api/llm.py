@@ -14,40 +14,25 @@ from starlette.types import Scope as AsgiScope
 
 from broker.api.http import credential, error_response, read_json
 from broker.errors import BrokerError, describe
-from broker.executor import Api, Json
-from broker.meter import FORMATS, Answer
+from broker.executor import Api
+from broker.meter import Answer, Meter
 from broker.meter.send import ProviderRefusal, Sink
+from broker.providers.formats import FORMATS
 from broker.providers.formats.base import Format
 from broker.providers.listing import listing
+from broker.providers.request import ModelRequest
 from broker.schemas import Name, ShortText
 from broker.scope import CallScope
-from broker.services import Services
-from broker.tasks.channel import CALL_GRACE_S, AgentChannel
+from broker.services.authority import NO_CREDENTIAL, Authority
+from broker.tasks.channel import CALL_GRACE_S, AgentChannel, TaskTokens
 from broker.telemetry import traces
 from broker.util.jsontext import dumps, encode
 
-GEMINI = "/llm/v1beta/models"
-GEMINI_V1 = "/llm/v1/models"
-CALLS: dict[str, Api] = {
-    "/llm/v1/chat/completions": "openai-chat",
-    "/llm/v1/responses": "openai-responses",
-    "/llm/v1/messages": "anthropic",
-    GEMINI + "/{model:path}:generateContent": "gemini",
-    GEMINI + "/{model:path}:streamGenerateContent": "gemini",
-    GEMINI_V1 + "/{model:path}:generateContent": "gemini",
-    GEMINI_V1 + "/{model:path}:streamGenerateContent": "gemini",
-}
-COUNTS: dict[str, Api] = {
-    "/llm/v1/responses/input_tokens": "openai-responses",
-    "/llm/v1/messages/count_tokens": "anthropic",
-    GEMINI + "/{model:path}:countTokens": "gemini",
-    GEMINI_V1 + "/{model:path}:countTokens": "gemini",
-}
 LISTS: dict[str, Api] = {
     "/llm/v1/models": "openai-chat",
     "/llm/v1/models/{model:path}": "openai-chat",
-    GEMINI: "gemini",
-    GEMINI + "/{model:path}": "gemini",
+    "/llm/v1beta/models": "gemini",
+    "/llm/v1beta/models/{model:path}": "gemini",
 }
 SDK_HEADERS: dict[str, Api] = {"x-goog-api-key": "gemini", "anthropic-version": "anthropic"}
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
@@ -56,18 +41,24 @@ ModelCall = Callable[[Sink | None], Awaitable[Answer]]
 _LABELS = TypeAdapter(Annotated[dict[Name, ShortText], Field(max_length=16)])
 
 
-def routes(services: Services, *, accept_keys: bool) -> list[Route]:
-    kinds = ((CallRoute, "POST", CALLS), (CountRoute, "POST", COUNTS), (ListRoute, "GET", LISTS))
-    return [
-        Route(path, endpoint(services, FORMATS[api], accept_keys), methods=[method])
-        for endpoint, method, paths in kinds
-        for path, api in paths.items()
+def routes(meter: Meter, tokens: TaskTokens, authority: Authority | None) -> list[Route]:
+    """Without an authority, only task tokens are taken."""
+    posts = [
+        Route("/llm" + path, kind(format, meter, tokens, authority), methods=["POST"])
+        for format in FORMATS.values()
+        for kind, paths in ((CallRoute, format.call_paths), (CountRoute, format.count_paths))
+        for path in paths
+    ]
+    return posts + [
+        Route(path, ListRoute(FORMATS[api], meter, tokens, authority), methods=["GET"]) for path, api in LISTS.items()
     ]
 
 
 class MeterRoute:
-    def __init__(self, services: Services, wire: Format, accept_keys: bool) -> None:
-        self._services, self._wire, self._accept_keys = services, wire, accept_keys
+    """What the routes of all formats share: who is calling, and errors in the format's own shape."""
+
+    def __init__(self, format: Format, meter: Meter, tokens: TaskTokens, authority: Authority | None) -> None:
+        self._format, self._meter, self._tokens, self._authority = format, meter, tokens, authority
 
     async def __call__(self, asgi: AsgiScope, receive: Receive, send: Send) -> None:
         try:
@@ -78,37 +69,38 @@ class MeterRoute:
         except ProviderRefusal as refusal:
             response = error_response(refusal, refusal.body)
         except BrokerError as error:
-            response = error_response(error, dumps(self._wire.error(error)))
+            response = error_response(error, dumps(self._format.error(error)))
         await response(asgi, receive, send)
 
     async def _answer(self, request: Request, send: Send) -> bytes | None:
         """Returns None if it has streamed the answer itself."""
         raise NotImplementedError
 
-    async def _open(self, request: Request) -> tuple[CallScope, AgentChannel | None, Json]:
+    async def _open(self, request: Request) -> tuple[CallScope, AgentChannel | None, ModelRequest]:
         """Who is calling, and with what. No body is read for a stranger."""
-        services, headers = self._services, request.headers
+        headers = request.headers
         token = credential(headers) or headers.get("x-goog-api-key", "")
-        if services.plant.channel_for(token):
+        if self._tokens.channel_for(token):
             body = await self._body(request)
             # The task may have stopped while the body was on its way.
-            if channel := services.plant.channel_for(token):
+            if channel := self._tokens.channel_for(token):
                 return channel.scope, channel, body
-        caller = await services.authority.authenticate(token if self._accept_keys else "")
-        scope = CallScope.of_caller(services.live, caller, headers.get("broker-team"))
+        if self._authority is None:
+            raise BrokerError(401, "unauthenticated", NO_CREDENTIAL)
+        scope = self._authority.scope_of(await self._authority.authenticate(token), headers.get("broker-team"))
         scope.trace = traces.from_headers(headers)
         if labels := headers.get("broker-labels"):
             scope.labels = _labels(labels)
         return scope, None, await self._body(request)
 
-    async def _body(self, request: Request) -> Json:
+    async def _body(self, request: Request) -> ModelRequest:
         body = await read_json(request, from_agent=True) if request.method == "POST" else {}
-        if self._wire.api == "gemini":
+        if self._format.api == "gemini":
             streamed = request.scope["path"].endswith(":streamGenerateContent")
             if streamed and request.query_params.get("alt") != "sse":
                 raise BrokerError(400, "invalid_request", "Streams are served as events. Add `?alt=sse`.")
             body.update(model=request.path_params.get("model"), stream=streamed)
-        return body
+        return ModelRequest(self._format, body, request.headers)
 
 
 def _labels(header: str) -> dict[str, str]:
@@ -123,30 +115,30 @@ def _labels(header: str) -> dict[str, str]:
 
 class CountRoute(MeterRoute):
     async def _answer(self, request: Request, send: Send) -> bytes:
-        scope, channel, body = await self._open(request)
-        model = (channel.find_model if channel else self._services.meter.find)(body.get("model"))
-        return await self._services.meter.count_tokens(scope, model, self._wire.api, body, request.headers)
+        scope, _, asked = await self._open(request)
+        return await self._meter.count_tokens(scope, asked)
 
 
 class ListRoute(MeterRoute):
     async def _answer(self, request: Request, send: Send) -> bytes:
         scope, _, _ = await self._open(request)
         # Three vendors list models at one path, and only the headers tell their SDKs apart.
-        api = next((api for header, api in SDK_HEADERS.items() if header in request.headers), self._wire.api)
-        return encode(listing(self._services.meter.offered(scope), api, request.path_params.get("model")))
+        api = next((api for header, api in SDK_HEADERS.items() if header in request.headers), self._format.api)
+        models = scope.runtime.models.values()
+        allowed = (
+            model for model in models if scope.decide("call", f"model/{model.info.name}", model=model.facts).allowed
+        )
+        return encode(listing(allowed, api, request.path_params.get("model")))
 
 
 class CallRoute(MeterRoute):
     async def _answer(self, request: Request, send: Send) -> bytes | None:
-        scope, channel, body = await self._open(request)
-        meter, api, headers = self._services.meter, self._wire.api, request.headers
+        scope, channel, asked = await self._open(request)
 
         def call(sink: Sink | None) -> Awaitable[Answer]:
-            if channel:
-                return channel.serve_model(api, body, headers, sink)
-            return meter.call(scope, meter.find(body.get("model")), api, body, headers=headers, sink=sink)
+            return channel.serve_model(asked, sink) if channel else self._meter.call(scope, asked, sink)
 
-        if not body.get("stream"):
+        if not asked.is_streamed:
             return (await call(None)).unsent
         await self._stream(call, request.receive, send)
         return None
@@ -176,17 +168,9 @@ class CallRoute(MeterRoute):
         if error is None:
             await sink(calling.result().unsent, more=False)
         elif started and isinstance(error, BrokerError):
-            await sink(self._error_event(error).encode(), more=False)
+            await sink(self._format.error_event(error).encode(), more=False)
         else:
             raise error
-
-    def _error_event(self, error: BrokerError) -> str:
-        body = self._wire.error(error)
-        if self._wire.api == "gemini":
-            return f"data: {dumps(body)}\n\n"
-        if self._wire.api == "openai-responses":
-            body |= {"type": "error", "code": error.code, "message": error.detail}
-        return f"event: error\ndata: {dumps(body)}\n\n"
 
 
 async def _cancel_on_hang_up(receive: Receive, calling: asyncio.Future[Answer]) -> None:

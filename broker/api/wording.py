@@ -24,7 +24,7 @@ def checked(shape: type[Shape], value: Any, *place: str) -> Shape:
 
 
 def public_url(services: Services, request: Request) -> str:
-    return services.live.config.public_url or f"{request.scope['scheme']}://{request.headers.get('host', '')}"
+    return services.runtime.config.public_url or f"{request.scope['scheme']}://{request.headers.get('host', '')}"
 
 
 def link(task: TaskView, base_url: str) -> str:

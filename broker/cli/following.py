@@ -4,7 +4,8 @@ import sys
 from typing import TYPE_CHECKING, Any
 
 from broker.cli.output import plain, print_json, print_text, say
-from broker.util.narration import describe_event
+from broker.events import ModelText, TaskWaiting
+from broker.narration import describe_event
 
 if TYPE_CHECKING:
     from broker.client import Client
@@ -16,15 +17,18 @@ def follow(client: "Client", task_id: str, *, stop_at_wait: bool = False) -> Non
     """Progress goes to stderr. The submission is left out, since it may hold a whole repository."""
     is_mid_line = False
     for event in client.stream(task_id, after=1):
-        if event.type == "model.text":
-            print(plain(event.data["text"]), end="", file=sys.stderr, flush=True)
-            is_mid_line = not event.data["text"].endswith("\n")
-        elif line := describe_event({"type": event.type, "data": event.data}):
+        if isinstance(happened := event.parsed(), ModelText):
+            print(plain(happened.text), end="", file=sys.stderr, flush=True)
+            is_mid_line = not happened.text.endswith("\n")
+        elif line := describe_event(happened):
             say("\n" * is_mid_line + f"  {line}", "dim")
             is_mid_line = False
-        if event.type == "task.waiting" and (waiting_for := client.task(task_id).waiting_for) not in (None, "tasks"):
+        if isinstance(happened, TaskWaiting) and (waiting_for := client.task(task_id).waiting_for) not in (
+            None,
+            "tasks",
+        ):
             if waiting_for == "input":
-                say(f"{event.data.get('question', '')}\nAnswer with: broker tasks tell {task_id} TEXT", "yellow")
+                say(f"{happened.detail.get('question', '')}\nAnswer with: broker tasks tell {task_id} TEXT", "yellow")
             if stop_at_wait:
                 return
 

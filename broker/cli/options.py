@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -7,3 +7,6 @@ DEFAULT_CONFIG = Path("config/broker.yaml")
 
 ConfigFile = Annotated[Path, typer.Option("--config", envvar="BROKER_CONFIG", help="The config file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON.")]
+Since = Annotated[
+    Literal["task", "thread"], typer.Option(help="`thread` takes in the changes of the tasks that this one follows.")
+]

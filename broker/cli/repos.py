@@ -38,7 +38,7 @@ def source(repo: str, hidden: Sequence[str]) -> dict[str, str]:
     return {"archive": base64.b64encode(packed.getvalue()).decode()}
 
 
-def save_patch(task_id: str, path: Path, repo: str | None, **query: bool) -> None:
+def save_patch(task_id: str, path: Path, repo: str | None, **query: bool | str) -> None:
     download(route("tasks", task_id, "patch"), path, **query)
     if not path.stat().st_size:
         say(f"Nothing was changed, so {path} is empty.", "dim")

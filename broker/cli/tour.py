@@ -6,14 +6,15 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from broker.app import Setup
 from broker.cli.following import describe_ending
 from broker.cli.output import print_table, say
 from broker.demo import company, console
 from broker.demo.company import Errand
+from broker.events import parse_event
+from broker.narration import describe_event
+from broker.ops.reload import load_runtime
 from broker.starter import choose_preset
 from broker.testing import LocalBroker, ScriptedProvider
-from broker.util.narration import describe_event
 
 
 def show_demo(provider: str | None, with_console: bool) -> None:
@@ -23,7 +24,7 @@ def show_demo(provider: str | None, with_console: bool) -> None:
         for kind, text in company.PLAYBOOKS.items():
             (playbooks := broker.config_path.with_name("playbooks")).mkdir(exist_ok=True)
             (playbooks / f"{kind}.md").write_text(text)
-        executors = Setup.load(broker.config_path).executors
+        executors = load_runtime(broker.config_path).executors
         with broker:
             if preset is None:
                 model = "The model is scripted and its prices are made up, so no key is needed and nothing is spent."
@@ -61,7 +62,7 @@ def _show_errand(broker: LocalBroker, errand: Errand) -> None:
         say(f"  Refused ({task['status']}): {task['detail']}", "red")
         return
     for event in client.get(f"/v1/tasks/{task['id']}/events").json()["items"]:
-        if event["type"] != "agent.text" and (line := describe_event(event)):
+        if event["type"] != "agent.text" and (line := describe_event(parse_event(event["type"], event["data"]))):
             say(f"  {line}", "dim")
     if task["ended_at"]:
         say(f"  {task['output'] or task['error']}", "green" if task["status"] == "succeeded" else "red")

@@ -13,6 +13,7 @@ from pydantic_core import to_jsonable_python
 
 from broker.client.connection import Connection, Outage
 from broker.errors import BrokerError
+from broker.events import TaskEnded
 from broker.schemas.approvals import ApprovalView
 from broker.schemas.books import SpendReport
 from broker.schemas.tasks import EventView, TaskRequest, TaskView
@@ -43,7 +44,7 @@ class AsyncClient(Connection):
         **fields: Any,
     ) -> TaskView:
         """Takes an input with the other fields of a `TaskRequest` as keywords, or a whole one."""
-        body = {"input": request} if isinstance(request, str) else request.model_dump(exclude_defaults=True)
+        body = {"input": request} if isinstance(request, str) else request.model_dump(exclude_unset=True)
         headers = {"Idempotency-Key": idempotency_key or uuid4().hex}
         headers |= {"traceparent": traceparent} if traceparent else {}
         made = await self.request("POST", "/v1/tasks", to_jsonable_python(body | fields), headers, wait=wait_s or None)
@@ -76,7 +77,7 @@ class AsyncClient(Connection):
                 async with aclosing(self._events(_task(task_id, "events"), after)) as frames:
                     async for frame in frames:
                         event, outage = EventView.model_validate_json(frame), Outage(self)
-                        after, has_ended = event.seq, has_ended or event.type == "task.ended"
+                        after, has_ended = event.seq, has_ended or event.type == TaskEnded.type
                         yield event
                 if has_ended:
                     return
@@ -124,9 +125,9 @@ class AsyncClient(Connection):
     async def download(self, task_id: str, path: str) -> bytes:
         return b"".join([chunk async for chunk in self.chunks(_task(task_id, "files", path))])
 
-    async def patch(self, task_id: str) -> bytes:
+    async def patch(self, task_id: str, since: str = "task") -> bytes:
         """The task's changes, for `git apply`."""
-        return b"".join([chunk async for chunk in self.chunks(_task(task_id, "patch"))])
+        return b"".join([chunk async for chunk in self.chunks(_task(task_id, "patch"), since=since)])
 
     async def save(self, route: str, to: Path, /, **query: Any) -> None:
         """Writes a download to a file. One that breaks off never passes for a whole one, or replaces one."""

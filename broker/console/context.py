@@ -41,7 +41,7 @@ class PageContext:
         self.query = dict(request.query_params)
         self.form = FormData()
         self.signed_in: Caller | None = None
-        self.origin = services.live.config.public_url or str(request.base_url).rstrip("/")
+        self.origin = services.runtime.config.public_url or str(request.base_url).rstrip("/")
         self.is_secure = self.origin.startswith("https:") or request.headers.get("x-forwarded-proto") == "https"
         self.token = self.cookie(SESSION_COOKIE)
 

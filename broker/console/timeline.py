@@ -5,15 +5,35 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 
 from broker.console.formats import as_json, words
+from broker.events import (
+    AnswerKept,
+    ApprovalDecided,
+    ApprovalRequested,
+    AttemptAnswered,
+    AttemptEnded,
+    AttemptResumed,
+    AttemptStarted,
+    Checkpoint,
+    ChildSpawned,
+    ModelFailed,
+    ModelReplied,
+    ModelRequested,
+    ModelText,
+    TaskEnded,
+    TaskMessage,
+    TaskSubmitted,
+    TaskWaiting,
+    TodosSet,
+    ToolFinished,
+    ToolOutput,
+    ToolRequested,
+)
 from broker.executor import Json
 from broker.schemas.tasks import EventView
 
 IMAGE_TYPES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
 """Not SVG, which can hold script."""
 NOTE_CHARS = 300
-_UNSHOWN = ("attempt.checkpoint", "attempt.answered", "task.waiting")
-_STREAMED = ("model.text", "tool.output")
-_RESULTS = ("model.replied", "model.failed", "tool.finished")
 
 
 @dataclass
@@ -37,62 +57,70 @@ def lines(events: Sequence[EventView]) -> list[Line]:
     found: list[Line] = []
     calls: dict[str, Line] = {}
     streamed = ""
-    for event in events:
-        if event.type in _STREAMED:
-            streamed = (streamed + event.data["text"])[-NOTE_CHARS:]
-        elif event.type in _RESULTS and (begun := calls.pop(event.data["call_id"], None)):
-            _finish(begun, event.data)
-            streamed = ""
-        elif event.type not in _UNSHOWN and not (event.type == "task.todos" and event.data["by"] is None):
-            found.append(line := _line(event))
-            line.note = line.note[:NOTE_CHARS]
-            if line.is_step:
-                calls[event.data["call_id"]] = line
+    for view in events:
+        match event := view.parsed():
+            case ModelText(text) | ToolOutput(text):
+                streamed = (streamed + text)[-NOTE_CHARS:]
+            case ModelReplied() | ModelFailed() | ToolFinished() if event.call_id in calls:
+                _finish(calls.pop(event.call_id), event)
+                streamed = ""
+            case Checkpoint() | AttemptAnswered() | TaskWaiting() | TodosSet(by=None):
+                pass
+            case _:
+                title, note, tone = _wording(view)
+                found.append(line := Line(view, title, note[:NOTE_CHARS], tone))
+                if isinstance(event, ModelRequested | ToolRequested):
+                    line.is_step = line.is_open = True
+                    calls[event.call_id] = line
     if streamed and calls:
         [*calls.values()][-1].note = streamed
     return found
 
 
-def _line(event: EventView) -> Line:
-    data = event.data
-    match event.type:
-        case "model.requested":
-            return Line(event, f"Model {data['model']}", is_step=True, is_open=True)
-        case "tool.requested":
-            tone = {"deny": "bad", "ask": "warn"}.get(data["effect"], "")
-            return Line(event, data["tool"], _gist(data["args"]), tone, is_step=True, is_open=True)
-        case "task.submitted":
-            return Line(event, "Submitted")
-        case "attempt.started" | "attempt.resumed":
-            return Line(event, f"{words(event.type.removeprefix('attempt.'))} on {data['executor']}")
-        case "attempt.ended":
-            return Line(event, f"Handed to {data['next_executor']}", words(data["stop_reason"]), "warn")
-        case "task.message":
-            return Line(event, f"Message from {data['by'] or 'the checks'}", data["text"])
-        case "task.todos":
-            return Line(event, f"Todos set by {data['by']}")
-        case "task.spawned":
-            return Line(event, "Started a child task", data["task_id"])
-        case "approval.requested":
-            call = f"{data['tool']} {_gist(data['args'])}" if data.get("tool") else ""
-            return Line(event, "Asked for approval", call, "warn")
-        case "approval.decided":
-            tone = "good" if data["decision"] == "approved" else "bad"
-            return Line(event, f"{words(data['decision'])} by {data['by']}", data["reason"], tone)
-        case "task.ended":
-            tone = {"succeeded": "good", "failed": "bad"}.get(data.get("status", ""), "")
-            return Line(event, words(data.get("status", "ended")), data.get("outcome") or data.get("error") or "", tone)
-    return Line(event, words(event.type.removeprefix("task.")), str(data.get("text") or ""))
+def _wording(view: EventView) -> tuple[str, str, str]:
+    """A line's title, note and tone."""
+    match view.parsed():
+        case ModelRequested(model=model):
+            return f"Model {model}", "", ""
+        case ToolRequested(tool=tool, args=args, effect=effect):
+            return tool, _gist(args), {"deny": "bad", "ask": "warn"}.get(effect or "", "")
+        case TaskSubmitted():
+            return "Submitted", "", ""
+        case AttemptStarted(executor=executor):
+            return f"Started on {executor}", "", ""
+        case AttemptResumed(executor=executor):
+            return f"Resumed on {executor}", "", ""
+        case AnswerKept(output):
+            return "Answered before the message", output, ""
+        case AttemptEnded(next_executor=executor, stop_reason=reason):
+            return f"Handed to {executor}", words(reason), "warn"
+        case TaskMessage(text, by):
+            return f"Message from {by or 'the checks'}", text, ""
+        case TodosSet(by=by):
+            return f"Todos set by {by}", "", ""
+        case ChildSpawned(task_id):
+            return "Started a child task", task_id, ""
+        case ApprovalRequested(tool=asked, args=args):
+            return "Asked for approval", f"{asked} {_gist(args)}" if asked else "", "warn"
+        case ApprovalDecided(_, decision, by, reason):
+            return f"{words(decision)} by {by}", reason, "good" if decision == "approved" else "bad"
+        case TaskEnded(status, outcome=outcome, error=error):
+            return words(status), outcome or error or "", {"succeeded": "good", "failed": "bad"}.get(status, "")
+    return words(view.type.removeprefix("task.")), str(view.data.get("text") or ""), ""
 
 
-def _finish(line: Line, data: Json) -> None:
-    line.is_open, line.cost_usd = False, data.get("cost_usd")
-    result = data.get("result", {})
-    line.images = [path for path in result.get("artifacts") or () if image_type(path)]
-    if problem := data.get("error") or (result.get("is_error") and result["text"]):
-        line.tone, line.note = "bad", problem[:NOTE_CHARS]
-    elif "input_tokens" in data:
-        line.note = f"{data['input_tokens']:,} tokens in, {data['output_tokens']:,} out"
+def _finish(line: Line, result: ModelReplied | ModelFailed | ToolFinished) -> None:
+    line.is_open = False
+    match result:
+        case ModelReplied():
+            line.cost_usd = result.cost_usd
+            line.note = f"{result.input_tokens:,} tokens in, {result.output_tokens:,} out"
+        case ModelFailed():
+            line.cost_usd, line.tone, line.note = result.cost_usd, "bad", result.error[:NOTE_CHARS]
+        case ToolFinished(_, outcome):
+            line.images = [path for path in outcome.artifacts if image_type(path)]
+            if outcome.is_error and outcome.text:
+                line.tone, line.note = "bad", outcome.text[:NOTE_CHARS]
 
 
 def _gist(args: Json) -> str:

@@ -4,14 +4,14 @@ import random
 from typing import NamedTuple
 
 from broker.demo.company import COST_CENTRES
-from broker.journal.events import EventType
-from broker.journal.tasks import Task, TaskSpec, TaskState
+from broker.events import TaskEnded, TaskSubmitted
 from broker.ledger import holds, rows
 from broker.ledger.budgets import task_account
 from broker.ledger.rollups import DAY_MS, HOUR_MS
 from broker.ledger.rows import Basis, LedgerRow
 from broker.routing import outcomes
 from broker.store import Db, marks
+from broker.tasks.state import Task, TaskSpec, TaskState
 from broker.util import clock
 from broker.util.jsontext import dumps
 from broker.util.money import NANO
@@ -120,14 +120,14 @@ def _write_journal(db: Db, task: Task, title: str, ending: LedgerRow, ended_ms: 
     status = "succeeded" if ending.stop_reason == "done" else "failed"
     verdict = {"status": status, "outcome": ending.outcome, "stop_reason": ending.stop_reason}
     columns = {name: getattr(task, name) for name in ("id", "principal", "team", "kind", "executor")} | verdict
-    columns |= {"title": title, "terms": dumps(task.spec), "progress": dumps(task.state)}
+    columns |= {"title": title, "spec": dumps(task.spec), "state": dumps(task.state._asdict())}
     columns |= {"created_ms": ending.at_ms, "ended_ms": ended_ms, "result_seq": 2, "last_seq": 2}
     db.run(f"INSERT INTO tasks ({', '.join(columns)}) VALUES ({marks([*columns])})", *columns.values())
     result = verdict | {"output": "This task is sample data: nothing ran, so it has no steps."}
     db.many(
         "INSERT INTO events (task_id, seq, at_ms, type, data) VALUES (?, ?, ?, ?, ?)",
         [
-            (task.id, 1, ending.at_ms, str(EventType.TASK_SUBMITTED), dumps({"input": title})),
-            (task.id, 2, ended_ms, str(EventType.TASK_ENDED), dumps(result)),
+            (task.id, 1, ending.at_ms, TaskSubmitted.type, dumps({"input": title})),
+            (task.id, 2, ended_ms, TaskEnded.type, dumps(result)),
         ],
     )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from broker.config.limits import RateLimitConfig
 from broker.errors import BrokerError
+from broker.journal import tasks
 from broker.store import Db
 from broker.util import clock
 
@@ -64,15 +65,6 @@ def take(db: Db, allowances: Iterable[Allowance]) -> None:
 
 
 def occupy(db: Db, allowances: Iterable[Allowance], task_id: str) -> None:
-    task_is = "account = ? AND (SELECT status FROM tasks WHERE id = task_id)"
     for allowance in allowances:
-        account = allowance.account
-        if _count(db, "account = ?", account) >= allowance.most:
-            if _count(db, f"{task_is} IN ('queued', 'running')", account) >= allowance.most:
-                raise allowance.refusal("too_many_tasks", BUSY_RETRY_S)
-            db.run(f"DELETE FROM task_slots WHERE {task_is} IN ('succeeded', 'failed', 'cancelled')", account)
-        db.run("INSERT INTO task_slots (account, task_id) VALUES (?, ?)", account, task_id)
-
-
-def _count(db: Db, condition: str, account: str) -> int:
-    return int(db.all(f"SELECT COUNT(*) AS n FROM task_slots WHERE {condition}", account)[0]["n"])
+        if not tasks.take_slot(db, allowance.account, task_id, allowance.most):
+            raise allowance.refusal("too_many_tasks", BUSY_RETRY_S)

@@ -1,19 +1,22 @@
 """An approval is a single-use grant for one task, one tool and one set of arguments."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
 import orjson
 
 from broker.errors import BrokerError
+from broker.events import ApprovalDecided, ApprovalRequested
 from broker.executor import Json
-from broker.journal import events, tasks
-from broker.journal.events import EventType
-from broker.journal.tasks import Task
-from broker.store import Db, Row
+from broker.journal import tasks
+from broker.journal.writer import TaskWriter
+from broker.store import Db, Row, marks
+from broker.tasks.state import Task
 from broker.util import clock
 from broker.util.ids import new_id
+
+_ASKING = "JOIN events ON events.task_id = approvals.task_id AND events.seq = approvals.event_seq"
 
 
 class Approval(NamedTuple):
@@ -41,14 +44,13 @@ def use(db: Db, task: Task, tool: str | None, args: Json, expires_ms: int) -> Ap
 
 
 def request(
-    db: Db, task: Task, tool: str | None, args: Json, facts: Mapping[str, Any], rule: str, expires_ms: int
+    db: Db, writer: TaskWriter, tool: str | None, args: Json, facts: Mapping[str, Any], rule: str, expires_ms: int
 ) -> Approval:
     """`facts` are what the asking rule saw, which the conditions of `approve` rules see too."""
-    approval_id = new_id("apr")
+    approval_id, task = new_id("apr"), writer.task
     seen = {"task": facts["task"], "executor": facts["executor"]}
     seen["tool"] = {"effect": "", **facts.get("tool", {}), "name": tool or ""}
-    asked = {"approval_id": approval_id, "tool": tool, "args": args, "rule": rule, "facts": seen}
-    seq = tasks.record(db, task, events.new(EventType.APPROVAL_REQUESTED, asked), is_intent=True)
+    seq = writer.record(db, ApprovalRequested(approval_id, tool, args, rule, seen), is_intent=True)
     db.run(
         "INSERT INTO approvals (id, task_id, event_seq, call_hash, team, principal, on_behalf_of, status, created_ms, "
         "expires_ms) VALUES (?, ?, ?, ?, ?, ?, ?, 'pending', ?, ?)",
@@ -66,9 +68,27 @@ def decide(db: Db, approval: Row, approve: bool, by: str, reason: str) -> None:
         *(status, by, reason, approval["id"], clock.now_ms()),
     ):
         raise BrokerError(409, "approval_closed", "This approval has been decided already, or has expired.")
-    decided = {"approval_id": approval["id"], "decision": status, "by": by, "reason": reason}
-    tasks.annotate(db, approval["task_id"], events.new(EventType.APPROVAL_DECIDED, decided))
+    tasks.annotate(db, approval["task_id"], ApprovalDecided(approval["id"], status, by, reason))
     tasks.wake(db, approval["task_id"])
+
+
+def find(db: Db, approval_id: str) -> Row | None:
+    """With its task's `title` and `kind`, and the `data` of the event that asked for it."""
+    sql = f"SELECT approvals.*, title, kind, data FROM approvals JOIN tasks ON tasks.id = approvals.task_id {_ASKING}"
+    return db.one(f"{sql} WHERE approvals.id = ?", approval_id)
+
+
+def pending(db: Db, after: str, limit: int) -> list[Row]:
+    sql = (
+        "SELECT id, team, principal, on_behalf_of FROM approvals WHERE status = 'pending' AND id > ? AND expires_ms > ?"
+    )
+    return db.all(f"{sql} ORDER BY id LIMIT ?", after, clock.now_ms(), limit)
+
+
+def small_calls(db: Db, ids: Sequence[str]) -> dict[str, str]:
+    """The data of the events that asked for these approvals, where that is short."""
+    sql = f"SELECT id, data FROM approvals {_ASKING} WHERE id IN ({marks(ids)}) AND LENGTH(data) < 16384"
+    return {row["id"]: row["data"] for row in db.all(sql, *ids)} if ids else {}
 
 
 def close_all(db: Db, task_id: str) -> None:

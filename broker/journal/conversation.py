@@ -4,11 +4,15 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
+from typing import NamedTuple
 
 from orjson import Fragment
 
-from broker.executor import Event, Json
-from broker.util.jsontext import encode
+from broker.events import ModelReplied, ModelRequested
+from broker.executor import Api, Json, Reply
+from broker.journal import events
+from broker.store import Db
+from broker.util.jsontext import encode_compactly
 
 # A CLI agent interleaves its main conversation with those of side calls and subagents.
 REMEMBERED_REQUESTS = 4
@@ -26,19 +30,16 @@ class Encoded:
     @classmethod
     def of(cls, call_id: str, request: Json, turns_key: str) -> "Encoded":
         key = turns_key if isinstance(request.get(turns_key), list) else None
-        fields = {name: _compact(value) for name, value in request.items() if name != key}
-        return cls(call_id, key, [_compact(turn) for turn in request[key]] if key else [], fields)
+        fields = {name: encode_compactly(value) for name, value in request.items() if name != key}
+        return cls(call_id, key, [encode_compactly(turn) for turn in request[key]] if key else [], fields)
 
     def shared_turns(self, other: "Encoded") -> int:
         return len(list(takewhile(bool, map(bytes.__eq__, self.turns, other.turns))))
 
 
-def _compact(value: object) -> bytes:
-    """orjson returns at least 4 KB for any value, and these are kept for as long as the task runs."""
-    return memoryview(encode(value)).tobytes()
-
-
 class Conversations:
+    """The latest requests of one run, which the next can be written as a change to."""
+
     def __init__(self) -> None:
         self._recent: deque[Encoded] = deque(maxlen=REMEMBERED_REQUESTS)
 
@@ -63,9 +64,9 @@ class Conversations:
         self._recent.appendleft(request)
 
 
-def rebuild(requested: Sequence[Event], call_id: str) -> Json:
+def rebuild(requested: Sequence[ModelRequested], call_id: str) -> Json:
     """The whole request of one call, from the task's `model.requested` events."""
-    deltas = {event.data["call_id"]: event.data["request"] for event in requested}
+    deltas = {event.call_id: event.request for event in requested}
     lineage = [deltas[call_id]]
     while base := lineage[-1]["base"]:
         lineage.append(deltas[base])
@@ -76,3 +77,20 @@ def rebuild(requested: Sequence[Event], call_id: str) -> Json:
         turns[delta["kept"] :] = delta["added"]
     key = lineage[0]["turns_key"]
     return fields | {key: turns} if key else fields
+
+
+class LastCall(NamedTuple):
+    api: Api
+    request: Json
+    reply: Reply | None
+
+
+def last_call(db: Db, task_id: str, after: int, purpose: str) -> LastCall | None:
+    """The latest model call after an event."""
+    requested = events.of_kinds(db, task_id, after, ModelRequested)
+    last = next((event for event in reversed(requested) if event.purpose == purpose), None)
+    if last is None:
+        return None
+    replied = events.of_kinds(db, task_id, last.seq, ModelReplied)
+    reply = next((Reply(event.call_id, event.reply) for event in replied if event.call_id == last.call_id), None)
+    return LastCall(last.api, rebuild(requested, last.call_id), reply)

@@ -1,28 +1,24 @@
-"""A task's state, and the units that change it.
+"""The tasks table. Only this package has SQL on it; `search` has the queries behind lists."""
 
-Whoever claims a task raises its epoch. Every write by an owner names that epoch, so a deposed owner can do nothing.
-"""
-
-import asyncio
-import time
-from collections.abc import Iterable
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Iterator, Sequence
+from dataclasses import fields
 from enum import IntEnum
-from typing import Any
 
 import orjson
 
 from broker.errors import BrokerError
-from broker.executor import Json, Parked, StopReason
+from broker.events import Event, TaskEnded, TaskMessage, TaskSubmitted, TaskWaiting
+from broker.executor import Json
 from broker.identity import teams
 from broker.journal import events, index, outbox
-from broker.journal.events import EventType, NewEvent
-from broker.schemas.checks import Mode
-from broker.schemas.tasks import Outcome
-from broker.store import Db, Row, StoreUnavailable
+from broker.store import Db, Row, marks
+from broker.tasks.state import Task, TaskSpec, TaskState
 from broker.util import clock
 from broker.util.jsontext import dumps
 from broker.util.redaction import redact
+
+log = logging.getLogger(__name__)
 
 # Topics of notices, each about one task.
 QUEUED = "queued"
@@ -31,8 +27,19 @@ PAUSED = "paused"
 CANCELLING = "cancelling"
 WOKEN = "woken"
 """Something arrived for it while it was running."""
+ABANDONED = "abandoned"
+"""It ended between two runs, so its executor has not heard of that."""
 
 TITLE_CHARS = 120
+_SPEC_FIELDS = {field.name for field in fields(TaskSpec)}
+_NOT_WAITING = "waiting_for = NULL, waiting_seq = NULL, expires_ms = NULL"
+
+FAMILY = (
+    "WITH RECURSIVE family (id) AS (SELECT id FROM tasks WHERE id = ? "
+    "UNION ALL SELECT tasks.id FROM tasks JOIN family ON tasks.parent_id = family.id) SELECT id FROM family"
+)
+"""A subquery: the ids of one task and of all its descendants."""
+OF_PRINCIPALS = "SELECT id FROM tasks WHERE principal IN ({})"
 
 
 class Erased(IntEnum):
@@ -42,136 +49,223 @@ class Erased(IntEnum):
 
 
 class OwnershipLost(BrokerError):
+    """A write by someone who no longer owns the task."""
+
     def __init__(self) -> None:
         super().__init__(409, "task_not_running", "The task has been cancelled, or has gone on elsewhere.")
 
 
-@dataclass(slots=True)
-class TaskSpec:
-    """What admission settled. It holds no payload."""
-
-    groups: list[str]
-    labels: dict[str, str]
-    max_cost: int
-    max_steps: int
-    timeout_s: float
-    executors: list[str] = field(default_factory=list)
-    """The candidates, in order."""
-    route: list[Json] = field(default_factory=list)
-    """Why each was chosen or passed over."""
-    trace: dict[str, str] = field(default_factory=dict)
-    trace_id: str = ""
-    mode: Mode = "agent"
-    tool_lists: list[Json] = field(default_factory=list)
-    """A tool must pass the `allow` and `deny` of each."""
-    model: str | None = None
-    model_is_required: bool = False
-    repairs: int = 0
-    playbook: str | None = None
-    """Its version."""
-    teaches_routing: bool = False
-    ancestors: list[tuple[str, int]] = field(default_factory=list)
-    """The id and cost limit of its parent, and of that one's parents."""
-    on_behalf_of: str = ""
-    person_groups: list[str] = field(default_factory=list)
-    has_webhook: bool = False
+# Reading.
 
 
-@dataclass(slots=True)
-class TaskState:
-    """The owner's counters. They are saved with each of its writes."""
-
-    attempt: int = 1
-    attempt_seq: int = 0
-    """The event that started this attempt, or 0 before it has."""
-    steps: int = 0
-    active_ms: int = 0
-    inbox_seq: int = 0
-    recalled_at_seq: int = -1
-    """Where the inbox stood when the executor was last called back for a late message."""
-    data: list[str] = field(default_factory=list)
-    """The data classes that the task has touched."""
-    needs_approval: bool = False
-    charged: bool = False
-    """The flat cost of work that has had to wait is paid."""
-    touched_workspace: bool = False
-    snapshot: str = ""
-    """Of the workspace, where workspaces are kept in a bucket."""
-    changed_outside: bool = False
-    ran_processes: bool = False
-    had_tool_errors: bool = False
-    has_todos: bool = False
-    model: str = ""
-    repairs: int = 0
-    answer_seq: int = 0
-    """The event with an answer that is still to be checked."""
-    spent_before: int = 0
-    active_before_ms: int = 0
-
-    def take_data(self, classes: Iterable[str]) -> None:
-        self.data = list(dict.fromkeys([*self.data, *classes]))
-
-    def for_next_attempt(self, spent: int) -> "TaskState":
-        """Attempts share the task's limits and data classes, and nothing else."""
-        used: Json = {"steps": self.steps, "active_ms": self.active_ms, "active_before_ms": self.active_ms}
-        return TaskState(self.attempt + 1, data=self.data, spent_before=spent, **used)
+def from_row(row: Row) -> Task:
+    """Passes over fields that it does not know. A row that makes no sense gives a task that can only fail."""
+    try:
+        spec = TaskSpec(**{name: v for name, v in orjson.loads(row["spec"]).items() if name in _SPEC_FIELDS})
+        state = TaskState(**{name: v for name, v in orjson.loads(row["state"]).items() if name in TaskState._fields})
+    except (ValueError, TypeError, AttributeError):
+        log.error("a task's stored state cannot be read", extra={"task_id": row["id"]})
+        spec, state = TaskSpec(groups=[], labels={}, max_cost=0, max_steps=0, timeout_s=0), TaskState("damaged")
+    return Task(row["id"], row["principal"], row["team"], row["kind"], row["executor"], spec, state, row["epoch"])
 
 
-@dataclass(slots=True)
-class Task:
-    id: str
-    principal: str
-    team: str
-    kind: str
-    executor: str
-    spec: TaskSpec
-    state: TaskState
-    epoch: int = 0
-    behind: asyncio.Future[Any] | None = None
-    """The latest write that the owner went on without waiting for."""
-    lost: StoreUnavailable | None = None
-    _counted_to: float = field(default_factory=time.monotonic)
+def lane(task: Task) -> str:
+    """Who takes turns when tasks have to wait: each team, and each caller that has none."""
+    return f"team:{task.team}" if task.team else task.principal
 
-    @classmethod
-    def from_row(cls, row: Row) -> "Task":
-        spec, state = TaskSpec(**orjson.loads(row["terms"])), TaskState(**orjson.loads(row["progress"]))
-        return cls(row["id"], row["principal"], row["team"], row["kind"], row["executor"], spec, state, row["epoch"])
 
-    def rest_on(self, write: asyncio.Future[Any]) -> None:
-        """If the store loses this write, the owner's later ones fail too, so that the journal has no gap."""
-        self.behind = write
-        write.add_done_callback(self._note_loss)
+def find(db: Db, task_id: str) -> Row | None:
+    return db.one("SELECT * FROM tasks WHERE id = ?", task_id)
 
-    def _note_loss(self, write: asyncio.Future[Any]) -> None:
-        if isinstance(error := write.exception(), StoreUnavailable):
-            self.lost = error
 
-    def count_time(self) -> int:
-        """Adds the time since the last count to the working time, and returns that."""
-        elapsed_ms = int((time.monotonic() - self._counted_to) * 1000)
-        self._counted_to += elapsed_ms / 1000
-        self.state.active_ms += elapsed_ms
-        return self.state.active_ms
+def with_results(db: Db, task_ids: Sequence[str]) -> list[Row]:
+    """Newest first, each with what it has `spent`, and the data of its result or of its wait as `latest`."""
+    return db.all(
+        "SELECT tasks.*, balances.spent, events.data AS latest FROM tasks "
+        "LEFT JOIN balances ON balances.account = tasks.id "
+        "LEFT JOIN events ON events.task_id = tasks.id AND events.seq = COALESCE(tasks.result_seq, tasks.waiting_seq) "
+        f"WHERE tasks.id IN ({marks(task_ids)}) ORDER BY tasks.id DESC",
+        *task_ids,
+    )
 
-    def skip_time(self, seconds: float) -> None:
-        """Leaves a wait that has just ended out of the working time."""
-        self.state.active_ms = max(self.count_time() - int(seconds * 1000), 0)
+
+def by_idempotency_key(db: Db, principal: str, key: str) -> Row | None:
+    return db.one("SELECT id, request_hash FROM tasks WHERE principal = ? AND idempotency_key = ?", principal, key)
+
+
+def submitted(db: Db, task_id: str) -> Json:
+    return events.at(db, task_id, 1, TaskSubmitted).data
+
+
+def result(db: Db, row: Row) -> TaskEnded | None:
+    """None until the task has ended, and once it has been erased."""
+    has_result = row["result_seq"] and row["erased"] != Erased.ALL
+    return events.at(db, row["id"], row["result_seq"], TaskEnded) if has_result else None
+
+
+def workspace_source(db: Db, task_id: str) -> tuple[Json, str]:
+    """The request and the snapshot from which a task's workspace is read."""
+    request, row = submitted(db, task_id), find(db, task_id)
+    if row is None or row["erased"]:
+        detail = f"The workspace of {task_id} was removed after retention.workspace_days. Submit a new task."
+        raise BrokerError(410, "workspace_removed", detail)
+    return request, from_row(row).state.snapshot
+
+
+def message_seq_and_spent(db: Db, task_id: str) -> tuple[int, int]:
+    [row] = db.all("SELECT message_seq, spent FROM tasks LEFT JOIN balances ON account = id WHERE id = ?", task_id)
+    return row["message_seq"], row["spent"] or 0
+
+
+def messages_from_people(db: Db, task_id: str, after: int = 0) -> list[TaskMessage]:
+    return [message for message in events.of_kinds(db, task_id, after, TaskMessage) if message.attempt is None]
+
+
+def children(db: Db, task_id: str) -> list[Row]:
+    """Each with what it has `spent`."""
+    return db.all("SELECT tasks.*, spent FROM tasks LEFT JOIN balances ON account = id WHERE parent_id = ?", task_id)
+
+
+def count_queued(db: Db) -> int:
+    return int(db.all("SELECT COUNT(*) AS n FROM tasks WHERE status = 'queued'")[0]["n"])
+
+
+def runnable(db: Db, task_ids: Sequence[str] | None = None) -> list[Row]:
+    """The tasks that are queued or running: all of them, or those among these."""
+    sql = "SELECT id, status, executor, lane, epoch FROM tasks WHERE status IN ('queued', 'running')"
+    return db.all(sql) if task_ids is None else db.all(f"{sql} AND id IN ({marks(task_ids)})", *task_ids)
+
+
+def running(db: Db) -> list[Row]:
+    return db.all("SELECT id, executor FROM tasks WHERE status = 'running' ORDER BY id")
+
+
+def queues(db: Db) -> list[tuple[str, str]]:
+    """Each executor and lane that has queued tasks, the one that has waited longest first."""
+    rows = db.all("SELECT executor, lane FROM tasks WHERE status = 'queued' GROUP BY executor, lane ORDER BY MIN(id)")
+    return [(row["executor"], row["lane"]) for row in rows]
+
+
+def next_in_queue(db: Db, executor: str, lane: str, after: str) -> str | None:
+    sql = "SELECT id FROM tasks WHERE status = 'queued' AND executor = ? AND lane = ? AND id > ? ORDER BY id LIMIT 1"
+    row = db.one(sql, executor, lane, after)
+    return row["id"] if row else None
+
+
+def expired(db: Db, now_ms: int, limit: int) -> list[str]:
+    return [row["id"] for row in db.all("SELECT id FROM tasks WHERE expires_ms <= ? LIMIT ?", now_ms, limit)]
+
+
+def budget_waiters(db: Db, page: int) -> Iterator[Row]:
+    for rows in db.scan("SELECT * FROM tasks WHERE waiting_for = 'budget' ORDER BY id", page):
+        yield from rows
+
+
+def budget_waiters_mark(db: Db) -> tuple[int, str | None]:
+    """It changes whenever a task starts or stops waiting for a budget."""
+    [row] = db.all("SELECT COUNT(*) AS n, MAX(id) AS last FROM tasks WHERE waiting_for = 'budget'")
+    return row["n"], row["last"]
+
+
+def ended_before(db: Db, before_ms: int, states: Sequence[Erased], limit: int) -> list[str]:
+    sql = f"SELECT id FROM tasks WHERE erased IN ({marks(states)}) AND ended_ms < ? LIMIT ?"
+    return [row["id"] for row in db.all(sql, *map(int, states), before_ms, limit)]
+
+
+# The owner's writes. `TaskWriter` makes them.
+
+
+def claim(db: Db, row: Row) -> Task:
+    db.run(f"UPDATE tasks SET status = 'running', epoch = epoch + 1, woken = 0, {_NOT_WAITING} WHERE id = ?", row["id"])
+    task = from_row(row)
+    task.epoch += 1
+    return task
+
+
+def save(db: Db, task: Task, new_events: int, *, is_intent: bool) -> tuple[int, int]:
+    """Returns the number of the last event, with room made for the new ones, and that of the last message."""
+    row = db.one(
+        "UPDATE tasks SET last_seq = last_seq + ?, state = ? WHERE id = ? AND epoch = ? AND cancelling <= ? "
+        "RETURNING last_seq, message_seq",
+        new_events,
+        dumps(task.state._asdict()),
+        task.id,
+        task.epoch,
+        0 if is_intent else 1,
+    )
+    if row is None:
+        raise OwnershipLost
+    return row["last_seq"], row["message_seq"]
+
+
+def requeue(db: Db, task: Task) -> None:
+    db.run("UPDATE tasks SET status = 'queued', executor = ?, epoch = epoch + 1 WHERE id = ?", task.executor, task.id)
+    db.announce(QUEUED, task.id)
+
+
+def park(db: Db, task: Task, waiting: TaskWaiting, seq: int, expires_ms: int) -> None:
+    [row] = db.all(
+        "UPDATE tasks SET status = 'waiting', epoch = epoch + 1, waiting_for = ?, waiting_seq = ?, expires_ms = ? "
+        "WHERE id = ? RETURNING woken, cancelling",
+        waiting.waiting_for,
+        seq,
+        expires_ms,
+        task.id,
+    )
+    # What it waits for may have come as it stopped. An answer cannot have, since nobody had seen the question.
+    if row["cancelling"] or (row["woken"] and waiting.waiting_for != "input"):
+        wake(db, task.id, ends_question=True)
+    else:
+        _paused(db, task, waiting)
+
+
+def end(db: Db, task: Task, ended: TaskEnded, seq: int) -> None:
+    db.run(
+        "UPDATE tasks SET status = ?, stop_reason = ?, outcome = ?, ended_ms = ?, result_seq = ?, epoch = epoch + 1 "
+        "WHERE id = ?",
+        ended.status,
+        ended.stop_reason,
+        ended.outcome,
+        clock.now_ms(),
+        seq,
+        task.id,
+    )
+    _paused(db, task, ended)
+
+
+def _paused(db: Db, task: Task, how: TaskWaiting | TaskEnded) -> None:
+    db.announce(PAUSED, task.id)
+    if task.spec.has_webhook:
+        outbox.add(db, outbox.TASK_TARGET + task.principal, how.type, {"id": task.id})
+
+
+# Writes from outside, which need no claim.
 
 
 def create(db: Db, task: Task, request: Json, idempotency_key: str | None, request_hash: str | None) -> None:
-    title = redact(_gist(task, request)[: 2 * TITLE_CHARS])[:TITLE_CHARS].replace("\0", " ")
-    parent_id = task.spec.ancestors[0][0] if task.spec.ancestors else None
-    db.run(
-        "INSERT INTO tasks (id, created_ms, principal, team, kind, title, executor, terms, progress, idempotency_key, "
-        "request_hash, on_behalf_of, parent_id, status, last_seq) "
-        "VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, 'queued', 1)",
-        *(task.id, clock.now_ms(), task.principal, task.team, task.kind, title, task.executor),
-        *(dumps(task.spec), dumps(task.state), idempotency_key, request_hash, task.spec.on_behalf_of or None),
-        parent_id,
-    )
-    events.insert(db, task.id, 1, [events.new(EventType.TASK_SUBMITTED, request)])
-    teams.note(db, task.team)
+    columns = {
+        "id": task.id,
+        "created_ms": clock.now_ms(),
+        "principal": task.principal,
+        "on_behalf_of": task.spec.on_behalf_of or None,
+        "team": task.team,
+        "lane": lane(task),
+        "kind": task.kind,
+        "title": redact(_gist(task, request)[: 2 * TITLE_CHARS])[:TITLE_CHARS].replace("\0", " "),
+        "executor": task.executor,
+        "spec": dumps(task.spec),
+        "state": dumps(task.state._asdict()),
+        "idempotency_key": idempotency_key,
+        "request_hash": request_hash,
+        "parent_id": task.parent_id,
+        "status": "queued",
+        "last_seq": 1,
+    }
+    db.run(f"INSERT INTO tasks ({', '.join(columns)}) VALUES ({marks([*columns])})", *columns.values())
+    events.insert(db, task.id, 1, [TaskSubmitted(request)])
     index.add_labels(db, task.id, task.spec.labels)
+    teams.note(db, task.team)
+    db.announce(QUEUED, task.id)
 
 
 def _gist(task: Task, request: Json) -> str:
@@ -181,102 +275,27 @@ def _gist(task: Task, request: Json) -> str:
     return f"{task.kind}: {texts}" if texts else task.kind
 
 
-def lane(team: str, principal: str) -> str:
-    """Who takes turns when tasks have to wait: each team, and each caller that has none."""
-    return f"team:{team}" if team else principal
-
-
-def find(db: Db, task_id: str) -> Row | None:
-    return db.one("SELECT * FROM tasks WHERE id = ?", task_id)
-
-
-def submitted(db: Db, task_id: str) -> Any:
-    return events.data_at(db, task_id, 1)
-
-
-def workspace_source(db: Db, task_id: str) -> tuple[Json, str]:
-    """The request and the snapshot from which a task's workspace is read."""
-    request, [row] = submitted(db, task_id), db.all("SELECT erased, progress FROM tasks WHERE id = ?", task_id)
-    if row["erased"]:
-        detail = f"The workspace of {task_id} was removed after retention.workspace_days. Submit a new task."
-        raise BrokerError(410, "workspace_removed", detail)
-    return request, orjson.loads(row["progress"]).get("snapshot", "")
-
-
-def claim(db: Db, row: Row) -> Task:
-    """Makes the caller the owner of a task whose row it has read in this unit."""
-    db.run(
-        "UPDATE tasks SET status = 'running', epoch = epoch + 1, woken = 0, waiting_for = NULL, waiting_seq = NULL, "
-        "expires_ms = NULL WHERE id = ?",
-        row["id"],
-    )
-    task = Task.from_row(row)
-    task.epoch += 1
-    return task
-
-
-def record(db: Db, task: Task, *batch: NewEvent, is_intent: bool = False) -> int:
-    """Appends events as the owner, and returns the last number. An intent is also refused once a cancel is in."""
-    if task.lost:
-        raise task.lost
-    task.count_time()
-    row = db.one(
-        "UPDATE tasks SET last_seq = last_seq + ?, progress = ? WHERE id = ? AND epoch = ? AND cancelling <= ? "
-        "RETURNING last_seq",
-        *(len(batch), dumps(task.state), task.id, task.epoch, 0 if is_intent else 1),
-    )
-    if row is None:
-        raise OwnershipLost
-    last_seq: int = row["last_seq"]
-    events.insert(db, task.id, last_seq, batch)
-    return last_seq
-
-
-def record_answer(db: Db, task: Task, answer: NewEvent) -> None:
-    task.state.answer_seq = record(db, task, answer)
-    record(db, task)
-
-
-def has_unread(db: Db, task: Task) -> bool:
-    """Whether somebody has sent a message that this attempt has not taken from its inbox."""
-    messages = events.of_types(db, task.id, task.state.inbox_seq, [EventType.TASK_MESSAGE])
-    return any("attempt" not in message.data for message in messages)
-
-
-def requeue(db: Db, task: Task, *batch: NewEvent) -> None:
-    """Gives the task back to the executor that it now names, for another stretch."""
-    task.state.answer_seq = 0
-    record(db, task, *batch)
-    db.run("UPDATE tasks SET status = 'queued', executor = ?, epoch = epoch + 1 WHERE id = ?", task.executor, task.id)
-    db.announce(QUEUED, task.id)
-
-
-def annotate(db: Db, task_id: str, event: NewEvent) -> int:
-    """Appends an event from outside, such as a person's message."""
+def annotate(db: Db, task_id: str, event: Event) -> int:
+    """Appends an event, and returns its number."""
     [row] = db.all("UPDATE tasks SET last_seq = last_seq + 1 WHERE id = ? RETURNING last_seq", task_id)
     last_seq: int = row["last_seq"]
     events.insert(db, task_id, last_seq, [event])
     return last_seq
 
 
-def park(db: Db, task: Task, parked: Parked, expires_ms: int) -> None:
-    seq = record(db, task, events.new(EventType.TASK_WAITING, {"waiting_for": parked.waiting_for, **parked.detail}))
-    [row] = db.all(
-        "UPDATE tasks SET status = 'waiting', epoch = epoch + 1, waiting_for = ?, waiting_seq = ?, expires_ms = ? "
-        "WHERE id = ? RETURNING woken + cancelling AS overtaken",
-        *(parked.waiting_for, seq, expires_ms, task.id),
-    )
-    if row["overtaken"]:
-        wake(db, task.id)
-    else:
-        _paused(db, task, EventType.TASK_WAITING)
+def post(db: Db, task_id: str, message: TaskMessage) -> int:
+    """Puts a message in the task's inbox."""
+    seq = annotate(db, task_id, message)
+    db.run("UPDATE tasks SET message_seq = ? WHERE id = ?", seq, task_id)
+    return seq
 
 
-def wake(db: Db, task_id: str) -> None:
-    """Has a task look again at what it waits for. A needless wake is harmless."""
+def wake(db: Db, task_id: str, *, ends_question: bool = False) -> None:
+    """Has a task look again at what it waits for. A needless wake is harmless, and leaves a question open."""
+    undisturbed = "'operator'" if ends_question else "'operator', 'input'"
     requeued = db.run(
-        "UPDATE tasks SET status = 'queued', waiting_for = NULL, waiting_seq = NULL, expires_ms = NULL "
-        "WHERE id = ? AND status = 'waiting' AND waiting_for <> 'operator'",
+        f"UPDATE tasks SET status = 'queued', {_NOT_WAITING} "
+        f"WHERE id = ? AND status = 'waiting' AND waiting_for NOT IN ({undisturbed})",
         task_id,
     )
     if not requeued:
@@ -289,19 +308,65 @@ def ask_to_cancel(db: Db, task_id: str) -> None:
     db.announce(CANCELLING, task_id)
 
 
-def end(db: Db, task: Task, stop_reason: StopReason, outcome: Outcome | None, result: Json) -> None:
-    status = {"done": "succeeded", "cancelled": "cancelled"}.get(stop_reason, "failed")
-    ending = {"status": status, "stop_reason": stop_reason, "outcome": outcome, **result}
-    seq = record(db, task, events.new(EventType.TASK_ENDED, ending))
-    db.run(
-        "UPDATE tasks SET status = ?, stop_reason = ?, outcome = ?, ended_ms = ?, result_seq = ?, epoch = epoch + 1 "
-        "WHERE id = ?",
-        *(status, stop_reason, outcome, clock.now_ms(), seq, task.id),
-    )
-    _paused(db, task, EventType.TASK_ENDED)
+def set_feedback(db: Db, task_id: str, feedback: Json) -> None:
+    db.run("UPDATE tasks SET feedback = ? WHERE id = ?", dumps(feedback), task_id)
 
 
-def _paused(db: Db, task: Task, how: EventType) -> None:
-    db.announce(PAUSED, task.id)
-    if task.spec.has_webhook:
-        outbox.add(db, outbox.TASK_TARGET + task.principal, str(how), {"id": task.id})
+def set_snapshot(db: Db, row: Row, name: str) -> None:
+    """For a store that no server is using."""
+    state = from_row(row).state._replace(snapshot=name)
+    db.run("UPDATE tasks SET state = ? WHERE id = ?", dumps(state._asdict()), row["id"])
+
+
+def hold_for_operator(db: Db, reason: str) -> int:
+    """Parks every unfinished task until `release`, and returns their number."""
+    rows = db.all("SELECT id, status FROM tasks WHERE ended_ms IS NULL AND COALESCE(waiting_for, '') <> 'operator'")
+    for row in rows:
+        seq = annotate(db, row["id"], TaskWaiting("operator", {"reason": reason, "was": row["status"]}))
+        db.run(
+            "UPDATE tasks SET status = 'waiting', waiting_for = 'operator', waiting_seq = ?, expires_ms = NULL, "
+            "epoch = epoch + 1 WHERE id = ?",
+            seq,
+            row["id"],
+        )
+    return len(rows)
+
+
+def release(db: Db, task_id: str) -> bool:
+    """Says whether the task was waiting for an operator."""
+    row = find(db, task_id)
+    if row is None or row["waiting_for"] != "operator":
+        return False
+    # One that was running is taken over as after a crash, which not every executor survives.
+    was_running = events.at(db, task_id, row["waiting_seq"], TaskWaiting).detail["was"] == "running"
+    db.run(f"UPDATE tasks SET status = ?, {_NOT_WAITING} WHERE id = ?", "running" if was_running else "queued", task_id)
+    db.announce(QUEUED, task_id)
+    return True
+
+
+def forget_payloads(db: Db, task_id: str, erased: Event) -> None:
+    db.run("DELETE FROM events WHERE task_id = ?", task_id)
+    db.run("UPDATE tasks SET title = '', result_seq = ? WHERE id = ?", annotate(db, task_id, erased), task_id)
+
+
+def mark_erased(db: Db, task_ids: Sequence[str], state: Erased) -> None:
+    sql = f"UPDATE tasks SET erased = ? WHERE erased < ? AND id IN ({marks(task_ids)})"
+    db.run(sql, int(state), int(state), *task_ids)
+
+
+# The tasks that count against a concurrency limit.
+
+
+def take_slot(db: Db, account: str, task_id: str, slots: int) -> bool:
+    """Says whether one was free. Those of tasks that have ended are cleared only when the account looks full."""
+    status = "account = ? AND (SELECT status FROM tasks WHERE id = task_id)"
+
+    def count(condition: str) -> int:
+        return int(db.all(f"SELECT COUNT(*) AS n FROM task_slots WHERE {condition}", account)[0]["n"])
+
+    if count("account = ?") >= slots:
+        if count(f"{status} IN ('queued', 'running')") >= slots:
+            return False
+        db.run(f"DELETE FROM task_slots WHERE {status} IN ('succeeded', 'failed', 'cancelled')", account)
+    db.run("INSERT INTO task_slots (account, task_id) VALUES (?, ?)", account, task_id)
+    return True

@@ -3,6 +3,7 @@
 import heapq
 from collections.abc import Sequence
 
+from broker.journal.tasks import OF_PRINCIPALS
 from broker.ledger.reports import Selection, spend
 from broker.store import Db, Row, Where, marks
 
@@ -35,7 +36,7 @@ def tasks(db: Db, selection: Selection, limit: int) -> list[Row]:
         best = heapq.nlargest(limit, best + among(marks(ids), ids), key=lambda row: row["cost"])
         if tried == MAX_TASKS_TRIED and len(spenders := spend(db, selection, ["principal"])) <= TASKS_AT_A_TIME:
             names = [name for (name,) in spenders]
-            theirs = f"SELECT id FROM tasks WHERE principal IN ({marks(names)})"
+            theirs = OF_PRINCIPALS.format(marks(names))
             if not db.one(f"{theirs} LIMIT 1 OFFSET {most}", *names):
                 return among(theirs, names)
     if tried < most:

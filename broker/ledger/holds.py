@@ -12,9 +12,8 @@ from broker.ledger.budgets import Account, is_budget
 from broker.ledger.rows import LedgerRow
 from broker.store import Db, Row, marks
 from broker.util.jsontext import dumps
-from broker.util.money import to_usd
+from broker.util.money import MILLION, cost_of_tokens, to_usd
 
-MILLION = 10**6
 FREED = "holds"
 SPENT = "budget_spent"
 
@@ -34,7 +33,7 @@ class Hold:
     least_cap: int = 0
 
     def amount(self, cap: int) -> int:
-        return self.fixed - (-cap * self.output_rate // MILLION)
+        return self.fixed + cost_of_tokens(cap, self.output_rate)
 
     def cap_within(self, money: int) -> int:
         """The largest cap that the money covers, or -1."""

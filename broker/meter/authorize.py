@@ -1,13 +1,12 @@
 """What a request may use: its models, the tools that the provider runs, and what the provider stores."""
 
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from broker.errors import BrokerError
 from broker.ledger import audit, stored_ids
 from broker.policy import PROVIDER_TOOLS, Decision
+from broker.providers.deployments import Deployment
 from broker.providers.formats.base import RequestBounds
-from broker.providers.models import Model
 from broker.scope import CallScope
 from broker.store import Store
 
@@ -16,19 +15,23 @@ MAX_PROVIDER_TOOLS = 20
 
 @dataclass(slots=True)
 class CallAuthorization:
+    """The decisions that let a call go ahead, and what they found out about it."""
+
     decisions: list[Decision] = field(default_factory=list)
-    helpers: dict[str, Model] = field(default_factory=dict)
+    helpers: dict[str, Deployment] = field(default_factory=dict)
     """Other models that the provider may consult, by its names for them."""
     stored_tokens: int = 0
 
 
-async def clear(
-    store: Store, scope: CallScope, model: Model, bounds: RequestBounds, models: Mapping[str, Model]
-) -> CallAuthorization:
+async def authorize(store: Store, scope: CallScope, model: Deployment, bounds: RequestBounds) -> CallAuthorization:
     """Raises `BrokerError`, with a denial on record."""
     authorization = CallAuthorization()
     for name in bounds.other_models:
-        same = (m for m in models.values() if (m.provider_name, m.info.provider_name) == (model.provider_name, name))
+        same = (
+            m
+            for m in scope.runtime.models.values()
+            if (m.provider_name, m.info.provider_name) == (model.provider_name, name)
+        )
         if (helper := next(same, None)) is None:
             detail = f"The request also uses {name[:100]!r}. Add it under `models` for this provider, or remove it."
             raise BrokerError(404, "model_not_found", detail)
@@ -47,13 +50,13 @@ async def clear(
         detail = f"A request can have {MAX_PROVIDER_TOOLS} tools that the provider runs. Remove some."
         raise BrokerError(400, "invalid_request", detail)
     for tool in bounds.provider_tools:
-        authorization.decisions.append(await _clear_tool(store, scope, model, tool))
+        authorization.decisions.append(await _authorize_tool(store, scope, model, tool))
     if bounds.stored_ids:
-        authorization.stored_tokens = await _clear_stored(store, scope, model, bounds.stored_ids)
+        authorization.stored_tokens = await _authorize_stored(store, scope, model, bounds.stored_ids)
     return authorization
 
 
-async def _clear_tool(store: Store, scope: CallScope, model: Model, tool: str) -> Decision:
+async def _authorize_tool(store: Store, scope: CallScope, model: Deployment, tool: str) -> Decision:
     object = PROVIDER_TOOLS + tool
     facts = {"name": f"provider.{tool}", "effect": "changes"}
     decision = scope.decide("call", object, model=model.facts, tool=facts, args={})
@@ -68,9 +71,9 @@ async def _clear_tool(store: Store, scope: CallScope, model: Model, tool: str) -
     return decision
 
 
-async def _clear_stored(store: Store, scope: CallScope, model: Model, ids: list[str]) -> int:
+async def _authorize_stored(store: Store, scope: CallScope, model: Deployment, ids: list[str]) -> int:
     owned = await store.read(stored_ids.owned, model.provider_name, scope.actor.principal, ids)
-    subjects = scope.live.policy.standing(scope.actor).grants | {"*"}
+    subjects = scope.runtime.policy.standing(scope.actor).grants | {"*"}
     for id in ids:
         if id not in owned and model.provider.owners.get(id) not in subjects:
             fix = f"Send the content itself, or have it listed in providers.{model.provider_name}.owners."

@@ -4,16 +4,16 @@ from broker.config.operations import Topic
 from broker.executor import Json
 from broker.journal import approvals, outbox
 from broker.journal.approvals import Approval
-from broker.live import Live
 from broker.policy import Decision
+from broker.runtime import RuntimeRef
 from broker.scope import CallScope
 from broker.store import Db
 from broker.util import clock
 
 
-def notify(db: Db, live: Live, topic: Topic, data: Json) -> None:
+def notify(db: Db, runtime_ref: RuntimeRef, topic: Topic, data: Json) -> None:
     """A unit of work: the message is sent only if the unit commits."""
-    for name, target in live.config.notifications.items():
+    for name, target in runtime_ref.current.config.notifications.items():
         is_for_team = target.teams is None or "team" not in data or data["team"] in target.teams
         if topic in target.topics and is_for_team:
             outbox.add(db, name, topic, data)
@@ -22,12 +22,12 @@ def notify(db: Db, live: Live, topic: Topic, data: Json) -> None:
 def seek_approval(db: Db, scope: CallScope, asking: Decision, tool: str | None, args: Json) -> Approval:
     """Uses up the answer to this exact call or, the first time, asks for one. With no tool, it is the submission."""
     task, rule, expires_ms = scope.task, str(asking.rule), scope.wait_until_ms()
-    assert task
+    assert task and scope.writer
     if known := approvals.use(db, task, tool, args, expires_ms):
         return known
-    approval = approvals.request(db, task, tool, args, asking.facts, rule, expires_ms)
+    approval = approvals.request(db, scope.writer, tool, args, asking.facts, rule, expires_ms)
     # A channel has more readers than the approval has approvers, so the arguments stay out of it.
     about = {"task_id": task.id, "principal": task.principal, "team": task.team or None, "kind": task.kind}
     asked = {"tool": tool, "rule": rule, "expires_at": clock.to_iso(expires_ms)}
-    notify(db, scope.live, "approval.requested", {"approval_id": approval.id, **about, **asked})
+    notify(db, scope.runtime_ref, "approval.requested", {"approval_id": approval.id, **about, **asked})
     return approval

@@ -9,7 +9,7 @@ from broker.executor import Json
 from broker.journal import outbox
 from broker.ledger.budgets import window
 from broker.ledger.holds import SPENT
-from broker.live import Live
+from broker.runtime import RuntimeRef
 from broker.store import Db, Store
 from broker.util import clock
 from broker.util.money import to_nano, to_usd
@@ -29,25 +29,25 @@ class Alert(NamedTuple):
     data: Json
 
 
-async def keep_watching(store: Store, live: Live) -> None:
+async def keep_watching(store: Store, runtime_ref: RuntimeRef) -> None:
     spent = asyncio.Event()
     store.subscribe(SPENT, lambda account: spent.set())
     idle_s = RECHECK_S
     while True:
         await asyncio.sleep(PAUSE_S)
         idle_s += PAUSE_S
-        if live.config.notifications and (spent.is_set() or idle_s >= RECHECK_S):
+        if runtime_ref.current.config.notifications and (spent.is_set() or idle_s >= RECHECK_S):
             spent.clear()
             idle_s = 0
             try:
-                for alert in await store.report(lambda db: list(_crossed(db, live))):
+                for alert in await store.report(lambda db: list(_crossed(db, runtime_ref))):
                     store.write_behind(_raise, alert)
             except Exception:
                 log.exception("budgets could not be checked")
 
 
-def _crossed(db: Db, live: Live) -> Iterator[Alert]:
-    config, now = live.config, clock.now_ms()
+def _crossed(db: Db, runtime_ref: RuntimeRef) -> Iterator[Alert]:
+    config, now = runtime_ref.current.config, clock.now_ms()
     targets = {name: t.budget_percents for name, t in config.notifications.items() if "budget.threshold" in t.topics}
     for name, budget in config.budgets.items():
         limit, (start_ms, _) = to_nano(budget.limit_usd), window(budget.per, budget.timezone, now)

@@ -11,10 +11,11 @@ from broker import outbound
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.journal import outbox, tasks
-from broker.live import Live
 from broker.notifications import messages
+from broker.runtime import RuntimeRef
 from broker.scope import CallScope
 from broker.store import Db, Row, Store
+from broker.tasks.state import Task
 from broker.telemetry import metrics
 
 log = logging.getLogger(__name__)
@@ -29,8 +30,8 @@ DescribeTask = Callable[[str, str], Awaitable[Json]]
 
 
 class WebhookSender:
-    def __init__(self, store: Store, live: Live, describe_task: DescribeTask) -> None:
-        self._store, self._live, self._describe_task = store, live, describe_task
+    def __init__(self, store: Store, runtime_ref: RuntimeRef, describe_task: DescribeTask) -> None:
+        self._store, self._runtime_ref, self._describe_task = store, runtime_ref, describe_task
         self._sending = Counter[str]()
 
     async def keep_delivering(self) -> None:
@@ -76,14 +77,14 @@ class WebhookSender:
         try:
             if name.startswith(outbox.TASK_TARGET):
                 task, url, secret = await self._store.write(_task_address, data["id"])
-                format, scope = "webhook", CallScope.of_task(self._live, task)
+                format, scope = "webhook", CallScope.of_task(self._runtime_ref, task)
                 data = await self._describe_task(task.principal, task.id)
-            elif target := self._live.config.notifications.get(name):
+            elif target := self._runtime_ref.current.config.notifications.get(name):
                 format, url = target.format, target.url.get_secret_value()
                 secret = target.secret.get_secret_value() if target.secret else None
             else:
                 return "The target is no longer in the config.", True
-            if message["topic"] == "approval.requested" and (public_url := self._live.config.public_url):
+            if message["topic"] == "approval.requested" and (public_url := self._runtime_ref.current.config.public_url):
                 data["url"] = f"{public_url}/approvals/{data['approval_id']}"
             body = messages.body(format, message["topic"], message["created_ms"], data)
             headers = messages.headers(message["id"], secret, body)
@@ -98,8 +99,8 @@ class WebhookSender:
         return messages.failure(format, reply.status, reply.body)
 
 
-def _task_address(db: Db, task_id: str) -> tuple[tasks.Task, str, str]:
+def _task_address(db: Db, task_id: str) -> tuple[Task, str, str]:
     row = tasks.find(db, task_id)
     if row is None or not (url := tasks.submitted(db, task_id).get("webhook")):
         raise BrokerError(404, "task_not_found", "The task's request has been erased.")
-    return tasks.Task.from_row(row), url, outbox.secret_of(db, row["principal"])
+    return tasks.from_row(row), url, outbox.secret_of(db, row["principal"])

@@ -10,15 +10,12 @@ from pathlib import Path
 from broker.config import Config
 from broker.errors import SetupError
 from broker.executor import Json
-from broker.journal import events, tasks
-from broker.journal.events import EventType
-from broker.journal.tasks import Task
+from broker.journal import tasks
 from broker.ledger import audit, holds, verify
 from broker.ledger.budgets import FOREVER_MS
 from broker.store import Db, Store, open_store
 from broker.store.copying import copy_tables, open_file
 from broker.util.ids import new_id
-from broker.util.jsontext import dumps
 from broker.workspaces.snapshots import Snapshots
 from broker.workspaces.storage import Storage
 from broker.workspaces.tree import remove_tree
@@ -66,7 +63,8 @@ async def restore(config: Config, folder: Path, by: str) -> Json:
 
     def finish(db: Db) -> Json:
         _tar(["-xf", (folder / FILES).resolve(), "--no-same-owner", "-C", config.data_dir])
-        held = _hold_unfinished(db)
+        # They may have gone on after the backup was made, and done things that the journal no longer knows of.
+        held = tasks.hold_for_operator(db, "It was restored from a backup.")
         holds.abandon(db, expired_by_ms=FOREVER_MS)
         # A tick that was missed, as far as the backup knows, may have run since.
         db.run("DELETE FROM schedule_ticks")
@@ -91,14 +89,8 @@ async def move(config: Config) -> Json:
 
 def release(db: Db, task_id: str, by: str) -> bool:
     """Lets a restored task go on from where the backup has it."""
-    row = tasks.find(db, task_id)
-    if row is None or row["waiting_for"] != "operator":
+    if not tasks.release(db, task_id):
         return False
-    # One that was running is taken over as after a crash, which not every executor survives.
-    status = "running" if events.data_at(db, task_id, row["waiting_seq"])["was"] == "running" else "queued"
-    sql = "UPDATE tasks SET status = ?, waiting_for = NULL, waiting_seq = NULL WHERE id = ?"
-    db.run(sql, status, task_id)
-    db.announce(tasks.QUEUED, task_id)
     audit.record_admin(db, by, "tasks.resume", task_id, {})
     return True
 
@@ -126,26 +118,12 @@ async def _load(config: Config, path: Path, finish: Callable[[Db], Json]) -> Jso
     return summary
 
 
-def _hold_unfinished(db: Db) -> int:
-    """They may have gone on after the backup was made, and done things that the journal no longer knows of."""
-    rows = db.all("SELECT id, status FROM tasks WHERE ended_ms IS NULL AND COALESCE(waiting_for, '') <> 'operator'")
-    for row in rows:
-        waiting = {"waiting_for": "operator", "reason": "It was restored from a backup.", "was": row["status"]}
-        db.run(
-            "UPDATE tasks SET status = 'waiting', waiting_for = 'operator', waiting_seq = ?, expires_ms = NULL, "
-            "epoch = epoch + 1 WHERE id = ?",
-            *(tasks.annotate(db, row["id"], events.new(EventType.TASK_WAITING, waiting)), row["id"]),
-        )
-    return len(rows)
-
-
 def _upload_workspaces(db: Db, storage: Storage) -> Iterator[Workspace]:
     if storage.bucket:
         for folder in storage.data_dir.glob("workspaces/*"):
             if row := tasks.find(db, folder.name):
-                state, workspace = Task.from_row(row).state, Workspace(storage.data_dir, row["id"])
-                state.snapshot = Snapshots(storage.bucket, workspace).save()
-                db.run("UPDATE tasks SET progress = ? WHERE id = ?", dumps(state), row["id"])
+                workspace = Workspace(storage.data_dir, row["id"])
+                tasks.set_snapshot(db, row, Snapshots(storage.bucket, workspace).save())
                 yield workspace
 
 

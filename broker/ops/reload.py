@@ -1,32 +1,56 @@
-"""Puts edited config and policy files in force, or says loudly why not."""
+"""Reads the config and policy files, and puts edits in force or says loudly why not."""
 
 import asyncio
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from broker.config import watch
+from broker.config.load import load_config
 from broker.errors import SetupError
 from broker.ledger import audit
-from broker.live import Live
+from broker.ledger.budgets import Budgets
 from broker.notifications import notify
 from broker.ops import policy_check
+from broker.policy.load import load_policy
+from broker.providers.deployments import load_models
+from broker.routing.executors import load_executors
+from broker.runtime import Runtime, RuntimeRef
 from broker.store import Store
+from broker.tasks.playbooks import load_playbooks
 from broker.telemetry import metrics
+from broker.tools.skills import load_skills
+from broker.util import clock
 from broker.util.redaction import redact
 
 log = logging.getLogger(__name__)
 
 POLL_S = 0.5
 
-Prepare = Callable[[], Callable[[], None]]
-"""Reads and checks every file, off the event loop. Returns the step that puts them in force."""
+
+def load_runtime(path: Path) -> Runtime:
+    """Raises `SetupError`."""
+    config = load_config(path)
+    return Runtime(
+        path=path,
+        files=watch.snapshot(path, config),
+        loaded_ms=clock.now_ms(),
+        config=config,
+        policy=load_policy(config.policies),
+        budgets=Budgets(config.budgets),
+        models=load_models(config),
+        executors=load_executors(config),
+        playbooks=load_playbooks(config),
+        skills=load_skills(config.folder / "skills"),
+    )
 
 
 class Reloader:
-    def __init__(self, store: Store, live: Live, path: Path, loaded: watch.Snapshot, prepare: Prepare) -> None:
-        self._store, self._live, self._path, self._prepare = store, live, path, prepare
-        self._tried = loaded
+    """Watches the files, and swaps the runtime. `listeners` are for the parts that keep connections or queues."""
+
+    def __init__(self, store: Store, runtime_ref: RuntimeRef, listeners: Sequence[Callable[[Runtime], None]]) -> None:
+        self._store, self._runtime_ref, self._listeners = store, runtime_ref, listeners
+        self._path, self._tried = runtime_ref.current.path, runtime_ref.current.files
 
     async def keep_current(self) -> None:
         metrics.reload_failing.set(0)
@@ -34,8 +58,8 @@ class Reloader:
         while True:
             await asyncio.sleep(POLL_S)
             try:
-                if checked is not self._live.policy:
-                    checked = self._live.policy
+                if checked is not self._runtime_ref.current.policy:
+                    checked = self._runtime_ref.current.policy
                     await self._warn()
                 earlier, last = last, await self._look()
                 if last != self._tried and watch.is_settled(earlier, last):
@@ -45,35 +69,40 @@ class Reloader:
 
     async def _reload(self, files: watch.Snapshot) -> None:
         try:
-            put_in_force = await asyncio.to_thread(self._prepare)
+            runtime = await asyncio.to_thread(load_runtime, self._path)
+            watch.check_reloadable(self._runtime_ref.current.config, runtime.config)
         except Exception as error:
             self._tried = files
             self._refuse(error)
             return
         if watch.is_settled(files, await self._look()):
             self._tried = files
-            put_in_force()
-            version = self._live.policy.version
+            self._runtime_ref.current, self._runtime_ref.reload_error = runtime, None
+            for listener in self._listeners:
+                listener(runtime)
+            version = self._runtime_ref.current.policy.version
             metrics.reload_failing.set(0)
             metrics.reloads.labels("loaded").inc()
             log.info("config and policy reloaded", extra={"policy": version})
             self._store.write_behind(audit.record_admin, "local:files", "policy.reload", version, {})
 
     def _refuse(self, error: Exception) -> None:
-        live, expected = self._live, isinstance(error, SetupError)
+        runtime_ref, expected = self._runtime_ref, isinstance(error, SetupError)
         reason = redact(str(error) if expected else f"{type(error).__name__}: {error}")
         log.error(
             "an edit was refused, and the last good version stays", extra={"error": reason}, exc_info=not expected
         )
         metrics.reload_failing.set(1)
         metrics.reloads.labels("refused").inc()
-        if reason != live.reload_error:
-            self._store.write_behind(notify, live, "reload.failed", {"error": reason})
-        live.reload_error = reason
+        if reason != runtime_ref.reload_error:
+            self._store.write_behind(notify, runtime_ref, "reload.failed", {"error": reason})
+        runtime_ref.reload_error = reason
 
     async def _look(self) -> watch.Snapshot:
-        return await asyncio.to_thread(watch.snapshot, self._path, self._live.config)
+        return await asyncio.to_thread(watch.snapshot, self._path, self._runtime_ref.current.config)
 
     async def _warn(self) -> None:
-        for warning in await asyncio.to_thread(policy_check.warnings, self._live.policy, self._live.config):
+        for warning in await asyncio.to_thread(
+            policy_check.warnings, self._runtime_ref.current.policy, self._runtime_ref.current.config
+        ):
             log.warning("a policy rule may be wrong", extra={"warning": warning})

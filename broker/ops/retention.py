@@ -8,11 +8,11 @@ from itertools import takewhile
 import orjson
 
 from broker.config.operations import RetentionConfig
+from broker.events import TaskErased, TaskFollowed
 from broker.journal import events, index, search, tasks
-from broker.journal.events import EventType
 from broker.journal.tasks import Erased
 from broker.ledger import audit, stored_ids
-from broker.live import Live
+from broker.runtime import RuntimeRef
 from broker.store import Db, Store, marks
 from broker.util import clock
 from broker.workspaces.storage import Storage
@@ -39,7 +39,7 @@ async def erase(store: Store, storage: Storage, task_ids: Sequence[str], by: str
 def select(db: Db, task_id: str | None, labels: Mapping[str, str]) -> dict[str, bool]:
     """The matching tasks with their children and follow-ups, which hold copies, each with whether it has ended."""
     if task_id:
-        rows = db.all("SELECT id, ended_ms FROM tasks WHERE id = ?", task_id)
+        rows = list(filter(None, [tasks.find(db, task_id)]))
     else:
         rows = [row for found_id in search.with_labels(db, labels) if (row := tasks.find(db, found_id))]
     found: dict[str, bool] = {}
@@ -47,16 +47,15 @@ def select(db: Db, task_id: str | None, labels: Mapping[str, str]) -> dict[str, 
         row = rows.pop()
         if row["id"] not in found:
             found[row["id"]] = row["ended_ms"] is not None
-            rows += db.all("SELECT id, ended_ms FROM tasks WHERE parent_id = ?", row["id"])
-            for followed in events.of_types(db, row["id"], 0, [EventType.TASK_FOLLOWED]):
-                rows += db.all("SELECT id, ended_ms FROM tasks WHERE id = ?", followed.data["task_id"])
+            followers = events.of_kinds(db, row["id"], 0, TaskFollowed)
+            rows += [*tasks.children(db, row["id"]), *filter(None, (tasks.find(db, f.task_id) for f in followers))]
     return dict(sorted(found.items()))
 
 
-async def keep_pruning(store: Store, live: Live, storage: Storage) -> None:
+async def keep_pruning(store: Store, runtime_ref: RuntimeRef, storage: Storage) -> None:
     while True:
         try:
-            await prune(store, storage, live.config.retention)
+            await prune(store, storage, runtime_ref.current.config.retention)
         except Exception:
             log.exception("old records will be removed later")
         await asyncio.sleep(INTERVAL_S)
@@ -71,30 +70,22 @@ async def prune(store: Store, storage: Storage, retention: RetentionConfig) -> N
         pass
     if retention.payload_days:
         before_ms = now - int(retention.payload_days * DAY_MS)
-        while due := await store.read(_ended_before, before_ms, [Erased.NOTHING, Erased.WORKSPACE]):
+        while due := await store.read(tasks.ended_before, before_ms, [Erased.NOTHING, Erased.WORKSPACE], AT_ONCE):
             await _remove_files(storage, due)
             await store.write(_erase_payloads, due, "retention")
         while await store.write(_blank_old_decisions, before_ms):
             pass
     if retention.workspace_days:
-        while due := await store.read(_ended_before, now - int(retention.workspace_days * DAY_MS), [Erased.NOTHING]):
+        while due := await store.read(
+            tasks.ended_before, now - int(retention.workspace_days * DAY_MS), [Erased.NOTHING], AT_ONCE
+        ):
             await _remove_files(storage, due)
-            await store.write(_mark, due, Erased.WORKSPACE)
+            await store.write(tasks.mark_erased, due, Erased.WORKSPACE)
 
 
 async def _remove_files(storage: Storage, task_ids: Sequence[str]) -> None:
     for task_id in task_ids:
         await asyncio.to_thread(storage.remove, task_id)
-
-
-def _ended_before(db: Db, before_ms: int, states: Sequence[Erased]) -> list[str]:
-    sql = f"SELECT id FROM tasks WHERE erased IN ({marks(states)}) AND ended_ms < ? LIMIT {AT_ONCE}"
-    return [row["id"] for row in db.all(sql, *map(int, states), before_ms)]
-
-
-def _mark(db: Db, task_ids: Sequence[str], state: Erased) -> None:
-    sql = f"UPDATE tasks SET erased = ? WHERE erased < ? AND id IN ({marks(task_ids)})"
-    db.run(sql, int(state), int(state), *task_ids)
 
 
 def _erase_on_request(db: Db, task_ids: Sequence[str], by: str) -> None:
@@ -107,13 +98,11 @@ def _erase_on_request(db: Db, task_ids: Sequence[str], by: str) -> None:
 
 def _erase_payloads(db: Db, task_ids: Sequence[str], by: str) -> None:
     for task_id in task_ids:
-        db.run("DELETE FROM events WHERE task_id = ?", task_id)
         db.run("DELETE FROM approvals WHERE task_id = ?", task_id)
-        seq = tasks.annotate(db, task_id, events.new(EventType.TASK_ERASED, {"by": by}))
-        db.run("UPDATE tasks SET title = '', result_seq = ? WHERE id = ?", seq, task_id)
+        tasks.forget_payloads(db, task_id, TaskErased(by))
     naming = " OR ".join(["data LIKE ?"] * len(task_ids))
     db.run(f"DELETE FROM outbox WHERE {naming}", *(f'%"{task_id}"%' for task_id in task_ids))
-    _mark(db, task_ids, Erased.ALL)
+    tasks.mark_erased(db, task_ids, Erased.ALL)
     index.forget(db, task_ids)
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterable
 
 from broker.errors import BrokerError, suggest
 from broker.executor import Api, Json
-from broker.providers.models import Model
+from broker.providers.deployments import Deployment
 
 
-def listing(models: Iterable[Model], api: Api, name: str | None) -> Json:
+def listing(models: Iterable[Deployment], api: Api, name: str | None) -> Json:
     """All that the SDK for this format can call, or the one that is named."""
     formats = {"openai-chat", "openai-responses"} if api.startswith("openai") else {api}
     describe = _gemini_entry if api == "gemini" else _entry
@@ -22,7 +22,7 @@ def listing(models: Iterable[Model], api: Api, name: str | None) -> Json:
     return {"object": "list", "data": list(entries.values()), "has_more": False, **ends}
 
 
-def _entry(model: Model) -> Json:
+def _entry(model: Deployment) -> Json:
     """OpenAI and Anthropic list models at the same path, so it has the fields of both."""
     info = model.info
     return {
@@ -38,7 +38,7 @@ def _entry(model: Model) -> Json:
     }
 
 
-def _gemini_entry(model: Model) -> Json:
+def _gemini_entry(model: Deployment) -> Json:
     return {
         "name": f"models/{model.info.name}",
         "displayName": model.info.name,

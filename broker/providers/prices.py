@@ -12,12 +12,11 @@ from typing import TYPE_CHECKING
 
 from broker.config.models import PriceConfig, TokenPrices
 from broker.util import clock
-from broker.util.money import to_nano, to_usd
+from broker.util.money import MILLION, to_nano, to_usd
 
 if TYPE_CHECKING:
     from genai_prices.types import ModelInfo
 
-MILLION = 10**6
 MINUTE_MS = 60_000
 LISTED_TOOLS = {"web_search": "web_searches_kcount", "file_search": "storage_searches_kcount"}
 MAKERS = ("openai", "anthropic", "google")
@@ -88,7 +87,7 @@ class Rates:
             + usage.output_audio * self.output_audio
             + usage.output_image * self.output_image
         )
-        return -(-total // MILLION)
+        return (total + MILLION - 1) // MILLION
 
     def times(self, input: Fraction, output: Fraction) -> "Rates":
         factors = {bucket: output if bucket.startswith("output") else input for bucket in self.__dataclass_fields__}

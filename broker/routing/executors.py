@@ -18,6 +18,8 @@ MAX_RUNNING_SANDBOXED = 16
 
 @dataclass(frozen=True)
 class Executor:
+    """One entry under `executors:`, with its adapter loaded."""
+
     name: str
     adapter_name: str
     adapter: Adapter

@@ -3,10 +3,10 @@
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from broker.journal.tasks import Task
 from broker.ledger.reports import whole_days
 from broker.ledger.rollups import DAY_MS, month_of
 from broker.store import Db, Row, Where, marks
+from broker.tasks.state import Task
 
 DIMENSIONS = ("kind", "executor", "model", "team")
 KEY = ("grain", "start_ms", "team", "principal", "kind", "executor", "model")

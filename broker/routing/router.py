@@ -1,28 +1,29 @@
 """Finds a task's candidates, and says why each was chosen or passed over."""
 
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from broker.config.routes import RouteConfig
 from broker.errors import BrokerError, suggest
 from broker.executor import Json
-from broker.journal.tasks import Task
-from broker.meter import Meter
 from broker.policy import Decision
-from broker.providers.models import Model
+from broker.providers.deployments import Deployment
 from broker.routing import ranking
 from broker.routing.capacity import Capacity
 from broker.routing.executors import Executor
 from broker.routing.health import Health
 from broker.scope import CallScope
 from broker.store import Store
+from broker.tasks.state import Task
 
 
 @dataclass(slots=True)
 class Candidate:
+    """An executor that a task could go to, with the model that it would use, or with the reason why not."""
+
     executor: Executor
-    model: Model | None
+    model: Deployment | None
     decisions: list[Decision] = field(default_factory=list)
     refusal: BrokerError | None = None
     reason: str = ""
@@ -31,16 +32,17 @@ class Candidate:
     @property
     def least_cost(self) -> int:
         """What has to be left in a budget for it to do anything."""
-        return (self.executor.flat_cost or 0) + (self.model.least_cost if self.model else 0)
+        return (self.executor.flat_cost or 0) + (self.model.min_cost if self.model else 0)
 
 
 class Router:
-    def __init__(self, store: Store, meter: Meter, executors: Mapping[str, Executor]) -> None:
-        self.executors = executors
+    """Orders the executors for a task, and judges each."""
+
+    def __init__(self, store: Store) -> None:
         self.health = Health()
         self.capacity = Capacity()
         self.chance = random.Random()
-        self._store, self._meter = store, meter
+        self._store = store
 
     async def candidates(
         self, scope: CallScope, task: Task, named: str | None, needs_workspace: bool
@@ -53,7 +55,7 @@ class Router:
         return sorted(candidates, key=self._setback)
 
     def judge(self, scope: CallScope, task: Task, name: str, needs_workspace: bool) -> Candidate:
-        executor = self.executors[name]
+        executor = scope.runtime.executors[name]
         actions = ("run",) if executor.guarantees.gated else ("run", "delegate")
         decisions = [scope.decide(action, f"executor/{name}", executor=executor.facts) for action in actions]
         model, calling = self._model(scope, task, executor)
@@ -62,12 +64,12 @@ class Router:
         refusal = next((decision.refusal() for decision in decisions if not decision.allowed), None)
         return Candidate(executor, model, decisions, refusal or _unfit(task, executor, model, needs_workspace))
 
-    def _model(self, scope: CallScope, task: Task, executor: Executor) -> tuple[Model | None, Decision | None]:
+    def _model(self, scope: CallScope, task: Task, executor: Executor) -> tuple[Deployment | None, Decision | None]:
         """The task's own choice, or else its playbook's where that is allowed, or else the executor's."""
-        usual, apis = self._meter.models.get(executor.adapter.model or ""), executor.adapter.apis
+        usual, apis = scope.runtime.models.get(executor.adapter.model or ""), executor.adapter.apis
         if usual is None:
             return None, None
-        preferred = self._meter.models.get(task.spec.model or "")
+        preferred = scope.runtime.models.get(task.spec.model or "")
         speaks = preferred and set(preferred.info.apis) & set(apis or usual.info.apis)
         for model in (preferred, usual) if preferred and speaks else (usual,):
             calling = scope.decide("call", f"model/{model.info.name}", executor=executor.facts, model=model.facts)
@@ -76,18 +78,21 @@ class Router:
         return model, calling
 
     async def _order(self, scope: CallScope, task: Task, named: str | None) -> Sequence[tuple[str, str]]:
-        if (model := task.spec.model) and model not in self._meter.models:
+        if (model := task.spec.model) and model not in scope.runtime.models:
             raise BrokerError(
-                422, "unknown_model", f"There is no model {model!r}. {suggest(model, self._meter.models)}"
+                422, "unknown_model", f"There is no model {model!r}. {suggest(model, scope.runtime.models)}"
             )
         if named:
-            if named not in self.executors:
-                detail = f"There is no executor {named!r}. {suggest(named, self.executors)}"
+            if named not in scope.runtime.executors:
+                detail = f"There is no executor {named!r}. {suggest(named, scope.runtime.executors)}"
                 raise BrokerError(422, "unknown_executor", detail)
             return [(named, "The request names it.")]
-        routes = scope.live.config.routes
-        if not routes and self.executors:
-            return [(name, f"It is executor {place} in the config.") for place, name in enumerate(self.executors, 1)]
+        routes = scope.runtime.config.routes
+        if not routes and scope.runtime.executors:
+            return [
+                (name, f"It is executor {place} in the config.")
+                for place, name in enumerate(scope.runtime.executors, 1)
+            ]
         for number, route in enumerate(routes, 1):
             if not _takes(route, task):
                 continue
@@ -129,7 +134,7 @@ def _takes(route: RouteConfig, task: Task) -> bool:
     return route.kind in (None, task.kind) and route.labels.items() <= task.spec.labels.items() and has_data
 
 
-def _unfit(task: Task, executor: Executor, model: Model | None, needs_workspace: bool) -> BrokerError | None:
+def _unfit(task: Task, executor: Executor, model: Deployment | None, needs_workspace: bool) -> BrokerError | None:
     name, spec = f"Executor {executor.name!r}", task.spec
     if needs_workspace and not executor.guarantees.workspace:
         detail = f"{name} has no workspace, so it cannot take files. Put their text in `input`."

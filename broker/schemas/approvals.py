@@ -5,6 +5,12 @@ from pydantic import Field
 from broker.schemas import Incoming, Outgoing
 
 
+class MessageView(Outgoing):
+    text: str
+    by: str
+    at: str
+
+
 class ApprovalView(Outgoing):
     id: str
     status: Literal["pending", "approved", "denied", "expired", "withdrawn"]
@@ -21,6 +27,8 @@ class ApprovalView(Outgoing):
     """The exact call or, for a submission, the request with the limits that it would run under."""
     diff: str | None
     """For `edit_file`, and for a pending `write_file`."""
+    messages: list[MessageView] = Field(default_factory=list)
+    """All that people have said to the task, oldest first."""
     rule: str
     requested_at: str
     expires_at: str
@@ -35,3 +43,5 @@ class ApprovalCount(Outgoing):
 class ApprovalAnswer(Incoming):
     decision: Literal["approve", "deny"]
     reason: str = Field(default="", max_length=4000, pattern=r"^[^\x00]*$")
+    messages_seen: int | None = Field(default=None, ge=0)
+    """How many `messages` the approver has read. If there are more by now, approving is refused."""

@@ -34,6 +34,11 @@ class Check(Incoming):
     def kind(self) -> str:
         return next(kind for kind in KINDS if getattr(self, kind) is not None)
 
+    @property
+    def is_on_workspace(self) -> bool:
+        """It looks at the files, and not at the answer."""
+        return self.kind in ("command", "file_exists", "unchanged")
+
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
         if sum(getattr(self, kind) is not None for kind in KINDS) != 1:

@@ -16,6 +16,8 @@ class Todo(Incoming):
 
 class Todos(Incoming):
     todos: list[Todo] = Field(max_length=MAX_TODOS)
+    version: int | None = Field(default=None, ge=0, le=2**62)
+    """Send back the one that you read, and what the agent has changed since is kept."""
 
 
 class MemoryView(Outgoing):

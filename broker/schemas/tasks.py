@@ -2,6 +2,7 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from broker.events import Event, parse_event
 from broker.executor import StopReason, WaitingFor
 from broker.schemas import Incoming, Name, Outgoing, PageQuery, ShortText, UsdText
 from broker.schemas.books import Moment
@@ -66,6 +67,10 @@ class TaskRequest(Incoming):
     """Have the loop write its text as `model.text` events while the model produces it."""
     follows: ShortText | None = None
     """An ended task of yours, whose conversation and workspace this one goes on with."""
+
+    def given_fields(self) -> dict[str, Any]:
+        """Without the defaults, since an empty `checks` in a follow-up means more than none."""
+        return {name: getattr(self, name) for name in self.model_fields_set & TaskRequest.model_fields.keys()}
 
 
 class WaitQuery(Incoming):
@@ -150,6 +155,10 @@ class EventView(Outgoing):
     at: str
     type: str
     data: dict[str, Any]
+
+    def parsed(self) -> Event:
+        """As one of the classes in `broker.events`."""
+        return parse_event(self.type, self.data, self.seq)
 
 
 class FileView(Outgoing):

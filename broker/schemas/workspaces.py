@@ -48,6 +48,8 @@ class WorkspaceRequest(Incoming):
 
 
 class PatchQuery(Incoming):
+    since: Literal["task", "thread"] = "task"
+    """`thread` gives all changes since the first task that this one follows."""
     ignored: bool = False
     """Also take in new files that the starting `.gitignore` files name."""
 

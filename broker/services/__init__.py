@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass
 
-from broker.live import Live
 from broker.meter import Meter
 from broker.routing.router import Router
+from broker.runtime import Runtime, RuntimeRef
 from broker.services.approvals import Approvals
 from broker.services.authority import Authority
 from broker.services.books import Books
@@ -18,17 +18,23 @@ from broker.services.sessions import Sessions
 from broker.services.tasks import Tasks
 from broker.store import Store
 from broker.tasks.admission import Admission
+from broker.tasks.channel import TaskTokens
 from broker.tasks.dispatch import Dispatcher
-from broker.tasks.run import Plant
+from broker.tools.gate import Gate
+from broker.workspaces.storage import Storage
 
 
-@dataclass
+@dataclass(frozen=True)
 class Services:
+    """All that the APIs and the console can reach of a running broker."""
+
     store: Store
-    live: Live
+    runtime_ref: RuntimeRef
     meter: Meter
     router: Router
-    plant: Plant
+    gate: Gate
+    tokens: TaskTokens
+    storage: Storage
     admission: Admission
     authority: Authority
     tasks: Tasks
@@ -42,3 +48,7 @@ class Services:
     replays: Replays
     notes: Notes
     dispatcher: Dispatcher
+
+    @property
+    def runtime(self) -> Runtime:
+        return self.runtime_ref.current

@@ -11,13 +11,13 @@ from broker.errors import BrokerError
 from broker.identity import Caller
 from broker.journal import approvals, tasks
 from broker.ledger import audit
-from broker.live import Live
 from broker.policy import Actor, Decision, Facts, Policy
 from broker.policy.roles import TEAM
+from broker.runtime import RuntimeRef
 from broker.schemas import Page, PageQuery
-from broker.schemas.approvals import ApprovalAnswer, ApprovalCount, ApprovalView
+from broker.schemas.approvals import ApprovalAnswer, ApprovalCount, ApprovalView, MessageView
 from broker.services import diffs
-from broker.store import Db, Row, Store, marks
+from broker.store import Db, Row, Store
 from broker.util import clock
 from broker.util.redaction import redact
 from broker.workspaces.storage import Storage
@@ -25,22 +25,6 @@ from broker.workspaces.storage import Storage
 SCANNED_AT_ONCE = 500
 # A page of large calls ends early.
 MAX_PAGE_CHARS = 8 * 2**20
-
-_ONE = """
-SELECT approvals.*, tasks.title, tasks.kind, events.data FROM approvals
-JOIN tasks ON tasks.id = approvals.task_id
-JOIN events ON events.task_id = approvals.task_id AND events.seq = approvals.event_seq
-WHERE approvals.id = ?
-"""
-_SMALL_CALLS = """
-SELECT approvals.id, events.data FROM approvals
-JOIN events ON events.task_id = approvals.task_id AND events.seq = approvals.event_seq
-WHERE approvals.id IN ({}) AND LENGTH(events.data) < 16384
-"""
-_PENDING = """
-SELECT id, team, principal, on_behalf_of FROM approvals
-WHERE status = 'pending' AND id > ? AND expires_ms > ? ORDER BY id LIMIT ?
-"""
 
 
 class Approver:
@@ -67,15 +51,14 @@ class Approver:
     def pending_ids(self, db: Db, after: str) -> Iterator[str]:
         """Reads a call only where a condition has to see it, and judges calls that look alike to it once."""
         verdicts: dict[tuple[str, str, bytes], bool] = {}
-        while rows := db.all(_PENDING, after, clock.now_ms(), SCANNED_AT_ONCE):
+        while rows := approvals.pending(db, after, SCANNED_AT_ONCE):
             outlooks = [self._outlook(row["team"], row["principal"], row["on_behalf_of"]) for row in rows]
             open_ids = [row["id"] for row, may in zip(rows, outlooks, strict=True) if not isinstance(may, bool)]
-            found = db.all(_SMALL_CALLS.format(marks(open_ids)), *open_ids) if open_ids else []
-            calls = {call["id"]: call["data"] for call in found}
+            calls = approvals.small_calls(db, open_ids)
             for row, may in zip(rows, outlooks, strict=True):
                 after = row["id"]
                 if not isinstance(may, bool):
-                    facts = _facts(calls.get(after) or db.all(_ONE, after)[0]["data"])
+                    facts = _facts(calls.get(after) or _existing(db, after)["data"])
                     key = row["team"], row["principal"], sha256(orjson.dumps([facts.get(n) for n in may])).digest()
                     if key not in verdicts:
                         verdicts[key] = self._permit(row["team"], row["principal"], facts) is not None
@@ -102,15 +85,15 @@ class Approver:
 
 
 class Approvals:
-    def __init__(self, store: Store, live: Live, storage: Storage) -> None:
-        self._store, self._live, self._storage = store, live, storage
+    def __init__(self, store: Store, runtime_ref: RuntimeRef, storage: Storage) -> None:
+        self._store, self._runtime_ref, self._storage = store, runtime_ref, storage
 
     async def pending(self, caller: Caller, query: PageQuery) -> Page[ApprovalView]:
         """Those that the caller may decide, oldest first."""
-        return await self._store.report(self._page, Approver(self._live.policy, caller), query)
+        return await self._store.report(self._page, Approver(self._runtime_ref.current.policy, caller), query)
 
     async def count(self, caller: Caller) -> ApprovalCount:
-        approver = Approver(self._live.policy, caller)
+        approver = Approver(self._runtime_ref.current.policy, caller)
         return ApprovalCount(pending=await self._store.report(lambda db: sum(1 for _ in approver.pending_ids(db, ""))))
 
     async def get(self, caller: Caller, approval_id: str) -> ApprovalView:
@@ -126,8 +109,8 @@ class Approvals:
         return await self._store.report(self._view, approval_id)
 
     async def _reachable(self, caller: Caller, approval_id: str) -> tuple[Row, Decision | None]:
-        row = await self._store.read(lambda db: db.one(_ONE, approval_id)) if approval_id.isidentifier() else None
-        permit = Approver(self._live.policy, caller).permit(row) if row else None
+        row = await self._store.read(approvals.find, approval_id) if approval_id.isidentifier() else None
+        permit = Approver(self._runtime_ref.current.policy, caller).permit(row) if row else None
         if row and (permit or caller.principal in (row["principal"], row["on_behalf_of"])):
             return row, permit
         raise BrokerError(404, "approval_not_found", f"There is no approval {approval_id[:100]!r} for you.")
@@ -138,11 +121,15 @@ class Approvals:
             if len(items) == query.limit or size > MAX_PAGE_CHARS:
                 return Page(items=items, next=items[-1].id)
             items.append(self._view(db, approval_id))
-            size += len(orjson.dumps(items[-1].args)) + len(items[-1].diff or "")
+            size += (
+                len(orjson.dumps(items[-1].args))
+                + len(items[-1].diff or "")
+                + sum(len(m.text) for m in items[-1].messages)
+            )
         return Page(items=items)
 
     def _view(self, db: Db, approval_id: str) -> ApprovalView:
-        [row] = db.all(_ONE, approval_id)
+        row = _existing(db, approval_id)
         asked = orjson.loads(row["data"])
         tool, args = asked.get("tool"), asked.get("args", {})
         status = "expired" if row["status"] == "pending" and row["expires_ms"] <= clock.now_ms() else row["status"]
@@ -156,10 +143,20 @@ class Approvals:
             tool=tool,
             args=args if tool else _submission(db, row["task_id"], asked.get("facts", {}).get("task", {})),
             diff=diffs.of_call(tool, args, workspace),
+            messages=[
+                MessageView(text=message.text, by=message.by or "", at=clock.to_iso(message.at_ms))
+                for message in tasks.messages_from_people(db, row["task_id"])
+            ],
             rule=asked.get("rule", ""),
             requested_at=clock.to_iso(row["created_ms"]),
             expires_at=clock.to_iso(row["expires_ms"]),
         )
+
+
+def _existing(db: Db, approval_id: str) -> Row:
+    row = approvals.find(db, approval_id)
+    assert row
+    return row
 
 
 def _facts(request: str) -> Facts:
@@ -178,6 +175,9 @@ def _submission(db: Db, task_id: str, task_facts: Facts) -> dict[str, Any]:
 
 def _decide(db: Db, row: Row, decision: Decision, answer: ApprovalAnswer) -> None:
     approver = decision.actor.principal
+    is_checked = answer.decision == "approve" and answer.messages_seen is not None
+    if is_checked and answer.messages_seen != len(tasks.messages_from_people(db, row["task_id"])):
+        raise BrokerError(409, "new_message", "Someone has written to the task since. Read that, then decide again.")
     approvals.decide(db, row, answer.decision == "approve", approver, redact(answer.reason))
     audit.record_decisions(db, row["task_id"], decision)
     audit.record_admin(db, approver, f"approvals.{answer.decision}", row["id"], {"task_id": row["task_id"]})

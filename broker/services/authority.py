@@ -7,8 +7,8 @@ from broker.errors import BrokerError
 from broker.executor import Json
 from broker.identity import Caller, keys, people, rates, teams
 from broker.ledger import audit
-from broker.live import Live
 from broker.policy import Actor, Decision
+from broker.runtime import RuntimeRef
 from broker.schemas.identity import CallerView
 from broker.scope import CallScope
 from broker.store import Store, Where, marks
@@ -21,9 +21,9 @@ NO_CREDENTIAL = "Send a valid key as `Authorization: Bearer KEY`. An admin makes
 
 
 class Authority:
-    def __init__(self, store: Store, live: Live) -> None:
+    def __init__(self, store: Store, runtime_ref: RuntimeRef) -> None:
         self._store = store
-        self._live = live
+        self._runtime_ref = runtime_ref
         self._oidc: OidcProvider | None = None
         self._use_noted_ms: dict[str, int] = {}
         self._sign_in_noted: dict[str, tuple[object, ...]] = {}
@@ -31,7 +31,7 @@ class Authority:
     @property
     def oidc(self) -> "OidcProvider | None":
         """The configured identity provider, which keeps its keys for as long as its settings stay the same."""
-        if (config := self._live.config.oidc) is None:
+        if (config := self._runtime_ref.current.config.oidc) is None:
             return None
         if self._oidc is None or self._oidc.config != config:
             from broker.identity.oidc import OidcProvider  # Slow to import.
@@ -50,8 +50,8 @@ class Authority:
         return caller
 
     async def count_request(self, caller: Caller) -> None:
-        if self._live.config.rate_limits:
-            scope = CallScope(self._live, Actor(caller.principal, caller.groups))
+        if self._runtime_ref.current.config.rate_limits:
+            scope = CallScope(self._runtime_ref, Actor(caller.principal, caller.groups))
             if allowances := scope.allowances("requests_per_minute"):
                 await self._store.write(rates.take, allowances)
 
@@ -73,7 +73,7 @@ class Authority:
             raise BrokerError(401, "unauthenticated", NO_CREDENTIAL)
 
     def describe(self, caller: Caller) -> CallerView:
-        standing = self._live.policy.standing(Actor(caller.principal, caller.groups))
+        standing = self._runtime_ref.current.policy.standing(Actor(caller.principal, caller.groups))
         roles = sorted(standing.binds - {caller.principal})
         return CallerView(principal=caller.principal, teams=list(standing.teams), roles=roles, key_id=caller.key_id)
 
@@ -87,8 +87,12 @@ class Authority:
             self._store.write_behind(keys.note_use, row["id"])
         return Caller(row["principal"], key_id=row["id"])
 
+    def scope_of(self, caller: Caller, team: str | None) -> CallScope:
+        """For a call that the caller pays for itself, outside any task."""
+        return CallScope.of_caller(self._runtime_ref, caller, team)
+
     def decide(self, caller: Caller, action: str, object: str, **facts: Any) -> Decision:
-        return CallScope(self._live, Actor(caller.principal, caller.groups)).decide(action, object, **facts)
+        return CallScope(self._runtime_ref, Actor(caller.principal, caller.groups)).decide(action, object, **facts)
 
     async def require(self, caller: Caller, action: str, object: str, **facts: Any) -> None:
         """Records the decision, unless it only allows a read."""

@@ -9,11 +9,12 @@ from zoneinfo import ZoneInfo
 
 from broker.errors import BrokerError, suggest
 from broker.identity import Caller
+from broker.journal import tasks
 from broker.ledger import balances, costliest, exports, reconcile, reports, verify
 from broker.ledger.budgets import FOREVER_MS
 from broker.ledger.exports import Cursor, Export
 from broker.ledger.reports import FIGURES, LABEL, PERIODS, Selection
-from broker.live import Live
+from broker.runtime import RuntimeRef
 from broker.schemas import Page
 from broker.schemas.books import (
     ChainHead,
@@ -45,9 +46,9 @@ _SHOWN_AS = [f"{name}_usd" if name in ("cost", *reports.BASES) else name for nam
 
 
 class Books:
-    def __init__(self, store: Store, live: Live, authority: Authority) -> None:
-        self._store, self._live, self._authority = store, live, authority
-        self.budgets = BudgetDesk(store, live, authority)
+    def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority) -> None:
+        self._store, self._runtime_ref, self._authority = store, runtime_ref, authority
+        self.budgets = BudgetDesk(store, runtime_ref, authority)
         self._verifying, self._adjusting = asyncio.Lock(), asyncio.Lock()
 
     async def select(self, caller: Caller, filters: Filters) -> Selection:
@@ -62,7 +63,9 @@ class Books:
         return Selection(where, {key: value for key, _, value in pairs}, start_ms, end_ms)
 
     async def ledger(self, caller: Caller, query: LedgerQuery) -> Page[LedgerRowView]:
-        where = (await self.select(caller, query)).rows().add("seq > ?", query.cursor).add("task_id = ?", query.task)
+        where = (await self.select(caller, query)).rows().add("seq > ?", query.cursor)
+        # A task's cost takes in that of its children, so its charges do too. Their outcomes are their own.
+        where.add(f"task_id IN ({tasks.FAMILY}) AND (type <> 'outcome' OR task_id = ?)", query.task, query.task)
         rows = await self._store.report(reports.page, where, query.limit + 1)
         items = [LedgerRowView(**exports.shown(row)) for row in rows[: query.limit]]
         return Page(items=items, next=str(items[-1].seq) if len(rows) > query.limit else None)
@@ -87,7 +90,7 @@ class Books:
     async def export(self, caller: Caller, query: ExportQuery) -> AsyncIterator[bytes]:
         """Refuses before it returns, so that an error never comes in the middle of a file."""
         selection, head = await self.select(caller, query), await self._store.read(verify.head)
-        last_seq, account = int(head.partition(":")[0]), self._live.config.billing_account
+        last_seq, account = int(head.partition(":")[0]), self._runtime_ref.current.config.billing_account
         return self._pages(Export(selection, last_seq, query.format, query.tz, query.delimiter == "semicolon", account))
 
     async def _pages(self, export: Export) -> AsyncIterator[bytes]:
@@ -115,7 +118,7 @@ class Books:
 
     async def reconcile(self, caller: Caller, request: ReconcileRequest) -> Reconciliation:
         await self._authority.require(caller, "read", ALL_SPEND)
-        config, budgets = self._live.config, self._live.budgets
+        config, budgets = self._runtime_ref.current.config, self._runtime_ref.current.budgets
         provider = request.provider or (next(iter(config.providers)) if len(config.providers) == 1 else "")
         if provider not in config.providers:
             detail = f"provider: say whose invoice this is. {suggest(provider, config.providers)}"

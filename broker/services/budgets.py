@@ -6,9 +6,9 @@ from broker.identity import Caller
 from broker.ledger import balances
 from broker.ledger.balances import Balance
 from broker.ledger.budgets import window
-from broker.live import Live
 from broker.policy import Actor
 from broker.policy.roles import TEAM
+from broker.runtime import RuntimeRef
 from broker.schemas import Page
 from broker.schemas.books import BudgetView, TopUpRequest
 from broker.services.authority import Authority
@@ -18,14 +18,14 @@ from broker.util.money import to_nano, to_usd
 
 
 class BudgetDesk:
-    def __init__(self, store: Store, live: Live, authority: Authority) -> None:
-        self._store, self._live, self._authority = store, live, authority
+    def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority) -> None:
+        self._store, self._runtime_ref, self._authority = store, runtime_ref, authority
 
     async def list(self, caller: Caller) -> Page[BudgetView]:
         """The current window of each budget that covers the caller, or whose spend they may read."""
-        budgets, now = self._live.budgets, clock.now_ms()
+        budgets, now = self._runtime_ref.current.budgets, clock.now_ms()
         await balances.ensure_open(self._store, budgets)
-        own = self._live.policy.standing(Actor(caller.principal, caller.groups)).grants | {"*"}
+        own = self._runtime_ref.current.policy.standing(Actor(caller.principal, caller.groups)).grants | {"*"}
         is_admin = self._authority.decide(caller, "admin", "budgets").allowed
         readable = {
             name
@@ -48,7 +48,7 @@ class BudgetDesk:
 
     async def top_up(self, caller: Caller, name: str, request: TopUpRequest) -> BudgetView:
         await self._authority.require(caller, "admin", "budgets")
-        budgets, now = self._live.budgets, clock.now_ms()
+        budgets, now = self._runtime_ref.current.budgets, clock.now_ms()
         if (budget := budgets.configs.get(name)) is None:
             detail = f"There is no budget {name[:100]!r}. {suggest(name, budgets.configs)}"
             raise BrokerError(404, "budget_not_found", detail)

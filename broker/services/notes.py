@@ -1,17 +1,20 @@
 """People's side of what agents write down: a task's todos, and long-term memory."""
 
+from collections.abc import Sequence
+
 import orjson
 
 from broker.errors import BrokerError
+from broker.events import TodosSet
+from broker.executor import Json
 from broker.identity import Caller
 from broker.journal import events, tasks
-from broker.journal.events import EventType
 from broker.ledger import audit
-from broker.live import Live
 from broker.policy import Actor
 from broker.policy.roles import TEAM
+from broker.runtime import RuntimeRef
 from broker.schemas import Page, PageQuery
-from broker.schemas.notes import MemoryView, Todos
+from broker.schemas.notes import MAX_TODOS, MemoryView, Todos
 from broker.services.authority import Authority
 from broker.services.tasks import Tasks, deliver
 from broker.store import Db, Row, Store, Where, marks
@@ -20,24 +23,26 @@ from broker.util.jsontext import dumps
 
 
 class Notes:
-    def __init__(self, store: Store, live: Live, authority: Authority, tasks: Tasks) -> None:
-        self._store, self._live, self._authority, self._tasks = store, live, authority, tasks
+    def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority, tasks: Tasks) -> None:
+        self._store, self._runtime_ref, self._authority, self._tasks = store, runtime_ref, authority, tasks
 
     async def todos(self, caller: Caller, task_id: str) -> Todos:
         await self._tasks.readable(caller, task_id)
-        latest = await self._store.read(events.latest, task_id, 0, EventType.TASK_TODOS)
-        return Todos(todos=latest.data["todos"] if latest else [])
+        latest = await self._store.read(lambda db: events.latest(db, task_id, 0, TodosSet))
+        return Todos.model_validate(
+            {"todos": latest.todos, "version": latest.seq} if latest else {"todos": [], "version": 0}
+        )
 
     async def edit_todos(self, caller: Caller, task_id: str, edited: Todos) -> Todos:
         await self._tasks.steerable(caller, task_id)
-        listed = edited.model_dump()
 
-        def edit(db: Db) -> None:
-            tasks.annotate(db, task_id, events.new(EventType.TASK_TODOS, listed | {"by": caller.principal}))
-            deliver(db, caller, task_id, f"I have edited your todo list. It is now: {dumps(listed['todos'])}")
+        def edit(db: Db) -> Todos:
+            todos = _merged(edited, events.of_kinds(db, task_id, 0, TodosSet))
+            version = tasks.annotate(db, task_id, TodosSet(todos, caller.principal))
+            deliver(db, caller, task_id, f"I have edited your todo list. It is now: {dumps(todos)}", may_answer=False)
+            return Todos.model_validate({"todos": todos, "version": version})
 
-        await self._store.write(edit)
-        return edited
+        return await self._store.write(edit)
 
     async def memories(self, caller: Caller, query: PageQuery) -> Page[MemoryView]:
         where = self._owned(caller).add("id < ?", query.cursor)
@@ -62,9 +67,28 @@ class Notes:
         """One's own and one's teams', which is all that one's tasks could recall. `admin tasks` has them all."""
         if self._authority.decide(caller, "admin", "tasks").allowed:
             return Where()
-        teams = self._live.policy.standing(Actor(caller.principal, caller.groups)).teams
+        teams = self._runtime_ref.current.policy.standing(Actor(caller.principal, caller.groups)).teams
         owners = [caller.principal, *(TEAM + team for team in teams)]
         return Where().add(f"owner IN ({marks(owners)})", *owners)
+
+
+def _merged(edited: Todos, history: Sequence[TodosSet]) -> list[Json]:
+    """The edit, with what the agent has changed since the editor read the list. A todo is known by its text."""
+    now = {todo["text"]: todo["status"] for todo in history[-1].todos} if history else {}
+    if edited.version is None:
+        # Nothing says what the editor saw, so only what is certain is kept: work that is done.
+        return [{"text": t.text, "status": "done" if now.get(t.text) == "done" else t.status} for t in edited.todos]
+    read = next((version.todos for version in history if version.seq == edited.version), [])
+    then = {todo["text"]: todo["status"] for todo in read}
+    merged = []
+    for todo in edited.todos:
+        if then.get(todo.text) != todo.status:
+            merged.append({"text": todo.text, "status": todo.status})
+        elif todo.text in now:
+            merged.append({"text": todo.text, "status": now[todo.text]})
+    known = {*then, *(todo.text for todo in edited.todos)}
+    added = [{"text": text, "status": status} for text, status in now.items() if text not in known]
+    return (merged + added)[:MAX_TODOS]
 
 
 def _view(row: Row) -> MemoryView:

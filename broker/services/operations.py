@@ -14,7 +14,7 @@ async def erase(services: Services, caller: Caller, request: ErasureRequest) -> 
         await services.tasks.readable(caller, request.task)
     found = await services.store.report(retention.select, request.task, request.labels)
     ended = [task_id for task_id, has_ended in found.items() if has_ended]
-    await retention.erase(services.store, services.plant.storage, ended, caller.principal)
+    await retention.erase(services.store, services.storage, ended, caller.principal)
     return ErasureView(erased=ended, unfinished=[task_id for task_id, has_ended in found.items() if not has_ended])
 
 

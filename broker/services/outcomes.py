@@ -6,15 +6,14 @@ from datetime import UTC, date, datetime, time, timedelta
 import orjson
 
 from broker.errors import BrokerError, suggest
+from broker.events import FeedbackGiven
 from broker.identity import Caller
-from broker.journal import events, tasks
-from broker.journal.events import EventType
-from broker.journal.tasks import Task
-from broker.live import Live
+from broker.journal import tasks
 from broker.policy import Actor
 from broker.routing import outcomes
 from broker.routing.executors import Executor
 from broker.routing.router import Router
+from broker.runtime import RuntimeRef
 from broker.schemas import Page
 from broker.schemas.books import FIRST_DAY, LAST_DAY
 from broker.schemas.operations import ScheduleView
@@ -27,15 +26,20 @@ from broker.store import Db, Row, Store
 from broker.tasks import schedules
 from broker.tasks.admission import Admission
 from broker.util import clock
-from broker.util.jsontext import dumps
 from broker.util.money import to_usd
 
 
 class Outcomes:
     def __init__(
-        self, store: Store, live: Live, router: Router, admission: Admission, authority: Authority, tasks: Tasks
+        self,
+        store: Store,
+        runtime_ref: RuntimeRef,
+        router: Router,
+        admission: Admission,
+        authority: Authority,
+        tasks: Tasks,
     ) -> None:
-        self._store, self._live, self._router = store, live, router
+        self._store, self._runtime_ref, self._router = store, runtime_ref, router
         self._admission, self._authority, self._tasks = admission, authority, tasks
 
     async def report(self, caller: Caller, query: OutcomeQuery) -> Page[OutcomeRow]:
@@ -67,7 +71,7 @@ class Outcomes:
         typical = (row.mean_cost_usd for row in past if row.model_dump()["executor"] in chosen)
         return RoutePreview(
             route=[RouteStep(**step) for step in task.spec.route],
-            needs_approval=task.state.needs_approval,
+            needs_approval=task.state.phase == "approval",
             typical_cost_usd=next(typical, None),
         )
 
@@ -75,22 +79,22 @@ class Outcomes:
         """Those that the caller might submit. A check's own files stay hidden, as they do from agents."""
         return [
             playbook.model_copy(update={"checks": [c.model_copy(update={"files": {}}) for c in playbook.checks]})
-            for kind, playbook in self._admission.playbooks.items()
+            for kind, playbook in self._runtime_ref.current.playbooks.items()
             if self._could(caller, "submit", f"kind/{kind}")
         ]
 
     def executors(self, caller: Caller) -> list[ExecutorView]:
         """Those that the caller might run. Their settings may hold secrets, and are never shown."""
-        executors = self._router.executors.values()
+        executors = self._runtime_ref.current.executors.values()
         return [self._executor_view(e) for e in executors if self._could(caller, "run", f"executor/{e.name}")]
 
     async def schedules(self, caller: Caller) -> list[ScheduleView]:
         sees_all = self._authority.decide(caller, "admin", "tasks").allowed
-        listed = await self._store.read(schedules.listing, self._live)
+        listed = await self._store.read(schedules.listing, self._runtime_ref)
         return [schedule for schedule in listed if sees_all or schedule.principal == caller.principal]
 
     def _could(self, caller: Caller, action: str, object: str) -> bool:
-        return self._live.policy.could_allow(Actor(caller.principal, caller.groups), action, object)
+        return self._runtime_ref.current.policy.could_allow(Actor(caller.principal, caller.groups), action, object)
 
     def _executor_view(self, executor: Executor) -> ExecutorView:
         is_healthy = self._router.health.is_healthy(executor.name)
@@ -102,7 +106,7 @@ class Outcomes:
             guarantees=asdict(executor.guarantees),
             health="unavailable" if executor.problem else "healthy" if is_healthy else "unhealthy",
             problem=executor.problem,
-            running=self._router.capacity.wanted[executor.name],
+            running=self._router.capacity.running[executor.name],
             max_running=executor.max_running,
         )
 
@@ -115,11 +119,9 @@ def _record_feedback(db: Db, task_id: str, by: str, feedback: Feedback) -> None:
     amounts["feedback_accepted" if feedback.accepted else "feedback_refused"] += 1
     if row["feedback"]:
         amounts["feedback_accepted" if orjson.loads(row["feedback"])["accepted"] else "feedback_refused"] -= 1
-    outcomes.add(db, Task.from_row(row), row["ended_ms"], amounts)
-    given = feedback.model_dump() | {"by": by}
-    tasks.annotate(db, task_id, events.new(EventType.TASK_FEEDBACK, given))
-    del given["comment"]
-    db.run("UPDATE tasks SET feedback = ? WHERE id = ?", dumps(given), task_id)
+    outcomes.add(db, tasks.from_row(row), row["ended_ms"], amounts)
+    tasks.annotate(db, task_id, FeedbackGiven(feedback.accepted, feedback.label, feedback.comment, by))
+    tasks.set_feedback(db, task_id, {"accepted": feedback.accepted, "label": feedback.label, "by": by})
 
 
 def _ms(day: date) -> int:

@@ -6,14 +6,13 @@ import orjson
 
 from broker.errors import BrokerError, SetupError
 from broker.identity import Caller
-from broker.live import Live
 from broker.ops import policy_check
 from broker.policy import diff
 from broker.policy.enforcer import MODEL_FILE
 from broker.policy.explain import explain
 from broker.policy.load import parse_policy
 from broker.policy.rules import ACTIONS
-from broker.routing.router import Router
+from broker.runtime import RuntimeRef
 from broker.schemas import Page
 from broker.schemas.policy import AuditEntry, AuditQuery, Draft, Explanation, PolicyDiff, PolicyView, Question
 from broker.services.authority import Authority
@@ -22,19 +21,19 @@ from broker.util import clock
 
 
 class Policies:
-    def __init__(self, store: Store, live: Live, router: Router, authority: Authority) -> None:
-        self._store, self._live, self._router, self._authority = store, live, router, authority
+    def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority) -> None:
+        self._store, self._runtime_ref, self._authority = store, runtime_ref, authority
 
     async def in_force(self, caller: Caller) -> PolicyView:
         await self._authority.require(caller, "admin", "policy")
-        live, policy = self._live, self._live.policy
+        runtime_ref, policy = self._runtime_ref, self._runtime_ref.current.policy
         return PolicyView(
             version=policy.version,
-            loaded_at=clock.to_iso(live.loaded_ms),
-            reload_error=live.reload_error,
+            loaded_at=clock.to_iso(runtime_ref.current.loaded_ms),
+            reload_error=runtime_ref.reload_error,
             rules=len(policy.rules),
             files=dict(policy.files),
-            warnings=await asyncio.to_thread(policy_check.warnings, policy, live.config),
+            warnings=await asyncio.to_thread(policy_check.warnings, policy, runtime_ref.current.config),
         )
 
     async def explain(self, caller: Caller, question: Question) -> Explanation:
@@ -43,18 +42,18 @@ class Policies:
             await self._authority.require(caller, "admin", "policy")
         if question.principal in (None, caller.principal) and not question.groups:
             question = question.model_copy(update={"principal": caller.principal, "groups": list(caller.groups)})
-        executors = {name: executor.facts for name, executor in self._router.executors.items()}
-        return explain(self._live.policy, self._live.config, executors, question)
+        executors = {name: executor.facts for name, executor in self._runtime_ref.current.executors.items()}
+        return explain(self._runtime_ref.current.policy, self._runtime_ref.current.config, executors, question)
 
     async def diff(self, caller: Caller, draft: Draft) -> PolicyDiff:
         await self._authority.require(caller, "admin", "policy")
-        model = {name: text for name, text in self._live.policy.files.items() if name == MODEL_FILE}
+        model = {name: text for name, text in self._runtime_ref.current.policy.files.items() if name == MODEL_FILE}
         try:
             policy = await asyncio.to_thread(parse_policy, model | draft.files)
         except SetupError as error:
             raise BrokerError(422, "invalid_policy", str(error)) from None
         found = await self._store.report(diff.compare, policy, draft.start, draft.end)
-        found.warnings = await asyncio.to_thread(policy_check.warnings, policy, self._live.config)
+        found.warnings = await asyncio.to_thread(policy_check.warnings, policy, self._runtime_ref.current.config)
         return found
 
     async def audit(self, caller: Caller, query: AuditQuery) -> Page[AuditEntry]:

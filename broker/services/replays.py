@@ -7,18 +7,16 @@ from broker.errors import BrokerError
 from broker.executor import Done, ModelError, Run
 from broker.identity import Caller
 from broker.journal import tasks
-from broker.journal.tasks import Task
-from broker.live import Live
-from broker.routing.router import Router
+from broker.runtime import RuntimeRef
 from broker.schemas import Page
 from broker.schemas.replay import Difference, Rerun, Step, StepQuery
 from broker.scope import CallScope
 from broker.services.tasks import Tasks
-from broker.store import Db
-from broker.tasks import lineage, prompt
+from broker.store import Db, Store
+from broker.tasks import checks, follow_ups, prompt
 from broker.tasks.replay.records import Records
-from broker.tasks.replay.rerun import CONTEXT_TYPES, Halt, RecordedRun
-from broker.tasks.run import Plant
+from broker.tasks.replay.rerun import CONTEXT_KINDS, Halt, RecordedRun
+from broker.tools.gate import Gate
 from broker.tools.tool import ToolContext
 from broker.util.jsontext import encode
 
@@ -26,8 +24,10 @@ MAX_PAGE_BYTES = 8 * 2**20
 
 
 class Replays:
-    def __init__(self, plant: Plant, live: Live, router: Router, tasks: Tasks) -> None:
-        self._plant, self._store, self._live, self._router, self._tasks = plant, plant.store, live, router, tasks
+    """Reads a task's steps, and runs them again."""
+
+    def __init__(self, store: Store, runtime_ref: RuntimeRef, gate: Gate, tasks: Tasks) -> None:
+        self._store, self._runtime_ref, self._gate, self._tasks = store, runtime_ref, gate, tasks
 
     async def steps(self, caller: Caller, task_id: str, query: StepQuery) -> Page[Step]:
         await self._tasks.readable(caller, task_id)
@@ -47,25 +47,23 @@ class Replays:
     async def rerun(self, caller: Caller, task_id: str) -> Rerun:
         """The task's last attempt."""
         row = await self._tasks.readable(caller, task_id)
-        executor = self._router.executors.get(row["executor"])
+        executor = self._runtime_ref.current.executors.get(row["executor"])
         if not row["ended_ms"] or executor is None or not executor.guarantees.replayable:
             raise BrokerError(409, "not_replayable", "Only an ended task of the built-in loop can be rerun.")
-        task, request = Task.from_row(row), await self._store.report(tasks.submitted, task_id)
-        if playbook := self._plant.admission.playbooks.get(task.kind):
+        task, request = tasks.from_row(row), await self._store.report(tasks.submitted, task_id)
+        if playbook := self._runtime_ref.current.playbooks.get(task.kind):
             request["playbook"] = playbook.model_dump(mode="json", exclude_defaults=True)
         if not (task.spec.ancestors or "follows" in request):
-            task.state.data = request.get("data", [])
-        scope = CallScope.of_task(self._live, task)
-        scope.executor_facts = executor.facts
+            task.state = task.state._replace(data=request.get("data", []))
+        scope = CallScope.of_task(self._runtime_ref, task)
         workspace = await self._tasks.workspace(caller, task_id)
         context = replace(ToolContext.without_task(self._store, scope), workspace=workspace)
-        skills = self._plant.gate.catalogue.skills
-        instructions = prompt.instructions(context, request, prompt.task_checks(request), skills)
+        instructions = prompt.instructions(context, request, checks.of_request(request))
         info = replace(prompt.outline(task, request, resumed=False), instructions=instructions)
-        records = await self._store.report(Records.load, task_id, task.state.attempt_seq, *CONTEXT_TYPES)
-        earlier = await self._store.report(lineage.earlier, request["follows"]) if "follows" in request else None
+        records = await self._store.report(Records.load, task_id, task.state.attempt_seq, *CONTEXT_KINDS)
+        earlier = await self._store.report(follow_ups.earlier, request["follows"]) if "follows" in request else None
 
-        run, difference = RecordedRun(self._plant, context, info, records, earlier), None
+        run, difference = RecordedRun(self._gate, context, info, records, earlier), None
         try:
             result = await executor.adapter.run(cast(Run, run))
             if run.remaining:

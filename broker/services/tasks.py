@@ -9,21 +9,20 @@ from typing import BinaryIO
 import orjson
 
 from broker.errors import BrokerError
-from broker.executor import Event
+from broker.events import TaskMessage
 from broker.identity import Caller, digest
 from broker.journal import events, index, search, tasks
-from broker.journal.events import EventType
 from broker.ledger import audit
-from broker.live import Live
+from broker.runtime import RuntimeRef
 from broker.schemas import NumberedPageQuery, Page
+from broker.schemas.outcomes import RouteStep
 from broker.schemas.tasks import ENDED, AppliedLimits, EventView, FileView, TaskQuery, TaskView
 from broker.services.authority import Authority
-from broker.store import Db, Row, Store, marks
+from broker.store import Db, Row, Store
 from broker.tasks import endings
 from broker.util import clock
 from broker.util.money import to_usd
 from broker.util.redaction import redact
-from broker.workspaces import environments
 from broker.workspaces.storage import Storage
 from broker.workspaces.tree import PathError
 from broker.workspaces.workspace import Workspace
@@ -43,16 +42,13 @@ _FROM_RESULT = (
     "unresolved_errors",
     "next_steps",
 )
-_VIEW = """
-SELECT tasks.*, balances.spent, events.data AS latest FROM tasks
-LEFT JOIN balances ON balances.account = tasks.id
-LEFT JOIN events ON events.task_id = tasks.id AND events.seq = COALESCE(tasks.result_seq, tasks.waiting_seq)
-"""
 
 
 class Tasks:
-    def __init__(self, store: Store, live: Live, authority: Authority, storage: Storage) -> None:
-        self._store, self._live, self._authority, self._storage = store, live, authority, storage
+    """Tasks, as far as a caller may read and steer them."""
+
+    def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority, storage: Storage) -> None:
+        self._store, self._runtime_ref, self._authority, self._storage = store, runtime_ref, authority, storage
 
     async def get(self, caller: Caller, task_id: str, wait_s: float = 0) -> TaskView:
         """Waits, if asked, until the task has ended or is itself waiting."""
@@ -137,47 +133,51 @@ class Tasks:
 
     async def workspace(self, caller: Caller, task_id: str) -> Workspace:
         await self.readable(caller, task_id)
-        return await environments.readable(self._store, self._storage, task_id)
+        return await self._storage.open(self._store, task_id)
 
     def _cancel(self, db: Db, caller: Caller, task_id: str) -> None:
         row = tasks.find(db, task_id)
         if row is None or row["status"] in ENDED:
             return
         audit.record_admin(db, caller.principal, "tasks.cancel", task_id, {})
-        endings.cancel(db, self._live, row)
+        endings.cancel(db, self._store, self._runtime_ref, row)
 
 
-def deliver(db: Db, caller: Caller, task_id: str, text: str, key: str | None = None) -> int:
+def deliver(db: Db, caller: Caller, task_id: str, text: str, key: str | None = None, *, may_answer: bool = True) -> int:
+    """Puts a message in a task's inbox. It answers the task's question, if one is open."""
     if key and (earlier := message_with(db, caller, task_id, key)):
-        if earlier.data["text"] != redact(text):
+        if earlier.text != redact(text):
             raise BrokerError(422, "idempotency_key_reused", "A message with other text had this key. Use a new one.")
         return earlier.seq
     row = tasks.find(db, task_id)
     if row is None or row["status"] in ENDED:
         raise BrokerError(409, "task_ended", "The task has ended. Go on in a new one that `follows` it.")
-    message = {"text": text, "by": caller.principal} | ({"key": digest(key)} if key else {})
-    seq = tasks.annotate(db, task_id, events.new(EventType.TASK_MESSAGE, message))
-    tasks.wake(db, task_id)
+    # A restored task may have a question open behind its wait for an operator.
+    is_answer = may_answer and row["waiting_for"] in ("input", "operator")
+    message = TaskMessage(text, caller.principal, key=digest(key) if key else None, unprompted=not is_answer or None)
+    seq = tasks.post(db, task_id, message)
+    tasks.wake(db, task_id, ends_question=is_answer)
     return seq
 
 
-def message_with(db: Db, caller: Caller, task_id: str, key: str) -> Event | None:
-    sent, mark = events.of_types(db, task_id, 0, [EventType.TASK_MESSAGE]), (caller.principal, digest(key))
-    return next((event for event in sent if (event.data["by"], event.data.get("key")) == mark), None)
+def message_with(db: Db, caller: Caller, task_id: str, key: str) -> TaskMessage | None:
+    mark = caller.principal, digest(key)
+    return next((sent for sent in tasks.messages_from_people(db, task_id) if (sent.by, sent.key) == mark), None)
 
 
 def _one(db: Db, task_id: str) -> Row | None:
-    return db.one(f"{_VIEW} WHERE tasks.id = ?", task_id)
+    return next(iter(tasks.with_results(db, [task_id])), None)
 
 
 def _newest(db: Db, visible: list[search.Part], query: TaskQuery) -> Page[TaskView]:
     ids, cursor = search.page(db, visible, query)
-    rows = db.all(f"{_VIEW} WHERE tasks.id IN ({marks(ids)}) ORDER BY tasks.id DESC", *ids) if ids else []
+    rows = tasks.with_results(db, ids) if ids else []
     return Page(items=[view(row) for row in rows], next=cursor)
 
 
 def view(row: Row) -> TaskView:
-    spec, state, latest = (orjson.loads(row[column] or "{}") for column in ("terms", "progress", "latest"))
+    task, latest = tasks.from_row(row), orjson.loads(row["latest"] or "{}")
+    spec, state = task.spec, task.state
     result = latest if row["result_seq"] else {}
     return TaskView(
         id=row["id"],
@@ -188,25 +188,23 @@ def view(row: Row) -> TaskView:
         stop_reason=row["stop_reason"],
         **{name: result[name] for name in _FROM_RESULT if name in result},
         feedback=row["feedback"] and orjson.loads(row["feedback"]),
-        route=spec["route"],
-        model=state["model"] or None,
-        playbook_version=spec["playbook"],
+        route=[RouteStep(**step) for step in spec.route],
+        model=state.model or None,
+        playbook_version=spec.playbook,
         parent_id=row["parent_id"],
         cost_usd=to_usd(row["spent"] or 0),
-        steps=state["steps"],
+        steps=state.steps,
         executor=row["executor"],
-        attempt=state["attempt"],
+        attempt=state.attempt,
         kind=row["kind"],
         title=row["title"],
         principal=row["principal"],
         on_behalf_of=row["on_behalf_of"],
-        data=state["data"],
+        data=list(state.data),
         team=row["team"] or None,
-        labels=spec["labels"],
-        limits=AppliedLimits(
-            max_cost_usd=to_usd(spec["max_cost"]), max_steps=spec["max_steps"], timeout_s=spec["timeout_s"]
-        ),
-        trace_id=spec["trace_id"],
+        labels=spec.labels,
+        limits=AppliedLimits(max_cost_usd=to_usd(spec.max_cost), max_steps=spec.max_steps, timeout_s=spec.timeout_s),
+        trace_id=spec.trace_id,
         created_at=clock.to_iso(row["created_ms"]),
         erased=row["erased"] == tasks.Erased.ALL,
         ended_at=row["ended_ms"] and clock.to_iso(row["ended_ms"]),

@@ -10,9 +10,9 @@ from collections.abc import AsyncIterator
 from contextlib import aclosing
 from functools import partial
 
+from broker.events import TaskMessage, TaskWaiting
 from broker.identity import Caller
-from broker.journal import events, search
-from broker.journal.events import EventType
+from broker.journal import events, search, tasks
 from broker.schemas.tasks import MAX_WAIT_S, EventView, TaskView
 from broker.services import Services
 from broker.services.tasks import message_with
@@ -44,7 +44,7 @@ async def until_settled(services: Services, caller: Caller, task_id: str, after:
     async with aclosing(services.tasks.follow(caller, task_id, after)) as following:
         async for event in following:
             yield event
-            is_wait = event.type == EventType.TASK_WAITING and event.data["waiting_for"] != "tasks"
+            is_wait = isinstance(happened := event.parsed(), TaskWaiting) and happened.waiting_for != "tasks"
             if is_wait and (await services.tasks.readable(caller, task_id))["waiting_seq"] == event.seq:
                 return
     await services.authority.confirm(caller)
@@ -62,13 +62,15 @@ async def was_told(services: Services, caller: Caller, task_id: str, key: str) -
 
 async def was_last_told(services: Services, caller: Caller, task_id: str, text: str) -> bool:
     await services.tasks.readable(caller, task_id)
-    last = await services.store.read(events.latest, task_id, 0, EventType.TASK_MESSAGE)
-    return last is not None and last.data["text"] == text
+    last = await services.store.read(lambda db: events.latest(db, task_id, 0, TaskMessage))
+    return last is not None and last.text == text
 
 
 async def tokens(services: Services, task: TaskView) -> Row:
     sums = ", ".join(f"CAST(COALESCE(SUM({name}), 0) AS BIGINT) AS {name}" for name in TOKENS)
-    [row] = await services.store.read(lambda db: db.all(f"SELECT {sums} FROM ledger WHERE task_id = ?", task.id))
+    [row] = await services.store.read(
+        lambda db: db.all(f"SELECT {sums} FROM ledger WHERE task_id IN ({tasks.FAMILY})", task.id)
+    )
     return row
 
 

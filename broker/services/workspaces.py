@@ -6,8 +6,10 @@ from contextlib import suppress
 from typing import BinaryIO, TypeVar
 
 from broker.errors import BrokerError
+from broker.identity import Caller
 from broker.schemas import NumberedPageQuery, Page
 from broker.schemas.workspaces import ChangeView, PatchQuery
+from broker.services.tasks import Tasks
 from broker.workspaces import baseline
 from broker.workspaces import patch as patches
 from broker.workspaces.tree import PathError, printable
@@ -22,8 +24,14 @@ async def changes(workspace: Workspace, query: NumberedPageQuery) -> Page[Change
     return Page(items=items, next=str(end) if len(found) > end else None)
 
 
-async def patch(workspace: Workspace, query: PatchQuery) -> BinaryIO:
-    return await _compared(lambda: patches.patch(workspace, with_ignored=query.ignored))
+async def patch(tasks: Tasks, caller: Caller, task_id: str, query: PatchQuery) -> BinaryIO:
+    thread = [await tasks.workspace(caller, task_id)]
+    while query.since == "thread" and thread[0].follows:
+        thread.insert(0, await tasks.workspace(caller, thread[0].follows))
+    # A follow-up that was never laid out has changed nothing.
+    while thread[1:] and not thread[-1].baseline.exists():
+        thread.pop()
+    return await _compared(lambda: patches.patch(thread, with_ignored=query.ignored))
 
 
 async def _compared(compare: Callable[[], T]) -> T:

@@ -2,7 +2,7 @@
 
 import hashlib
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import orjson
@@ -10,23 +10,26 @@ from opentelemetry.trace import SpanKind
 
 from broker import outbound
 from broker.errors import BrokerError
+from broker.events import TaskFollowed
 from broker.executor import Json
 from broker.identity import Caller, keys, people, rates
-from broker.journal import events, tasks
-from broker.journal.events import EventType
-from broker.journal.tasks import Task
+from broker.journal import tasks
+from broker.journal.writer import TaskWriter
 from broker.ledger import audit, holds
-from broker.live import Live
 from broker.policy import Decision
 from broker.routing.router import Candidate, Router, explain
-from broker.schemas.playbooks import PlaybookView
+from broker.runtime import RuntimeRef
 from broker.schemas.tasks import TaskRequest
 from broker.scope import CallScope
 from broker.store import Db, Store
-from broker.tasks import drafting, lineage
+from broker.tasks import children, drafting, follow_ups
+from broker.tasks.dispatch import Dispatcher
+from broker.tasks.state import Task
 from broker.telemetry import traces
 from broker.util import clock
 from broker.workspaces import environments
+
+RECOUNT_S = 1.0
 
 
 @dataclass(slots=True)
@@ -49,14 +52,11 @@ class Plan:
 
 
 class Admission:
-    def __init__(self, store: Store, live: Live, router: Router) -> None:
-        self.playbooks: Mapping[str, PlaybookView] = {}
-        self.intake = Intake(live)
-        self.head_start: Callable[[str], bool] = lambda task_id: False
-        """Has a task's claim queued right behind the next write, to share its commit. Says whether it will be."""
-        self._store = store
-        self._live = live
-        self._router = router
+    """Decides whether a request becomes a task, and stores it if so."""
+
+    def __init__(self, store: Store, runtime_ref: RuntimeRef, router: Router, dispatcher: Dispatcher) -> None:
+        self.intake = Intake(runtime_ref)
+        self._store, self._runtime_ref, self._router, self._dispatcher = store, runtime_ref, router, dispatcher
 
     async def submit(
         self,
@@ -65,7 +65,7 @@ class Admission:
         *,
         idempotency_key: str | None = None,
         trace_headers: Mapping[str, str] | None = None,
-        parent: Task | None = None,
+        parent: TaskWriter | None = None,
     ) -> str:
         """Returns the task's id once it is durable. Raises `BrokerError`."""
         payload = request.model_dump(mode="json", exclude_defaults=True)
@@ -78,12 +78,25 @@ class Admission:
             spec = plan.task.spec
             spec.trace, spec.trace_id = traces.to_headers(traces.inside(span)), traces.trace_id(span)
             span.set_attribute("gen_ai.conversation.id", plan.task.id)
-            result = await self._store.write(self._accept, plan, key, parent, self.head_start(plan.task.id))
+            if likely := next((candidate for candidate in plan.candidates if not candidate.refusal), None):
+                self._dispatcher.expect(plan.task.id, likely.executor.name)
+            result = await self._store.write(self._accept, plan, key, parent)
             if isinstance(result, BrokerError):
                 raise result
             if result == plan.task.id:
                 self._router.health.chosen(plan.task.executor)
             return result
+
+    async def submit_child(self, parent: TaskWriter, key: str, asked: Json, trace_headers: Mapping[str, str]) -> str:
+        """Once for each key, with the parent's authority."""
+        task = parent.task
+        return await self.submit(
+            Caller(task.principal, tuple(task.spec.groups)),
+            children.request_for(task, asked),
+            idempotency_key=f"{task.id}/{key}",
+            trace_headers=trace_headers,
+            parent=parent,
+        )
 
     async def preview(self, caller: Caller, request: TaskRequest) -> Task:
         """The task that the request would make, with its route. Nothing runs."""
@@ -91,29 +104,28 @@ class Admission:
         await self._store.read(plan.settle_route)
         return plan.task
 
-    async def _plan(self, caller: Caller, request: TaskRequest, payload: Json, parent: Task | None) -> Plan:
-        asking = CallScope.of_caller(self._live, caller, request.team, request.on_behalf_of or "")
-        task = drafting.draft(asking, request, payload, self.playbooks)
+    async def _plan(self, caller: Caller, request: TaskRequest, payload: Json, parent: TaskWriter | None) -> Plan:
+        asking = CallScope.of_caller(self._runtime_ref, caller, request.team, request.on_behalf_of or "")
+        task = drafting.draft(asking, request, payload)
         if task.spec.on_behalf_of.startswith(people.PREFIX):
             task.spec.person_groups = await self._store.read(people.groups_of, task.spec.on_behalf_of)
         if parent:
-            lineage.adopt(task, parent)
+            children.adopt(task, parent)
         if request.follows:
-            await self._store.report(lineage.follow, task, request.follows, payload)
-        scope = CallScope.of_task(self._live, task)
-        submitting = permissions(scope, request)
+            await self._store.report(follow_ups.inherit, asking.runtime, task, request, payload)
+        scope = CallScope.of_task(self._runtime_ref, task)
+        submitting = _permissions(scope, request)
         if denial := next((decision for decision in submitting if decision.effect == "deny"), None):
             await self._store.write(audit.record_decisions, "", denial)
             raise denial.refusal()
-        task.state.needs_approval = any(decision.effect == "ask" for decision in submitting)
+        if any(decision.effect == "ask" for decision in submitting):
+            task.state = task.state._replace(phase="approval")
         if needs_workspace := drafting.needs_workspace(payload):
             await environments.check_request(self._store, scope, request)
         candidates = await self._router.candidates(scope, task, request.executor, needs_workspace)
         return Plan(scope, task, payload, submitting, candidates)
 
-    def _accept(
-        self, db: Db, plan: Plan, key: "_Idempotency", parent: Task | None, has_head_start: bool
-    ) -> str | BrokerError:
+    def _accept(self, db: Db, plan: Plan, key: "_Idempotency", parent: TaskWriter | None) -> str | BrokerError:
         """Returns a refusal instead of raising it, so that its decisions stay on record."""
         if earlier := key.earlier_task(db):
             return earlier
@@ -127,21 +139,21 @@ class Admission:
         if not task.spec.executors:
             # A caller can act on a lack of money or of a program sooner than on a route that is not for them.
             return min((c.refusal for c in candidates if c.refusal), key=lambda refusal: refusal.status == 403)
-        if self._live.config.rate_limits:
+        if self._runtime_ref.current.config.rate_limits:
             rates.take(db, plan.scope.allowances("tasks_per_minute"))
             rates.occupy(db, plan.scope.allowances("concurrent_tasks"), task.id)
         if parent:
-            lineage.record_birth(db, task, parent)
+            children.record_birth(db, task, parent)
         if earlier := plan.payload.get("follows"):
-            tasks.annotate(db, earlier, events.new(EventType.TASK_FOLLOWED, {"task_id": task.id}))
+            tasks.annotate(db, earlier, TaskFollowed(task.id))
         task.executor = task.spec.executors[0]
         tasks.create(db, task, plan.payload, key.key, key.request_hash)
-        if not has_head_start:
-            db.announce(tasks.QUEUED, task.id)
         return task.id
 
 
 class _Idempotency:
+    """A caller's Idempotency-Key, with a hash of the request that it came with."""
+
     def __init__(self, principal: str, key: str | None, payload: Json) -> None:
         if key is not None and not (0 < len(key) <= 255 and key.isprintable()):
             raise BrokerError(422, "invalid_request", "Idempotency-Key must have 1 to 255 printable characters.")
@@ -149,21 +161,19 @@ class _Idempotency:
         self.request_hash = key and hashlib.sha256(orjson.dumps(payload, option=orjson.OPT_SORT_KEYS)).hexdigest()
 
     def earlier_task(self, db: Db) -> str | None:
-        sql = "SELECT id, request_hash FROM tasks WHERE principal = ? AND idempotency_key = ?"
-        row = db.one(sql, self.principal, self.key) if self.key else None
+        row = tasks.by_idempotency_key(db, self.principal, self.key) if self.key else None
         if row and row["request_hash"] != self.request_hash:
             detail = "This Idempotency-Key was used with a different request. Use a new key for new work."
             raise BrokerError(422, "idempotency_key_reused", detail)
         return row["id"] if row else None
 
 
-RECOUNT_S = 1.0
-
-
 class Intake:
-    def __init__(self, live: Live) -> None:
+    """Back-pressure: a node that is stopping, or whose queue is full, takes no new task."""
+
+    def __init__(self, runtime_ref: RuntimeRef) -> None:
         self.draining = False
-        self._live = live
+        self._runtime_ref = runtime_ref
         self._queued, self._recount_at, self._is_full = 0, 0.0, False
 
     def require_open(self) -> None:
@@ -173,9 +183,9 @@ class Intake:
     def admit(self, db: Db) -> None:
         """Counting takes as long as the queue is, so between counts every new task is taken to be still queued."""
         self.require_open()
-        most = self._live.config.max_queued_tasks
+        most = self._runtime_ref.current.config.max_queued_tasks
         if time.monotonic() >= self._recount_at or (self._queued >= most and not self._is_full):
-            self._queued = db.all("SELECT COUNT(*) AS n FROM tasks WHERE status = 'queued'")[0]["n"]
+            self._queued = tasks.count_queued(db)
             self._recount_at, self._is_full = time.monotonic() + RECOUNT_S, self._queued >= most
         if self._queued >= most:
             detail = f"{most} tasks are queued. Try again later, or have an admin add nodes or raise max_queued_tasks."
@@ -183,7 +193,8 @@ class Intake:
         self._queued += 1
 
 
-def permissions(scope: CallScope, request: TaskRequest) -> list[Decision]:
+def _permissions(scope: CallScope, request: TaskRequest) -> list[Decision]:
+    """What a request needs from policy before it is routed."""
     decisions = []
     if person := scope.actor.on_behalf_of:
         is_signed_in = person.startswith(people.PREFIX) and " " not in person and person != people.PREFIX

@@ -1,33 +1,42 @@
-"""One stretch of one attempt: lay out the workspace, run the adapter, and check what it says is done."""
+"""One run of one attempt: lay out the workspace, run the adapter, and check what it says is done."""
 
 import asyncio
 import errno
 import logging
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
+from decimal import Decimal
 from functools import partial
+from typing import get_args
 
 from broker.errors import BrokerError
-from broker.executor import Done, Failed, Json, ModelError, Parked, ProcessError, Result, Stop, TaskInfo
-from broker.journal import events, tasks
-from broker.journal.events import EventType
-from broker.journal.tasks import Task
+from broker.events import AttemptAnswered, TaskMessage
+from broker.executor import (
+    Done,
+    Failed,
+    Json,
+    ModelError,
+    Parked,
+    ProcessError,
+    Result,
+    Stop,
+    StopReason,
+    TaskInfo,
+    WaitingFor,
+)
+from broker.journal import events
 from broker.ledger.queue import HoldQueue
-from broker.routing.executors import Executor
-from broker.routing.router import Router
-from broker.schemas.checks import CheckResult
-from broker.scope import CallScope
+from broker.meter import Meter
 from broker.store import Db, StoreUnavailable
-from broker.tasks import flat_cost, follow_ups, lineage, prompt, results
+from broker.tasks import answers, checks, flat_cost, follow_ups, prompt
 from broker.tasks.checks import CannotCheck, CheckRunner
-from broker.tasks.control import RunControl
-from broker.tasks.endings import Ending
-from broker.tasks.run import Plant, TaskRun
-from broker.tasks.stops import stop_for
+from broker.tasks.control import result_of_refusal
+from broker.tasks.run import TaskRun
+from broker.tasks.state import Ending, NeverStarted
+from broker.util.jsontext import encode
 from broker.workspaces import baseline, environments
-from broker.workspaces.storage import WorkspaceLost
+from broker.workspaces.storage import Storage, WorkspaceLost
 from broker.workspaces.tree import PathError, remove_tree
-from broker.workspaces.workspace import Workspace
 
 log = logging.getLogger(__name__)
 
@@ -36,73 +45,48 @@ CHECKS_TIMEOUT_S = 86_400
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
-@dataclass(slots=True)
-class Repair:
-    """Failed checks go back to the agent."""
-
-    checks: list[CheckResult]
-
-    @property
-    def message(self) -> str:
-        faults = "\n\n".join(check.detail for check in self.checks if not check.passed)
-        return f"Your work failed the task's checks. Put it right, then give your final answer again.\n\n{faults}"
-
-
-@dataclass
 class Attempt:
-    plant: Plant
-    queue: HoldQueue
-    router: Router
-    scope: CallScope
-    task: Task
-    executor: Executor
-    request: Json
-    resumed: bool
-    workspace: Workspace = field(init=False)
+    """Takes a claimed task as far as it can go: to a wait, or to a result that has been checked."""
 
-    def __post_init__(self) -> None:
-        self.workspace = self.plant.storage.workspace_for(self.task, self.request)
-        self._store = self.plant.store
-        self._checks = prompt.task_checks(self.request)
+    def __init__(self, run: TaskRun, request: Json, storage: Storage, meter: Meter, holds: HoldQueue) -> None:
+        self._run, self._request, self._storage, self._meter, self._holds = run, request, storage, meter, holds
+        self._scope, self._executor, self._control = run.scope, run.executor, run.control
+        self._writer, self._workspace, self._store = run.context.writer, run.context.workspace, run.context.store
+        self._task = self._writer.task
+        self._checks = checks.of_request(request)
 
-    async def run(self, control: RunControl) -> Ending | Parked | Repair:
+    async def run(self) -> Ending | Parked:
         """Raises `StoreUnavailable`."""
-        if self.plant.storage.bucket is None:
-            return await self._run(control)
         async with AsyncExitStack() as stack:
-            try:
-                await stack.enter_async_context(self.plant.storage.holding(self.task, self.workspace))
-            except WorkspaceLost as lost:
-                return Ending(Failed(lost.detail))
-            return await self._run(control)
+            if self._storage.bucket:
+                try:
+                    await stack.enter_async_context(self._storage.holding(self._writer, self._workspace))
+                except WorkspaceLost as lost:
+                    return Ending(Failed(lost.detail))
+            result = await (self._recorded_answer() if self._task.state.phase == "checking" else self._work())
+            return result if isinstance(result, Parked) else await self._check(result)
 
-    async def _run(self, control: RunControl) -> Ending | Parked | Repair:
-        state = self.task.state
-        if state.answer_seq:
-            result: Result = Done(**await self._store.read(events.data_at, self.task.id, state.answer_seq))
-        else:
-            result = await self._work(control)
-            if self.workspace.keep:
-                await self.workspace.keep()
-            if isinstance(result, Done) and self._checks:
-                # If the checks are interrupted, they are taken up again without the agent.
-                answer = events.new(EventType.ATTEMPT_ANSWERED, {"output": result.output, "detail": result.detail})
-                await self._store.write(tasks.record_answer, self.task, answer)
-        if isinstance(result, Parked):
-            return result
-        if isinstance(result, Failed) and result.never_started and not self.resumed:
-            state.changed_outside = False
-        return await self._inspect(result, control)
+    async def _recorded_answer(self) -> Done:
+        answered = await self._store.read(lambda db: events.latest(db, self._task.id, 0, AttemptAnswered))
+        assert answered
+        return Done(answered.output, answered.detail)
 
-    async def _work(self, control: RunControl) -> Result:
-        task, name = self.task, self.executor.name
-        info = prompt.outline(task, self.request, self.resumed)
-        run = TaskRun(self.plant, self.scope, task, self.executor, info, control, self.workspace)
-        timed_out = Failed(f"The task worked for its {task.spec.timeout_s:g} s. Raise limits.timeout_s.", "timeout")
-        self.router.capacity.wanted[name] += 1
+    async def _work(self) -> Result:
+        result = await self._run_within_limits()
+        if self._workspace.keep:
+            await self._workspace.keep()
+        if isinstance(result, Failed) and result.never_started and not self._run.task.resumed:
+            self._writer.note(NeverStarted())
+        if isinstance(result, Done) and self._checks:
+            # If the checks are interrupted, they are taken up again without the agent.
+            await self._writer.write(AttemptAnswered(result.output, result.detail))
+        return result
+
+    async def _run_within_limits(self) -> Result:
+        timeout_s = self._task.spec.timeout_s
+        timed_out = Failed(f"The task worked for its {timeout_s:g} s. Raise limits.timeout_s.", "timeout")
         try:
-            seconds = task.spec.timeout_s - task.count_time() / 1000
-            result = await control.run(partial(self._drive, run, control), seconds, timed_out)
+            result = await self._control.run(self._drive, timeout_s - self._writer.active_ms() / 1000, timed_out)
         except StoreUnavailable:
             raise
         except Exception as error:
@@ -110,110 +94,132 @@ class Attempt:
                 raise StoreUnavailable(error) from error
             result = self._result_of(error)
         finally:
-            self.router.capacity.wanted[name] -= 1
-            await run.close()
-        if run.guard.outage:
-            raise run.guard.outage
+            await self._run.close()
+        if self._control.outage:
+            raise self._control.outage
         return result
 
-    async def _drive(self, run: TaskRun, control: RunControl) -> Result:
-        task, executor = self.task, self.executor
-        async with AsyncExitStack() as slot:
-            if executor.max_running:
-                lane = tasks.lane(task.team, task.principal)
-                with control.paused(task.skip_time):
-                    await slot.enter_async_context(self.router.capacity.slot(executor, lane))
-            # Until something has changed the workspace, the request is its durable copy.
-            if not (task.state.touched_workspace and self.workspace.root.exists()):
-                await self._lay_out()
-            run.task = await self._briefed(run)
-            work = partial(results.of, executor.adapter, run)
-            if executor.flat_cost is None:
-                return await work()
-            return await flat_cost.charged(self._store, self.queue, self.scope, task, executor.flat_cost, work)
+    async def _drive(self) -> Result:
+        # Until something has changed the workspace, the request is its durable copy.
+        if not (self._task.state.touched_workspace and self._workspace.root.exists()):
+            await self._lay_out()
+        self._run.task = await self._prompted()
+        if self._executor.flat_cost is None:
+            return await self._run_adapter()
+        return await flat_cost.charged(self._holds, self._scope, self._executor, self._run_adapter)
+
+    async def _run_adapter(self) -> Result:
+        """An adapter is anybody's code, so what it returns is looked over before the journal relies on it."""
+        result: object = await self._executor.adapter.run(self._run)
+        if not isinstance(result, Done | Failed | Parked):
+            return Failed(f"The adapter returned a {type(result).__name__}. It must return Done, Failed or Parked.")
+        if fault := _fault_in(result):
+            return Failed(f"The adapter returned {type(result).__name__} with {fault}.")
+        return result
 
     async def _lay_out(self) -> None:
-        workspace = self.workspace
-        if self.task.state.attempt > 1:
+        workspace = self._workspace
+        if self._task.state.attempt > 1:
             for folder in (workspace.root, workspace.home):
                 await asyncio.to_thread(remove_tree, folder)
-        if not self.executor.guarantees.workspace:
+        if not self._executor.guarantees.workspace:
             return
         if workspace.follows:
-            live, kept = self.scope.live, self.executor.adapter.session_paths
-            await follow_ups.lay_out(self._store, self.plant.storage, live, self.router.executors, workspace, kept)
+            session = self._executor.adapter.session_paths
+            await follow_ups.lay_out(self._store, self._storage, self._scope.runtime_ref, workspace, session)
         else:
-            await environments.lay_out(self._store, self.scope, workspace)
+            await environments.lay_out(self._store, self._scope, workspace)
 
-    async def _briefed(self, run: TaskRun) -> TaskInfo:
+    async def _prompted(self) -> TaskInfo:
         """An executor that keeps no conversation gets all that it has to know in its input."""
-        guarantees, parts = self.executor.guarantees, [run.task.input]
-        instructions = prompt.instructions(run.context, self.request, self._checks, self.plant.gate.catalogue.skills)
-        if "follows" in self.request and not guarantees.continues_conversations:
-            parts.insert(0, await self._store.report(lineage.gist, self.request["follows"]) + "\n\nNow:")
-        if "playbook" in self.request and not guarantees.gated:
+        guarantees, info, request = self._executor.guarantees, self._run.task, self._request
+        parts, instructions = [info.input], prompt.instructions(self._run.context, request, self._checks)
+        if "follows" in request and not guarantees.continues_conversations:
+            parts.insert(0, await self._store.report(follow_ups.gist, request["follows"]) + "\n\nNow:")
+        if "playbook" in request and not guarantees.gated:
             parts, instructions = [instructions, *parts], ""
-        if self.resumed and not guarantees.continues_conversations:
+        if info.resumed and not guarantees.continues_conversations:
             parts += await self._store.report(self._told_before)
-        return replace(run.task, input="\n\n".join(parts), instructions=instructions)
+        return replace(info, input="\n\n".join(parts), instructions=instructions)
 
     def _told_before(self, db: Db) -> list[str]:
         """People's messages that the inbox will not give again, and then the latest failures of the checks."""
-        state, messages = self.task.state, events.of_types(db, self.task.id, 0, [EventType.TASK_MESSAGE])
-        heard = [m for m in messages if "attempt" not in m.data and m.seq <= state.inbox_seq]
-        failures = [m for m in messages if m.data.get("attempt") == state.attempt]
-        return [message.data["text"] for message in heard + failures[-1:]]
+        state, messages = self._task.state, events.of_kinds(db, self._task.id, 0, TaskMessage)
+        heard = [message for message in messages if message.attempt is None and message.seq <= state.inbox_seq]
+        failures = [message for message in messages if message.attempt == state.attempt]
+        return [message.text for message in heard + failures[-1:]]
 
-    async def _inspect(self, result: Done | Failed, control: RunControl) -> Ending | Parked | Repair:
-        ending = Ending(result, planned_steps=self.request.get("playbook", {}).get("next_steps", ()))
-        ending.can_go_on = self.executor.guarantees.continues_conversations and self.executor.guarantees.resumable
+    async def _check(self, result: Done | Failed) -> Ending | Parked:
+        guarantees, state = self._executor.guarantees, self._task.state
+        ending = Ending(result, planned_steps=self._request.get("playbook", {}).get("next_steps", ()))
+        ending.can_go_on = guarantees.continues_conversations and guarantees.resumable
         if isinstance(result, Done):
             ending.outcome, ending.output = "unverified", result.output
-        if not (self.task.state.touched_workspace or (self._checks and isinstance(result, Done))):
+        if state.kept_answers:
+            await self._store.read(answers.add_kept, self._task, ending, self._checks)
+        if not (state.touched_workspace or (self._checks and isinstance(result, Done))):
             return ending
         try:
-            changes = await asyncio.to_thread(baseline.changes, self.workspace)
+            changes = await asyncio.to_thread(baseline.changes, self._workspace)
             checker = CheckRunner(
-                *(self._store, self.plant.meter, self.scope, self.executor, self.workspace, changes),
-                *(prompt.task_input(self.request), self.request.get("fields", {}), ending.output or ""),
+                store=self._store,
+                meter=self._meter,
+                scope=self._scope,
+                executor=self._executor,
+                workspace=self._workspace,
+                changes=changes,
+                input=prompt.task_input(self._request),
+                fields=checks.fields_of(self._request),
+                output=ending.output or "",
             )
             ending.changed = checker.changed_paths
             if isinstance(result, Failed):
                 return ending
-            checking = partial(self._check, checker, ending)
-            verdict = await control.run(checking, CHECKS_TIMEOUT_S, Failed("The checks did not finish."))
+            checking = partial(self._run_checks, checker, ending)
+            verdict = await self._control.run(checking, CHECKS_TIMEOUT_S, Failed("The checks did not finish."))
         except StoreUnavailable:
             raise
         except (CannotCheck, PathError, BrokerError) as error:
-            stop = stop_for(error) if isinstance(error, BrokerError) else None
+            stop = result_of_refusal(error) if isinstance(error, BrokerError) else None
             verdict = result if isinstance(result, Failed) else stop or Failed(f"A check could not run. {error}")
-        return self._judged(ending, verdict)
-
-    async def _check(self, checker: CheckRunner, ending: Ending) -> Result:
-        forbidden = await checker.policy_fault() if self.task.state.ran_processes else None
-        ending.checks = [forbidden] if forbidden else await checker.run(self._checks)
-        ending.parsed = checker.parsed
-        failed = next((check for check in ending.checks if not check.passed), None)
-        return Failed(failed.detail, "check_failed") if failed else ending.result
-
-    def _judged(self, ending: Ending, verdict: Result) -> Ending | Parked | Repair:
         if isinstance(verdict, Parked):
             return verdict
         if isinstance(verdict, Done):
             return replace(ending, outcome="verified" if self._checks else "unverified")
-        if verdict.stop_reason != "check_failed":
-            return replace(ending, result=verdict, outcome=None, is_final=True)
-        if self.task.state.repairs < self.task.spec.repairs and ending.checks[0].kind != "policy":
-            return Repair(list(ending.checks))
-        return replace(ending, result=verdict, outcome="rejected", parsed=None)
+        if verdict.stop_reason == "check_failed":
+            return replace(ending, result=verdict, outcome="rejected", parsed=None)
+        return replace(ending, result=verdict, outcome=None, is_final=True)
+
+    async def _run_checks(self, checker: CheckRunner, ending: Ending) -> Result:
+        forbidden = await checker.policy_fault() if self._task.state.ran_processes else None
+        ending.checks = [forbidden] if forbidden else await checker.run(self._checks)
+        ending.parsed = checker.parsed
+        failed = next((check for check in ending.checks if not check.passed), None)
+        return Failed(failed.detail, "check_failed", ending.result.detail) if failed else ending.result
 
     def _result_of(self, error: Exception) -> Failed | Parked:
         if isinstance(error, Stop):
             return error.result
         if isinstance(error, BrokerError):
-            return stop_for(error) or Failed(error.detail)
+            return result_of_refusal(error) or Failed(error.detail)
         if isinstance(error, ModelError | ProcessError | PathError):
             return Failed(str(error))
-        name = self.executor.name
-        log.error("an adapter failed", exc_info=error, extra={"task_id": self.task.id, "executor": name})
+        name = self._executor.name
+        log.error("an adapter failed", exc_info=error, extra={"task_id": self._task.id, "executor": name})
         return Failed(f"Executor {name!r} failed with {type(error).__name__}. The broker's log has the details.")
+
+
+def _fault_in(result: Result) -> str | None:
+    """Raises `BrokerError` for a result that JSON cannot hold."""
+    if not isinstance(result.detail, dict):
+        return "a detail that is not a dict"
+    if isinstance(result, Parked):
+        encode(result.detail)
+        return None if result.waiting_for in get_args(WaitingFor) else f"the unknown wait {result.waiting_for!r}"
+    text = result.output if isinstance(result, Done) else result.error
+    if not isinstance(text, str):
+        return f"a {type(text).__name__} in place of a text"
+    if isinstance(result, Failed) and (result.stop_reason == "done" or result.stop_reason not in get_args(StopReason)):
+        return f"the stop reason {result.stop_reason!r}"
+    encode((text, result.detail))
+    return None if isinstance(result.reported_cost_usd, Decimal | None) else "a reported cost that is not a Decimal"

@@ -1,18 +1,23 @@
-"""What an agent can do over HTTP with its task token, for as long as one stretch of work lasts."""
+"""How a live agent reaches the meter and the gate, for as long as one run lasts."""
 
 import asyncio
-from collections.abc import AsyncIterator, Coroutine, Mapping
-from contextlib import asynccontextmanager, suppress
+import math
+import time
+from collections.abc import Awaitable, Callable, Coroutine
+from contextlib import nullcontext, suppress
 from typing import Any, TypeVar
 
 from broker.errors import BrokerError
-from broker.executor import Api, Failed, Guarantees, Hook, Json, Stop, ToolResult, ToolSpec
+from broker.executor import Failed, Guarantees, Hook, Json, Stop, ToolResult, ToolSpec
+from broker.identity import digest, new_credential
 from broker.journal import tasks
 from broker.meter import Answer, Meter
-from broker.meter.send import Sink
-from broker.providers.models import Model
-from broker.tasks.guard import Guard
-from broker.tools.gate import Gate
+from broker.meter.send import ProviderError, Sink
+from broker.providers.formats.base import OnText
+from broker.providers.request import ModelRequest
+from broker.tasks.control import RunControl
+from broker.tasks.state import UsedStep
+from broker.tools.gate import ApprovalNeeded, Gate
 from broker.tools.tool import ToolContext
 from broker.util.ids import new_id
 
@@ -22,32 +27,55 @@ T = TypeVar("T")
 CALL_GRACE_S = 2
 # Agents write their session a little behind.
 FLUSH_S = 1
+# A notice of an approval can be lost.
+RECHECK_S = 60
 WORKSPACE_TOOLS = ("shell", "read_file", "write_file", "edit_file", "search_files")
 # An agent that cannot resume would start again from nothing after these.
 WAITING_TOOLS = ("ask_user", "run_tasks")
 
 
 class AgentChannel:
-    def __init__(self, meter: Meter, gate: Gate, context: ToolContext, guard: Guard, guarantees: Guarantees) -> None:
+    """One run's calls to models, and the calls that its agent makes over HTTP with the task token."""
+
+    def __init__(
+        self, meter: Meter, gate: Gate, context: ToolContext, control: RunControl, guarantees: Guarantees
+    ) -> None:
         self.scope = context.scope
         self.hook: Hook | None = None
-        self._meter, self._gate, self._context, self._guard, self._guarantees = meter, gate, context, guard, guarantees
+        self._meter, self._gate, self._context, self._control = meter, gate, context, control
+        self._writer, self._guarantees = context.writer, guarantees
         self._calls: set[asyncio.Task[Any]] = set()
+        self._steps_in_flight = 0
         self._keeping: asyncio.Task[None] | None = None
 
-    def find_model(self, name: object) -> Model:
-        """A model that is not ours means the task's."""
-        return self._meter.find(name, self._context.task.state.model)
+    async def step(self, request: ModelRequest, sink: Sink | None = None, on_text: OnText | None = None) -> Answer:
+        """A model call that counts against `max_steps`, once the provider has answered or refused it."""
+        task = self._writer.task
+        if task.state.steps + self._steps_in_flight >= task.spec.max_steps:
+            detail = f"The task has made its {task.spec.max_steps} model calls. Raise limits.max_steps."
+            raise BrokerError(402, "max_steps", detail)
+        self._steps_in_flight += 1
+        try:
+            answer = await self._meter.call(self.scope, request, sink, on_text)
+        except ProviderError:
+            self._writer.note(UsedStep())
+            raise
+        finally:
+            self._steps_in_flight -= 1
+        self._writer.note(UsedStep())
+        return answer
 
-    async def serve_model(self, api: Api, request: Json, headers: Mapping[str, str], sink: Sink | None) -> Answer:
-        model = self.find_model(request.get("model"))
+    async def serve_model(self, request: ModelRequest, sink: Sink | None) -> Answer:
         if self._context.workspace.keep and not self._keeping:
             self._keeping = asyncio.create_task(self._keep_session_soon())
         try:
-            return await self._start(self._meter.call(self.scope, model, api, request, headers=headers, sink=sink))
+            answer = await self._start(self.step(request, sink))
+            # The agent may act on the reply without asking.
+            await self._writer.flush()
         except BrokerError as error:
-            self._guard.note(error)
+            self._control.stop_if_fatal(error)
             raise
+        return answer
 
     async def served_tools(self) -> list[ToolSpec]:
         return [spec for spec in await self._gate.catalogue.offered(self.scope) if self._can_serve(spec.name)]
@@ -57,11 +85,13 @@ class AgentChannel:
             return ToolResult(f"There is no tool {tool!r} for this executor.", is_error=True)
         call_id = new_id("call")
         try:
-            return await self._serve(self._guard.patiently(lambda: self._gate.call(self._context, call_id, tool, args)))
+            return await self._serve(
+                self.awaiting_approval(lambda: self._gate.call(self._context, call_id, tool, args))
+            )
         except Stop as stop:
             # Answered, the agent would go on spending. Held for a moment, it writes its session.
             await asyncio.sleep(FLUSH_S)
-            self._guard.control.pull(stop.result)
+            self._control.stop(stop.result)
             raise
 
     async def serve_hook(self, body: Json) -> Json:
@@ -69,27 +99,34 @@ class AgentChannel:
             raise BrokerError(404, "no_hook", "This executor has no hook.")
         return await self._serve(self.hook(body))
 
-    @asynccontextmanager
-    async def waiting(self) -> AsyncIterator[None]:
-        control, expired = self._guard.control, Failed("The agent waited too long. Raise max_wait_s.", "expired")
-        expiry = asyncio.get_running_loop().call_later(self.scope.live.config.max_wait_s, control.pull, expired)
-        try:
-            with control.paused(self._context.task.skip_time):
-                yield
-        finally:
-            expiry.cancel()
+    async def awaiting_approval(self, ask_gate: Callable[[], Awaitable[T]]) -> T:
+        """Keeps a live agent waiting for an approval: a short while if it can resume, or else on the task's clock."""
+        control, writer, resumable = self._control, self._writer, self._guarantees.resumable
+        deadline = time.monotonic() + (self.scope.runtime.config.approval_grace_s if resumable else math.inf)
+        with control.guarding(), writer.store.watch(tasks.WOKEN, writer.task.id) as woken:
+            while True:
+                try:
+                    return await ask_gate()
+                except ApprovalNeeded:
+                    if time.monotonic() >= deadline:
+                        raise
+                with control.paused(writer.skip_time) if resumable else nullcontext():
+                    await woken.next(min(deadline - time.monotonic(), RECHECK_S))
+                # An approval that is used now would be spent on an agent that is being stopped.
+                if control.result:
+                    raise Stop(control.result)
 
     async def keep_files(self) -> None:
         """In a cluster, saves the agent's workspace and session where another node can find them."""
         if keep := self._context.workspace.keep:
-            with self._guard.stopping():
+            with self._control.guarding():
                 await keep()
 
     async def close(self) -> None:
         """Sees that every call made on it is settled."""
         if self._keeping:
             self._keeping.cancel()
-        if self._calls and not isinstance(self._guard.control.result, Failed):
+        if self._calls and not isinstance(self._control.result, Failed):
             await asyncio.wait(self._calls, timeout=CALL_GRACE_S)
         for call in self._calls:
             call.cancel()
@@ -100,9 +137,9 @@ class AgentChannel:
         """An agent writes its session a moment after it has asked the model."""
         await asyncio.sleep(FLUSH_S)
         try:
-            with suppress(Stop), self._guard.stopping():
+            with suppress(Stop), self._control.guarding():
                 await self.keep_files()
-                await self._context.store.write(tasks.record, self._context.task)
+                await self._writer.write()
         finally:
             self._keeping = None
 
@@ -117,8 +154,26 @@ class AgentChannel:
         return call
 
     async def _serve(self, work: Coroutine[Any, Any, T]) -> T:
-        """The work ends with the stretch, whatever becomes of its connection."""
+        """The work ends with the run, whatever becomes of its connection."""
         await asyncio.wait([call := self._start(work)])
         if call.cancelled():
             raise tasks.OwnershipLost
         return call.result()
+
+
+class TaskTokens:
+    """The channel that each task token opens, on this node."""
+
+    def __init__(self) -> None:
+        self._channels: dict[str, AgentChannel] = {}
+
+    def issue(self, channel: AgentChannel) -> str:
+        token = new_credential("hbt")
+        self._channels[digest(token)] = channel
+        return token
+
+    def revoke(self, token: str) -> None:
+        self._channels.pop(digest(token), None)
+
+    def channel_for(self, token: str) -> AgentChannel | None:
+        return self._channels.get(digest(token))

@@ -1,45 +1,48 @@
+"""Everything that stops a run before its adapter returns: a cancel, a limit, a refusal, a wait or an outage."""
+
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 
-from broker.executor import Failed, Parked, Result
+from broker.errors import BrokerError
+from broker.executor import Failed, Parked, Result, Stop, StopReason
+from broker.ledger.holds import OutOfMoney
+from broker.store import StoreUnavailable
+from broker.tools.gate import ApprovalNeeded
+from broker.util.money import to_usd
+
+CANCELLED = Failed("The task was cancelled.", "cancelled")
+# An agent that has been refused gets this long to save its session and exit.
+EXIT_GRACE_S = 5
+
+_STOP_REASONS: dict[str, StopReason] = {
+    "max_cost": "max_cost",
+    "max_steps": "max_steps",
+    "policy_denied": "denied",
+    "task_not_running": "cancelled",
+}
+
+
+def result_of_refusal(error: BrokerError) -> Failed | Parked | None:
+    """What a refusal by the meter or the gate means for the task. None if the adapter may deal with it and go on."""
+    if error.code in _STOP_REASONS:
+        return Failed(error.detail, _STOP_REASONS[error.code])
+    if isinstance(error, OutOfMoney):
+        return Parked("budget", {"reason": error.detail, "needed_usd": to_usd(error.needed), **error.extra})
+    return None
 
 
 class RunControl:
-    """Ends a stretch of work from outside its adapter. The reason given here beats whatever the adapter returns."""
+    """Stops one run from outside its adapter. The result given here beats whatever the adapter returns."""
 
     def __init__(self) -> None:
         self.result: Failed | Parked | None = None
+        self.outage: StoreUnavailable | None = None
+        """Set if the store failed. The run is then given up like a crash, whatever the adapter made of it."""
         self._timeout: asyncio.Timeout | None = None
         self._waiters = 0
-        self._paused: tuple[float, float | None] = (0, None)
-
-    def pull(self, result: Failed | Parked, grace_s: float = 0) -> None:
-        """The adapter is cancelled after the grace period. An ending overrides a wait, and nothing an ending."""
-        if not isinstance(self.result, Failed):
-            self.result = result
-        if self._timeout and not self._timeout.expired():
-            deadline = asyncio.get_running_loop().time() + grace_s
-            self._timeout.reschedule(min(deadline, self._timeout.when() or deadline))
-
-    @contextmanager
-    def paused(self, on_resume: Callable[[float], None]) -> Iterator[None]:
-        """Stops the clock while anything waits. `on_resume` is told for how many seconds it stood."""
-        now, timeout = asyncio.get_running_loop().time, self._timeout
-        if not self._waiters and timeout and not (self.result or timeout.expired()):
-            self._paused = (now(), timeout.when())
-            timeout.reschedule(None)
-        self._waiters += 1
-        try:
-            yield
-        finally:
-            self._waiters -= 1
-            since, deadline = self._paused
-            if not self._waiters and deadline:
-                self._paused = (0, None)
-                on_resume(now() - since)
-                if self._timeout and not self.result:
-                    self._timeout.reschedule(deadline + now() - since)
+        self._paused_at = 0.0
+        self._paused_deadline: float | None = None
 
     async def run(self, work: Callable[[], Awaitable[Result]], seconds: float, on_timeout: Failed) -> Result:
         if self.result or seconds <= 0:
@@ -56,3 +59,57 @@ class RunControl:
         finally:
             self._timeout = None
         return self.result or result
+
+    def stop(self, result: Failed | Parked, grace_s: float = 0) -> None:
+        """The adapter is cancelled after the grace period. An ending overrides a wait, and nothing an ending."""
+        if not isinstance(self.result, Failed):
+            self.result = result
+        if self._timeout and not self._timeout.expired():
+            deadline = asyncio.get_running_loop().time() + grace_s
+            self._timeout.reschedule(min(deadline, self._timeout.when() or deadline))
+
+    def stop_if_fatal(self, error: BrokerError) -> Failed | Parked | None:
+        """Returns the run's result, if this error gives it one."""
+        result = result_of_refusal(error)
+        if isinstance(error, StoreUnavailable):
+            self.outage, result = error, Failed(error.detail, "interrupted")
+        if result:
+            self.stop(result, EXIT_GRACE_S)
+        return result
+
+    @contextmanager
+    def guarding(self) -> Iterator[None]:
+        """Around each call that an adapter makes. Raises `Stop` if the run is over, or if the call ends it."""
+        if self.result:
+            raise Stop(self.result)
+        try:
+            yield
+        except Stop as stop:
+            self.stop(stop.result, EXIT_GRACE_S)
+            raise
+        except ApprovalNeeded as needed:
+            parked = Parked("approval", {"approval_id": needed.approval_id})
+            self.stop(parked, EXIT_GRACE_S)
+            raise Stop(parked) from None
+        except BrokerError as error:
+            if result := self.stop_if_fatal(error):
+                raise Stop(result) from None
+            raise
+
+    @contextmanager
+    def paused(self, on_resume: Callable[[float], None]) -> Iterator[None]:
+        """Stops the clock while anything waits. `on_resume` is told for how many seconds it stood."""
+        now, timeout = asyncio.get_running_loop().time, self._timeout
+        if not self._waiters and timeout and not (self.result or timeout.expired()):
+            self._paused_at, self._paused_deadline = now(), timeout.when()
+            timeout.reschedule(None)
+        self._waiters += 1
+        try:
+            yield
+        finally:
+            self._waiters -= 1
+            if not self._waiters and (deadline := self._paused_deadline):
+                self._paused_deadline = None
+                on_resume(seconds := now() - self._paused_at)
+                if self._timeout and not self.result:
+                    self._timeout.reschedule(deadline + seconds)

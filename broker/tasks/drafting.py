@@ -1,18 +1,15 @@
 """Turns a request, with its playbook and the config's defaults, into a task that is not yet admitted."""
 
-from collections.abc import Mapping
-
 from broker.config import Config
 from broker.config.limits import Limits
 from broker.errors import BrokerError, suggest
 from broker.executor import Json
-from broker.journal.tasks import Task, TaskSpec, TaskState
 from broker.schemas.checks import Mode
-from broker.schemas.playbooks import PlaybookView
 from broker.schemas.tasks import TaskLimits, TaskRequest
 from broker.scope import CallScope
-from broker.tasks.checks import find_fault
+from broker.tasks import checks
 from broker.tasks.playbooks import filled_fields
+from broker.tasks.state import Task, TaskSpec, TaskState
 from broker.util.ids import new_id
 from broker.util.money import to_nano
 from broker.util.redaction import redact
@@ -26,10 +23,11 @@ MODE_LISTS: dict[Mode, list[Json]] = {
 SKEWING = {"checks", "executor", "limits", "mode", "model", "repairs", "tools"}
 
 
-def draft(scope: CallScope, request: TaskRequest, payload: Json, playbooks: Mapping[str, PlaybookView]) -> Task:
+def draft(scope: CallScope, request: TaskRequest, payload: Json) -> Task:
     """Adds to the payload the playbook as it is now, so that an edit does not change a task that is under way."""
-    config, playbook = scope.live.config, playbooks.get(request.kind)
-    if fault := find_fault(request.checks):
+    config, playbooks = scope.runtime.config, scope.runtime.playbooks
+    playbook = playbooks.get(request.kind)
+    if fault := checks.find_fault(request.checks):
         raise BrokerError(422, "invalid_check", fault)
     if playbook:
         payload["fields"] = filled_fields(playbook, request.fields)
@@ -62,13 +60,12 @@ def draft(scope: CallScope, request: TaskRequest, payload: Json, playbooks: Mapp
         playbook=playbook.version if playbook else None,
         teaches_routing=bool(playbook and playbook.checks) and SKEWING.isdisjoint(payload),
     )
-    data = sorted({*request.data, *scope.live.policy.data_classes(scope.actor)})
+    data = sorted({*request.data, *scope.runtime.policy.data_classes(scope.actor)})
     return Task(new_id("task"), scope.actor.principal, scope.actor.team, request.kind, "", spec, TaskState(data=data))
 
 
 def needs_workspace(payload: Json) -> bool:
-    checks = [*payload.get("checks", ()), *payload.get("playbook", {}).get("checks", ())]
-    looks_at_files = any(check.keys() & {"command", "file_exists"} for check in checks)
+    looks_at_files = any(check.command or check.file_exists for check in checks.of_request(payload))
     return looks_at_files or "files" in payload or "workspace" in payload
 
 

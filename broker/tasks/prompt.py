@@ -1,13 +1,12 @@
 """What an executor is told: the task's input, and its instructions in layers from the general to the particular."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from broker.executor import Json, TaskInfo
-from broker.journal.tasks import Task
 from broker.schemas.checks import Check
-from broker.tools.skills import Skill
+from broker.tasks.state import Task
 from broker.tools.tool import ToolContext
 from broker.util.jsontext import dumps
 from broker.workspaces.tree import PathError, relative_path
@@ -24,23 +23,30 @@ def task_input(request: Json) -> str:
 
 def outline(task: Task, request: Json, resumed: bool) -> TaskInfo:
     """All but the instructions, which need the workspace."""
-    facts = (task.spec.labels, task.state.attempt, resumed, task.executor, task.spec.mode)
-    return TaskInfo(task.id, task_input(request), task.kind, "", *facts, request.get("stream", False))
+    return TaskInfo(
+        id=task.id,
+        input=task_input(request),
+        kind=task.kind,
+        instructions="",
+        labels=task.spec.labels,
+        attempt=task.state.attempt,
+        resumed=resumed,
+        executor=task.executor,
+        mode=task.spec.mode,
+        stream=request.get("stream", False),
+    )
 
 
-def task_checks(request: Json) -> list[Check]:
-    return [Check(**check) for holder in (request.get("playbook", {}), request) for check in holder.get("checks", ())]
+def instructions(context: ToolContext, request: Json, checks: Sequence[Check]) -> str:
+    return "\n\n".join(filter(None, _layers(context, request, checks)))
 
 
-def instructions(context: ToolContext, request: Json, checks: Sequence[Check], skills: Mapping[str, Skill]) -> str:
-    return "\n\n".join(filter(None, _layers(context, request, checks, skills)))
-
-
-def _layers(context: ToolContext, request: Json, checks: Sequence[Check], skills: Mapping[str, Skill]) -> Iterator[str]:
-    scope, written = context.scope, context.scope.live.config.instructions
+def _layers(context: ToolContext, request: Json, checks: Sequence[Check]) -> Iterator[str]:
+    scope = context.scope
+    written, skills = scope.runtime.config.instructions, scope.runtime.skills
     yield written.system
     yield written.teams.get(scope.actor.team, "")
-    if skills and scope.live.policy.could_allow(scope.actor, "call", "tool/load_skill"):
+    if skills and scope.runtime.policy.could_allow(scope.actor, "call", "tool/load_skill"):
         listing = "\n".join(f"- {name}: {skill.description}" for name, skill in skills.items())
         yield f"When one of these skills fits the work, load it with load_skill first:\n{listing}"
     yield request.get("playbook", {}).get("instructions", "")

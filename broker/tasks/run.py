@@ -1,19 +1,28 @@
-"""The broker's side of `Run`: what an adapter can do during one stretch of work on a task."""
+"""The broker's side of `Run`: what an adapter can do during one run of a task."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from pydantic import ValidationError
-
-from broker.errors import BrokerError, describe
+from broker.errors import BrokerError
+from broker.events import (
+    RESERVED_PREFIXES,
+    AgentEvent,
+    Checkpoint,
+    Event,
+    ModelText,
+    TaskMessage,
+    ToolFinished,
+    ToolRequested,
+)
 from broker.executor import (
     Access,
     Api,
     Child,
+    E,
     Earlier,
-    Event,
+    Failed,
     Hook,
     Json,
     ModelError,
@@ -24,105 +33,90 @@ from broker.executor import (
     ToolResult,
     ToolSpec,
 )
-from broker.identity import Caller, digest, new_credential
-from broker.journal import events, tasks
-from broker.journal.events import EventType
-from broker.journal.tasks import Task
+from broker.journal import conversation, events, tasks
+from broker.journal.writer import TaskWriter
 from broker.meter import Meter
+from broker.providers.formats import FORMATS
+from broker.providers.request import ModelRequest
 from broker.routing.executors import Executor
 from broker.sandbox.process import ProtocolFactory
-from broker.schemas.tasks import TaskRequest
 from broker.scope import CallScope
-from broker.store import Store
-from broker.tasks import lineage
+from broker.tasks import answers, children, follow_ups
 from broker.tasks.admission import Admission
-from broker.tasks.channel import AgentChannel
+from broker.tasks.channel import AgentChannel, TaskTokens
 from broker.tasks.control import RunControl
-from broker.tasks.guard import Guard
-from broker.tasks.live_text import LiveText
+from broker.tasks.state import ReadInbox, Touched
 from broker.telemetry import traces
 from broker.tools.gate import Gate
 from broker.tools.tool import ToolContext
 from broker.workspaces import environments
-from broker.workspaces.storage import Storage
 from broker.workspaces.workspace import Workspace
 
 AGENT_PORT = 8080
-
-
-@dataclass
-class Plant:
-    """What all runs share."""
-
-    store: Store
-    meter: Meter
-    gate: Gate
-    admission: Admission
-    agent_listener: Callable[[], ProtocolFactory]
-    """Serves the meter and the gate inside a sandbox."""
-    storage: Storage
-    by_token: dict[str, AgentChannel] = field(default_factory=dict)
-
-    def channel_for(self, token: str) -> AgentChannel | None:
-        return self.by_token.get(digest(token))
+TEXT_INTERVAL_S = 0.1
 
 
 class TaskRun:
+    """The `Run` that an adapter holds. `broker.executor` says what each of its methods promises."""
+
     def __init__(
         self,
-        plant: Plant,
-        scope: CallScope,
-        record: Task,
-        executor: Executor,
         task: TaskInfo,
+        scope: CallScope,
+        executor: Executor,
         control: RunControl,
-        files: Workspace,
+        workspace: Workspace,
+        *,
+        meter: Meter,
+        gate: Gate,
+        admission: Admission,
+        tokens: TaskTokens,
+        agent_listener: Callable[[], ProtocolFactory],
     ) -> None:
-        self.task = task
-        self.scope = scope
-        self.executor = executor
-        self._plant, self._store, self._record = plant, plant.store, record
-        self._files = files
-        self.context = ToolContext(plant.store, scope, self._files, self._confine, self)
-        self.guard = Guard(self.context, control, resumable=executor.guarantees.resumable)
-        self._channel = AgentChannel(plant.meter, plant.gate, self.context, self.guard, executor.guarantees)
+        assert scope.writer
+        self.task, self.scope, self.executor, self.control = task, scope, executor, control
+        self.context = ToolContext(scope.writer.store, scope, workspace, self._confine, self)
+        self._writer, self._store, self._workspace = scope.writer, scope.writer.store, workspace
+        self._gate, self._admission, self._tokens, self._agent_listener = gate, admission, tokens, agent_listener
+        self._channel = AgentChannel(meter, gate, self.context, control, executor.guarantees)
         self._access: Access | None = None
         self._results: dict[str, ToolResult | None] | None = None if task.resumed else {}
-        self._exit = self.context.resources
-        self._woken = self._exit.enter_context(plant.store.watch(tasks.WOKEN, record.id))
-        self._woken.set()
+        self._woken = self.context.resources.enter_context(self._store.watch(tasks.WOKEN, task.id))
 
     @property
     def workspace(self) -> Path:
-        self._files.write_out()
-        return self._files.root
+        self._workspace.write_out()
+        return self._workspace.root
 
     @property
     def access(self) -> Access:
         if self._access is None:
-            self._access = Access(
-                f"http://127.0.0.1:{AGENT_PORT}", new_credential("hbt"), self.scope.live.config.url_for_agents
-            )
-            self._plant.by_token[digest(self._access.token)] = self._channel
+            token = self._tokens.issue(self._channel)
+            self._access = Access(f"http://127.0.0.1:{AGENT_PORT}", token, self.scope.runtime.config.url_for_agents)
         return self._access
 
     @property
     def trace_headers(self) -> Mapping[str, str]:
         return traces.to_headers(self.scope.trace)
 
+    @property
+    def reads_inbox_between_calls(self) -> bool:
+        """An agent in a process of its own can be given a message only when its turn is over."""
+        return self.executor.guarantees.continues_conversations and not self.executor.guarantees.sandboxed
+
     def model_info(self, name: str | None = None) -> ModelInfo:
-        return self._plant.meter.find(name or self._record.state.model).info
+        return self.scope.runtime.models.find(name or self._writer.task.state.model).info
 
     async def model(self, request: Json, purpose: str = "main", *, api: Api | None = None) -> Reply:
-        text = LiveText(self._store, self._record)
+        text = _StreamedText(self._writer)
         try:
-            with self.guard.stopping():
-                model = self._plant.meter.find(request.get("model") or self._record.state.model)
-                api = api or model.info.apis[0]
-                is_gated = self.executor.guarantees.gated
-                answer = await self._plant.meter.call(
-                    self.scope, model, api, request, purpose=purpose, on_text=text.add, settles_behind=is_gated
-                )
+            with self.control.guarding():
+                apis = self.model_info(request.get("model")).apis
+                asked = ModelRequest(FORMATS[api or apis[0]], request, purpose=purpose)
+                answer = await self._channel.step(asked, on_text=text.add)
+                if not self.executor.guarantees.gated:
+                    # It may act on the reply without asking.
+                    await self._writer.flush()
         except BrokerError as error:
             raise ModelError(error.status, error.code, error.detail) from error
         finally:
@@ -132,87 +126,85 @@ class TaskRun:
     async def last_call(self, purpose: str = "main") -> tuple[Json, Reply | None] | None:
         if not self.task.resumed:
             return None
-        await self._catch_up()
-        last = await self._store.report(lineage.last_call, self.task.id, self._record.state.attempt_seq, purpose)
-        return last[1:] if last else None
+        await self._flush()
+        last = await self._store.report(conversation.last_call, self.task.id, self._attempt_seq, purpose)
+        return (last.request, last.reply) if last else None
 
     async def earlier(self) -> Earlier | None:
-        return await self._store.report(lineage.earlier, self._files.follows) if self._files.follows else None
+        follows = self._workspace.follows
+        return await self._store.report(follow_ups.earlier, follows) if follows else None
 
     async def spawn(self, key: str, request: Json) -> str:
-        parent = self._record
-        inherited: Json = {"team": parent.team or None, "labels": parent.spec.labels}
-        inherited["on_behalf_of"] = parent.spec.on_behalf_of or None
-        try:
-            child = TaskRequest.model_validate(request | inherited)
-        except ValidationError as error:
-            raise BrokerError(422, "invalid_request", describe(error)) from None
-        await self._catch_up()
-        caller = Caller(parent.principal, tuple(parent.spec.groups))
-        return await self._plant.admission.submit(
-            caller, child, idempotency_key=f"{parent.id}/{key}", trace_headers=self.trace_headers, parent=parent
-        )
+        await self._flush()
+        return await self._admission.submit_child(self._writer, key, request, self.trace_headers)
 
     async def children(self, ids: Sequence[str]) -> Sequence[Child]:
-        return await self._store.read(lineage.children, self.scope, ids)
+        return await self._store.read(children.results, self.scope, ids)
 
     async def tools(self) -> Sequence[ToolSpec]:
-        return await self._plant.gate.catalogue.offered(self.scope)
+        return await self._gate.catalogue.offered(self.scope)
 
     async def call(self, call_id: str, tool: str, args: Json) -> ToolResult:
         results = await self._recorded_results()
         if result := results.get(call_id):
             return result
-        with self.guard.stopping():
-            result = await self._plant.gate.call(self.context, call_id, tool, args, interrupted=call_id in results)
+        with self.control.guarding():
+            result = await self._gate.call(self.context, call_id, tool, args, interrupted=call_id in results)
         results[call_id] = result
         return result
 
     async def authorize(self, call_id: str, tool: str, args: Json, *, again: bool = False) -> str | None:
-        return await self.guard.patiently(
-            lambda: self._plant.gate.authorize(self.context, call_id, tool, args, again=again)
+        return await self._channel.awaiting_approval(
+            lambda: self._gate.authorize(self.context, call_id, tool, args, again=again)
         )
 
     async def report(self, call_id: str, result: ToolResult) -> None:
-        with self.guard.stopping():
-            await self._plant.gate.report(self.context, call_id, result)
+        with self.control.guarding():
+            await self._gate.report(self.context, call_id, result)
 
     async def emit(self, type: str, data: Json) -> None:
-        if type.startswith(events.RESERVED) or not type.replace(".", "_").isidentifier():
+        if type.startswith(RESERVED_PREFIXES) or not type.replace(".", "_").isidentifier():
             raise ValueError(f"An adapter cannot emit {type!r}. Use a type of its own, such as agent.progress.")
-        await self._append(type, data)
+        await self._append(AgentEvent(data, type))
 
-    async def events(self, *types: str) -> Sequence[Event]:
-        await self._catch_up()
-        return await self._store.report(events.of_types, self.task.id, self._record.state.attempt_seq, types)
+    async def events(self, *kinds: type[E]) -> Sequence[E]:
+        await self._flush()
+        return await self._store.report(lambda db: events.of_kinds(db, self.task.id, self._attempt_seq, *kinds))
+
+    async def last_event(self, kind: type[E]) -> E | None:
+        await self._flush()
+        return await self._store.read(lambda db: events.latest(db, self.task.id, self._attempt_seq, kind))
 
     async def checkpoint(self, state: Json) -> None:
-        if self._record.state.ran_processes:
+        if self._writer.task.state.ran_processes:
             await self._channel.keep_files()
-        await self._append(EventType.ATTEMPT_CHECKPOINT, state)
-
-    async def last_event(self, type: str) -> Event | None:
-        await self._catch_up()
-        return await self._store.read(events.latest, self.task.id, self._record.state.attempt_seq, type)
+        await self._append(Checkpoint(state))
 
     async def last_checkpoint(self) -> Json | None:
-        event = await self.last_event(EventType.ATTEMPT_CHECKPOINT)
-        return event.data if event else None
+        saved = await self.last_event(Checkpoint)
+        return saved.data if saved else None
 
     async def inbox(self) -> Sequence[str]:
-        if not self._woken.is_set():
-            return ()
-        self._woken.clear()
-        state = self._record.state
-        messages = await self._store.read(events.of_types, self.task.id, state.inbox_seq, [EventType.TASK_MESSAGE])
-        if messages:
-            # An earlier write must not save the new mark before the adapter has saved the messages.
-            await self._catch_up()
-            state.inbox_seq = messages[-1].seq
-        return [message.data["text"] for message in messages if message.data.get("attempt") in (None, state.attempt)]
+        return [message.text for message in await self._take(await self._unread())]
 
-    def waiting(self) -> AbstractAsyncContextManager[None]:
-        return self._channel.waiting()
+    async def answer_to_question(self) -> Sequence[TaskMessage]:
+        """All that is in the inbox, once that has an answer in it."""
+        unread = await self._unread()
+        return await self._take(unread) if any(message.by and not message.unprompted for message in unread) else ()
+
+    async def keep_answer(self, output: str) -> None:
+        with self.control.guarding():
+            await self._store.write(answers.keep, self._writer, output)
+
+    @asynccontextmanager
+    async def waiting(self) -> AsyncIterator[None]:
+        expired = Failed("The agent waited too long. Raise max_wait_s.", "expired")
+        expiry = asyncio.get_running_loop().call_later(self.scope.runtime.config.max_wait_s, self.control.stop, expired)
+        try:
+            with self.control.paused(self._writer.skip_time):
+                yield
+        finally:
+            expiry.cancel()
 
     @asynccontextmanager
     async def process(
@@ -225,53 +217,95 @@ class TaskRun:
         masked: Sequence[str] = (),
         hook: Hook | None = None,
     ) -> AsyncIterator[Process]:
-        self._record.state.touched_workspace = self._record.state.ran_processes = True
-        with self.guard.stopping():
-            await self._store.write(tasks.record, self._record, is_intent=True)
-        self._files.home.mkdir(parents=True, exist_ok=True)
+        with self.control.guarding():
+            await self._writer.write(Touched(processes=True), is_intent=True)
+        self._workspace.home.mkdir(parents=True, exist_ok=True)
         tracing = {name.upper(): value for name, value in self.trace_headers.items()}
         self._channel.hook = hook
         async with environments.confine_task(
             self._store,
             self.scope,
-            self._files,
+            self._workspace,
             argv,
             files=files,
             masked=masked,
-            home=self._files.home,
+            home=self._workspace.home,
             env={**tracing, **(env or {})},
             mounts=[*self.executor.adapter.mounts, *mounts],
-            listeners={AGENT_PORT: self._plant.agent_listener()},
+            listeners={AGENT_PORT: self._agent_listener()},
         ) as process:
             yield process
 
     async def close(self) -> None:
         """Kills the task token, and sees that every call made with it is settled."""
         if self._access:
-            del self._plant.by_token[digest(self._access.token)]
+            self._tokens.revoke(self._access.token)
         await self._channel.close()
-        await self._exit.aclose()
+        await self.context.resources.aclose()
+
+    @property
+    def _attempt_seq(self) -> int:
+        return self._writer.task.state.attempt_seq
 
     def _confine(self, argv: Sequence[str]) -> AbstractAsyncContextManager[Process]:
-        return environments.confine_task(
-            self._store, self.scope, self._files, argv, mounts=self.executor.adapter.mounts
-        )
+        mounts = self.executor.adapter.mounts
+        return environments.confine_task(self._store, self.scope, self._workspace, argv, mounts=mounts)
 
-    async def _append(self, type: str, data: Json) -> None:
-        with self.guard.stopping():
-            await self._store.write(tasks.record, self._record, events.new(type, data))
+    async def _append(self, event: Event) -> None:
+        with self.control.guarding():
+            await self._writer.write(event)
 
-    async def _catch_up(self) -> None:
-        """Waits until all that the task has done so far is in its journal."""
-        if (behind := self._record.behind) and (self._record.lost or not behind.done()):
-            with self.guard.stopping():
-                await self._store.write(tasks.record, self._record)
+    async def _flush(self) -> None:
+        if self._writer.is_behind:
+            with self.control.guarding():
+                await self._writer.flush()
+
+    async def _unread(self) -> list[TaskMessage]:
+        read_to = self._writer.task.state.inbox_seq
+        if self._writer.message_seq <= read_to and not self._woken.is_set():
+            return []
+        self._woken.clear()
+        return await self._store.read(lambda db: events.of_kinds(db, self.task.id, read_to, TaskMessage))
+
+    async def _take(self, messages: Sequence[TaskMessage]) -> list[TaskMessage]:
+        if messages:
+            # An earlier write must not save the new mark before the adapter has saved the messages.
+            await self._flush()
+            self._writer.note(ReadInbox(messages[-1].seq))
+        return [message for message in messages if message.attempt in (None, self.task.attempt)]
 
     async def _recorded_results(self) -> dict[str, ToolResult | None]:
         """None stands for a call that has an intent and no result."""
         if self._results is None:
-            self._results = {
-                event.data["call_id"]: ToolResult.from_json(event.data["result"]) if "result" in event.data else None
-                for event in await self.events(EventType.TOOL_REQUESTED, EventType.TOOL_FINISHED)
-            }
+            past: Sequence[ToolRequested | ToolFinished] = await self.events(ToolRequested, ToolFinished)
+            self._results = {e.call_id: e.result if isinstance(e, ToolFinished) else None for e in past}
         return self._results
+
+
+class _StreamedText:
+    """Writes a streamed reply's text as `model.text` events, a few each second however fast it comes."""
+
+    def __init__(self, writer: TaskWriter) -> None:
+        self._writer = writer
+        self._pending = ""
+        self._timer: asyncio.TimerHandle | None = None
+
+    def add(self, text: str) -> None:
+        self._pending += text
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(TEXT_INTERVAL_S, self._write_whole_words)
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._write(len(self._pending))
+
+    def _write_whole_words(self) -> None:
+        # A secret that was split between two events would escape redaction.
+        self._timer = None
+        self._write(max(self._pending.rfind(" "), self._pending.rfind("\n")) + 1)
+
+    def _write(self, length: int) -> None:
+        text, self._pending = self._pending[:length], self._pending[length:]
+        if text:
+            self._writer.show(ModelText(text))

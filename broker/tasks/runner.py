@@ -1,124 +1,204 @@
-"""Works on a task for one stretch: until it ends, or has to wait."""
+"""One run of a task: claim it, take it as far as it can go, and write what follows."""
 
+import asyncio
 import logging
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 from opentelemetry import context
 
-from broker.executor import Failed, Parked
+from broker.events import AttemptResumed, AttemptStarted, Checkpoint
+from broker.executor import Failed, Json, Parked
 from broker.journal import events, tasks
-from broker.journal.events import EventType
-from broker.journal.tasks import Task
 from broker.ledger.queue import HoldQueue
-from broker.live import Live
+from broker.meter import Meter
 from broker.notifications import notify, seek_approval
-from broker.routing.router import Router
+from broker.policy.context import NO_EXECUTOR
+from broker.routing.executors import Executor
+from broker.routing.router import Candidate, Router
+from broker.runtime import RuntimeRef
+from broker.sandbox.process import ProtocolFactory
 from broker.scope import CallScope
-from broker.store import Db
-from broker.tasks import endings
-from broker.tasks.attempt import Attempt, Repair
-from broker.tasks.control import RunControl
-from broker.tasks.endings import Ending
-from broker.tasks.run import Plant
-from broker.tasks.stops import CANCELLED, stop_for
+from broker.store import Db, Row, Store
+from broker.tasks import endings, prompt
+from broker.tasks.admission import Admission
+from broker.tasks.attempt import Attempt
+from broker.tasks.channel import TaskTokens
+from broker.tasks.control import CANCELLED, RunControl, result_of_refusal
+from broker.tasks.run import TaskRun
+from broker.tasks.state import Approved, ChoseModel, Ending, RunBegan
 from broker.telemetry import metrics, traces
+from broker.tools.gate import Gate
+from broker.workspaces.storage import Storage
 
 log = logging.getLogger(__name__)
 
+ABANDON_TIMEOUT_S = 30
 
+
+@dataclass(slots=True)
+class Claimed:
+    """A task that this node now owns, and that may run."""
+
+    scope: CallScope
+    executor: Executor
+    request: Json
+    resumed: bool
+
+
+@dataclass
 class Runner:
-    def __init__(self, plant: Plant, live: Live, router: Router, queue: HoldQueue) -> None:
-        self._plant, self._store, self._live, self._router, self._queue = plant, plant.store, live, router, queue
-        self._controls: dict[str, RunControl] = {}
-        self._store.subscribe(tasks.CANCELLING, self._on_cancel)
+    """Works on the tasks that a dispatcher hands it."""
 
-    async def work(self, task_id: str) -> None:
-        """Safe to call again, from anywhere: the later caller takes over. Raises `StoreUnavailable`."""
+    store: Store
+    runtime_ref: RuntimeRef
+    router: Router
+    admission: Admission
+    meter: Meter
+    gate: Gate
+    holds: HoldQueue
+    storage: Storage
+    tokens: TaskTokens
+    agent_listener: Callable[[], ProtocolFactory]
+    _controls: dict[str, RunControl] = field(default_factory=dict)
+    _abandoning: set[asyncio.Task[None]] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.store.subscribe(tasks.CANCELLING, self._on_cancel)
+        self.store.subscribe(tasks.ABANDONED, self._on_abandoned, own_only=True)
+
+    async def work(self, task_id: str, executor: str) -> bool:
+        """Says whether the task ran, which it does only if it is still for this executor. Raises `StoreUnavailable`.
+
+        It is safe to call again, from anywhere: the later caller takes over.
+        """
         control = self._controls[task_id] = RunControl()
         try:
-            if attempt := await self._store.write(self._begin, task_id):
+            if claimed := await self.store.write(self._claim, task_id, executor):
                 with metrics.tasks_running.track_inprogress():
-                    result = await self._traced(attempt, control)
-                await self._store.write(self._conclude, attempt.scope, attempt.task, result)
+                    result = await self._run(claimed, control)
+                await self.store.write(self._conclude, claimed.scope, result)
+                return True
         except tasks.OwnershipLost:
             log.warning("the task has gone on elsewhere", extra={"task_id": task_id})
         finally:
             if self._controls.get(task_id) is control:
                 del self._controls[task_id]
+        return False
 
-    def _on_cancel(self, task_id: str) -> None:
-        if control := self._controls.get(task_id):
-            control.pull(CANCELLED)
+    def give_up(self, db: Db, seen: Row) -> None:
+        """Ends the attempt of a task whose executor no node has any more, unless the task has moved on."""
+        row = tasks.find(db, seen["id"])
+        if row and row["epoch"] == seen["epoch"] and row["executor"] not in self.runtime_ref.current.executors:
+            self._claim(db, seen["id"], seen["executor"])
 
-    def _begin(self, db: Db, task_id: str) -> Attempt | None:
+    def _claim(self, db: Db, task_id: str, executor: str) -> Claimed | None:
         row = tasks.find(db, task_id)
-        if row is None or row["status"] not in ("queued", "running"):
+        if row is None or row["status"] not in ("queued", "running") or row["executor"] != executor:
             return None
-        task = endings.take_over(db, row)
-        scope, request = CallScope.of_task(self._live, task), tasks.submitted(db, task_id)
-        obstacle = CANCELLED if row["cancelling"] else self._obstacle(db, scope, task, row["status"] == "running")
-        if obstacle:
-            self._conclude(db, scope, task, obstacle if isinstance(obstacle, Parked) else Ending(obstacle))
+        scope = endings.take_over(db, self.store, self.runtime_ref, row)
+        assert scope.writer
+        writer, task = scope.writer, scope.writer.task
+        cleared = self._clear(db, scope, row)
+        if not isinstance(cleared, Candidate):
+            self._conclude(db, scope, cleared)
             return None
-        executor, state = self._router.executors[task.executor], task.state
-        scope.executor_facts = executor.facts
-        resumed = state.attempt_seq > 0
-        state.changed_outside |= not executor.guarantees.gated
-        if not resumed:
-            state.attempt_seq = row["last_seq"] + 1
-        kind = EventType.ATTEMPT_RESUMED if resumed else EventType.ATTEMPT_STARTED
-        tasks.record(db, task, events.new(kind, {"attempt": state.attempt, "executor": task.executor}))
-        return Attempt(self._plant, self._queue, self._router, scope, task, executor, request, resumed)
+        resumed = task.state.phase != "ready"
+        began = RunBegan(row["last_seq"] + 1, cleared.executor.guarantees.gated)
+        writer.record(db, began, (AttemptResumed if resumed else AttemptStarted)(task.state.attempt, executor))
+        return Claimed(scope, cleared.executor, tasks.submitted(db, task_id), resumed)
 
-    def _obstacle(self, db: Db, scope: CallScope, task: Task, interrupted: bool) -> Failed | Parked | None:
-        """Policy and config may have changed since admission, so they are asked again."""
-        if task.executor not in self._router.executors:
-            return Failed(f"Executor {task.executor!r} is no longer in the config.")
-        candidate = self._router.judge(scope, task, task.executor, needs_workspace=False)
-        task.state.model = candidate.model.info.name if candidate.model else ""
-        if interrupted and not (candidate.executor.guarantees.resumable or task.state.answer_seq):
-            return Failed("The broker stopped while the executor was working, and it cannot resume.", "interrupted")
-        if candidate.refusal:
-            return stop_for(candidate.refusal) or Failed(candidate.refusal.detail)
-        if task.state.needs_approval:
-            submitting = scope.decide("submit", f"kind/{task.kind}")
+    def _clear(self, db: Db, scope: CallScope, row: Row) -> Candidate | Parked | Ending:
+        """The executor and model to run on, or what stands in the way. Policy and config may have changed."""
+        assert scope.writer
+        task = scope.writer.task
+        if row["cancelling"]:
+            return Ending(CANCELLED)
+        if task.state.phase == "damaged":
+            return Ending(Failed("What is stored of this task cannot be read. Submit it again."), is_final=True)
+        if task.executor not in scope.runtime.executors:
+            return Ending(Failed(f"Executor {task.executor!r} is no longer in the config."))
+        candidate = self.router.judge(scope, task, task.executor, needs_workspace=False)
+        scope.writer.note(ChoseModel(candidate.model.info.name if candidate.model else ""))
+        was_interrupted = row["status"] == "running" and task.state.phase == "working"
+        if was_interrupted and not candidate.executor.guarantees.resumable:
+            error = "The broker stopped while the executor was working, and it cannot resume."
+            return Ending(Failed(error, "interrupted"))
+        if refusal := candidate.refusal:
+            result = result_of_refusal(refusal) or Failed(refusal.detail)
+            return result if isinstance(result, Parked) else Ending(result)
+        if task.state.phase == "approval":
+            # A submission is judged as it was at admission, before it had an executor.
+            submitting = scope.decide("submit", f"kind/{task.kind}", executor=NO_EXECUTOR)
             if submitting.effect == "deny":
-                return Failed(submitting.reason, "denied")
+                return Ending(Failed(submitting.reason, "denied"))
             approval = seek_approval(db, scope, submitting, None, {})
             if approval.status == "pending":
                 return Parked("approval", {"approval_id": approval.id})
             if approval.status == "denied":
-                return Failed(approval.refusal, "denied")
-            task.state.needs_approval = False
-        return None
+                return Ending(Failed(approval.refusal, "denied"))
+            scope.writer.note(Approved())
+        return candidate
 
-    async def _traced(self, attempt: Attempt, control: RunControl) -> Ending | Parked | Repair:
-        task, executor = attempt.task, attempt.executor
+    async def _run(self, claimed: Claimed, control: RunControl) -> Ending | Parked:
+        scope, executor, request, task = claimed.scope, claimed.executor, claimed.request, claimed.scope.task
+        assert task
+        run = TaskRun(
+            prompt.outline(task, request, claimed.resumed),
+            scope,
+            executor,
+            control,
+            self.storage.workspace_for(task, request),
+            meter=self.meter,
+            gate=self.gate,
+            admission=self.admission,
+            tokens=self.tokens,
+            agent_listener=self.agent_listener,
+        )
         parent = traces.from_headers(task.spec.trace)
         with traces.agent_span(executor.name, executor.adapter_name, task.id, parent) as span:
-            attempt.scope.trace = traces.inside(span)
-            attached = context.attach(attempt.scope.trace)
+            scope.trace = traces.inside(span)
+            attached = context.attach(scope.trace)
             try:
-                result = await attempt.run(control)
+                result = await Attempt(run, request, self.storage, self.meter, self.holds).run()
             finally:
                 context.detach(attached)
+                await run.close()
             if isinstance(result, Ending) and result.stop_reason != "done":
                 traces.fail(span, result.stop_reason)
             return result
 
-    def _conclude(self, db: Db, scope: CallScope, task: Task, result: Ending | Parked | Repair) -> None:
+    def _conclude(self, db: Db, scope: CallScope, result: Ending | Parked) -> None:
+        assert scope.task
+        executor = scope.task.executor
+        endings.conclude(db, scope, result)
         if isinstance(result, Parked):
-            tasks.park(db, task, result, scope.wait_until_ms())
-        elif isinstance(result, Repair):
-            task.state.repairs += 1
-            said = {"text": result.message, "by": None, "attempt": task.state.attempt}
-            tasks.requeue(db, task, events.new(EventType.TASK_MESSAGE, said))
-        else:
-            self._note_health(db, task.executor, result)
-            endings.end(db, scope, task, result)
+            return
+        # Work that is wrong still shows that the executor is up.
+        worked = result.outcome is not None
+        is_telling = worked or (result.stop_reason == "error" and not result.is_final)
+        if is_telling and self.router.health.record(executor, worked=worked):
+            notify(
+                db, self.runtime_ref, "executor.recovered" if worked else "executor.unhealthy", {"executor": executor}
+            )
 
-    def _note_health(self, db: Db, executor: str, ending: Ending) -> None:
-        """Work that is wrong still shows that the executor is up."""
-        worked = ending.outcome is not None
-        tells = worked or (ending.stop_reason == "error" and not ending.is_final)
-        if tells and self._router.health.record(executor, worked=worked):
-            notify(db, self._live, "executor.recovered" if worked else "executor.unhealthy", {"executor": executor})
+    def _on_cancel(self, task_id: str) -> None:
+        if control := self._controls.get(task_id):
+            control.stop(CANCELLED)
+
+    def _on_abandoned(self, task_id: str) -> None:
+        self._abandoning.add(telling := asyncio.create_task(self._tell_executor(task_id)))
+        telling.add_done_callback(self._abandoning.discard)
+
+    async def _tell_executor(self, task_id: str) -> None:
+        """Lets the executor of a task that ended while it waited close what it had left open, such as a remote task."""
+        try:
+            row = await self.store.read(tasks.find, task_id)
+            assert row
+            since = tasks.from_row(row).state.attempt_seq
+            saved = await self.store.read(lambda db: events.latest(db, task_id, since, Checkpoint))
+            if saved and (executor := self.runtime_ref.current.executors.get(row["executor"])):
+                async with asyncio.timeout(ABANDON_TIMEOUT_S):
+                    await executor.adapter.abandon(saved.data)
+        except Exception as error:
+            log.warning("an executor was not told of a task's end", extra={"task_id": task_id, "error": repr(error)})

@@ -9,7 +9,7 @@ from cronsim import CronSim
 from broker.config.routes import ScheduleConfig
 from broker.errors import BrokerError
 from broker.identity import Caller
-from broker.live import Live
+from broker.runtime import RuntimeRef
 from broker.schemas.operations import ScheduleView
 from broker.store import Db, Store
 from broker.tasks.admission import Admission
@@ -20,11 +20,11 @@ log = logging.getLogger(__name__)
 INTERVAL_S = 1.0
 
 
-async def keep_ticking(store: Store, live: Live, admission: Admission) -> None:
+async def keep_ticking(store: Store, runtime_ref: RuntimeRef, admission: Admission) -> None:
     noted: Mapping[str, str] | None = None
     since_ms: Mapping[str, int] = {}
     while True:
-        schedules = live.config.schedules
+        schedules = runtime_ref.current.config.schedules
         timings = {name: f"{schedule.cron} {schedule.timezone.key}" for name, schedule in schedules.items()}
         try:
             # Only when this node's config changes, or nodes that differ during a rollout would keep undoing each other.
@@ -85,7 +85,7 @@ def _nearest(schedule: ScheduleConfig, at_ms: int, *, backward: bool = False) ->
     return clock.to_ms(tick) if tick else None
 
 
-def listing(db: Db, live: Live) -> list[ScheduleView]:
+def listing(db: Db, runtime_ref: RuntimeRef) -> list[ScheduleView]:
     ticked = {
         row["name"]: dict(row) for row in db.all("SELECT * FROM schedule_ticks WHERE COALESCE(task_id, error) <> ''")
     }
@@ -101,5 +101,5 @@ def listing(db: Db, live: Live) -> list[ScheduleView]:
             last_task_id=ticked.get(name, {}).get("task_id"),
             last_error=ticked.get(name, {}).get("error"),
         )
-        for name, schedule in live.config.schedules.items()
+        for name, schedule in runtime_ref.current.config.schedules.items()
     ]

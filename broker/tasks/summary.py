@@ -2,11 +2,11 @@
 
 from collections.abc import Sequence
 
+from broker.events import TodosSet, ToolFinished, ToolRequested
 from broker.executor import Json, StopReason
 from broker.journal import events
-from broker.journal.events import EventType
-from broker.journal.tasks import Task
 from broker.store import Db
+from broker.tasks.state import Ending, Task
 
 MAX_LISTED = 20
 MAX_NEXT_STEPS = 5
@@ -32,15 +32,16 @@ def unresolved_errors(db: Db, task: Task) -> list[Json]:
         return []
     calls: dict[str, tuple[str, str]] = {}
     standing: dict[tuple[str, str], str] = {}
-    kinds = [EventType.TOOL_REQUESTED, EventType.TOOL_FINISHED]
-    for event in events.of_types(db, task.id, task.state.attempt_seq, kinds):
-        if event.type == EventType.TOOL_REQUESTED:
-            args = event.data["args"]
-            target = args.get("path") or args.get("command") or args.get("url") or ""
-            calls[event.data["call_id"]] = event.data["tool"], str(target)[:ERROR_CHARS]
-        elif call := calls.get(event.data["call_id"]):
-            if event.data["result"]["is_error"]:
-                standing[call] = event.data["result"]["text"][-ERROR_CHARS:]
+    past: list[ToolRequested | ToolFinished] = events.of_kinds(
+        db, task.id, task.state.attempt_seq, ToolRequested, ToolFinished
+    )
+    for event in past:
+        if isinstance(event, ToolRequested):
+            target = event.args.get("path") or event.args.get("command") or event.args.get("url") or ""
+            calls[event.call_id] = event.tool, str(target)[:ERROR_CHARS]
+        elif call := calls.get(event.call_id):
+            if event.result.is_error:
+                standing[call] = event.result.text[-ERROR_CHARS:]
             else:
                 standing.pop(call, None)
                 standing.pop((call[0], ""), None)
@@ -48,16 +49,8 @@ def unresolved_errors(db: Db, task: Task) -> list[Json]:
     return [{"tool": tool, "target": target, "error": error} for (tool, target), error in listed]
 
 
-def next_steps(
-    db: Db,
-    task: Task,
-    stop_reason: StopReason,
-    changed: Sequence[str],
-    errors: Sequence[Json],
-    planned: Sequence[str],
-    *,
-    has_unread: bool,
-) -> list[str]:
+def next_steps(db: Db, task: Task, ending: Ending, errors: Sequence[Json], *, has_unread: bool) -> list[str]:
+    stop_reason, changed = ending.stop_reason, ending.changed
     steps = [_ADVICE[stop_reason].format(id=task.id, executor=task.executor)] if stop_reason in _ADVICE else []
     if has_unread and stop_reason != "cancelled":
         steps.append(f"{task.executor} did not read the last message. Send it in a new task with `follows: {task.id}`.")
@@ -65,6 +58,6 @@ def next_steps(
         steps.append(f"Look into the call that still fails: {errors[-1]['tool']} {errors[-1]['target']}".strip())
     if changed:
         steps.append(f"Review the changes to {', '.join(changed[:3])}{' and more' if changed[3:] else ''}.")
-    if task.state.has_todos and (latest := events.latest(db, task.id, 0, EventType.TASK_TODOS)):
-        steps += [f"Still to do: {todo['text']}" for todo in latest.data["todos"] if todo["status"] != "done"][:2]
-    return [*steps, *(planned if stop_reason == "done" else ())][:MAX_NEXT_STEPS]
+    if task.state.has_todos and (latest := events.latest(db, task.id, 0, TodosSet)):
+        steps += [f"Still to do: {todo['text']}" for todo in latest.todos if todo["status"] != "done"][:2]
+    return [*steps, *(ending.planned_steps if stop_reason == "done" else ())][:MAX_NEXT_STEPS]

@@ -17,11 +17,12 @@ from typing import Any, Self, TypeVar
 import httpx2
 import uvloop
 
-from broker.app import Setup, running
+from broker.app import running
 from broker.config.load import load_config
 from broker.errors import SetupError
 from broker.executor import Json
 from broker.identity import keys
+from broker.ops.reload import load_runtime
 from broker.server import http_server
 from broker.services import Services
 from broker.store import write_once
@@ -102,11 +103,11 @@ class LocalBroker:
         return asyncio.run_coroutine_threadsafe(coroutine, self._loop).result()
 
     def _start_thread(self) -> Callable[[], None]:
-        setup, started = Setup.load(self.config_path), Future[Any]()
+        runtime, started = load_runtime(self.config_path), Future[Any]()
 
         async def serve() -> None:
             try:
-                async with running(setup) as self.services:
+                async with running(runtime) as self.services:
                     self._loop = asyncio.get_running_loop()
                     listener = socket.create_server(("127.0.0.1", self.port))
                     self.port = listener.getsockname()[1]

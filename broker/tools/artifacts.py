@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from broker.executor import ARTIFACTS, ToolResult
+from broker.tasks.state import Touched
 from broker.tools.tool import MAX_RESULT_CHARS, ToolContext
 from broker.util.ids import new_id
 from broker.util.redaction import redact
@@ -40,6 +41,6 @@ def _keep(context: ToolContext, suffix: str, content: bytes) -> Sequence[str]:
     path = f"{ARTIFACTS}/{new_id('result')}{suffix}"
     with suppress(PathError), context.workspace.open(path, write=True) as file:
         file.write(content)
-        context.task.state.touched_workspace = True
+        context.writer.note(Touched(workspace=True))
         return [path]
     return []

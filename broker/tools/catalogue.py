@@ -1,12 +1,12 @@
 """The tools that the broker can run, and which of them a task may be shown."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
-from broker.config import Config
 from broker.errors import SetupError
 from broker.executor import ToolSpec
 from broker.policy.patterns import matches
+from broker.runtime import Runtime
 from broker.sandbox import bubblewrap
 from broker.scope import CallScope
 from broker.tools import files, memory, planning
@@ -14,7 +14,7 @@ from broker.tools.connectors import Connector
 from broker.tools.fetch import fetch
 from broker.tools.python import hooks, python_tools
 from broker.tools.shell import shell
-from broker.tools.skills import Skill, skill_tool
+from broker.tools.skills import skill_tool
 from broker.tools.tool import Tool
 
 OWN_TOOLS = (
@@ -24,21 +24,22 @@ OWN_TOOLS = (
 
 
 class Catalogue:
+    """The broker's own tools, those of installed packages, and the connections to MCP servers."""
+
     def __init__(self) -> None:
         self.hooks = hooks()
         self.tools: dict[str, Tool] = {}
         """All but those of connectors."""
-        self.skills: Mapping[str, Skill] = {}
         self.connectors: dict[str, Connector] = {}
         self._closing: set[asyncio.Task[None]] = set()
         for tool in (*OWN_TOOLS, *python_tools()):
             if self.tools.setdefault(tool.spec.name, tool) is not tool:
                 raise SetupError(f"Two tools are called {tool.spec.name!r}. Rename the entry point in broker.tools.")
 
-    def configure(self, config: Config, skills: Mapping[str, Skill]) -> None:
+    def configure(self, runtime: Runtime) -> None:
         """Starts the connectors. On a reload, those that have not changed stay connected."""
-        self.skills = skills
-        self.tools["load_skill"] = skill_tool(skills)
+        config = runtime.config
+        self.tools["load_skill"] = skill_tool(runtime.skills)
         earlier, self.connectors = self.connectors, {}
         for name, entry in config.connectors.items():
             is_same = name in earlier and earlier[name].config == entry
@@ -66,12 +67,12 @@ class Catalogue:
         tools = dict(self.tools)
         if bubblewrap.problem():
             del tools["shell"]
-        if not self.skills:
+        if not scope.runtime.skills:
             tools.pop("load_skill", None)
         for connector in list(self.connectors.values()):
             await connector.ready()
             tools |= connector.tools
-        could_allow = scope.live.policy.could_allow
+        could_allow = scope.runtime.policy.could_allow
         return [
             tool.spec
             for name, tool in tools.items()

@@ -5,14 +5,15 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from broker.errors import suggest
+from broker.events import ToolFinished, ToolRequested
 from broker.executor import Json, ToolResult, ToolSpec
-from broker.journal import events, tasks
-from broker.journal.events import EventType, NewEvent
+from broker.journal import tasks
 from broker.ledger import audit
 from broker.ledger.queue import HoldQueue
 from broker.notifications import seek_approval
 from broker.policy import SEVERITY, Decision
 from broker.store import Db, Store
+from broker.tasks.state import ShowedMessages, Touched
 from broker.telemetry import traces
 from broker.tools import charges, execution
 from broker.tools.catalogue import Catalogue, is_listed
@@ -20,12 +21,18 @@ from broker.tools.tool import Tool, ToolContext, ToolError
 from broker.workspaces.tree import PathError
 
 _TOOL_NAME = re.compile(r"[\w.:/-]{1,200}")
+MESSAGES_FIRST = (
+    "Not run yet: a message has come that may bear on this call. If the call is still right, make it again, unchanged. "
+    "The message:\n"
+)
 UNKNOWN_OUTCOME = (
     "The broker restarted while this call ran, so its outcome is unknown. Check what it did before you repeat it."
 )
 
 
 class ApprovalNeeded(Exception):
+    """The call waits for a person. Put to the gate again, it gets their answer."""
+
     def __init__(self, approval_id: str) -> None:
         self.approval_id = approval_id
 
@@ -46,7 +53,7 @@ class GatedCall:
 
     @property
     def price(self) -> int:
-        prices = self.context.scope.live.config.tool_prices
+        prices = self.context.scope.runtime.config.tool_prices
         return charges.price_of(prices, self.name) if prices and not self.refusal else 0
 
     @property
@@ -61,8 +68,17 @@ class GatedCall:
     def only_reads(self) -> bool:
         return self.tool is not None and self.tool.spec.effect == "reads"
 
+    @property
+    def may_touch(self) -> Touched:
+        if self.only_reads:
+            return Touched()
+        stays_inside = self.tool is not None and self.tool.stays_in_workspace
+        return Touched(workspace=True, processes=self.name == "shell", outside=not stays_inside)
+
 
 class Gate:
+    """Judges, records and runs tool calls."""
+
     def __init__(self, store: Store, queue: HoldQueue, catalogue: Catalogue) -> None:
         self.catalogue = catalogue
         self._store = store
@@ -81,9 +97,7 @@ class Gate:
             elif tool and call.only_reads and call.is_free_to_run:
                 # Nothing rests on the record of a read: after a crash it is simply made again.
                 result = await execution.run(tool, context, call.args, self.catalogue.hooks)
-                recording = self._store.write_behind(_record, call, _finished(context, call_id, result))
-                if context.scope.task:
-                    context.scope.task.rest_on(recording)
+                await context.scope.record_result(self._store, lambda db: _record(db, call, result))
             elif refusal := await self._admit(call):
                 result = ToolResult(refusal, is_error=True)
             else:
@@ -108,7 +122,7 @@ class Gate:
             if refusal := await self._admit(call):
                 traces.fail(span, "refused")
             else:
-                # The span lasts until the agent reports the result, or the stretch ends.
+                # The span lasts until the agent reports the result, or the run ends.
                 context.sessions[f"span of {call_id}"] = span, context.resources.enter_context(stack.pop_all())
             return refusal
 
@@ -119,10 +133,10 @@ class Gate:
                 traces.fail(span, "tool_error")
             traces.capture(span, "gen_ai.tool.call.result", result.text)
             stack.close()
-        if task := context.scope.task:
+        if writer := context.scope.writer:
             if context.workspace.keep:
                 await context.workspace.keep()
-            await self._store.write(tasks.record, task, _finished(context, call_id, result))
+            await writer.write(ToolFinished(call_id, result))
 
     async def _examine(
         self, context: ToolContext, call_id: str, name: str, args: Json, *, is_native: bool
@@ -192,41 +206,38 @@ def _clear(db: Db, call: GatedCall) -> str | None:
     if deciding and deciding.effect == "ask" and not (call.refusal or call.is_repeat):
         if scope.task is None:
             call.refusal = f"This call needs an approval ({deciding.rule}). Submit it as a task."
+        elif unseen := _unseen_messages(db, call.context):
+            call.refusal = MESSAGES_FIRST + unseen
         else:
             approval = seek_approval(db, scope, deciding, call.name, call.args)
             if approval.status == "pending":
                 audit.record_decisions(db, scope.task_id, *call.decisions)
                 return approval.id
             call.refusal = approval.refusal or None
-    if call.refusal:
-        _record(db, call, _finished(call.context, call.call_id, ToolResult(call.refusal, is_error=True)))
-        return None
-    if scope.task and not call.only_reads:
-        state = scope.task.state
-        state.touched_workspace = True
-        state.ran_processes |= call.name == "shell"
-        state.changed_outside |= not (call.tool and call.tool.stays_in_workspace)
-    _record(db, call)
+    _record(db, call, ToolResult(call.refusal, is_error=True) if call.refusal else None)
     return None
 
 
-def _record(db: Db, call: GatedCall, *result: NewEvent) -> None:
+def _unseen_messages(db: Db, context: ToolContext) -> str:
+    """A call that needs a person's approval does not run past what people have said to the agent."""
+    state = context.task.state
+    unseen = tasks.messages_from_people(db, context.task.id, max(state.inbox_seq, state.shown_seq))
+    if unseen and not (context.link and context.link.reads_inbox_between_calls):
+        context.writer.note(ShowedMessages(unseen[-1].seq))
+    return "\n".join(message.text for message in unseen)
+
+
+def _record(db: Db, call: GatedCall, result: ToolResult | None) -> None:
+    """Without a result, this is the intent to run the call."""
     scope, deciding = call.context.scope, call.deciding
     audit.record_decisions(db, scope.task_id, *call.decisions)
-    if scope.task:
-        requested = {
-            "call_id": call.call_id,
-            "tool": call.name,
-            "args": call.args,
-            "effect": deciding and deciding.effect,
-            "rule": deciding and deciding.rule and str(deciding.rule),
-        }
-        tasks.record(db, scope.task, events.new(EventType.TOOL_REQUESTED, requested), *result, is_intent=not result)
-    elif not (call.refusal or call.price):
-        charges.note_free(db, scope, call.name, call.call_id)
-
-
-def _finished(context: ToolContext, call_id: str, result: ToolResult) -> NewEvent:
-    if result.is_error and context.scope.task:
-        context.scope.task.state.had_tool_errors = True
-    return events.new(EventType.TOOL_FINISHED, {"call_id": call_id, "result": result})
+    if scope.writer is None:
+        if not (call.refusal or call.price):
+            charges.note_free(db, scope, call.name, call.call_id)
+        return
+    effect, rule = (deciding.effect, str(deciding.rule) if deciding.rule else None) if deciding else (None, None)
+    requested = ToolRequested(call.call_id, call.name, call.args, effect, rule)
+    if result:
+        scope.writer.record(db, requested, ToolFinished(call.call_id, result))
+    else:
+        scope.writer.record(db, requested, call.may_touch, is_intent=True)

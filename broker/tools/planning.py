@@ -5,15 +5,16 @@ import hashlib
 from pydantic import Field
 
 from broker.errors import BrokerError
+from broker.events import TodosSet
 from broker.executor import Json, Parked, Stop, ToolResult
-from broker.journal import events, tasks
-from broker.journal.events import EventType
+from broker.journal import tasks
 from broker.schemas.notes import MAX_TODOS, Todo
 from broker.tools.files import read_bytes
 from broker.tools.tool import Arguments, ToolContext, ToolError, broker_tool
 from broker.util.jsontext import dumps, encode
 
 MAX_CHILDREN_PER_CALL = 20
+NOT_AN_ANSWER = "Said separately, and not in answer to your question: "
 
 
 class TodoArguments(Arguments):
@@ -41,9 +42,7 @@ class ChildArguments(Arguments):
 @broker_tool(TodoArguments, "task", "reads")
 async def write_todos(context: ToolContext, args: TodoArguments) -> ToolResult:
     """Replace your todo list. Keep one for long work; people can see and edit it."""
-    todos = events.new(EventType.TASK_TODOS, args.model_dump() | {"by": None})
-    context.task.state.has_todos = True
-    await context.store.write(tasks.record, context.task, todos)
+    await context.writer.write(TodosSet([todo.model_dump() for todo in args.todos], by=None))
     return ToolResult(f"{sum(todo.status != 'done' for todo in args.todos)} of {len(args.todos)} todos are open.")
 
 
@@ -51,8 +50,8 @@ async def write_todos(context: ToolContext, args: TodoArguments) -> ToolResult:
 async def ask_user(context: ToolContext, args: QuestionArguments) -> ToolResult:
     """Ask the task's owner, and wait for the answer. Use it only if you cannot go on without one."""
     assert context.link
-    if answers := await context.link.inbox():
-        return ToolResult("\n".join(answers))
+    if said := await context.link.answer_to_question():
+        return ToolResult("\n".join(NOT_AN_ANSWER * bool(message.unprompted) + message.text for message in said))
     raise Stop(Parked("input", {"question": args.question}))
 
 

@@ -2,9 +2,8 @@ import asyncio
 
 from pydantic import Field
 
+from broker.events import ToolOutput
 from broker.executor import ARTIFACTS, Failed, ProcessError, Stop, ToolResult
-from broker.journal import events, tasks
-from broker.journal.events import EventType
 from broker.sandbox.disk import OutOfDisk
 from broker.tools.tool import Arguments, ToolContext, broker_tool
 from broker.workspaces.workspace import Workspace
@@ -53,7 +52,7 @@ async def _relay(context: ToolContext, output: bytearray) -> None:
         if len(output) > relayed:
             text = output[max(relayed, len(output) - RELAYED_BYTES) :].decode(errors="replace")
             relayed = len(output)
-            context.store.write_behind(tasks.record, context.task, events.new(EventType.TOOL_OUTPUT, {"text": text}))
+            context.writer.show(ToolOutput(text))
 
 
 def _fingerprint(workspace: Workspace) -> int:

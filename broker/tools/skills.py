@@ -14,6 +14,7 @@ from broker.config.markdown import parse_front_matter, split_markdown
 from broker.config.watch import visible_files
 from broker.errors import SetupError, suggest
 from broker.executor import ARTIFACTS, ToolResult
+from broker.tasks.state import Touched
 from broker.tools.tool import Arguments, Tool, ToolContext, ToolError, broker_tool
 from broker.workspaces.tree import PathError
 
@@ -97,5 +98,6 @@ async def _other_files(context: ToolContext, name: str, skill: Skill) -> str:
 
     with suppress(PathError):
         await asyncio.to_thread(copy)
-        context.task.state.touched_workspace, where = True, f", copied to {folder}/"
+        context.writer.note(Touched(workspace=True))
+        where = f", copied to {folder}/"
     return f"\n\nIts other files{where}: {', '.join(skill.files)}"

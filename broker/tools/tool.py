@@ -8,11 +8,13 @@ from typing import Any, Protocol, TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from broker.errors import describe
+from broker.events import TaskMessage
 from broker.executor import Child, Effect, Json, Process, ToolResult, ToolSpec
-from broker.journal.tasks import Task
+from broker.journal.writer import TaskWriter
 from broker.plugins import CallContext, ToolError
 from broker.scope import CallScope
 from broker.store import Store
+from broker.tasks.state import Task, Touched
 from broker.workspaces.workspace import Workspace
 
 __all__ = ["MAX_RESULT_CHARS", "Arguments", "Tool", "ToolContext", "ToolError", "broker_tool", "checked", "schema_of"]
@@ -23,7 +25,10 @@ MAX_RESULT_CHARS = 30_000
 class TaskLink(Protocol):
     """What tools use of the run that calls them."""
 
-    async def inbox(self) -> Sequence[str]: ...
+    @property
+    def reads_inbox_between_calls(self) -> bool: ...
+
+    async def answer_to_question(self) -> Sequence[TaskMessage]: ...
 
     async def spawn(self, key: str, request: Json) -> str: ...
 
@@ -51,12 +56,17 @@ class ToolContext:
         def refuse(argv: Sequence[str]) -> AbstractAsyncContextManager[Process]:
             raise ToolError("This tool works only inside a task.")
 
-        return cls(store, scope, Workspace(scope.live.config.data_dir, "none"), refuse)
+        return cls(store, scope, Workspace(scope.runtime.config.data_dir, "none"), refuse)
 
     @property
     def task(self) -> Task:
         assert self.scope.task
         return self.scope.task
+
+    @property
+    def writer(self) -> TaskWriter:
+        assert self.scope.writer
+        return self.scope.writer
 
     @property
     def for_plugins(self) -> CallContext:
@@ -69,12 +79,14 @@ class ToolContext:
         return self.scope.decide("call", "tool/read_file", **facts).allowed
 
     def touch_data(self, classes: Sequence[str]) -> None:
-        if task := self.scope.task:
-            task.state.take_data(classes)
+        if classes and self.scope.writer:
+            self.writer.note(Touched(data=classes))
 
 
 @dataclass(frozen=True, slots=True)
 class Tool:
+    """Something that the gate can run."""
+
     spec: ToolSpec
     prepare: Callable[[ToolContext, Json], Json]
     """Checks the arguments and puts them in the form that policy sees and that will run. Raises `ToolError`."""

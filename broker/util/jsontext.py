@@ -21,6 +21,11 @@ def encode(value: Any) -> bytes:
         raise BrokerError(422, "invalid_json", detail) from error
 
 
+def encode_compactly(value: Any) -> bytes:
+    """For bytes that are kept: `encode` takes at least 4 KB for any value."""
+    return memoryview(encode(value)).tobytes()
+
+
 def dumps(value: Any) -> str:
     return encode(value).decode()
 

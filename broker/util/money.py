@@ -6,6 +6,7 @@ from typing import Annotated
 from pydantic import Field
 
 NANO = 10**9
+MILLION = 10**6
 
 # The ceiling keeps every sum inside a BIGINT.
 Usd = Annotated[Decimal, Field(ge=0, le=10**9)]
@@ -13,6 +14,11 @@ Usd = Annotated[Decimal, Field(ge=0, le=10**9)]
 
 def to_nano(usd: Decimal) -> int:
     return int((usd * NANO).to_integral_value(ROUND_CEILING))
+
+
+def cost_of_tokens(tokens: int, rate_per_million: int) -> int:
+    """Rounded up."""
+    return (tokens * rate_per_million + MILLION - 1) // MILLION
 
 
 def to_usd(nano: int) -> str:

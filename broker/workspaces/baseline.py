@@ -10,13 +10,14 @@ import os
 import shutil
 import stat
 import subprocess
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Literal, NamedTuple
 
 from broker.executor import ARTIFACTS
 from broker.util.ids import new_id
+from broker.workspaces.patterns import Patterns
 from broker.workspaces.tree import STAGED, PathError, Tree, is_git, remove_tree
 from broker.workspaces.workspace import Workspace
 
@@ -24,6 +25,9 @@ CACHES = {"__pycache__", ".pytest_cache"}
 CHUNK_BYTES = 2**20
 MAX_READ_ONLY_MOUNTS = 500
 FILE, PROGRAM, LINK = 0o100644, 0o100755, 0o120000
+
+Listing = dict[str, tuple[int, int]]
+"""The mode, as git has it, and the size of each file and link."""
 
 
 class Change(NamedTuple):
@@ -99,15 +103,35 @@ def changes(workspace: Workspace) -> list[Change]:
     """Files and links that differ from the start, by path. `printable` makes a path safe for JSON."""
     if not workspace.root.exists():
         return []
-    start = original(workspace)
-    before, after = _listing(workspace, start), _listing(workspace, workspace)
+    start, left_out = original(workspace), (workspace.hidden, workspace.read_only)
+    return _compare(start, _listing(start, left_out), _listing(workspace, left_out), lambda path: workspace)
+
+
+def thread_changes(thread: Sequence[Workspace]) -> tuple[list[Change], Callable[[str], Tree]]:
+    """From the start of the first workspace to the end of the last, with the tree that has each path's new content.
+
+    What earlier tasks changed is in the last one's baseline, also at paths that are read-only by now.
+    """
+    last, hidden = thread[-1], [workspace.hidden for workspace in thread]
+    start, inherited = original(thread[0]), original(last)
+    own = {change.path for change in changes(last)}
+    after = {path: entry for path, entry in _listing(inherited, hidden).items() if path not in own}
+    after |= {path: entry for path, entry in _listing(last, hidden).items() if path in own}
+
+    def holder(path: str) -> Tree:
+        return last if path in own else inherited
+
+    return _compare(start, _listing(start, hidden), after, holder), holder
+
+
+def _compare(start: Tree, before: Listing, after: Listing, holder: Callable[[str], Tree]) -> list[Change]:
     found = []
     for path in sorted(before.keys() | after.keys()):
         if path not in before:
             found.append(Change(path, "added", None, after[path][0]))
         elif path not in after:
             found.append(Change(path, "deleted", before[path][0], None))
-        elif before[path] != after[path] or not _same(start, workspace, path, after[path][0]):
+        elif before[path] != after[path] or not _same(start, holder(path), path, after[path][0]):
             found.append(Change(path, "changed", before[path][0], after[path][0]))
     return found
 
@@ -124,11 +148,11 @@ def read_only_paths(workspace: Workspace) -> list[str]:
     return paths
 
 
-def _listing(workspace: Workspace, tree: Tree) -> dict[str, tuple[int, int]]:
-    """The mode, as git has it, and the size of each file and link."""
+def _listing(tree: Tree, left_out: Sequence[Patterns]) -> Listing:
+    rules = [rule for rule in left_out if rule]
 
     def counts(path: str) -> bool:
-        return not (is_git(path) or path in workspace.hidden or path in workspace.read_only)
+        return not (is_git(path) or any(path in rule for rule in rules))
 
     return {
         path: (LINK if stat.S_ISLNK(facts.st_mode) else PROGRAM if facts.st_mode & 0o100 else FILE, facts.st_size)

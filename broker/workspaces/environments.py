@@ -9,8 +9,8 @@ from pathlib import Path, PurePosixPath
 from broker.config import Config
 from broker.config.workspaces import EnvironmentConfig, GitCredential
 from broker.errors import BrokerError, suggest
+from broker.events import WorkspaceReady
 from broker.executor import ProcessError
-from broker.journal import events, tasks
 from broker.ledger import audit
 from broker.outbound import parse_url, permitted_addresses
 from broker.sandbox import bubblewrap, proxy
@@ -18,9 +18,9 @@ from broker.sandbox.process import Confined, ProtocolFactory, confine, run_scrip
 from broker.schemas.tasks import TaskRequest
 from broker.scope import CallScope
 from broker.store import Store
+from broker.tasks.state import Touched
 from broker.workspaces import baseline
 from broker.workspaces.clone import clone
-from broker.workspaces.storage import Storage
 from broker.workspaces.tree import PathError, Tree, in_git, relative_path, unlock_tree
 from broker.workspaces.workspace import Workspace
 
@@ -39,7 +39,7 @@ async def check_request(store: Store, scope: CallScope, request: TaskRequest) ->
         raise BrokerError(422, "invalid_path", "files: leave out .git, or give the repository as workspace.git.")
     if source := request.workspace:
         _clean_paths("workspace", [*source.read_only, *source.hidden])
-        environment = _environment(scope.live.config, source.environment)
+        environment = _environment(scope.runtime.config, source.environment)
         if (source.git or environment.setup) and (problem := bubblewrap.problem()):
             raise BrokerError(503, "sandbox_unavailable", f"A clone or a setup command needs the sandbox. {problem}")
         if source.git:
@@ -64,11 +64,6 @@ async def lay_out(store: Store, scope: CallScope, workspace: Workspace) -> None:
         raise ProcessError(str(error)) from None
 
 
-async def readable(store: Store, storage: Storage, task_id: str) -> Workspace:
-    source = await store.report(tasks.workspace_source, task_id)
-    return await asyncio.to_thread(storage.readable, task_id, *source)
-
-
 @asynccontextmanager
 async def confine_task(
     store: Store,
@@ -88,7 +83,7 @@ async def confine_task(
 
     `staged` is for the setup command, which runs there before the rules apply.
     """
-    config = scope.live.config
+    config = scope.runtime.config
     environment = _environment(config, workspace.source.get("environment"))
     read_only: list[str] = []
     try:
@@ -101,9 +96,8 @@ async def confine_task(
     async def permit(host: str, port: int) -> Sequence[str]:
         addresses = await permitted_addresses(store, scope, host, port)
         # The broker cannot tell a download from an upload.
-        if scope.task and not staged and not scope.task.state.changed_outside:
-            scope.task.state.changed_outside = True
-            await store.write(tasks.record, scope.task, is_intent=True)
+        if scope.writer and not staged and not scope.writer.task.state.changed_outside:
+            await scope.writer.write(Touched(outside=True), is_intent=True)
         return addresses
 
     online = environment.network == "always" or (environment.network == "setup" and staged is not None)
@@ -126,11 +120,11 @@ async def confine_task(
 async def _build(store: Store, scope: CallScope, workspace: Workspace) -> None:
     from broker.workspaces.archive import unpack  # Its formats are slow to import.
 
-    config, source, facts = scope.live.config, workspace.source, {}
+    config, source, ready = scope.runtime.config, workspace.source, WorkspaceReady()
     with workspace.staging(workspace.baseline) as staged:
         if url := source.get("git"):
             permit = partial(permitted_addresses, store, scope)
-            facts["commit"] = await clone(
+            ready.commit = await clone(
                 config, url, source.get("ref", "HEAD"), staged.root, _credential(scope, url), permit
             )
         elif archive := source.get("archive"):
@@ -141,8 +135,8 @@ async def _build(store: Store, scope: CallScope, workspace: Workspace) -> None:
             await run_script(confined, f"The setup of environment {source['environment']!r}")
             await _to_the_end(unlock_tree, staged.root)
         await _to_the_end(baseline.strip_hidden, workspace, staged)
-    if scope.task:
-        await store.write(tasks.record, scope.task, events.new("task.workspace_ready", facts))
+    if scope.writer:
+        await scope.writer.write(ready)
 
 
 async def _to_the_end(work: Callable[..., None], *arguments: object) -> None:
@@ -155,8 +149,8 @@ async def _to_the_end(work: Callable[..., None], *arguments: object) -> None:
 
 
 def _credential(scope: CallScope, url: str) -> GitCredential | None:
-    subjects = {"*", scope.actor.principal, *scope.live.policy.standing(scope.actor).grants}
-    usable = (c for c in scope.live.config.git_credentials if c.covers(url) and subjects.intersection(c.subjects))
+    subjects = {"*", scope.actor.principal, *scope.runtime.policy.standing(scope.actor).grants}
+    usable = (c for c in scope.runtime.config.git_credentials if c.covers(url) and subjects.intersection(c.subjects))
     return max(usable, key=lambda credential: len(credential.url), default=None)
 
 

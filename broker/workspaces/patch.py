@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, BinaryIO
@@ -17,21 +17,24 @@ from broker.workspaces.workspace import Workspace
 MAX_PATCHED_MB = 512
 
 
-def patch(workspace: Workspace, *, with_ignored: bool = False) -> BinaryIO:
-    """Blocks. Raises `PathError`."""
-    made = [change for change in baseline.changes(workspace) if not change.is_incidental]
+def patch(thread: Sequence[Workspace], *, with_ignored: bool = False) -> BinaryIO:
+    """Of one task, or of several that follow each other. Blocks. Raises `PathError`."""
+    changes, holder = (
+        baseline.thread_changes(thread) if thread[1:] else (baseline.changes(thread[0]), lambda _: thread[0])
+    )
+    made = [change for change in changes if not change.is_incidental]
     result = tempfile.TemporaryFile()  # noqa: SIM115
     if not made:
         return result
     if not shutil.which("git"):
         raise PathError("A patch needs git on the broker's machine.")
-    start = baseline.original(workspace)
+    start = baseline.original(thread[0])
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as stream:
         _git(scratch, "init", "-q", "--template=")
         ignored = set() if with_ignored else _ignored(scratch, start, made)
         kept = [change for change in made if change.path not in ignored]
-        _commit(stream, "old", start, [(change.path, change.old_mode) for change in kept])
-        _commit(stream, "new", workspace, [(change.path, change.new_mode) for change in kept])
+        _commit(stream, "old", lambda _: start, [(change.path, change.old_mode) for change in kept])
+        _commit(stream, "new", holder, [(change.path, change.new_mode) for change in kept])
         stream.seek(0)
         _git(scratch, "fast-import", "--quiet", stdin=stream)
         _git(scratch, "diff-tree", "-r", "-p", "--binary", "--no-renames", "old", "new", "--", stdout=result)
@@ -50,11 +53,14 @@ def _ignored(scratch: str, start: Tree, made: Sequence[Change]) -> set[str]:
     return {name.removeprefix("./") for name in os.fsdecode(found).split("\0")}
 
 
-def _commit(stream: IO[bytes], branch: str, tree: Tree, entries: Sequence[tuple[str, int | None]]) -> None:
+def _commit(
+    stream: IO[bytes], branch: str, holder: Callable[[str], Tree], entries: Sequence[tuple[str, int | None]]
+) -> None:
     stream.write(f"commit refs/heads/{branch}\ncommitter broker <> 0 +0000\ndata 0\n".encode())
     for path, mode in entries:
         if mode is None:
             continue
+        tree = holder(path)
         if mode == LINK:
             content = os.fsencode(tree.read_link(path))
         else:

@@ -1,7 +1,7 @@
 """Where workspaces are kept: in `data_dir`, or in a bucket from which they follow their tasks between nodes.
 
-A task's progress names its latest snapshot. That name is saved by the owner's next write, so files and journal agree,
-and a deposed owner's snapshots are never used.
+A task's state names its latest snapshot. That name is saved by the owner's next write, so files and journal agree,
+and a replaced owner's snapshots are never used.
 """
 
 import asyncio
@@ -13,8 +13,10 @@ from typing import TypeVar
 from broker.config import Config
 from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
-from broker.journal.tasks import Task
-from broker.store import Db, StoreUnavailable
+from broker.journal import tasks
+from broker.journal.writer import TaskWriter
+from broker.store import Db, Store, StoreUnavailable
+from broker.tasks.state import SavedSnapshot, Task
 from broker.util.ids import new_id
 from broker.workspaces.snapshots import Bucket, Snapshots
 from broker.workspaces.tree import PathError, remove_tree
@@ -34,6 +36,8 @@ class WorkspaceLost(BrokerError):
 
 
 class Storage:
+    """Finds, fetches, saves and removes workspaces."""
+
     def __init__(self, config: Config) -> None:
         self.data_dir = config.data_dir
         self.bucket: Bucket | None = None
@@ -44,24 +48,25 @@ class Storage:
             self.bucket = S3Bucket(config.cluster.storage)
 
     def workspace_for(self, task: Task, request: Json) -> Workspace:
-        """With a bucket, each owner has folders of its own, which a deposed one on the same disk cannot touch."""
+        """With a bucket, each owner has folders of its own, which a replaced one on the same disk cannot touch."""
         place = self.data_dir / "stretches" / f"{task.id}.{task.epoch}" if self.bucket else self.data_dir
         return Workspace(place, task.id, request)
 
     @asynccontextmanager
-    async def holding(self, task: Task, workspace: Workspace) -> AsyncIterator[None]:
-        """Has the workspace on this node for a stretch of work. Raises `StoreUnavailable` and `WorkspaceLost`."""
+    async def holding(self, writer: TaskWriter, workspace: Workspace) -> AsyncIterator[None]:
+        """Has the workspace on this node for one run. Raises `StoreUnavailable` and `WorkspaceLost`."""
         assert self.bucket
+        task = writer.task
         snapshots, saving = Snapshots(self.bucket, workspace), asyncio.Lock()
 
         async def keep() -> None:
             # Until then, the request is the durable copy.
             if task.state.touched_workspace or workspace.baseline.exists():
                 async with saving:
-                    task.state.snapshot = await _patiently(snapshots.save)
+                    writer.note(SavedSnapshot(await _with_retries(snapshots.save)))
 
         try:
-            await _patiently(lambda: _fetch(workspace, snapshots, task.state.snapshot))
+            await _with_retries(lambda: _fetch(workspace, snapshots, task.state.snapshot))
             self._held[task.id] = workspace
             workspace.keep = keep
             yield
@@ -69,6 +74,10 @@ class Storage:
             if self._held.get(task.id) is workspace:
                 del self._held[task.id]
             await _on_thread(lambda: remove_tree(workspace.data_dir))
+
+    async def open(self, store: Store, task_id: str) -> Workspace:
+        """Any task's workspace, to read."""
+        return await asyncio.to_thread(self.readable, task_id, *await store.report(tasks.workspace_source, task_id))
 
     def readable(self, task_id: str, request: Json, snapshot: str) -> Workspace:
         """Blocks. Unless the task is running here, a bucket's workspace is read from a copy."""
@@ -101,7 +110,7 @@ class Storage:
         """Removes what a crash left on this node, and copies that nobody has read lately. Run it as a report."""
         for folder in self.data_dir.glob("stretches/*"):
             task_id, _, epoch = folder.name.partition(".")
-            if db.one("SELECT id FROM tasks WHERE id = ? AND epoch > ?", task_id, int(epoch)):
+            if (row := tasks.find(db, task_id)) and row["epoch"] > int(epoch):
                 remove_tree(folder)
         for folder in self.data_dir.glob("copies/*"):
             for path in (*folder.iterdir(), folder):
@@ -120,7 +129,7 @@ def _fetch(workspace: Workspace, snapshots: Snapshots, name: str) -> None:
         raise WorkspaceLost from None
 
 
-async def _patiently(work: Callable[[], T]) -> T:
+async def _with_retries(work: Callable[[], T]) -> T:
     """Giving up stops the agent and loses its last step, which a short outage is not worth."""
     deadline = time.monotonic() + BUCKET_TIMEOUT_S
     while True:

@@ -51,3 +51,16 @@ def test_a_shared_token_puts_its_model_calls_on_the_task(start, url, provider):
 def test_an_agent_with_no_card_costs_nothing(start, url):
     task = submit(start(executors={"remote": entry(url, "/nothing")}))
     assert "cannot be reached" in task["error"] and task["cost_usd"] == "0.00"
+
+
+def test_a_cancel_reaches_an_agent_that_waits_for_an_answer(start, url):
+    def cancelled():
+        return httpx2.get(f"{url}/cancelled", trust_env=False).json()
+
+    broker, before = start(executors={"remote": entry(url)}), cancelled()
+    task = submit(broker, "ask")
+    broker.stop()
+    broker.start()
+    assert broker.client("app").post(f"/v1/tasks/{task['id']}/cancel").json()["status"] == "cancelled"
+    remote_id = events_of(broker, task, "attempt.checkpoint")[-1]["data"]["ids"]["taskId"]
+    assert eventually(lambda: cancelled()[len(before) :]) == [remote_id]

@@ -1,8 +1,9 @@
 import shutil
+from typing import get_args
 
 import pytest
 
-from broker.journal.events import EventType
+from broker.events import AgentEvent, Event
 from broker.schemas.tasks import TaskRequest
 from tests.api import tables
 from tests.api.clients import run_examples
@@ -23,4 +24,5 @@ def test_the_tables_of_routes_and_commands_are_current():
 
 def test_the_guide_has_every_field_and_event_type():
     guide = (tables.DOCS / "rest.md").read_text()
-    assert [name for name in (*TaskRequest.model_fields, *EventType) if f"`{name}`" not in guide] == []
+    types = [kind.type for kind in get_args(Event) if kind is not AgentEvent]
+    assert [name for name in (*TaskRequest.model_fields, *types) if f"`{name}`" not in guide] == []

@@ -194,7 +194,7 @@ def test_the_real_claude_code_hands_over_a_task(start, provider, tmp_path):
 
     provider.script = script
     broker = start(api="anthropic")
-    port, config = 8080, broker.services.live.config
+    port, config = 8080, broker.services.runtime.config
     url, (ours, theirs) = f"http://127.0.0.1:{port}", socket.socketpair()
     servers = {"mcpServers": {"broker": {"type": "http", "url": f"{url}/mcp", "headers": bearer(broker, "app")}}}
     env = bubblewrap.ENVIRONMENT | {"ANTHROPIC_BASE_URL": f"{url}/llm", "ANTHROPIC_AUTH_TOKEN": broker.key("app")}

@@ -1,7 +1,7 @@
 import pytest
 
-from broker.app import Setup
 from broker.errors import SetupError
+from broker.ops.reload import load_runtime
 from broker.starter import PRESETS, write_starter
 from tests.support import submit
 
@@ -17,9 +17,9 @@ def config(tmp_path, monkeypatch):
 def test_each_starter_loads_with_a_price(tmp_path, monkeypatch, preset):
     monkeypatch.setenv(preset.key_variable or "UNUSED", "made-up-key")
     write_starter(tmp_path, preset)
-    model = Setup.load(tmp_path / "config" / "broker.yaml").models["fast"]
+    model = load_runtime(tmp_path / "config" / "broker.yaml").models["fast"]
     assert (model.provider_name, model.info.provider_name) == (preset.name, preset.model)
-    assert (model.least_cost > 0) == bool(preset.key_variable)
+    assert (model.min_cost > 0) == bool(preset.key_variable)
 
 
 @pytest.mark.parametrize(
@@ -45,27 +45,27 @@ def test_each_starter_loads_with_a_price(tmp_path, monkeypatch, preset):
 def test_a_fault_is_named(config, old, new, named):
     config.write_text(config.read_text().replace(old, new))
     with pytest.raises(SetupError) as error:
-        Setup.load(config)
+        load_runtime(config)
     assert named in str(error.value)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_a_file_saved_on_windows_reads_the_same(config, encoding):
-    clean = Setup.load(config).config
+    clean = load_runtime(config).config
     config.write_text(config.read_text(), encoding, newline="\r\n")
-    assert Setup.load(config).config == clean
+    assert load_runtime(config).config == clean
 
 
 def test_an_empty_file_is_not_a_config_without_budgets(config):
     config.write_text("")
     with pytest.raises(SetupError, match="empty"):
-        Setup.load(config)
+        load_runtime(config)
 
 
 def test_a_key_can_come_from_a_file(config):
     (config.parent / "key").write_text("made-up-file-key\n")
     config.write_text(config.read_text().replace("OPENAI_API_KEY", "file:key"))
-    assert Setup.load(config).models["fast"].key == "made-up-file-key"
+    assert load_runtime(config).models["fast"].provider.api_key.get_secret_value() == "made-up-file-key"
 
 
 def test_an_agent_whose_format_is_not_served_is_passed_over_with_the_fix(start):

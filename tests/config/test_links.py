@@ -5,10 +5,10 @@ import shutil
 
 import pytest
 
-from broker.app import Setup
 from broker.config import watch
 from broker.config.load import load_config
 from broker.errors import SetupError
+from broker.ops.reload import load_runtime
 from tests.support import OPEN_POLICY, eventually, items, submit
 
 PLAYBOOK = "---\ndescription: Greets.\n---\nSay hello."
@@ -64,7 +64,7 @@ def test_paths_start_from_the_target_of_a_link_to_a_whole_installation(tmp_path)
     files = {"config/broker.yaml": "console_banner: ${file:banner}", "config/banner": "Hi"}
     write(tmp_path / "srv", files | {"config/playbooks/greet.md": PLAYBOOK, "policies/policy.csv": OPEN_POLICY})
     (tmp_path / "shortcut.yaml").symlink_to(tmp_path / "srv/config/broker.yaml")
-    setup = Setup.load(tmp_path / "shortcut.yaml")
+    setup = load_runtime(tmp_path / "shortcut.yaml")
     assert (setup.config.data_dir, list(setup.playbooks)) == (tmp_path / "srv/data", ["greet"])
 
 

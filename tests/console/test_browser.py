@@ -229,7 +229,7 @@ def test_an_admin_questions_the_policy_and_manages_keys_and_memory(start, provid
     expect(page.locator("#effect tbody")).to_contain_text("tool/remember")
     check(page)
     broker.policy_path.write_text("p, broken\n")
-    eventually(lambda: broker.services.live.reload_error)
+    eventually(lambda: broker.services.runtime_ref.reload_error)
     page.reload()
     expect(page.get_by_role("alert")).to_contain_text("not in force")
 
@@ -294,7 +294,7 @@ def test_single_sign_on_brings_the_groups_and_returns_to_the_page(start, page):
         client = {"client_id": "console", "client_secret": "made up:+secret"}
         oidc = {"issuer": issuer, "audience": "urn:broker", "groups": {"Finance": "role:finance"}} | client
         broker.config_path.write_text(json.dumps(json.loads(broker.config_path.read_text()) | {"oidc": oidc}))
-        eventually(lambda: broker.services.live.config.oidc)
+        eventually(lambda: broker.services.runtime.config.oidc)
         submit(broker)
         answers = []
         page.on("request", lambda request: "/callback?" in request.url and answers.append(request.url))

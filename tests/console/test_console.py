@@ -15,7 +15,8 @@ from broker import console
 from broker.config.load import load_config
 from broker.console.formats import diff_lines, money, unmasked
 from broker.console.periods import Period
-from broker.journal import events, tasks
+from broker.events import AgentEvent, ToolFinished, ToolRequested, ToolResult
+from broker.journal import tasks
 from broker.ledger import rows
 from broker.ledger.rows import LedgerRow
 from broker.store import write_once
@@ -169,11 +170,11 @@ def test_a_notification_links_to_its_approval(start):
 def test_a_long_timeline_pages_back_and_shows_screenshots_and_children(broker):
     parent, child = submit(broker), submit(broker, "A part of it.")
     sql(broker, "UPDATE tasks SET parent_id = ? WHERE id = ? RETURNING id", parent["id"], child["id"])
-    asked = {"call_id": "c", "tool": "browser.shot", "args": {}, "effect": "allow", "rule": "r"}
-    result = {"call_id": "c", "result": {"text": "", "is_error": False, "artifacts": [".broker/a.png", "b.svg"]}}
-    added = [*[("agent.text", {"text": "Working."})] * 400, ("tool.requested", asked), ("tool.finished", result)]
+    asked = ToolRequested("c", "browser.shot", {}, "allow", "r")
+    result = ToolFinished("c", ToolResult("", artifacts=[".broker/a.png", "b.svg"]))
+    added = [*[AgentEvent({"text": "Working."}, "agent.text")] * 400, asked, result]
     config = load_config(broker.config_path)
-    write_once(config, lambda db: [tasks.annotate(db, parent["id"], events.new(*event)) for event in added])
+    write_once(config, lambda db: [tasks.annotate(db, parent["id"], event) for event in added])
     app = browser(broker, "app")
     shown = app.get(f"/tasks/{parent['id']}").text
     assert re.findall(r'class="shot" src="\S+/files/(\S+)"', shown) == [".broker/a.png"]

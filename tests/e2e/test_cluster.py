@@ -99,9 +99,9 @@ def test_any_node_serves_a_task_and_temporal_sees_only_its_id(start, provider, s
     assert front.client("app").post(f"/v1/tasks/{hanging['id']}/cancel").json()["status"] == "cancelled"
     assert_nothing_held(front)
 
-    bucket = worker.services.plant.storage.bucket
-    [row] = sql(front, "SELECT progress FROM tasks WHERE id = ?", task["id"])
-    key = f"{task['id']}/{json.loads(row['progress'])['snapshot']}.index"
+    bucket = worker.services.storage.bucket
+    [row] = sql(front, "SELECT state FROM tasks WHERE id = ?", task["id"])
+    key = f"{task['id']}/{json.loads(row['state'])['snapshot']}.index"
     assert b"".join(bucket.get(key))
     front.client("admin").post("/v1/erasures", json={"task": task["id"]})
     with pytest.raises(FileNotFoundError):

@@ -77,7 +77,7 @@ def test_a_remote_agent_ends_as_interrupted_and_is_still_charged(start):
 def test_a_second_server_on_the_same_data_is_refused(broker, tmp_path):
     first = json.loads(broker.config_path.read_text())
     second = LocalBroker(
-        tmp_path / "second", first | {"data_dir": str(broker.services.live.config.data_dir)}, OPEN_POLICY
+        tmp_path / "second", first | {"data_dir": str(broker.services.runtime.config.data_dir)}, OPEN_POLICY
     )
     with pytest.raises(SetupError, match="Another broker"):
         second.start()

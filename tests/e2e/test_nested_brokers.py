@@ -46,3 +46,12 @@ def test_a_wait_that_expires_cancels_the_inner_task(brokers, start):
     outer = start(executors=json.loads(first.config_path.read_text())["executors"], max_wait_s=0.2)
     assert submit(outer)["stop_reason"] == "expired"
     assert [task["status"] for task in items(inner.client("app"), "/v1/tasks")] == ["cancelled"]
+
+
+def test_a_cancel_during_a_question_reaches_the_inner_task(brokers, provider):
+    inner, outer = brokers
+    provider.script = [calls("ask_user", {"question": "Which?"})]
+    task = submit(outer)
+    assert task["waiting_for"] == "input"
+    outer.client("app").post(f"/v1/tasks/{task['id']}/cancel")
+    assert ended(inner, items(inner.client("app"), "/v1/tasks")[0])["status"] == "cancelled"

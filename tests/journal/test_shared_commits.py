@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from broker.meter.call import Call
+from broker import meter
 from broker.testing import calls, says
 from broker.tools import execution
 from tests.support import assert_nothing_held, ended, events_of, file_of, items, ledger, submit
@@ -12,7 +12,7 @@ from tests.support import assert_nothing_held, ended, events_of, file_of, items,
 
 def test_a_settlement_that_the_store_loses_leaves_no_gap_in_the_journal(broker, provider, monkeypatch):
     driver, settled, lost = broker.services.store._driver, [], asyncio.Event()
-    commit, settle, run = driver.commit, Call.settle, execution.run
+    commit, settle, run = driver.commit, meter.record_settlement, execution.run
 
     def note_settling(*args):
         settled.append(1)
@@ -32,7 +32,7 @@ def test_a_settlement_that_the_store_loses_leaves_no_gap_in_the_journal(broker, 
         await lost.wait()
         return await run(*args)
 
-    monkeypatch.setattr(Call, "settle", note_settling)
+    monkeypatch.setattr(meter, "record_settlement", note_settling)
     monkeypatch.setattr(driver, "commit", unreliable_commit)
     monkeypatch.setattr(execution, "run", run_once_lost)
     provider.script = [calls("read_file", {"path": "a"}), says("ok")]
@@ -58,6 +58,6 @@ def test_given_files_reach_the_disk_only_when_they_have_to(broker, provider, cha
     task = submit(broker, files={"./docs//a": "alpha"})
     assert events_of(broker, task, "tool.finished")[0]["data"]["result"]["text"] == "alpha"
     assert (file_of(broker, task, "docs/a"), file_of(broker, task, "b")) == ("alpha", "beta" if changes else None)
-    assert (broker.services.live.config.data_dir / "workspaces" / task["id"]).exists() == changes
+    assert (broker.services.runtime.config.data_dir / "workspaces" / task["id"]).exists() == changes
     listed = items(broker.client("app"), f"/v1/tasks/{task['id']}/files")
     assert [file["path"] for file in listed] == ["b"] * changes + ["docs/a"]

@@ -10,6 +10,8 @@ import pytest
 from google import genai
 
 from broker.identity import Caller
+from broker.providers.formats import FORMATS
+from broker.providers.request import ModelRequest
 from broker.scope import CallScope
 from broker.testing import Turn, calls, fails, says
 from broker.testing.provider import API_KEY
@@ -190,8 +192,10 @@ def test_each_piece_of_streamed_text_is_handed_over(start, provider, api):
     broker, pieces = start(api=api, executors={}), []
     turns = {"gemini": {"contents": [{"parts": [{"text": "Hi"}]}]}, "openai-responses": {"input": "Hi"}}
     request = turns.get(api, {"messages": HELLO}) | {"stream": True}
-    meter, scope = broker.services.meter, CallScope.of_caller(broker.services.live, Caller("app"))
-    answer = broker.run(meter.call(scope, meter.find("fast"), api, request, on_text=pieces.append))
+    meter, scope = broker.services.meter, CallScope.of_caller(broker.services.runtime_ref, Caller("app"))
+    answer = broker.run(
+        meter.call(scope, ModelRequest(FORMATS[api], request | {"model": "fast"}), on_text=pieces.append)
+    )
     assert pieces == ["ab", "cd", "ef"]
     assert "abcdef" in str(answer.body)
     assert "read_file" in str(answer.body)
@@ -226,7 +230,7 @@ def test_a_busy_provider_is_tried_again_when_it_says_and_billed_once(broker, pro
     async def sleep(seconds):
         waits.append(seconds)
 
-    monkeypatch.setattr("broker.meter.retries.asyncio", SimpleNamespace(sleep=sleep))
+    monkeypatch.setattr("broker.meter.send.asyncio", SimpleNamespace(sleep=sleep))
     turns = iter([fails(429, headers={"Retry-After": "7"}), fails(503), says("ok")])
     provider.script = lambda asked: next(turns)
     assert ask(broker, "openai-chat", stream=True) == "ok"

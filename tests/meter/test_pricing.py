@@ -11,8 +11,8 @@ import pytest
 
 from broker.config.operations import RetentionConfig
 from broker.errors import SetupError
-from broker.meter import FORMATS
 from broker.ops import retention
+from broker.providers.formats import FORMATS
 from broker.providers.prices import ListPrice, Usage, find_listing
 from broker.testing import says
 from broker.util import clock
@@ -228,5 +228,5 @@ def test_a_stored_id_is_forgotten_once_the_provider_has(start, monkeypatch):
     first = post(broker, api).json()
     for days, status in (59, 200), (61, 403):
         monkeypatch.setattr(clock, "now_ms", lambda days=days: now + days * retention.DAY_MS)
-        broker.run(retention.prune(broker.services.store, broker.services.plant.storage, RetentionConfig()))
+        broker.run(retention.prune(broker.services.store, broker.services.storage, RetentionConfig()))
         assert post(broker, api, previous_response_id=first["id"]).status_code == status

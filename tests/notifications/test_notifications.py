@@ -78,7 +78,7 @@ def test_text_cannot_mention_a_slack_channel(start):
         data = {"executor": "<!channel>"}
 
         async def announce():
-            await broker.services.store.write(notify, broker.services.live, "executor.unhealthy", data)
+            await broker.services.store.write(notify, broker.services.runtime_ref, "executor.unhealthy", data)
 
         broker.run(announce())
         assert eventually(lambda: slack.messages)[0]["text"] == "The executor &lt;!channel&gt; is unhealthy."

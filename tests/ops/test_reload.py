@@ -1,4 +1,5 @@
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -6,7 +7,8 @@ import pytest
 from broker.config import watch
 from broker.config.load import load_config
 from broker.policy.load import parse_policy
-from tests.support import OPEN_POLICY, eventually, items, submit
+from broker.testing import fails, says
+from tests.support import OPEN_POLICY, PRICE, ended, eventually, items, submit
 
 CLOSED_POLICY = OPEN_POLICY + "g, app, role:barred\np, role:barred, submit, kind/*, deny\n"
 
@@ -45,7 +47,7 @@ def test_models_and_executors_reload_together_but_the_data_folder_does_not(broke
     config["models"]["new"] = config["models"]["fast"] | {"name": "scripted-2"}
     config["executors"]["second"] = {"adapter": "loop", "model": "new"}
     save(broker.config_path, json.dumps(config))
-    eventually(lambda: "second" in broker.services.live.config.executors)
+    eventually(lambda: "second" in broker.services.runtime.config.executors)
     assert submit(broker, executor="second")["status"] == "succeeded"
     assert provider.asked[-1].model == "scripted-2"
 
@@ -89,3 +91,17 @@ def test_the_brokers_own_writes_are_not_edits(tmp_path, data_dir):
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()
     assert set(watch.snapshot(path, load_config(path))) == {str(tmp_path / name) for name in [*written[3:], path]}
+
+
+def test_a_call_ends_on_the_config_that_it_began_with(start, provider):
+    release = threading.Event()
+    provider.script = lambda asked: says("ok") if asked.model == "spare" else fails(503, wait_for=release)
+    fast, spare = ({"provider": "scripted", "price": PRICE} for _ in range(2))
+    providers = {"scripted": provider.config("openai-chat") | {"retries": 0}}
+    broker = start(providers=providers, models={"fast": fast | {"fallbacks": ["spare"]}, "spare": spare})
+    task = submit(broker, wait=0)
+    eventually(lambda: provider.asked)
+    save(broker.config_path, json.dumps(json.loads(broker.config_path.read_text()) | {"models": {"fast": fast}}))
+    eventually(lambda: "spare" not in broker.services.runtime.models)
+    release.set()
+    assert ended(broker, task)["output"] == "ok"

@@ -14,7 +14,7 @@ RULES = "p, *, call, tool/write_file, ask, args.content.contains('owes')\n"
 def traces_of(broker, word):
     """The tables and files that still hold it."""
     tables = [table for table in _tables() if word in str(sql(broker, f"SELECT * FROM {table}"))]
-    files = broker.services.live.config.data_dir.glob("*/**/*")
+    files = broker.services.runtime.config.data_dir.glob("*/**/*")
     return tables + [path for path in files if path.is_file() and word.encode() in path.read_bytes()]
 
 
@@ -58,7 +58,7 @@ def test_retention_takes_workspaces_then_payloads_and_by_default_nothing(start, 
 
     def prune_after(days, **periods):
         monkeypatch.setattr(clock, "now_ms", lambda: began + days * retention.DAY_MS)
-        broker.run(retention.prune(broker.services.store, broker.services.plant.storage, RetentionConfig(**periods)))
+        broker.run(retention.prune(broker.services.store, broker.services.storage, RetentionConfig(**periods)))
 
     prune_after(6, workspace_days=7, payload_days=30)
     prune_after(7)

@@ -90,7 +90,7 @@ def test_policy_is_asked_again_when_an_approval_is_used(start, provider):
     broker = start(ASK)
     task = submit(broker)
     broker.policy_path.with_name("more.csv").write_text("p, *, call, tool/write_file, deny")
-    eventually(lambda: "more.csv" in broker.services.live.policy.files)
+    eventually(lambda: "more.csv" in broker.services.runtime.policy.files)
     answer(broker, task)
     ended(broker, task)
     assert file_of(broker, task, "a.txt") is None

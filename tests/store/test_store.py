@@ -1,4 +1,5 @@
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -7,7 +8,6 @@ from orjson import loads
 
 from broker.config import Config
 from broker.errors import SetupError
-from broker.executor import Event
 from broker.journal.conversation import Conversations, Encoded, rebuild
 from broker.store import open_store
 from broker.util.jsontext import dumps
@@ -58,8 +58,8 @@ def journal(requests):
     conversations, events = Conversations(), []
     for number, request in enumerate(requests):
         encoded = Encoded.of(f"call{number}", request, "messages")
-        data = loads(dumps({"call_id": encoded.call_id, "request": conversations.delta(encoded)}))
-        events.append(Event(number, 0, "model.requested", data))
+        delta = loads(dumps(conversations.delta(encoded)))
+        events.append(SimpleNamespace(call_id=encoded.call_id, request=delta))
         conversations.remember(encoded)
     return events
 
@@ -77,4 +77,4 @@ def test_a_conversation_is_stored_once_even_between_side_calls():
     requests = []
     for length in range(1, 100):
         requests += [{"messages": list(range(length))}, {"messages": [f"title {length}"]}]
-    assert sum(len(event.data["request"]["added"]) for event in journal(requests)) == len(requests)
+    assert sum(len(event.request["added"]) for event in journal(requests)) == len(requests)

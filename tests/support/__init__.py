@@ -44,9 +44,9 @@ def need_sandbox():
 
 
 def need_executor(broker, name):
-    from broker.app import Setup
+    from broker.ops.reload import load_runtime
 
-    need(Setup.load(broker.config_path).executors[name].problem)
+    need(load_runtime(broker.config_path).executors[name].problem)
 
 
 def eventually(probe, timeout_s=60):

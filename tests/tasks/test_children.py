@@ -3,7 +3,7 @@ import threading
 from decimal import Decimal
 
 from broker.testing import calls, says
-from tests.support import agents, assert_nothing_held, billed, ended, eventually, items, submit
+from tests.support import agents, assert_nothing_held, billed, ended, eventually, items, ledger, submit, total
 
 
 def parent_of(*handoffs, child):
@@ -82,3 +82,14 @@ def test_nesting_has_a_limit(start, provider):
     broker = start()
     assert ended(broker, submit(broker))["status"] == "succeeded"
     assert len(items(broker.client("app"), "/v1/tasks")) == 4
+
+
+def test_outcomes_count_a_childs_cost_once_and_its_charges_are_its_parents_too(start, provider):
+    provider.script = parent_of(*[{"input": n, "executor": "remote"} for n in "12"], child=None)
+    executors = {"loop": {"adapter": "loop", "model": "fast"}, "remote": agents.MCP | {"cost_usd": "0.11"}}
+    broker = start(executors=executors)
+    task = ended(broker, submit(broker, "Lead"))
+    outcomes = {row["executor"]: Decimal(row["cost_usd"]) for row in items(broker.client("admin"), "/v1/outcomes")}
+    assert outcomes == {"loop": billed(provider), "remote": Decimal("0.22")}
+    assert total(ledger(broker, task=task["id"])) == Decimal(task["cost_usd"]) == billed(provider) + Decimal("0.22")
+    assert len(ledger(broker, "outcome", task=task["id"])) == 1

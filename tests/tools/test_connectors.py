@@ -222,7 +222,7 @@ def test_a_listing_that_fails_does_not_end_a_call_that_is_under_way(start, provi
     broker = start(connectors=crm())
     provider.script = [calls("crm__meet", {}), says("ok")]
     first = submit(broker, wait=0)
-    connector = broker.services.plant.gate.catalogue.connectors["crm"]
+    connector = broker.services.gate.catalogue.connectors["crm"]
     eventually(lambda: connector._shared.open_calls)
     monkeypatch.setattr(connector._shared, "tools", AsyncMock(side_effect=TimeoutError))
     closed = AsyncMock()

@@ -117,6 +117,7 @@ class SessionAgent(Adapter):
             await session.answered()
             if not (messages := await run.inbox()):
                 return result
+            await run.keep_answer(result.output)
 
     async def _as_metered(self, run: Run, result: Result) -> Result:
         return result

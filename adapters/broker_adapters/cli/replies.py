@@ -1,20 +1,20 @@
 """What the meter saw of an agent's last model call. Some agents pass off half a reply as their answer."""
 
-from broker.executor import Json, Run
+from broker.executor import Json, ModelFailed, ModelReplied, Run
 
 
 async def was_lost(run: Run) -> bool:
     """The provider began the reply and did not finish it. Unlike a refusal, that is worth another try."""
-    failed = await run.last_event("model.failed")
-    if not failed or failed.data.get("basis") != "estimated":
+    failed = await run.last_event(ModelFailed)
+    if not failed or failed.basis != "estimated":
         return False
-    replied = await run.last_event("model.replied")
+    replied = await run.last_event(ModelReplied)
     return not replied or replied.seq < failed.seq
 
 
 async def latest(run: Run) -> Json:
-    replied = await run.last_event("model.replied")
-    return dict(replied.data["reply"]) if replied else {}
+    replied = await run.last_event(ModelReplied)
+    return replied.reply if replied else {}
 
 
 def is_cut_off(reply: Json) -> bool:

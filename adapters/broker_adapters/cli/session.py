@@ -6,7 +6,19 @@ import posixpath
 import re
 from collections.abc import AsyncIterator, Callable, Sequence
 
-from broker.executor import WORKSPACE, Failed, Json, Process, Run, ToolResult
+from broker.executor import (
+    WORKSPACE,
+    ApprovalRequested,
+    Event,
+    Failed,
+    Json,
+    ModelReplied,
+    Process,
+    Run,
+    TaskWaiting,
+    ToolFinished,
+    ToolResult,
+)
 
 Call = tuple[str, Json]
 Translate = Callable[[str, Json], Sequence[Call]]
@@ -18,7 +30,8 @@ INTERRUPTED = (
     "You were interrupted. Go on with the task. If a tool call got no result, check what it did before you repeat it."
 )
 AFTER_WAIT = {
-    "approval": "Your last tool call did not run: it waited for approval. Make the same call again, unchanged.",
+    "approval": "Your last tool call did not run: it waited for approval. "
+    "Make the same call again, unchanged, unless a message below says otherwise.",
     "tasks": "Your last tool call waited for other tasks. Make the same call again, unchanged, to get their results.",
     "input": "Here is the answer to your question. Go on with the task.",
 }
@@ -73,12 +86,16 @@ class Session:
         if not self.has_task:
             parts = [await self._task(), *([INTERRUPTED] if self.run.task.resumed else ()), *parts]
         elif not (self._state["finished"] and parts):
-            past = await self.run.events("model.replied", "approval.requested", "task.waiting", "tool.finished")
-            last = past[-1] if past else None
-            waited = last and last.data.get("waiting_for", last.type.removesuffix(".requested"))
-            parts.insert(0, AFTER_WAIT.get(waited or "", INTERRUPTED))
+            past: Sequence[Event] = await self.run.events(ModelReplied, ApprovalRequested, TaskWaiting, ToolFinished)
+            match past[-1:]:
+                case [TaskWaiting(waiting_for)]:
+                    parts.insert(0, AFTER_WAIT.get(waiting_for, INTERRUPTED))
+                case [ApprovalRequested()]:
+                    parts.insert(0, AFTER_WAIT["approval"])
+                case _:
+                    parts.insert(0, INTERRUPTED)
             # Until its second turn, an agent may not have written the first to disk.
-            if sum(event.type == "model.replied" for event in past) < 2:
+            if sum(isinstance(event, ModelReplied) for event in past) < 2:
                 parts.insert(0, await self._task())
         text = "\n\n".join(parts)
         # An agent would take these for one of its own commands.

@@ -70,6 +70,8 @@ class Loop(Adapter):
                 except Stuck as stuck:
                     return Failed(str(stuck), "stuck")
             elif said := await mail.collect():
+                if not turn.cut_off:
+                    await run.keep_answer(turn.text)
                 context.say(*said)
             elif turn.cut_off:
                 # Money may have lowered the cap. Asking again lets the meter park or end the task for that reason.

@@ -10,7 +10,7 @@ from itertools import pairwise
 
 import orjson
 
-from broker.executor import Json, ModelError, ModelInfo, Run
+from broker.executor import Json, ModelError, ModelInfo, Run, TaskMessage
 from broker_adapters.loop.formats import Format, Results, Turn, user_says
 from broker_adapters.loop.packet import Notes, write_packet
 
@@ -114,7 +114,7 @@ class Context:
         packet = await write_packet(run, self._summary_model, history.decode(), room, self.notes)
         await run.emit("agent.compacted", {"packet": packet})
 
-        said = [event.data["text"] for event in await run.events("task.message")]
+        said = [message.text for message in await run.events(TaskMessage)]
         if entries[head - 1]["content"] != run.task.input:
             said.insert(0, run.task.input)
         summary = (

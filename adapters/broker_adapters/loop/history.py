@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from broker.executor import Reply, Run, ToolResult
+from broker.executor import ModelReplied, Reply, Run, ToolFinished, ToolResult
 from broker_adapters.loop.formats import Format, Results
 from broker_adapters.loop.toolbox import call_id
 
@@ -12,14 +12,13 @@ UNRECORDED = ToolResult("")
 
 async def past_steps(run: Run, wire: Format, current: Reply | None) -> list[Results]:
     """Oldest first, without the step that is being taken up again."""
-    events = await run.events("model.replied", "tool.finished")
-    results = {e.data["call_id"]: ToolResult.from_json(e.data["result"]) for e in events if e.type == "tool.finished"}
+    results = {event.call_id: event.result for event in await run.events(ToolFinished)}
     steps: list[Results] = []
-    for event in events:
-        reply_id = event.data["call_id"]
-        if event.type == "model.replied" and not (current and current.id == reply_id):
+    for event in await run.events(ModelReplied):
+        reply_id = event.call_id
+        if not (current and current.id == reply_id):
             # A summary or a check may be in another format.
             with suppress(LookupError, TypeError, AttributeError):
-                if calls := wire.read(event.data["reply"]).calls:
+                if calls := wire.read(event.reply).calls:
                     steps.append([(c, results.get(call_id(reply_id, n), UNRECORDED)) for n, c in enumerate(calls)])
     return steps

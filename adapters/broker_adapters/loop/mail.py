@@ -1,4 +1,4 @@
-from broker.executor import Run
+from broker.executor import Checkpoint, ModelRequested, Run
 
 
 class Mail:
@@ -22,8 +22,8 @@ class Mail:
         self._unsent = []
 
     async def _leftovers(self) -> list[str]:
-        saved = await self._run.last_event("attempt.checkpoint")
+        saved = await self._run.last_event(Checkpoint)
         if saved is None:
             return []
-        later = (event for event in await self._run.events("model.requested") if event.seq > saved.seq)
-        return [] if any(event.data["purpose"] == "main" for event in later) else saved.data["unsent"]
+        later = (event for event in await self._run.events(ModelRequested) if event.seq > saved.seq)
+        return [] if any(event.purpose == "main" for event in later) else saved.data["unsent"]

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import orjson
 
-from broker.executor import Json, Run
+from broker.executor import Json, Run, TodosSet
 from broker_adapters.loop.formats import FORMATS, Results, user_says
 from broker_adapters.loop.toolbox import clipped
 
@@ -50,10 +50,10 @@ async def write_packet(run: Run, model: str | None, history: str, room_chars: in
     share = room_chars // 5 // len(JUDGED)
     packet = {key: _bounded(judged.get(key, ""), share) for key in JUDGED}
 
-    todos = await run.last_event("task.todos")
+    todos = await run.last_event(TodosSet)
     return packet | {
         "files_touched": list(notes.files)[-MAX_FILES:],
-        "todos": todos.data["todos"] if todos else [],
+        "todos": todos.todos if todos else [],
         "errors": list(notes.errors),
     }
 

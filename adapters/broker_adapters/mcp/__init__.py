@@ -60,6 +60,8 @@ class McpAgent(RemoteAgent):
             text = brief(run, messages, with_instructions=True)
             saved = {"input": text, "given": [], "asked": {}, "state": None, "round_start": 0}
         elif question := saved.pop("pending", None):
+            for unsent in messages[:-1]:
+                await run.emit("agent.progress", {"text": f"The agent takes only answers, and was not sent: {unsent}"})
             answer = questions.answer(question, messages[-1]) if messages else None
             if answer is None:
                 return questions.ask(question, again=bool(messages))
@@ -71,6 +73,13 @@ class McpAgent(RemoteAgent):
         else:
             call = OpenCall(run, saved, partial(self._work, self.metadata(run)))
         return await self._attend(run, call) if call else CALL_LOST
+
+    async def abandon(self, checkpoint: Json) -> None:
+        """Only another broker has a task that outlives its call."""
+        if task_id := checkpoint.get("inner_task") or checkpoint.get("asking_task"):
+            await asyncio.to_thread(import_module, "mcp")
+            async with self._client(None) as client:
+                await client.call_tool("cancel_task", {"task_id": task_id})
 
     async def _attend(self, run: Run, call: OpenCall) -> Result:
         try:
@@ -128,6 +137,8 @@ class McpAgent(RemoteAgent):
                 return Failed("The MCP agent asks for sampling or roots. Give it `share_token` to call models.")
             asked = {key: _as_question(request.params) for key, request in requests.items()}
             call.saved |= {"asked": asked, "state": reply.request_state, "round_start": call.position}
+            if inner_broker.is_broker(client):
+                call.saved["asking_task"] = reply.request_state
             await asyncio.sleep(0 if asked else 1)
         return Failed(f"The MCP agent still wants input after {MAX_ROUNDS} rounds.")
 
@@ -150,13 +161,14 @@ class McpAgent(RemoteAgent):
         )
 
     @asynccontextmanager
-    async def _client(self, call: OpenCall) -> AsyncIterator["Client"]:
+    async def _client(self, call: OpenCall | None) -> AsyncIterator["Client"]:
         import httpx2
         from mcp import Client, StdioServerParameters
         from mcp.client.streamable_http import streamable_http_client
         from mcp.types import ElicitResult
 
         async def ask_in_call(context: Any, params: Any) -> ElicitResult:
+            assert call
             call.saved["asks_in_call"] = True
             return ElicitResult(**await call.answer_to(_as_question(params)))
 

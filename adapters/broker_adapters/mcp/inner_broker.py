@@ -17,9 +17,12 @@ WAIT_S = 30
 ANSWER_FORM = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
 
 
+def is_broker(client: "Client") -> bool:
+    return client.server_info is not None and client.server_info.name == "harness-broker"
+
+
 def is_unfinished(client: "Client", reply: "CallToolResult") -> bool:
-    is_broker = client.server_info is not None and client.server_info.name == "harness-broker"
-    return is_broker and _task(reply).get("status") in UNFINISHED
+    return is_broker(client) and _task(reply).get("status") in UNFINISHED
 
 
 async def see_through(call: OpenCall, client: "Client", task_id: str) -> "CallToolResult":

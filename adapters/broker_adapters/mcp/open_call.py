@@ -1,4 +1,4 @@
-"""A call to an MCP agent, on an asyncio task of its own, so that it can outlive a stretch of work.
+"""A call to an MCP agent, on an asyncio task of its own, so that it can outlive a run.
 
 An agent of a revision before 2026-07-28 asks inside the open call. To begin that call again would repeat what the agent
 has done, so this node holds it while the task waits.
@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-from broker.executor import Json, Result, Run
+from broker.executor import Json, Result, Run, TaskEnded
 
 MAX_HELD = 100
 LOOK_INTERVAL_S = 1
@@ -72,7 +72,7 @@ class OpenCall:
         try:
             while self.run is run and not self._work.done():
                 with suppress(Exception):
-                    if await run.last_event("task.ended"):
+                    if await run.last_event(TaskEnded):
                         break
                 await asyncio.sleep(LOOK_INTERVAL_S)
         finally:

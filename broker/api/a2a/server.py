@@ -21,14 +21,14 @@ from broker.api.a2a.card import card
 from broker.api.context import RequestContext
 from broker.api.wording import checked
 from broker.errors import BrokerError
+from broker.events import ModelRequested, ModelText
 from broker.executor import Json
-from broker.journal.events import EventType
 from broker.journal.search import Wanted
+from broker.narration import describe_event
 from broker.schemas import PageQuery
 from broker.schemas.tasks import Message, TaskView
 from broker.services import Services, threads
 from broker.services.tasks import view
-from broker.util.narration import describe_event
 from broker.util.redaction import redact
 
 Proto = TypeVar("Proto", bound=ProtoMessage)
@@ -145,7 +145,7 @@ async def _send(
     if not message.message_id or not message.parts:
         raise BrokerError(422, "invalid_request", "A message needs a `messageId` and at least one part.")
     sent = MessageToDict(params)
-    request = translation.as_request(sent, services.admission.playbooks)
+    request = translation.as_request(sent, services.runtime.playbooks)
     if message.task_id:
         row = await services.tasks.readable(caller, message.task_id)
         context_id = translation.context_of(row["id"], row["idempotency_key"])
@@ -191,12 +191,12 @@ async def _updates(request_context: RequestContext, task_id: str, context_id: st
     yield _task(request_context, await services.tasks.get(caller, task_id), context_id)
     is_drafting = has_draft = False
     async for event in threads.until_settled(services, caller, task_id, after):
-        if event.type == EventType.MODEL_TEXT:
-            yield written(event.data["text"], append=is_drafting)
+        if isinstance(happened := event.parsed(), ModelText):
+            yield written(happened.text, append=is_drafting)
             is_drafting = has_draft = True
-        elif event.type == EventType.MODEL_REQUESTED:
+        elif isinstance(happened, ModelRequested):
             is_drafting = False
-        elif line := describe_event({"type": event.type, "data": event.data}):
+        elif line := describe_event(happened):
             status = translation.status(ids, "WORKING", line, event.seq or 0, event.at)
             yield _proto(types.TaskStatusUpdateEvent, ids | {"status": status})
     task = await threads.settled(services, caller, task_id)

@@ -70,7 +70,8 @@ def as_request(sent: Json, playbooks: Container[str]) -> TaskRequest:
         else:
             texts.append(dumps(data) if "data" in part else part.get("text", ""))
     return checked(
-        TaskRequest, dict(given) | {"input": "\n\n".join(filter(None, texts)), "fields": fields, "files": files}
+        TaskRequest,
+        given.given_fields() | {"input": "\n\n".join(filter(None, texts)), "fields": fields, "files": files},
     )
 
 

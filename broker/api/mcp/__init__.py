@@ -18,7 +18,7 @@ LOOPBACK = ("localhost", "127.0.0.1", "::1")
 def routes(services: Services) -> list[Route]:
     async def describe_resource(request: Request) -> Response:
         """RFC 9728: where a client that has no key can get a token."""
-        if (oidc := services.live.config.oidc) is None:
+        if (oidc := services.runtime.config.oidc) is None:
             raise BrokerError(404, "no_oidc", "This broker has no identity provider. Send a key as a bearer token.")
         resource = f"{public_url(services, request)}/mcp"
         return JSONResponse({"resource": resource, "authorization_servers": [oidc.issuer]})
@@ -35,7 +35,7 @@ class McpEndpoint(SdkEndpoint):
         """Any host name will do, since every request needs a key. A browser must be on the broker's own site."""
         if (origin := request.headers.get("origin")) is None:
             return
-        own = urlsplit(self._services.live.config.public_url or "")
+        own = urlsplit(self._services.runtime.config.public_url or "")
         host = origin.partition("://")[2]
         is_local = host.strip("[]") in LOOPBACK or host.rpartition(":")[0].strip("[]") in LOOPBACK
         if not (is_local or origin == f"{own.scheme}://{own.netloc}"):
@@ -43,7 +43,7 @@ class McpEndpoint(SdkEndpoint):
 
     def refuse(self, request: Request, error: BrokerError) -> Response:
         response = super().refuse(request, error)
-        if error.status == 401 and self._services.live.config.oidc:
+        if error.status == 401 and self._services.runtime.config.oidc:
             metadata = public_url(self._services, request) + METADATA_PATH
             response.headers["WWW-Authenticate"] = f'Bearer resource_metadata="{metadata}"'
         return response

@@ -20,9 +20,9 @@ from broker.api.mcp.tools import Toolset
 from broker.api.wording import notice, question, summary
 from broker.errors import BrokerError
 from broker.executor import Json, ToolResult
+from broker.narration import describe_event
 from broker.schemas.tasks import TaskView
 from broker.services import Services, threads
-from broker.util.narration import describe_event
 from broker.util.redaction import redact
 
 Context = ServerRequestContext[Any, Any]
@@ -143,7 +143,7 @@ async def _narrate(
 ) -> None:
     await report(1, None, f"task {task_id}")
     async for event in threads.until_settled(request_context.services, request_context.caller, task_id):
-        if line := describe_event({"type": event.type, "data": event.data}):
+        if line := describe_event(event.parsed()):
             await report(event.seq, None, line)
 
 

@@ -67,10 +67,14 @@ class Toolset:
 
     async def listing(self) -> list[Json]:
         services, caller = self.context.services, self.context.caller
-        scope = self._scope() if self.context.team else CallScope(services.live, Actor(caller.principal, caller.groups))
+        scope = (
+            self._scope()
+            if self.context.team
+            else CallScope(services.runtime_ref, Actor(caller.principal, caller.groups))
+        )
         direct = [
             content.listed(spec) | {"annotations": {"readOnlyHint": spec.effect == "reads"}}
-            for spec in await services.plant.gate.catalogue.offered(scope)
+            for spec in await services.gate.catalogue.offered(scope)
             if not self.is_about_tasks(spec.name)
         ]
         return [*_task_tools(), *map(_playbook_tool, services.outcomes.playbooks(caller)), *direct]
@@ -84,7 +88,7 @@ class Toolset:
         scope.trace = traces.from_headers(self.trace)
         context = ToolContext.without_task(services.store, scope)
         async with context.resources:
-            return await services.plant.gate.call(context, new_id("call"), name, args)
+            return await services.gate.call(context, new_id("call"), name, args)
 
     async def act(self, name: str, args: Json) -> tuple[str, float, bool]:
         """Returns the task's id, how long to wait for it, and whether this call alone knows of it."""
@@ -93,7 +97,7 @@ class Toolset:
         wait_s = getattr(asked, "wait_s", 0)
         wait_s = float("inf") if wait_s is None else wait_s
         if isinstance(asked, RunTask):
-            given = {field: getattr(asked, field) for field in asked.model_fields_set & TaskRequest.model_fields.keys()}
+            given = asked.given_fields()
             request, key = checked(TaskRequest, {"team": self.context.team} | given), asked.idempotency_key
             task_id = await services.admission.submit(caller, request, idempotency_key=key, trace_headers=self.trace)
             return task_id, wait_s, key is None
@@ -105,11 +109,11 @@ class Toolset:
         return asked.task_id, wait_s, False
 
     def _scope(self) -> CallScope:
-        return CallScope.of_caller(self.context.services.live, self.context.caller, self.context.team)
+        return self.context.services.authority.scope_of(self.context.caller, self.context.team)
 
     def _as_run(self, name: str, args: Json) -> RunTask:
         services, kind = self.context.services, name.removeprefix(PLAYBOOK)
-        if (playbook := services.admission.playbooks.get(kind)) is None:
+        if (playbook := services.runtime.playbooks.get(kind)) is None:
             known = [PLAYBOOK + offered.kind for offered in services.outcomes.playbooks(self.context.caller)]
             raise BrokerError(404, "unknown_tool", f"There is no tool {name[:200]!r}. {suggest(name, known)}")
         options = {option: args[option] for option in _options(playbook) if option in args}

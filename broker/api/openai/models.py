@@ -15,7 +15,7 @@ def choice(context: RequestContext, model: str) -> Json:
         return {family: name}
     if model in _kinds(context):
         return {"kind": model}
-    if model in context.services.router.executors:
+    if model in context.services.runtime.executors:
         return {"executor": model}
     raise _unknown(context, model)
 
@@ -31,14 +31,14 @@ async def retrieve(context: RequestContext) -> Json:
 
 
 def _kinds(context: RequestContext) -> list[str]:
-    routed = [route.kind for route in context.services.live.config.routes if route.kind]
-    return list(dict.fromkeys(["general", *context.services.admission.playbooks, *routed]))
+    routed = [route.kind for route in context.services.runtime.config.routes if route.kind]
+    return list(dict.fromkeys(["general", *context.services.runtime.playbooks, *routed]))
 
 
 def _offered(context: RequestContext) -> list[str]:
     services, caller, known = context.services, context.caller, _kinds(context)
     actor = Actor(caller.principal, caller.groups)
-    kinds = [kind for kind in known if services.live.policy.could_allow(actor, "submit", f"kind/{kind}")]
+    kinds = [kind for kind in known if services.runtime.policy.could_allow(actor, "submit", f"kind/{kind}")]
     executors = [executor.name for executor in services.outcomes.executors(caller)]
     return ["auto", *kinds, *(f"executor/{name}" if name in ("auto", *known) else name for name in executors)]
 

@@ -98,14 +98,15 @@ def as_request(context: RequestContext, body: Body, text: str, format: Json, **m
     request = checked(TaskRequest, body.broker, "broker")
     people = body.model_dump(include={"user", "safety_identifier"}, exclude_none=True)
     labels = request.labels | body.metadata | people
-    settled = {
+    settled: Json = {
         "input": "\n\n".join(filter(None, (request.input, text))),
-        "checks": [*request.checks, *_format_checks(format)],
         "team": request.team or context.team,
         "labels": labels,
         "stream": body.stream,
     }
-    return checked(TaskRequest, dict(request) | settled | models.choice(context, body.model) | more)
+    if of_format := _format_checks(format):
+        settled["checks"] = [*request.checks, *of_format]
+    return checked(TaskRequest, request.given_fields() | settled | models.choice(context, body.model) | more)
 
 
 def _format_checks(format: Json) -> list[Check]:

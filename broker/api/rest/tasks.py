@@ -95,5 +95,5 @@ async def list_changes(context: RequestContext) -> Page[ChangeView]:
 @endpoint("GET /v1/tasks/{id}/patch", query=PatchQuery)
 async def download_patch(context: RequestContext) -> Response:
     """Download a task's changes as a patch for `git apply`."""
-    workspace = await context.services.tasks.workspace(context.caller, context["id"])
-    return attachment(await workspaces.patch(workspace, context.query), f"{context['id']}.diff")
+    patch = await workspaces.patch(context.services.tasks, context.caller, context["id"], context.query)
+    return attachment(patch, f"{context['id']}.diff")

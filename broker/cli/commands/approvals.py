@@ -49,6 +49,8 @@ def show(approval_id: str, as_json: AsJson = False) -> None:
     for field in ("id", "status", "task_id", "principal", "on_behalf_of", "team", "tool", "rule", "expires_at"):
         if approval[field]:
             print(f"{field:<13}{plain(approval[field])}")
+    for message in approval["messages"]:
+        print(f"{'message':<13}{plain(message['by'])}: {plain(message['text'])}")
     print_json(approval["args"])
     if approval["diff"]:
         print(plain(approval["diff"]), end="")
@@ -77,4 +79,5 @@ def _decide(approval_id: str, decision: str, reason: str, as_json: bool) -> None
 def _summary(approval: dict[str, Any]) -> str:
     call = f"{approval['tool']} {json.dumps(approval['args'])}"
     text = call if approval["tool"] else f"submit {approval['kind']}: {json.dumps(approval['title'])}"
-    return text if len(text) <= SUMMARY_CHARS else text[:SUMMARY_CHARS] + "…"
+    text = text if len(text) <= SUMMARY_CHARS else text[:SUMMARY_CHARS] + "…"
+    return f"{text} (there are messages: see `broker approvals show`)" if approval["messages"] else text

@@ -38,14 +38,14 @@ def doctor(
 
 
 def _findings(path: Path) -> Iterator[tuple[str, str, str]]:
-    from broker.app import Setup
     from broker.identity import keys
     from broker.ops import policy_check
+    from broker.ops.reload import load_runtime
     from broker.sandbox import bubblewrap
     from broker.store import check_integrity, write_once
 
     try:
-        setup = Setup.load(path)
+        setup = load_runtime(path)
     except SetupError as error:
         yield "config and policy", "failed", str(error)
         return
@@ -80,10 +80,10 @@ def _findings(path: Path) -> Iterator[tuple[str, str, str]]:
 
 
 def _conformance(path: Path, name: str) -> Iterator[tuple[str, str, str]]:
-    from broker.app import Setup
+    from broker.ops.reload import load_runtime
     from broker.testing.conformance import examine
 
-    setup = Setup.load(path)
+    setup = load_runtime(path)
     if name not in setup.executors:
         raise SetupError(f"There is no executor {name!r}. {suggest(name, setup.executors)}")
     executor, config = setup.executors[name], setup.config

@@ -10,7 +10,7 @@ import typer
 from broker.cli import inputs
 from broker.cli.connection import connect, route
 from broker.cli.following import INTERRUPTED, exit_code, follow, show_result
-from broker.cli.options import AsJson
+from broker.cli.options import AsJson, Since
 from broker.cli.output import print_json, print_table, say
 from broker.errors import SetupError
 
@@ -40,6 +40,7 @@ def run(
     read_only: Annotated[Several, _option("Workspace", "What the agent cannot change.", "GLOB")] = None,
     hidden: Annotated[Several, _option("Workspace", "What the agent cannot see.", "GLOB")] = None,
     patch: Annotated[Path | None, _option("Workspace", "Where to save the changes.", dir_okay=False)] = None,
+    since: Since = "task",
     check: Annotated[Several, _option("Checks", "It must pass on the result.", "COMMAND")] = None,
     file_exists: Annotated[Several, _option("Checks", "A file that the task must leave.", "PATH")] = None,
     unchanged: Annotated[Several, _option("Checks", "Files that it must leave alone.", "GLOB")] = None,
@@ -110,7 +111,7 @@ def run(
         raise typer.Exit(INTERRUPTED) from None
     show_result(task := client.get(route("tasks", task["id"])), as_json)
     if patch:
-        repos.save_patch(task["id"], patch, repo)
+        repos.save_patch(task["id"], patch, repo, since=since)
     raise typer.Exit(exit_code(task))
 
 

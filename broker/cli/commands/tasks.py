@@ -9,9 +9,10 @@ import typer
 from broker.cli import inputs
 from broker.cli.connection import connect, download, route
 from broker.cli.following import exit_code, follow, show_result
-from broker.cli.options import AsJson
+from broker.cli.options import AsJson, Since
 from broker.cli.output import print_json, print_table, print_text
-from broker.util.narration import describe_event
+from broker.events import parse_event
+from broker.narration import describe_event
 
 app = typer.Typer()
 group = typer.Typer()
@@ -76,7 +77,11 @@ def events(task_id: str, as_json: AsJson = False) -> None:
     if as_json:
         print_json(found)
     else:
-        print_text("\n".join(f"{e['at']}  {line}" for e in found if (line := describe_event(e))))
+        print_text(
+            "\n".join(
+                f"{e['at']}  {line}" for e in found if (line := describe_event(parse_event(e["type"], e["data"])))
+            )
+        )
 
 
 @group.command()
@@ -138,16 +143,17 @@ def changes(task_id: str, as_json: AsJson = False) -> None:
 @group.command()
 def patch(
     task_id: str,
+    since: Since = "task",
     output: Output = None,
     ignored: Annotated[bool, typer.Option("--ignored", help="Also new files that .gitignore names.")] = False,
     repo: Annotated[str, typer.Option(metavar="FOLDER", help="With -o: the folder that the task was given.")] = "",
 ) -> None:
     """Get a task's changes, for `git apply`."""
     if not repo:
-        download(route("tasks", task_id, "patch"), output, ignored=ignored)
+        download(route("tasks", task_id, "patch"), output, ignored=ignored, since=since)
     elif output:
         from broker.cli import repos
 
-        repos.save_patch(task_id, output, repo, ignored=ignored)
+        repos.save_patch(task_id, output, repo, ignored=ignored, since=since)
     else:
         raise typer.BadParameter("--repo needs -o FILE.")

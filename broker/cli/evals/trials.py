@@ -11,6 +11,7 @@ from typing import Any
 from broker.cli.evals.suite import Case, Suite
 from broker.client import Client
 from broker.errors import BrokerError
+from broker.events import ApprovalRequested, ToolRequested, parse_event
 
 LOOK_S = 3
 """How long an interrupt may go unnoticed."""
@@ -74,5 +75,6 @@ def _ended(client: Client, stopping: Event, task_id: str) -> dict[str, Any]:
 def tools_called(client: Client, task_id: str) -> list[str]:
     """Refused calls too: trying is a part of the path."""
     events = client.items(f"/v1/tasks/{task_id}/events", limit=1000)
-    calls = (event["data"]["tool"] for event in events if event["type"] in ("tool.requested", "approval.requested"))
+    happened = (parse_event(event["type"], event["data"]) for event in events)
+    calls = (event.tool for event in happened if isinstance(event, ToolRequested | ApprovalRequested))
     return list(dict.fromkeys(filter(None, calls)))

@@ -27,6 +27,6 @@ async def show(context: PageContext) -> Response:
 
 @page("POST /approvals/{id}")
 async def decide(context: PageContext) -> Response:
-    answer = ApprovalAnswer.model_validate(context.filled("decision", "reason"))
+    answer = ApprovalAnswer.model_validate(context.filled("decision", "reason", "messages_seen"))
     decided = await context.services.approvals.decide(context.caller, context["id"], answer)
     return redirect("/approvals", done=decided.status)

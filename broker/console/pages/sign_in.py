@@ -75,7 +75,7 @@ async def _enter(context: PageContext, opening: Awaitable[str], target: str) -> 
 
 
 async def _form(context: PageContext, target: str, problem: str | None = None) -> Response:
-    oidc = context.services.live.config.oidc
+    oidc = context.services.runtime.config.oidc
     shown = {"target": _local(target), "problem": problem, "has_provider": bool(oidc and oidc.client_id)}
     return await context.render("sign_in", 401 if problem else 200, **shown)
 

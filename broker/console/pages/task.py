@@ -10,6 +10,7 @@ from broker.api.http import attachment
 from broker.console import formats, timeline
 from broker.console.context import PageContext, page, redirect
 from broker.errors import BrokerError
+from broker.events import ModelRequested, ToolRequested
 from broker.executor import Json
 from broker.schemas import NumberedPageQuery
 from broker.schemas.notes import Todos
@@ -18,7 +19,7 @@ from broker.schemas.replay import StepQuery
 from broker.schemas.tasks import Message, TaskQuery, TaskRequest
 from broker.schemas.workspaces import PatchQuery
 from broker.services import workspaces
-from broker.tasks.prompt import task_checks
+from broker.tasks import checks
 from broker.util.redaction import redact
 
 EVENTS_SHOWN = 400
@@ -56,7 +57,7 @@ async def show(context: PageContext) -> Response:
         lines=timeline.lines(events.items),
         skipped=skipped,
         last_seq=last_seq,
-        todos=(await services.notes.todos(caller, task_id)).todos,
+        todo_list=await services.notes.todos(caller, task_id),
         children=await services.tasks.page(caller, TaskQuery(parent=task_id, limit=20)),
         may_steer=task.principal == caller.principal or context.may("admin", "tasks"),
     )
@@ -71,7 +72,7 @@ async def show_step(context: PageContext) -> Response:
     if not events:
         raise BrokerError(404, "step_not_found", "The task has no such step.")
     steps = []
-    if events[0].type in ("model.requested", "tool.requested"):
+    if isinstance(events[0].parsed(), ModelRequested | ToolRequested):
         steps = (await services.replays.steps(context.caller, context["id"], StepQuery.model_validate(before))).items
     return await context.render("step", event=events[0], step=steps[0] if steps else None)
 
@@ -80,7 +81,7 @@ async def show_step(context: PageContext) -> Response:
 async def show_workspace(context: PageContext) -> Response:
     tasks, query = context.services.tasks, NumberedPageQuery.model_validate(context.filled("cursor"))
     workspace = await tasks.workspace(context.caller, context["id"])
-    with await workspaces.patch(workspace, PatchQuery()) as patch:
+    with await workspaces.patch(tasks, context.caller, context["id"], PatchQuery()) as patch:
         # More is read than is shown, so that the cut cannot leave the start of a secret.
         diff = redact((await asyncio.to_thread(patch.read, 5 * formats.MAX_CHARS)).decode(errors="replace"))
     files = await tasks.files(context.caller, context["id"], query)
@@ -89,14 +90,16 @@ async def show_workspace(context: PageContext) -> Response:
         diff=diff[: formats.MAX_CHARS],
         is_cut=len(diff) > formats.MAX_CHARS,
         files=files,
+        is_follow_up=bool(workspace.follows),
         images=[file.path for file in files.items if timeline.image_type(file.path)][:12],
     )
 
 
 @page("GET /tasks/{id}/patch")
 async def download_patch(context: PageContext) -> Response:
-    workspace = await context.services.tasks.workspace(context.caller, context["id"])
-    return attachment(await workspaces.patch(workspace, PatchQuery()), f"{context['id']}.diff")
+    query = PatchQuery.model_validate(context.filled("since"))
+    patch = await workspaces.patch(context.services.tasks, context.caller, context["id"], query)
+    return attachment(patch, f"{context['id']}.diff")
 
 
 @page("GET /tasks/{id}/files/{path:path}")
@@ -126,7 +129,9 @@ async def stop(context: PageContext) -> Response:
 async def edit_todos(context: PageContext) -> Response:
     rows = zip(context.form.getlist("text"), context.form.getlist("status"), strict=False)
     todos = [{"text": text, "status": status} for text, status in rows if str(text).strip()]
-    await context.services.notes.edit_todos(context.caller, context["id"], Todos.model_validate({"todos": todos}))
+    await context.services.notes.edit_todos(
+        context.caller, context["id"], Todos.model_validate({"todos": todos} | context.filled("version"))
+    )
     return _back(context, "sent")
 
 
@@ -153,7 +158,7 @@ async def _submitted(context: PageContext) -> Json:
 
 def _checked(request: Json, kinds: list[str]) -> list[str]:
     """What each check looked for, or nothing where the results do not pair up with the request's checks."""
-    asked = task_checks(request)
+    asked = checks.of_request(request)
     if [check.kind for check in asked] != kinds:
         return []
     return [formats.as_json(getattr(check, check.kind), None).strip("[]") for check in asked]

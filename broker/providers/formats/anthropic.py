@@ -1,6 +1,6 @@
 """Anthropic Messages."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -8,9 +8,9 @@ import orjson
 
 from broker.errors import BrokerError
 from broker.executor import Api, Json
+from broker.providers.deployments import Deployment
 from broker.providers.formats.base import (
     OnText,
-    Outgoing,
     RequestBounds,
     content_parts,
     count,
@@ -19,8 +19,9 @@ from broker.providers.formats.base import (
     tier_of,
     tool_name,
 )
-from broker.providers.models import Model
 from broker.providers.prices import Tier, Usage
+from broker.providers.request import ModelRequest, Outgoing
+from broker.util.jsontext import dumps
 
 FORWARDED_HEADERS = ("anthropic-version", "anthropic-beta")
 # Anthropic defines these tools, but the caller runs them.
@@ -28,7 +29,7 @@ CALLER_RUN_TOOLS = ("custom", "bash_", "text_editor_", "computer_", "memory_")
 # The counts at the top of `usage` leave these iterations out.
 SIDE_PASSES = ("compaction", "advisor_message")
 COUNTED_TOOLS = ("web_search", "web_fetch", "advisor")
-LEAST_THINKING_BUDGET = 1024
+MIN_THINKING_BUDGET = 1024
 ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -40,11 +41,18 @@ ERROR_TYPES = {
 
 
 class Anthropic:
+    """The `Format` of `api: anthropic`."""
+
     api: Api = "anthropic"
     vendor = "anthropic"
+    call_paths: Sequence[str] = ("/v1/messages",)
+    count_paths: Sequence[str] = ("/v1/messages/count_tokens",)
     turns_key = "messages"
     image_tokens = 6_000
     counted_tools: Collection[str] = ("web_search", "web_fetch")
+
+    def key_headers(self, key: str) -> dict[str, str]:
+        return {"x-api-key": key}
 
     def bounds(self, request: Json) -> RequestBounds:
         bounds = RequestBounds(
@@ -76,18 +84,19 @@ class Anthropic:
                     bounds.has_unseen_input = True
         return bounds
 
-    def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing:
-        body = request | {"model": model.info.provider_name, "max_tokens": cap}
-        if _provider_tools(request):
-            body["tools"] = [_limited(tool, model.tool_uses) for tool in request["tools"]]
+    def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
+        asked = request.body
+        body = asked | {"model": model.info.provider_name, "max_tokens": cap}
+        if _provider_tools(asked):
+            body["tools"] = [_limited(tool, model.config.max_tool_uses) for tool in asked["tools"]]
         # The model's own ceiling can be below what an agent asks for, and the provider refuses a budget above the cap.
-        if LEAST_THINKING_BUDGET < cap <= count(request, "thinking", "budget_tokens") < count(request, "max_tokens"):
-            body["thinking"] = request["thinking"] | {"budget_tokens": cap - 1}
-        return Outgoing(model.url("/v1/messages"), _headers(model, headers), body)
+        if MIN_THINKING_BUDGET < cap <= count(asked, "thinking", "budget_tokens") < count(asked, "max_tokens"):
+            body["thinking"] = asked["thinking"] | {"budget_tokens": cap - 1}
+        return Outgoing("/v1/messages", body, _headers(request.headers))
 
-    def counting(self, request: Json, model: Model, headers: Mapping[str, str]) -> Outgoing:
-        body = request | {"model": model.info.provider_name}
-        return Outgoing(model.url("/v1/messages/count_tokens"), _headers(model, headers), body)
+    def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
+        body = request.body | {"model": model.info.provider_name}
+        return Outgoing("/v1/messages/count_tokens", body, _headers(request.headers))
 
     def usage(self, reply: Json) -> Usage | None:
         usage = reply.get("usage")
@@ -117,6 +126,9 @@ class Anthropic:
         kind = ERROR_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
         return {"type": "error", "error": {"type": kind, "message": error.detail, "code": error.code}}
 
+    def error_event(self, error: BrokerError) -> str:
+        return f"event: error\ndata: {dumps(self.error(error))}\n\n"
+
 
 def _provider_tools(request: Json) -> list[Json]:
     return [t for t in objects(request.get("tools")) if not str(t.get("type") or "custom").startswith(CALLER_RUN_TOOLS)]
@@ -128,9 +140,8 @@ def _limited(tool: Any, uses: int) -> Any:
     return tool | {"max_uses": min(positive(tool, "max_uses") or uses, uses)}
 
 
-def _headers(model: Model, headers: Mapping[str, str]) -> dict[str, str]:
-    sent = {"anthropic-version": "2023-06-01", "x-api-key": model.key}
-    return sent | {name: headers[name] for name in FORWARDED_HEADERS if name in headers}
+def _headers(headers: Mapping[str, str]) -> dict[str, str]:
+    return {"anthropic-version": "2023-06-01"} | {name: headers[name] for name in FORWARDED_HEADERS if name in headers}
 
 
 def _tokens(usage: Any) -> Usage:
@@ -147,6 +158,8 @@ def _tokens(usage: Any) -> Usage:
 
 
 class MessageAssembler:
+    """The `Assembler` of its streams."""
+
     def __init__(self, on_text: OnText | None) -> None:
         self._on_text = on_text
         self.finished = False

@@ -1,14 +1,15 @@
-"""What the meter has to know of a wire format. Everything else in a request passes through."""
+"""What the meter has to know of a format. Everything else in a request passes through."""
 
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from broker.errors import BrokerError
 from broker.executor import Api, Json
-from broker.providers.models import Model
+from broker.providers.deployments import Deployment
 from broker.providers.prices import Tier, Usage
+from broker.providers.request import ModelRequest, Outgoing
 
 OnText = Callable[[str], None]
 _TOOL_VERSION = re.compile(r"(_preview)?(_\d{8}|_\d{4}_\d\d_\d\d)?$")
@@ -46,13 +47,6 @@ class RequestBounds:
             self.stored_ids += map(str, given if isinstance(given, list) else [given])
 
 
-@dataclass(slots=True)
-class Outgoing:
-    url: str
-    headers: dict[str, str]
-    body: Json
-
-
 class Assembler(Protocol):
     """Puts a stream together into the reply that a plain call would have got."""
 
@@ -66,9 +60,14 @@ class Assembler(Protocol):
 
 
 class Format(Protocol):
+    """All that the broker knows of one kind of request. Addresses and credentials are an endpoint's business."""
+
     api: Api
     vendor: str
     """`gen_ai.provider.name`."""
+    call_paths: Sequence[str]
+    """Where its clients post a call, under `/llm`."""
+    count_paths: Sequence[str]
     turns_key: str
     """The list that grows as a conversation goes on."""
     image_tokens: int
@@ -76,11 +75,15 @@ class Format(Protocol):
     counted_tools: Collection[str]
     """The provider's tools whose uses a reply shows. Any other is charged once for each call that offers it."""
 
+    def key_headers(self, key: str) -> dict[str, str]:
+        """How its vendor takes an API key."""
+
     def bounds(self, request: Json) -> RequestBounds: ...
 
-    def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing: ...
+    def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
+        """The request with the provider's name for the model, and with every limit that the hold relies on."""
 
-    def counting(self, request: Json, model: Model, headers: Mapping[str, str]) -> Outgoing:
+    def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
         """The call that counts a request's tokens."""
 
     def usage(self, reply: Json) -> Usage | None: ...
@@ -92,7 +95,11 @@ class Format(Protocol):
 
     def assembler(self, request: Json, on_text: OnText | None) -> Assembler: ...
 
-    def error(self, error: BrokerError) -> Json: ...
+    def error(self, error: BrokerError) -> Json:
+        """The body with which its vendor would refuse a call."""
+
+    def error_event(self, error: BrokerError) -> str:
+        """The same for a stream that has begun."""
 
 
 def positive(request: Json, key: str) -> int | None:

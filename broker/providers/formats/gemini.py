@@ -1,7 +1,7 @@
 """Gemini. Its path names the model and asks for a stream. Inside the broker, `model` and `stream` in the request do."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
@@ -9,10 +9,13 @@ import orjson
 
 from broker.errors import BrokerError
 from broker.executor import Api, Json
-from broker.providers.formats.base import OnText, Outgoing, RequestBounds, count, objects, positive, tool_name
-from broker.providers.models import Model
+from broker.providers.deployments import Deployment
+from broker.providers.formats.base import OnText, RequestBounds, count, objects, positive, tool_name
 from broker.providers.prices import Tier, Usage
+from broker.providers.request import ModelRequest, Outgoing
+from broker.util.jsontext import dumps
 
+MODEL_PATHS = ("/v1beta/models/{model:path}", "/v1/models/{model:path}")
 CALLER_RUN_TOOLS = ("functionDeclarations", "computerUse")
 SEARCH_TOOLS = ("googleSearch", "googleSearchRetrieval")
 STATUSES = {
@@ -27,11 +30,18 @@ _CAMEL = re.compile(r"(?=[A-Z])")
 
 
 class Gemini:
+    """The `Format` of `api: gemini`."""
+
     api: Api = "gemini"
     vendor = "gcp.gemini"
+    call_paths: Sequence[str] = [m + end for m in MODEL_PATHS for end in (":generateContent", ":streamGenerateContent")]
+    count_paths: Sequence[str] = [m + ":countTokens" for m in MODEL_PATHS]
     turns_key = "contents"
     image_tokens = 8_000
     counted_tools: Collection[str] = ("web_search",)
+
+    def key_headers(self, key: str) -> dict[str, str]:
+        return {"x-goog-api-key": key}
 
     def bounds(self, request: Json) -> RequestBounds:
         request = _fields(request)
@@ -62,15 +72,15 @@ class Gemini:
             bounds.stored_ids += self.bounds(inner | {"generateContentRequest": None}).stored_ids
         return bounds
 
-    def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing:
-        body = _fields(request)
+    def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
+        body = _fields(request.body)
         if body.get("tools"):
             body["tools"] = _each(body["tools"])
         body["generationConfig"] = _fields(body.get("generationConfig")) | {"maxOutputTokens": cap}
-        return _to(model, "streamGenerateContent?alt=sse" if request.get("stream") else "generateContent", body)
+        return _to(model, "streamGenerateContent?alt=sse" if request.is_streamed else "generateContent", body)
 
-    def counting(self, request: Json, model: Model, headers: Mapping[str, str]) -> Outgoing:
-        body = _fields(request)
+    def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
+        body = _fields(request.body)
         if inner := _fields(body.get("generateContentRequest")):
             body["generateContentRequest"] = inner | {"model": f"models/{model.info.provider_name}"}
         return _to(model, "countTokens", body)
@@ -114,6 +124,9 @@ class Gemini:
         status = STATUSES.get(error.status, "UNAVAILABLE" if error.status >= 500 else "INVALID_ARGUMENT")
         return {"error": {"code": error.status, "message": error.detail, "status": status, "reason": error.code}}
 
+    def error_event(self, error: BrokerError) -> str:
+        return f"data: {dumps(self.error(error))}\n\n"
+
 
 def _fields(value: Any) -> Json:
     """The API takes each field's name in snake_case too, so a limit or a tool could hide under either."""
@@ -139,13 +152,14 @@ def _tier(source: Json) -> Tier:
     return {"service_tier": tier[:32].lower()} if isinstance(tier, str) else {}
 
 
-def _to(model: Model, method: str, body: Json) -> Outgoing:
+def _to(model: Deployment, method: str, body: Json) -> Outgoing:
     sent = {name: value for name, value in body.items() if name not in ("model", "stream")}
-    url = model.url(f"/v1beta/models/{quote(model.info.provider_name)}:{method}")
-    return Outgoing(url, {"x-goog-api-key": model.key}, sent)
+    return Outgoing(f"/v1beta/models/{quote(model.info.provider_name)}:{method}", sent)
 
 
 class ContentAssembler:
+    """The `Assembler` of its streams."""
+
     def __init__(self, on_text: OnText | None) -> None:
         self.finished = False
         self._on_text = on_text

@@ -1,16 +1,16 @@
 """OpenAI Chat Completions, which many other servers speak too."""
 
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import orjson
 
 from broker.errors import BrokerError
 from broker.executor import Api, Json
+from broker.providers.deployments import Deployment
 from broker.providers.formats.base import (
     OnText,
-    Outgoing,
     RequestBounds,
     content_parts,
     count,
@@ -19,8 +19,9 @@ from broker.providers.formats.base import (
     tier_of,
     tool_name,
 )
-from broker.providers.models import Model
 from broker.providers.prices import Tier, Usage
+from broker.providers.request import ModelRequest, Outgoing
+from broker.util.jsontext import dumps
 
 IMAGE_TOKENS = 50_000
 # Fields with which a server does more work, or other work, than one model answering.
@@ -37,11 +38,18 @@ _WHOLE_VALUES = ("role", "id", "type", "finish_reason")
 
 
 class OpenAiChat:
+    """The `Format` of `api: openai-chat`."""
+
     api: Api = "openai-chat"
     vendor = "openai"
+    call_paths: Sequence[str] = ("/v1/chat/completions",)
+    count_paths: Sequence[str] = ()
     turns_key = "messages"
     image_tokens = IMAGE_TOKENS
     counted_tools: Collection[str] = ()
+
+    def key_headers(self, key: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {key}"}
 
     def bounds(self, request: Json) -> RequestBounds:
         caps = [cap for name in CAP_FIELDS if (cap := positive(request, name))]
@@ -62,16 +70,16 @@ class OpenAiChat:
                 bounds.refer_to(audio.get("id"))
         return bounds
 
-    def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing:
-        body = {name: value for name, value in request.items() if name not in CAP_FIELDS}
+    def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
+        body = {name: value for name, value in request.body.items() if name not in CAP_FIELDS}
         usual_field = CAP_FIELDS[0] if _WANTS_NEW_CAP_FIELD.match(model.provider.base_url) else CAP_FIELDS[1]
         body["model"] = model.info.provider_name
         body[model.provider.output_cap_field or usual_field] = cap
-        if request.get("stream"):
-            body["stream_options"] = _stream_options(request) | {"include_usage": True}
-        return Outgoing(model.url("/chat/completions"), bearer(model), body)
+        if request.is_streamed:
+            body["stream_options"] = _stream_options(request.body) | {"include_usage": True}
+        return Outgoing("/chat/completions", body)
 
-    def counting(self, request: Json, model: Model, headers: Mapping[str, str]) -> Outgoing:
+    def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
         raise BrokerError(404, "no_such_route", "The chat format has no call that counts tokens.")
 
     def usage(self, reply: Json) -> Usage | None:
@@ -110,13 +118,12 @@ class OpenAiChat:
     def error(self, error: BrokerError) -> Json:
         return error_body(error)
 
+    def error_event(self, error: BrokerError) -> str:
+        return f"event: error\ndata: {dumps(error_body(error))}\n\n"
+
 
 def error_body(error: BrokerError) -> Json:
     return {"error": {"message": error.detail, "type": error.code, "param": None, "code": error.code}}
-
-
-def bearer(model: Model) -> dict[str, str]:
-    return {"Authorization": f"Bearer {model.key}"} if model.key else {}
 
 
 def _stream_options(request: Json) -> Json:
@@ -125,6 +132,8 @@ def _stream_options(request: Json) -> Json:
 
 
 class ChatAssembler:
+    """The `Assembler` of its streams."""
+
     def __init__(self, wants_usage: bool, on_text: OnText | None) -> None:
         self._on_text = on_text
         self.finished = False

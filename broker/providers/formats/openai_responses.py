@@ -1,16 +1,18 @@
 """OpenAI Responses."""
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Sequence
 
 import orjson
 
 from broker.errors import BrokerError
 from broker.executor import Api, Json
-from broker.providers.formats.base import OnText, Outgoing, RequestBounds, count, objects, positive, tier_of, tool_name
-from broker.providers.formats.openai_chat import IMAGE_TOKENS, bearer, error_body
-from broker.providers.models import Model
+from broker.providers.deployments import Deployment
+from broker.providers.formats.base import OnText, RequestBounds, count, objects, positive, tier_of, tool_name
+from broker.providers.formats.openai_chat import IMAGE_TOKENS, error_body
 from broker.providers.prices import Tier, Usage
+from broker.providers.request import ModelRequest, Outgoing
+from broker.util.jsontext import dumps
 
 CALLER_RUN_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch", "computer", "computer_use")
 CALLS = {f"{tool}_call": tool for tool in ("file_search", "code_interpreter", "image_generation", "mcp", "shell")}
@@ -18,11 +20,18 @@ LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
 class OpenAiResponses:
+    """The `Format` of `api: openai-responses`."""
+
     api: Api = "openai-responses"
     vendor = "openai"
+    call_paths: Sequence[str] = ("/v1/responses",)
+    count_paths: Sequence[str] = ("/v1/responses/input_tokens",)
     turns_key = "input"
     image_tokens = IMAGE_TOKENS
     counted_tools: Collection[str] = ("web_search", *CALLS.values())
+
+    def key_headers(self, key: str) -> dict[str, str]:
+        return {"Authorization": f"Bearer {key}"}
 
     def bounds(self, request: Json) -> RequestBounds:
         if request.get("background"):
@@ -49,15 +58,15 @@ class OpenAiResponses:
                     bounds.has_unseen_input = True
         return bounds
 
-    def outgoing(self, request: Json, model: Model, cap: int, headers: Mapping[str, str]) -> Outgoing:
-        body = request | {"model": model.info.provider_name, "max_output_tokens": cap}
-        if any(_provider_tools(request)):
-            body["max_tool_calls"] = min(positive(request, "max_tool_calls") or model.tool_uses, model.tool_uses)
-        return Outgoing(model.url("/responses"), bearer(model), body)
+    def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
+        body = request.body | {"model": model.info.provider_name, "max_output_tokens": cap}
+        if request.bounds.provider_tools:
+            uses = model.config.max_tool_uses
+            body["max_tool_calls"] = min(positive(body, "max_tool_calls") or uses, uses)
+        return Outgoing("/responses", body)
 
-    def counting(self, request: Json, model: Model, headers: Mapping[str, str]) -> Outgoing:
-        body = request | {"model": model.info.provider_name}
-        return Outgoing(model.url("/responses/input_tokens"), bearer(model), body)
+    def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
+        return Outgoing("/responses/input_tokens", request.body | {"model": model.info.provider_name})
 
     def usage(self, reply: Json) -> Usage | None:
         usage = reply.get("usage")
@@ -94,6 +103,10 @@ class OpenAiResponses:
     def error(self, error: BrokerError) -> Json:
         return error_body(error)
 
+    def error_event(self, error: BrokerError) -> str:
+        event = error_body(error) | {"type": "error", "code": error.code, "message": error.detail}
+        return f"event: error\ndata: {dumps(event)}\n\n"
+
 
 def _provider_tools(request: Json) -> Iterator[Json]:
     """Tools are declared in the request, in items of its input, and inside namespaces."""
@@ -122,6 +135,8 @@ def _is_search(item: Json) -> bool:
 
 
 class ResponseAssembler:
+    """The `Assembler` of its streams."""
+
     def __init__(self, on_text: OnText | None) -> None:
         self.finished = False
         self._on_text = on_text

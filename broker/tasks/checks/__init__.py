@@ -40,6 +40,23 @@ class CannotCheck(Exception):
     """The work may be good or bad: nobody knows."""
 
 
+def of_request(request: Json) -> list[Check]:
+    """Its playbook's, its own, and those of the task that it follows, unless it cannot change the files."""
+    inherited = request.get("inherited", {}) if request.get("mode", "agent") == "agent" else {}
+    holders = (request.get("playbook", {}), inherited, request)
+    return [Check(**check) for holder in holders for check in holder.get("checks", ())]
+
+
+def on_workspace(request: Json) -> list[Json]:
+    """The checks that a follow-up of this request would inherit."""
+    return [c.model_dump(exclude_defaults=True) for c in of_request(request | {"mode": "agent"}) if c.is_on_workspace]
+
+
+def fields_of(request: Json) -> Json:
+    """The playbook fields that its commands get as variables."""
+    return {**request.get("inherited", {}).get("fields", {}), **request.get("fields", {})}
+
+
 def find_fault(checks: Sequence[Check]) -> str | None:
     """What is wrong with the checks themselves."""
     for number, check in enumerate(checks):
@@ -58,6 +75,8 @@ def find_fault(checks: Sequence[Check]) -> str | None:
 
 @dataclass
 class CheckRunner:
+    """Runs checks on one answer, and on the workspace that came with it."""
+
     store: Store
     meter: Meter
     scope: CallScope
@@ -170,7 +189,7 @@ async def forbidden_writes(
 ) -> AsyncIterator[tuple[str, Decision]]:
     """A shell can write what `write_file` may not, so every changed file is put to policy afterwards."""
     # A policy that never speaks of `write_file` does not forbid a shell's or a program's files.
-    speaks_of_writing = scope.live.policy.could_allow(scope.actor, "call", "tool/write_file")
+    speaks_of_writing = scope.runtime.policy.could_allow(scope.actor, "call", "tool/write_file")
     for path in (change.path for change in changes if not change.is_incidental):
         args = {"path": printable(path), "content": await asyncio.to_thread(_content, workspace, path)}
         writing = scope.decide("call", "tool/write_file", tool={"name": "write_file", "effect": "changes"}, args=args)

@@ -5,6 +5,8 @@ import re
 from broker.errors import BrokerError
 from broker.executor import Api, Json
 from broker.meter import Meter
+from broker.providers.formats import FORMATS
+from broker.providers.request import ModelRequest
 from broker.scope import CallScope
 from broker.util.jsontext import dumps
 
@@ -23,13 +25,14 @@ _VERDICT = re.compile(r"VERDICT:\W*(PASS|FAIL)\W*\Z")
 async def judge(meter: Meter, scope: CallScope, rubric: str, input: str, output: str) -> str:
     """Returns why the output falls short, or nothing. Raises `BrokerError`."""
     assert scope.task
-    name = scope.live.config.checks.grader or scope.task.state.model
+    name = scope.runtime.config.checks.grader or scope.task.state.model
     if not name:
         raise BrokerError(422, "no_grader", "The executor has no model to judge a rubric with. Set checks.grader.")
-    model, pieces = meter.find(name), list[str]()
+    model, pieces = scope.runtime.models.find(name), list[str]()
     api = model.info.apis[0]
     prompt = PROMPT.format(rubric=rubric, work=dumps({"task": input, "answer": output}))
-    await meter.call(scope, model, api, _request(api, prompt), purpose="check", on_text=pieces.append, is_step=False)
+    request = ModelRequest(FORMATS[api], _request(api, prompt) | {"model": name}, purpose="check")
+    await meter.call(scope, request, on_text=pieces.append)
     text = "".join(pieces).strip()
     verdict = _VERDICT.search(text)
     if verdict is None:

@@ -1,52 +1,55 @@
 """A task's steps, from its journal alone."""
 
 from collections.abc import Sequence
+from dataclasses import asdict
+from typing import get_args
 
-from broker.executor import Event
+from broker.events import Event, ModelFailed, ModelReplied, ModelRequested, ToolFinished, ToolRequested
 from broker.journal import conversation, events
-from broker.journal.events import EventType
 from broker.schemas.replay import Step
 from broker.store import Db
 from broker.util import clock
 
-BEGINNINGS = (EventType.MODEL_REQUESTED, EventType.TOOL_REQUESTED)
-RESULTS = (EventType.MODEL_REPLIED, EventType.MODEL_FAILED, EventType.TOOL_FINISHED)
+Beginning = ModelRequested | ToolRequested
+Outcome = ModelReplied | ModelFailed | ToolFinished
 
 
 class Records:
+    """Some of a task's events, with each call paired with its result."""
+
     def __init__(self, journal: Sequence[Event]) -> None:
         self.journal = journal
-        self.begun = [event for event in journal if event.type in BEGINNINGS]
-        self.requests = [event for event in self.begun if event.type == EventType.MODEL_REQUESTED]
-        self.results = {event.data["call_id"]: event for event in journal if event.type in RESULTS}
+        self.begun = [event for event in journal if isinstance(event, Beginning)]
+        self.requests = [event for event in self.begun if isinstance(event, ModelRequested)]
+        self.results = {event.call_id: event for event in journal if isinstance(event, Outcome)}
 
     @classmethod
-    def load(cls, db: Db, task_id: str, after: int = 0, *other_types: str) -> "Records":
-        return cls(events.of_types(db, task_id, after, [*BEGINNINGS, *RESULTS, *other_types]))
+    def load(cls, db: Db, task_id: str, after: int = 0, *other_kinds: type[Event]) -> "Records":
+        return cls(events.of_kinds(db, task_id, after, *get_args(Beginning | Outcome), *other_kinds))
 
-    def step(self, begun: Event) -> Step:
-        data, at = begun.data, clock.to_iso(begun.at_ms)
-        ended = self.results[data["call_id"]].data if data["call_id"] in self.results else {}
-        if begun.type == EventType.TOOL_REQUESTED:
-            judged = {"effect": data["effect"], "rule": data["rule"]}
+    def step(self, begun: Beginning) -> Step:
+        at, ended = clock.to_iso(begun.at_ms), self.results.get(begun.call_id)
+        if isinstance(begun, ToolRequested):
             return Step(
                 seq=begun.seq,
                 at=at,
                 type="tool",
-                name=data["tool"],
-                request=data["args"],
-                result=ended.get("result"),
-                **judged,
+                name=begun.tool,
+                request=begun.args,
+                result=asdict(ended.result) if isinstance(ended, ToolFinished) else None,
+                effect=begun.effect,
+                rule=begun.rule,
             )
+        settled = None if isinstance(ended, ToolFinished) else ended
         return Step(
             seq=begun.seq,
             at=at,
             type="model",
-            name=data["model"],
-            request=conversation.rebuild(self.requests, data["call_id"]),
-            result=ended.get("reply"),
-            error=ended.get("error"),
-            purpose=data["purpose"],
-            output_cap=data["output_cap"],
-            cost_usd=ended.get("cost_usd"),
+            name=begun.model,
+            request=conversation.rebuild(self.requests, begun.call_id),
+            result=settled.reply if settled else None,
+            error=ended.error if isinstance(ended, ModelFailed) else None,
+            purpose=begun.purpose,
+            output_cap=begun.output_cap,
+            cost_usd=settled.cost_usd if settled else None,
         )

@@ -6,16 +6,17 @@ from typing import Any
 
 import orjson
 
-from broker.executor import Api, Earlier, Event, Json, ModelError, ModelInfo, Reply, TaskInfo, ToolResult, ToolSpec
-from broker.journal.events import EventType
+from broker.events import ModelReplied, ModelRequested, TaskMessage, TodosSet, ToolFinished, ToolRequested
+from broker.executor import Api, E, Earlier, Json, ModelError, ModelInfo, Reply, TaskInfo, ToolResult, ToolSpec
 from broker.schemas.replay import Difference
 from broker.tasks.replay.records import Records
-from broker.tasks.run import Plant
+from broker.tasks.state import Touched, apply
+from broker.tools.gate import Gate
 from broker.tools.tool import ToolContext
 from broker.util.jsontext import dumps
 from broker.util.redaction import redact
 
-CONTEXT_TYPES = (EventType.TASK_MESSAGE, EventType.TASK_TODOS, "agent.compacted")
+CONTEXT_KINDS = (TaskMessage, TodosSet)
 
 
 class Halt(Exception):
@@ -29,76 +30,80 @@ class RecordedRun:
     """The part of `Run` that the built-in loop uses."""
 
     def __init__(
-        self, plant: Plant, context: ToolContext, task: TaskInfo, records: Records, earlier: Earlier | None
+        self, gate: Gate, context: ToolContext, task: TaskInfo, records: Records, earlier: Earlier | None
     ) -> None:
         self.task = task
         self.steps = 0
-        self._plant, self._context, self._records, self._earlier = plant, context, records, earlier
-        self._calls = {e.data["call_id"]: e for e in records.begun if e.type == EventType.TOOL_REQUESTED}
+        self._gate, self._context, self._records, self._earlier = gate, context, records, earlier
+        self._calls = {e.call_id: e for e in records.begun if isinstance(e, ToolRequested)}
         self.remaining = self._answered_requests()
         self._heard_to = 0
 
-    def _answered_requests(self) -> list[Event]:
+    def _answered_requests(self) -> list[ModelRequested]:
         """A call that was lost, or that failed over to another model, was made again and counts once."""
         records = self._records
-        own = [event for event in records.requests if event.data["purpose"] != "check"]
+        own = [event for event in records.requests if event.purpose != "check"]
         return [
             event
             for event, following in zip_longest(own, own[1:])
-            if (result := records.results.get(event.data["call_id"]))
+            if (result := records.results.get(event.call_id))
             and (
-                result.type == EventType.MODEL_REPLIED
+                isinstance(result, ModelReplied)
                 or (following and records.step(event).request != records.step(following).request)
             )
         ]
 
     def model_info(self, name: str | None = None) -> ModelInfo:
-        return self._plant.meter.find(name or self._context.task.state.model).info
+        return self._context.scope.runtime.models.find(name or self._context.task.state.model).info
 
     async def model(self, request: Json, purpose: str = "main", *, api: Api | None = None) -> Reply:
         if not self.remaining:
             raise Halt
         begun = self.remaining.pop(0)
-        step, model = self._records.step(begun), self._plant.meter.find(request.get("model"), begun.data["model"])
+        step, model = (
+            self._records.step(begun),
+            self._context.scope.runtime.models.find(request.get("model"), begun.model),
+        )
         _compare(step.seq, "request", step.request, orjson.loads(redact(dumps(request))))
         calling = self._context.scope.decide("call", f"model/{model.info.name}", model=model.facts)
         _compare(step.seq, f"policy for model/{model.info.name}", "allow", calling.effect)
         self.steps += 1
         if step.error or step.result is None:
             raise ModelError(400, "provider_error", step.error or "")
-        return Reply(begun.data["call_id"], step.result)
+        return Reply(begun.call_id, step.result)
 
     async def call(self, call_id: str, tool: str, args: Json) -> ToolResult:
         begun, ended = self._calls.get(call_id), self._records.results.get(call_id)
-        if begun is None or ended is None:
+        if begun is None or not isinstance(ended, ToolFinished):
             raise Halt(Difference(seq=None, place="tool call", recorded=None, now=tool) if self.remaining else None)
-        call = await self._plant.gate.judge(self._context, call_id, tool, args)
+        call = await self._gate.judge(self._context, call_id, tool, args)
         effect = call.deciding.effect if call.deciding else None
-        _compare(begun.seq, f"policy for tool/{tool}", begun.data["effect"], effect)
+        _compare(begun.seq, f"policy for tool/{tool}", begun.effect, effect)
         if call.tool and not call.refusal:
-            self._context.touch_data(call.tool.data)
+            task = self._context.task
+            task.state = apply(task.state, Touched(data=call.tool.data))
         if tool == "ask_user":
             self._heard_to = ended.seq
         self.steps += 1
-        return ToolResult.from_json(ended.data["result"])
+        return ended.result
 
     async def inbox(self) -> Sequence[str]:
-        unheard = [event for event in await self.events(EventType.TASK_MESSAGE) if event.seq > self._heard_to]
+        unheard = [event for event in await self.events(TaskMessage) if event.seq > self._heard_to]
         self._heard_to = unheard[-1].seq if unheard else self._heard_to
-        return [event.data["text"] for event in unheard]
+        return [event.text for event in unheard]
 
-    async def events(self, *types: str) -> Sequence[Event]:
+    async def events(self, *kinds: type[E]) -> Sequence[E]:
         now = self.remaining[0].seq if self.remaining else 0
-        return [event for event in self._records.journal if event.type in types and event.seq < now]
+        return [event for event in self._records.journal if isinstance(event, kinds) and event.seq < now]
 
-    async def last_event(self, type: str) -> Event | None:
-        found = await self.events(type)
-        # The packet that is being made again is on record already, ahead of the next request.
-        found = found[:-1] if type == "agent.compacted" else found
-        return found[-1] if found else None
+    async def last_event(self, kind: type[E]) -> E | None:
+        return next(reversed(await self.events(kind)), None)
+
+    async def keep_answer(self, output: str) -> None:
+        return None
 
     async def tools(self) -> Sequence[ToolSpec]:
-        return await self._plant.gate.catalogue.offered(self._context.scope)
+        return await self._gate.catalogue.offered(self._context.scope)
 
     async def earlier(self) -> Earlier | None:
         return self._earlier

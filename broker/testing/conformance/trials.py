@@ -142,7 +142,7 @@ def needs_an_answer_from_the_gate(rig: Rig) -> Iterator[str]:
         asked.set()
         raise ConnectionError("The gate is out of order for this trial.")
 
-    vars(rig.broker.services.plant.gate).update(authorize=broken, call=broken)
+    vars(rig.broker.services.gate).update(authorize=broken, call=broken)
     rig.play([("shell", {"command": "touch unasked.txt"}), says(ANSWER)])
     task_id = rig.submit()
     expect(rig.task(task_id)["ended_at"] and asked.is_set(), "It did not ask the gate and end.")

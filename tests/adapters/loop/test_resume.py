@@ -5,7 +5,7 @@ from collections import Counter
 from itertools import count
 
 from broker.store import StoreUnavailable
-from broker.tasks import dispatch
+from broker.tasks.dispatch import embedded
 from broker.testing import calls, says
 from tests.support import ended, eventually, file_of, refresh, submit
 
@@ -32,7 +32,7 @@ def test_a_kill_during_any_model_call_resumes_at_that_step(start_each, provider)
 
 
 def test_losing_any_one_commit_makes_no_change_twice(start_each, provider, monkeypatch):
-    monkeypatch.setattr(dispatch, "FIRST_RETRY_S", 0)
+    monkeypatch.setattr(embedded, "FIRST_RETRY_S", 0)
     provider.script = lambda asked: turn(asked.step)
     broker = start_each()
     broker.client("app")

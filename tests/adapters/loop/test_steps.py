@@ -145,9 +145,11 @@ def test_a_question_waits_for_its_answer_and_todos_can_be_edited_meanwhile(start
     broker.stop()
     broker.start()
     todos = f"/v1/tasks/{task['id']}/todos"
-    assert client.get(todos).json() == {"todos": [{"text": "Find it", "status": "open"}]}
+    assert client.get(todos).json()["todos"] == [{"text": "Find it", "status": "open"}]
     assert broker.client("other").put(todos, json={"todos": []}).status_code == 404
     client.put(todos, json={"todos": [{"text": "Refund order 4417"}]})
+    assert refresh(broker, task)["waiting_for"] == "input"
+    client.post(f"/v1/tasks/{task['id']}/messages", json={"text": "The last one."})
     task = refresh(broker, task)
     assert "Refund order 4417" in provider.asked[-1].tool_results[-1]
     assert (task["steps"], task["next_steps"]) == (3, ["Still to do: Refund order 4417"])
@@ -161,7 +163,7 @@ def test_steering_that_comes_during_the_last_call_is_not_lost(start_each, provid
     eventually(lambda: provider.asked)
     broker.client("app").post(f"/v1/tasks/{task['id']}/messages", json={"text": "In French."})
     release.set()
-    assert refresh(broker, task)["output"] == "Bonjour."
+    assert refresh(broker, task)["output"] == "Hello.\n\nBonjour."
 
 
 def test_a_follow_up_keeps_the_conversation_the_workspace_and_the_data_classes(start_each, provider):

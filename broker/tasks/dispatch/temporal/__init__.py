@@ -8,7 +8,7 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from datetime import timedelta
 
@@ -22,54 +22,58 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from broker.config.operations import ClusterConfig
 from broker.errors import SetupError
-from broker.executor import Failed
 from broker.journal import tasks
-from broker.live import Live
-from broker.routing.router import Router
-from broker.scope import CallScope
-from broker.store import Db, Row, Store, StoreUnavailable, marks
-from broker.tasks import endings
+from broker.routing.capacity import Capacity
+from broker.runtime import Runtime, RuntimeRef
+from broker.store import Row, Store, StoreUnavailable
+from broker.tasks.dispatch import Worker
 from broker.tasks.dispatch.temporal.pools import Pools, queue_of
 from broker.tasks.dispatch.temporal.workflow import TaskWorkflow
-from broker.tasks.stops import CANCELLED
 
 log = logging.getLogger(__name__)
 
 AT_ONCE = 64
 RPC_TIMEOUT = timedelta(seconds=5)
 WORKFLOW_TASK_TIMEOUT = timedelta(seconds=5)
-# The workflow of a task's last stretch may take a moment to close.
+# The workflow of a task's last run may take a moment to close.
 CLOSING_WAITS_S = (0.02, 0.1, 0.5)
 REVIEW_S = 2.0
 REST_PER_TASK_S = 0.0001
 LONGEST_RECHECK_S = 120.0
 # A worker asks for work at least once a minute.
 POLLER_SILENCE_S = 90
-_UNFINISHED = "SELECT id, executor, epoch, team, principal FROM tasks WHERE status IN ('queued', 'running')"
 
 
 class TemporalDispatcher:
+    """Starts a workflow for each queued task, and runs this node's share of them."""
+
     def __init__(
         self,
         store: Store,
-        live: Live,
-        router: Router,
-        work: Callable[[str], Awaitable[None]],
+        runtime_ref: RuntimeRef,
+        capacity: Capacity,
         cluster: ClusterConfig,
         only: Collection[str] | None,
     ) -> None:
-        self._store, self._live, self._router, self._cluster = store, live, router, cluster
-        self._pools = Pools(store, live, router, work, cluster, only)
+        self._store, self._runtime_ref, self._cluster = store, runtime_ref, cluster
+        self._pools = Pools(runtime_ref, capacity, cluster, only)
         self._arrived: asyncio.Queue[tuple[str, int]] = asyncio.Queue()
         self._checks: dict[tuple[str, int], tuple[float, float]] = {}
         """When to ask about each unfinished task again, and the interval that led there."""
         self._chores: list[asyncio.Task[None]] = []
 
-    async def start(self) -> None:
+    async def start(self, worker: Worker) -> None:
+        self._worker = worker
         self._client = await connect(self._cluster)
-        self._pools.staff(self._client)
+        self._pools.staff(self._client, self._worker)
         self._store.subscribe(tasks.QUEUED, lambda task_id: self._arrived.put_nowait((task_id, 0)), own_only=True)
         self._chores = [asyncio.create_task(self._keep_dispatching()), asyncio.create_task(self._keep_reviewing())]
+
+    def expect(self, task_id: str, executor: str) -> None:
+        """Any node may get the task, so nothing can be started ahead."""
+
+    def configure(self, runtime: Runtime) -> None:
+        self._pools.staff(self._client, self._worker)
 
     async def drain(self) -> None:
         await self._pools.drain()
@@ -84,7 +88,7 @@ class TemporalDispatcher:
             tries = dict([await self._arrived.get()])
             tries |= (self._arrived.get_nowait() for _ in range(min(self._arrived.qsize(), AT_ONCE - 1)))
             try:
-                for task_id in await self._start_all(await self._store.read(_unfinished_of, list(tries))):
+                for task_id in await self._start_all(await self._store.read(tasks.runnable, list(tries))):
                     if (tried := tries[task_id]) < len(CLOSING_WAITS_S):
                         again = (task_id, tried + 1)
                         asyncio.get_running_loop().call_later(CLOSING_WAITS_S[tried], self._arrived.put_nowait, again)
@@ -94,7 +98,7 @@ class TemporalDispatcher:
     async def _keep_reviewing(self) -> None:
         while True:
             try:
-                self._pools.staff(self._client)
+                self._pools.staff(self._client, self._worker)
                 await self._review()
             except (RPCError, StoreUnavailable) as error:
                 log.warning("unfinished tasks cannot be reviewed", extra={"error": str(error)})
@@ -104,7 +108,7 @@ class TemporalDispatcher:
 
     async def _review(self) -> None:
         now = time.monotonic()
-        rows = {(row["id"], row["epoch"]): row for row in await self._store.report(lambda db: db.all(_UNFINISHED))}
+        rows = {(row["id"], row["epoch"]): row for row in await self._store.report(tasks.runnable)}
         self._checks = {key: self._checks.get(key, (now + REVIEW_S, REVIEW_S)) for key in rows}
         due = [key for key, (due_at, _) in self._checks.items() if due_at <= now]
         for start in range(0, len(due), AT_ONCE):
@@ -118,7 +122,7 @@ class TemporalDispatcher:
 
     async def _end_orphans(self, rows: list[Row]) -> None:
         """Ends the attempts whose executor has left the config, and that no node would take up."""
-        unknown = {row["executor"] for row in rows} - self._router.executors.keys()
+        unknown = {row["executor"] for row in rows} - self._runtime_ref.current.executors.keys()
         gone = {executor for executor in unknown if not await self._is_served(executor)}
         await asyncio.gather(*(self._give_up(row) for row in rows if row["executor"] in gone))
 
@@ -138,7 +142,7 @@ class TemporalDispatcher:
         except RPCError as error:
             if error.status != RPCStatusCode.NOT_FOUND:
                 raise
-        await self._store.write(_end_attempt, self._live, row)
+        await self._store.write(self._worker.give_up, row)
 
     def _workflow_id(self, row: Row) -> str:
         return f"{self._cluster.name}/{row['id']}"
@@ -167,20 +171,7 @@ class TemporalDispatcher:
 
 def _lane(row: Row) -> str:
     """Teams take turns. A hash keeps names out of Temporal, and fits its limit of 64 bytes."""
-    name = tasks.lane(row["team"], row["principal"])
-    return hashlib.blake2b(name.encode(), digest_size=8).hexdigest()
-
-
-def _end_attempt(db: Db, live: Live, seen: Row) -> None:
-    row = tasks.find(db, seen["id"])
-    if row and row["epoch"] == seen["epoch"] and row["status"] in ("queued", "running"):
-        task = endings.take_over(db, row)
-        gone = Failed(f"Executor {task.executor!r} is no longer in the config.")
-        endings.end(db, CallScope.of_task(live, task), task, endings.Ending(CANCELLED if row["cancelling"] else gone))
-
-
-def _unfinished_of(db: Db, task_ids: list[str]) -> list[Row]:
-    return db.all(f"{_UNFINISHED} AND id IN ({marks(task_ids)})", *task_ids)
+    return hashlib.blake2b(row["lane"].encode(), digest_size=8).hexdigest()
 
 
 async def connect(cluster: ClusterConfig) -> Client:

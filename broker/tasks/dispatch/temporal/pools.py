@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Collection
 from datetime import timedelta
 
 from temporalio import activity
@@ -11,10 +11,9 @@ from temporalio.exceptions import ApplicationError
 from temporalio.worker import Worker
 
 from broker.config.operations import ClusterConfig
-from broker.journal import tasks
-from broker.live import Live
-from broker.routing.router import Router
-from broker.store import Store
+from broker.routing.capacity import Capacity
+from broker.runtime import RuntimeRef
+from broker.tasks import dispatch
 from broker.tasks.dispatch.temporal.workflow import ACTIVITY, TaskWorkflow
 
 log = logging.getLogger(__name__)
@@ -28,26 +27,23 @@ def queue_of(cluster: ClusterConfig, executor: str) -> str:
 
 
 class Pools:
+    """Takes tasks from Temporal while their executor has a slot on this node."""
+
     def __init__(
-        self,
-        store: Store,
-        live: Live,
-        router: Router,
-        work: Callable[[str], Awaitable[None]],
-        cluster: ClusterConfig,
-        only: Collection[str] | None,
+        self, runtime_ref: RuntimeRef, capacity: Capacity, cluster: ClusterConfig, only: Collection[str] | None
     ) -> None:
-        self._store, self._live, self._router, self._work = store, live, router, work
+        self._runtime_ref, self._capacity = runtime_ref, capacity
         self._cluster, self._only = cluster, only
         self._beat_s = cluster.heartbeat_timeout_s / HEARTBEATS_PER_TIMEOUT
-        self._slots = asyncio.Semaphore(live.config.max_running_tasks)
+        self._slots = asyncio.Semaphore(runtime_ref.current.config.max_running_tasks)
         self._workers: dict[str, tuple[Worker, asyncio.Task[None]]] = {}
         self._running: dict[str, asyncio.Task[None]] = {}
         self._closing: list[asyncio.Task[None]] | None = None
 
-    def staff(self, client: Client) -> None:
+    def staff(self, client: Client, runner: dispatch.Worker) -> None:
         """Starts the workers that are missing."""
-        for name in self._router.executors if self._closing is None else ():
+        self._runner = runner
+        for name in self._runtime_ref.current.executors if self._closing is None else ():
             if name in self._workers and self._workers[name][1].done():
                 log.error("a worker has failed", exc_info=self._workers.pop(name)[1].exception())
             if name not in self._workers and (self._only is None or name in self._only):
@@ -69,25 +65,24 @@ class Pools:
             await asyncio.wait(self._closing, timeout=GOODBYE_S)
 
     def _worker(self, client: Client, name: str) -> Worker:
-        most = self._live.config.max_running_tasks
+        most = self._runtime_ref.current.config.max_running_tasks
         return Worker(
             client,
             task_queue=queue_of(self._cluster, name),
             workflows=[TaskWorkflow],
-            activities=[self._stretch],
-            max_concurrent_activities=min(most, self._router.executors[name].max_running or most),
+            activities=[self._activity],
+            max_concurrent_activities=min(most, self._runtime_ref.current.executors[name].max_running or most),
             max_heartbeat_throttle_interval=timedelta(seconds=self._beat_s / 2),
             sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
             graceful_shutdown_timeout=timedelta(days=1),
         )
 
     @activity.defn(name=ACTIVITY)
-    async def _stretch(self, task_id: str, executor: str) -> None:
+    async def _activity(self, task_id: str, executor: str) -> None:
         if self._closing is not None:
             raise ApplicationError("The node is stopping.")
         earlier = self._running.get(task_id)
-        is_retry = activity.info().attempt > 1
-        work = self._running[task_id] = asyncio.create_task(self._take_up(task_id, executor, earlier, is_retry))
+        work = self._running[task_id] = asyncio.create_task(self._take_up(task_id, executor, earlier))
         work.add_done_callback(lambda _: self._running.get(task_id) is work and self._running.pop(task_id))
         try:
             while not (await asyncio.wait([work], timeout=self._beat_s))[0]:
@@ -98,14 +93,15 @@ class Pools:
             error = None if work.cancelled() else work.exception()
             log.warning("a task will be taken up again", exc_info=error, extra={"task_id": task_id})
             # The error's own words could quote a prompt, and Temporal would keep them.
-            raise ApplicationError("The stretch was cut short. The node's log says why.")
+            raise ApplicationError("The run was cut short. The node's log says why.")
 
-    async def _take_up(self, task_id: str, executor: str, earlier: asyncio.Task[None] | None, is_retry: bool) -> None:
+    async def _take_up(self, task_id: str, executor: str, earlier: asyncio.Task[None] | None) -> None:
         if earlier:
             earlier.cancel()
             await asyncio.wait([earlier])
-        # An earlier try may have passed the task to an executor of another pool.
-        if is_retry and (row := await self._store.read(tasks.find, task_id)) and row["executor"] != executor:
-            return
         async with self._slots:
-            await self._work(task_id)
+            self._capacity.running[executor] += 1
+            try:
+                await self._runner.work(task_id, executor)
+            finally:
+                self._capacity.running[executor] -= 1

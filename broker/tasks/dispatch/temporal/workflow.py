@@ -11,6 +11,8 @@ RETRIES = RetryPolicy(initial_interval=timedelta(seconds=0.5), maximum_interval=
 
 @workflow.defn(name="stretch", sandboxed=False)
 class TaskWorkflow:
+    """One run of one task. Temporal knows it by the name above, which open workflows depend on."""
+
     @workflow.run
     async def run(self, task_id: str, executor: str, heartbeat_timeout_s: float) -> None:
         await workflow.execute_activity(

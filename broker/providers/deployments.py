@@ -1,57 +1,68 @@
-"""The configured models, each with its provider and a price."""
+"""The configured models. A deployment is a model's name at one endpoint, with its price."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from broker.config import Config
 from broker.config.models import ModelConfig, ProviderConfig
-from broker.errors import SetupError, suggest
+from broker.errors import BrokerError, SetupError, suggest
 from broker.executor import Json, ModelInfo
+from broker.providers.endpoints import Endpoint
+from broker.providers.endpoints.direct import DirectEndpoint
 from broker.providers.prices import ConfiguredPrice, ListPrice, Price, Usage, find_listing
 from broker.util.money import to_nano
 
 DEFAULT_CONTEXT_TOKENS = 1_000_000
 # A token is at least a byte. This covers what providers add themselves, such as a preamble about tools.
 ADDED_INPUT_TOKENS = 600
-LEAST_USEFUL_CAP = 256
+MIN_USEFUL_CAP = 256
 
 
 @dataclass(frozen=True, slots=True)
-class Model:
+class Deployment:
+    """Where a model is served, under what name, and for how much."""
+
     info: ModelInfo
+    config: ModelConfig
     provider_name: str
     provider: ProviderConfig
+    endpoint: Endpoint
     price: Price
-    config: ModelConfig
 
     @property
-    def tool_uses(self) -> int:
-        return self.config.max_tool_uses
+    def facts(self) -> Json:
+        """What a policy condition sees as `model`."""
+        return {"name": self.info.name, "provider": self.provider_name}
+
+    @property
+    def min_cost(self) -> int:
+        """About the smallest hold that a call could need."""
+        output = min(MIN_USEFUL_CAP, self.info.max_output_tokens)
+        return self.price.rates(0, {}).cost(Usage(input=ADDED_INPUT_TOKENS, output=output))
 
     def tool_price(self, tool: str) -> int | None:
         """For one use of a tool that the provider runs."""
         given = self.config.tool_prices.get(tool)
         return self.price.tool(tool) if given is None else to_nano(given)
 
-    @property
-    def facts(self) -> Json:
-        return {"name": self.info.name, "provider": self.provider_name}
 
-    @property
-    def key(self) -> str:
-        return self.provider.api_key.get_secret_value() if self.provider.api_key else ""
+class Models(dict[str, Deployment]):
+    """Each configured model's deployment, by the name that callers and policy use."""
 
-    @property
-    def least_cost(self) -> int:
-        """About the smallest hold that a call could need."""
-        output = min(LEAST_USEFUL_CAP, self.info.max_output_tokens)
-        return self.price.rates(0, {}).cost(Usage(input=ADDED_INPUT_TOKENS, output=output))
-
-    def url(self, path: str) -> str:
-        return self.provider.base_url.rstrip("/") + path
+    def find(self, name: object, default: str | None = None) -> Deployment:
+        """By its name here, or else by the provider's name for it."""
+        if isinstance(name, str) and name in self:
+            return self[name]
+        usual = self.get(default or "")
+        candidates = [usual, *self.values()] if usual else self.values()
+        if model := next((model for model in candidates if model.info.provider_name == name), usual):
+            return model
+        raise BrokerError(404, "model_not_found", f"There is no model {name!r}. {suggest(str(name), self)}")
 
 
-def load_models(config: Config) -> dict[str, Model]:
-    models = {}
+def load_models(config: Config) -> Models:
+    endpoints = {name: DirectEndpoint(provider) for name, provider in config.providers.items()}
+    models = Models()
     for name, entry in config.models.items():
         provider, provider_name = config.providers[entry.provider], entry.name or name
         listing = find_listing(provider_name, provider.base_url)
@@ -64,13 +75,13 @@ def load_models(config: Config) -> dict[str, Model]:
             )
         context_tokens = entry.context_tokens or (listing and listing.context_window) or DEFAULT_CONTEXT_TOKENS
         info = ModelInfo(name, provider_name, provider.api, context_tokens, entry.max_output_tokens)
-        models[name] = Model(info, entry.provider, provider, price, entry)
+        models[name] = Deployment(info, entry, entry.provider, provider, endpoints[entry.provider], price)
     for model in models.values():
         _check_fallbacks(model, models)
     return models
 
 
-def _check_fallbacks(model: Model, models: dict[str, Model]) -> None:
+def _check_fallbacks(model: Deployment, models: Mapping[str, Deployment]) -> None:
     place = f"models.{model.info.name}.fallbacks"
     for name in model.config.fallbacks:
         if name not in models:

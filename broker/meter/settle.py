@@ -1,0 +1,114 @@
+"""After a call: what it cost, as a ledger row, and its reply in the task's journal."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from broker.errors import BrokerError
+from broker.events import ModelFailed, ModelReplied
+from broker.executor import Json
+from broker.ledger import holds, stored_ids
+from broker.ledger.rows import LedgerRow
+from broker.meter.hold import HeldCall
+from broker.meter.send import MALFORMED, Exchange
+from broker.providers.prices import Usage
+from broker.store import Db
+from broker.util.jsontext import dumps, encode
+from broker.util.money import to_usd
+
+HIDDEN_TOKENS_PER_S = 300
+"""Reasoning is billed but not streamed, so an estimate goes by how long the model had."""
+
+
+@dataclass(slots=True)
+class Settlement:
+    """What a call that reached the provider comes to."""
+
+    row: LedgerRow
+    reply: Json
+    stored_ids: list[str]
+
+
+def price(call: HeldCall, exchange: Exchange) -> Settlement:
+    """From the provider's own count if it arrived whole. Otherwise an estimate that errs high."""
+    request, format = call.request, call.request.format
+    try:
+        reply = exchange.reply()
+        reported, kept = format.usage(reply), format.stored_ids(request.body, reply)
+    except MALFORMED:
+        # Nothing of it can be trusted, so it is charged like a reply that was lost.
+        exchange, reply, reported, kept = Exchange(None), {}, None, []
+    is_metered = reported is not None and exchange.complete and not reply.get("error")
+    usage = reported if reported and is_metered else _estimate(call, exchange, reply, reported)
+    tier = format.tier(reply) or request.bounds.tier
+    # A request can name other models for the provider to fall back on.
+    served = call.authorization.helpers.get(_printable(reply.get("model")), call.model)
+    rates = served.price.rates(usage.all_input, tier)
+    detail: Json = {"call_id": call.id, "purpose": request.purpose, "usd_per_million": rates.in_usd, **tier}
+    cost = rates.cost(usage) + _side_costs(call, usage, is_metered, detail)
+    passes = [usage, *(side for _, side in usage.side_passes)]
+    row = call.hold.fallback._replace(
+        basis="metered" if is_metered else "estimated",
+        model=served.info.name,
+        cost=cost,
+        input_tokens=sum(p.all_input for p in passes),
+        cache_read_tokens=sum(p.cache_read for p in passes),
+        cache_write_tokens=sum(p.cache_write + p.cache_write_1h for p in passes),
+        output_tokens=sum(p.all_output for p in passes),
+        reasoning_tokens=sum(p.reasoning for p in passes),
+        request_id=_printable(exchange.request_id or reply.get("id") or reply.get("responseId"))[:200],
+        detail=dumps(detail),
+    )
+    return Settlement(row, reply, kept)
+
+
+def record_settlement(db: Db, call: HeldCall, settlement: Settlement | None, error: str | None) -> None:
+    """Without a settlement, the hold is released."""
+    holds.settle(db, call.id, settlement.row if settlement else None)
+    outcome: Json = {"call_id": call.id, "cost_usd": to_usd(settlement.row.cost if settlement else 0)}
+    if settlement:
+        row = settlement.row
+        outcome.update(
+            basis=row.basis, input_tokens=row.input_tokens, output_tokens=row.output_tokens, reply=settlement.reply
+        )
+        if kept := settlement.stored_ids:
+            stored_ids.record(db, row.provider, row.principal, kept, row.input_tokens + row.output_tokens)
+    if writer := call.scope.writer:
+        # The money stands even if the journal cannot take the event.
+        with suppress(BrokerError):
+            writer.record(db, ModelFailed(error=error, **outcome) if error else ModelReplied(**outcome))
+
+
+def _side_costs(call: HeldCall, usage: Usage, is_metered: bool, detail: Json) -> int:
+    """Of the provider's own tools and further passes, each of which is noted in `detail`."""
+    cost, bounds = 0, call.request.bounds
+    for name, side in usage.side_passes:
+        model = call.authorization.helpers.get(name, call.model)
+        rates = model.price.rates(side.all_input, {} if name else bounds.tier)
+        cost += rates.cost(side)
+        noted = {"model": model.info.name, "cost_usd": to_usd(rates.cost(side)), "usd_per_million": rates.in_usd}
+        detail.setdefault("side_passes", []).append(noted)
+    uses = dict(usage.tool_uses)
+    for tool in bounds.provider_tools:
+        if not is_metered:
+            uses[tool] = max(uses.get(tool, 0), call.model.config.max_tool_uses)
+        elif tool not in call.request.format.counted_tools:
+            uses.setdefault(tool, 1)
+    for tool, number in uses.items():
+        each = call.model.tool_price(tool) or 0
+        cost += each * number
+        detail.setdefault("provider_tools", {})[tool] = {"uses": number, "usd_each": to_usd(each)}
+    return cost
+
+
+def _estimate(call: HeldCall, exchange: Exchange, reply: Json, reported: Usage | None) -> Usage:
+    usage = reported or Usage(input=call.max_input_tokens)
+    most = call.cap * call.request.bounds.choices
+    # A provider stops when its stream is closed, but finishes and bills a plain call that nobody waits for.
+    hidden = int((time.monotonic() - exchange.sent_at) * HIDDEN_TOKENS_PER_S)
+    seen = len(encode(reply)) + hidden if exchange.assembler or exchange.complete else most
+    return replace(usage, output=max(usage.output, min(seen, most)))
+
+
+def _printable(value: object) -> str:
+    return value if isinstance(value, str) and value.isprintable() else ""

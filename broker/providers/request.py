@@ -1,0 +1,54 @@
+"""A request to a model, read once however many deployments are tried."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from orjson import Fragment
+
+from broker.executor import Json
+from broker.util.jsontext import encode, encode_compactly
+
+if TYPE_CHECKING:
+    from broker.providers.formats.base import Format, RequestBounds
+
+# With the turns, these make up nearly all of an agent's request.
+BULKY_FIELDS = ("tools", "system", "instructions")
+
+
+@dataclass
+class ModelRequest:
+    """What a caller asks of a model, in one format. Do not change its body while a call is under way."""
+
+    format: "Format"
+    body: Json
+    headers: Mapping[str, str] = field(default_factory=dict)
+    purpose: str = "main"
+
+    @property
+    def is_streamed(self) -> bool:
+        return bool(self.body.get("stream"))
+
+    @cached_property
+    def bounds(self) -> "RequestBounds":
+        """Raises `BrokerError` for a request that the meter cannot bound."""
+        return self.format.bounds(self.body)
+
+    def encode(self, body: Json) -> bytes:
+        """Its own body, or one made from that. The large fields that they share are encoded only once."""
+        return encode(body | {name: part for name, part in self._bulk.items() if body.get(name) is self.body[name]})
+
+    @cached_property
+    def _bulk(self) -> dict[str, Fragment]:
+        names = (name for name in (self.format.turns_key, *BULKY_FIELDS) if self.body.get(name))
+        return {name: Fragment(encode_compactly(self.body[name])) for name in names}
+
+
+@dataclass(slots=True)
+class Outgoing:
+    """A request as its format has it for one deployment, before an endpoint adds the address and credentials."""
+
+    path: str
+    body: Json
+    headers: dict[str, str] = field(default_factory=dict)

@@ -1,0 +1,290 @@
+"""A task's state, and every way in which it can change. Nothing here reads or writes anything.
+
+`apply` gives the state after one thing has happened during a run. `advance` says what follows when a run is over.
+docs/architecture.md has the diagram.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple
+
+from broker.events import AnswerKept, AttemptAnswered, ChildSpawned, Event, TodosSet, ToolFinished
+from broker.executor import Done, Failed, Json, Parked, StopReason
+from broker.schemas.checks import CheckResult, Mode
+from broker.schemas.tasks import Outcome
+
+Phase = Literal["approval", "ready", "working", "checking", "damaged"]
+"""What the task's next run has to do first.
+
+- approval: have the submission approved.
+- ready: start an attempt.
+- working: resume the attempt's executor.
+- checking: check the answer that is on record, without the executor.
+- damaged: fail, since what is stored of the task cannot be read.
+"""
+
+Move = Literal["wait", "repair", "recall", "fall_back", "end"]
+"""What follows a run.
+
+- wait: the task is parked until something wakes it.
+- repair: the failed checks go back to the executor.
+- recall: the executor runs again, to read a message that came as it finished.
+- fall_back: the next executor on the route starts an attempt.
+- end: the task has its result.
+"""
+
+FALLS_BACK: tuple[StopReason, ...] = ("error", "stuck", "check_failed", "interrupted")
+
+
+@dataclass(slots=True)
+class TaskSpec:
+    """What admission settled, which never changes afterwards. It holds no payload."""
+
+    groups: list[str]
+    labels: dict[str, str]
+    max_cost: int
+    max_steps: int
+    timeout_s: float
+    executors: list[str] = field(default_factory=list)
+    """The candidates, in order."""
+    route: list[Json] = field(default_factory=list)
+    """Why each was chosen or passed over."""
+    trace: dict[str, str] = field(default_factory=dict)
+    trace_id: str = ""
+    mode: Mode = "agent"
+    tool_lists: list[Json] = field(default_factory=list)
+    """A tool must pass the `allow` and `deny` of each."""
+    model: str | None = None
+    model_is_required: bool = False
+    repairs: int = 0
+    playbook: str | None = None
+    """Its version."""
+    teaches_routing: bool = False
+    ancestors: list[tuple[str, int]] = field(default_factory=list)
+    """The id and cost limit of its parent, and of that one's parents."""
+    on_behalf_of: str = ""
+    person_groups: list[str] = field(default_factory=list)
+    has_webhook: bool = False
+
+
+class TaskState(NamedTuple):
+    """How far a task has got. Only `TaskWriter` replaces it, with what the functions below return."""
+
+    phase: Phase = "ready"
+
+    # Shared by all attempts.
+    steps: int = 0
+    active_ms: int = 0
+    data: Sequence[str] = ()
+    """The data classes that the task has touched."""
+
+    # The current attempt.
+    attempt: int = 1
+    attempt_seq: int = 0
+    """The event that started it."""
+    model: str = ""
+    repairs: int = 0
+    spent_before: int = 0
+    active_before_ms: int = 0
+    charged: bool = False
+    """The executor's flat cost is paid."""
+
+    # Messages, each by the number of its event.
+    inbox_seq: int = 0
+    """The last that the executor has taken from its inbox."""
+    shown_seq: int = 0
+    """The last that the gate has shown to an agent which reads its inbox only between turns."""
+    recalled_at_seq: int = -1
+    """What `inbox_seq` was at the last recall. An executor that has read nothing since is not recalled again."""
+    kept_answers: int = 0
+    """How many of the latest `AnswerKept` events belong in the result."""
+
+    # What the attempt has done. Each saves a search or a comparison where it is false.
+    touched_workspace: bool = False
+    ran_processes: bool = False
+    changed_outside: bool = False
+    """It may have had an effect that another executor would repeat."""
+    had_tool_errors: bool = False
+    has_todos: bool = False
+    snapshot: str = ""
+    """Of the workspace, where workspaces are kept in a bucket."""
+
+
+@dataclass(slots=True)
+class Task:
+    """One row of the tasks table, as the code that works on it sees it."""
+
+    id: str
+    principal: str
+    team: str
+    kind: str
+    executor: str
+    spec: TaskSpec
+    state: TaskState
+    epoch: int = 0
+    """It rises with each change of owner."""
+
+    @property
+    def parent_id(self) -> str | None:
+        return self.spec.ancestors[0][0] if self.spec.ancestors else None
+
+
+# Things that change the state, and have no event in the journal.
+
+
+class Approved(NamedTuple):
+    """A person has approved the submission."""
+
+
+class ChoseModel(NamedTuple):
+    name: str
+
+
+class RunBegan(NamedTuple):
+    seq: int
+    is_gated: bool
+
+
+class UsedStep(NamedTuple):
+    """A provider has answered or refused a model call."""
+
+
+class Worked(NamedTuple):
+    ms: int
+
+
+class Touched(NamedTuple):
+    """What a tool or a process has done, or is about to."""
+
+    workspace: bool = False
+    processes: bool = False
+    outside: bool = False
+    data: Sequence[str] = ()
+
+
+class NeverStarted(NamedTuple):
+    """The work certainly did not reach the executor."""
+
+
+class ReadInbox(NamedTuple):
+    seq: int
+
+
+class ShowedMessages(NamedTuple):
+    seq: int
+
+
+class SavedSnapshot(NamedTuple):
+    name: str
+
+
+class FlatCost(NamedTuple):
+    is_paid: bool
+
+
+Change = (
+    Approved
+    | ChoseModel
+    | RunBegan
+    | UsedStep
+    | Worked
+    | Touched
+    | NeverStarted
+    | ReadInbox
+    | ShowedMessages
+    | SavedSnapshot
+    | FlatCost
+)
+
+
+def apply(state: TaskState, happened: Change | Event) -> TaskState:
+    match happened:
+        case Worked(ms):
+            return state._replace(active_ms=max(state.active_ms + ms, 0))
+        case UsedStep():
+            return state._replace(steps=state.steps + 1)
+        case Touched(workspace, processes, outside, data):
+            return state._replace(
+                touched_workspace=state.touched_workspace or workspace or processes,
+                ran_processes=state.ran_processes or processes,
+                changed_outside=state.changed_outside or outside,
+                data=list(dict.fromkeys([*state.data, *data])),
+            )
+        case ToolFinished(result=result) if result.is_error:
+            return state._replace(had_tool_errors=True)
+        case ChoseModel(name):
+            return state._replace(model=name)
+        case RunBegan(seq, is_gated):
+            if state.phase == "ready":
+                state = state._replace(phase="working", attempt_seq=seq)
+            # Nobody sees what an executor without a gate does.
+            return state._replace(changed_outside=state.changed_outside or not is_gated)
+        case NeverStarted():
+            return state._replace(changed_outside=False)
+        case Approved():
+            return state._replace(phase="ready")
+        case AttemptAnswered():
+            return state._replace(phase="checking")
+        case AnswerKept():
+            return state._replace(kept_answers=state.kept_answers + 1)
+        case ChildSpawned():
+            return state._replace(changed_outside=True)
+        case TodosSet():
+            return state._replace(has_todos=True)
+        case ReadInbox(seq):
+            return state._replace(inbox_seq=seq)
+        case ShowedMessages(seq):
+            return state._replace(shown_seq=seq)
+        case SavedSnapshot(name):
+            return state._replace(snapshot=name)
+        case FlatCost(is_paid):
+            return state._replace(charged=is_paid)
+    return state
+
+
+@dataclass(slots=True)
+class Ending:
+    """An executor's result, with what the broker's own checks made of it."""
+
+    result: Done | Failed
+    outcome: Outcome | None = None
+    checks: Sequence[CheckResult] = ()
+    output: str | None = None
+    """Also for work that was rejected, so that a person can see it."""
+    parsed: Any = None
+    changed: Sequence[str] = ()
+    planned_steps: Sequence[str] = ()
+    is_final: bool = False
+    """Another executor would fare no better."""
+    can_go_on: bool = False
+    """The executor keeps its conversation, so it could still take a message."""
+
+    @property
+    def stop_reason(self) -> StopReason:
+        return "done" if isinstance(self.result, Done) else self.result.stop_reason
+
+
+def advance(
+    spec: TaskSpec, state: TaskState, result: Parked | Ending, *, has_unread: bool, spent: int
+) -> tuple[Move, TaskState]:
+    """What follows a run that came to this result, and the state in which that begins."""
+    if isinstance(result, Parked):
+        return "wait", state
+    # A change that policy forbade is no slip for the agent to put right.
+    if result.outcome == "rejected" and state.repairs < spec.repairs and result.checks[0].kind != "policy":
+        return "repair", state._replace(phase="working", repairs=state.repairs + 1)
+    if result.stop_reason == "done" and has_unread and result.can_go_on and state.recalled_at_seq != state.inbox_seq:
+        return "recall", state._replace(phase="working", recalled_at_seq=state.inbox_seq)
+    is_safe_to_repeat = result.stop_reason in FALLS_BACK and not (result.is_final or state.changed_outside)
+    if is_safe_to_repeat and state.attempt < len(spec.executors):
+        return "fall_back", TaskState(
+            # No other executor may start what has not been approved.
+            phase="approval" if state.phase == "approval" else "ready",
+            steps=state.steps,
+            active_ms=state.active_ms,
+            data=state.data,
+            attempt=state.attempt + 1,
+            spent_before=spent,
+            active_before_ms=state.active_ms,
+        )
+    return "end", state
