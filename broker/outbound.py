@@ -38,6 +38,7 @@ async def permitted_addresses(store: Store, scope: CallScope, host: str, port: i
 
     Raises `BrokerError`: 403 if policy refuses, 422 for what is not a host, 502 if the name does not resolve.
     """
+    await scope.read_budget(store)
     # A name is judged before it is looked up, since a look-up can itself carry data out.
     by_name = judge_name(scope, host, port)
     name = by_name.object.removeprefix("host/")

@@ -12,6 +12,7 @@ from broker.executor import Json
 from broker.identity import Caller, rates
 from broker.journal.conversation import Conversations
 from broker.journal.writer import TaskWriter
+from broker.ledger import budget_use
 from broker.ledger.budgets import Account, task_account
 from broker.ledger.rows import Basis, LedgerRow, RowType
 from broker.policy import Actor, Decision
@@ -39,6 +40,8 @@ class CallScope:
     """Set while this node owns the task."""
     executor_facts: Json = field(default_factory=dict)
     conversations: Conversations = field(default_factory=Conversations)
+    budget_used: float | None = None
+    """From the latest `read_budget`. Without it, a condition on `budget` fails, which never opens anything."""
 
     @classmethod
     def of_caller(
@@ -82,8 +85,21 @@ class CallScope:
     def task_id(self) -> str:
         return self.task.id if self.task else ""
 
+    async def read_budget(self, store: Store) -> None:
+        """Call it before deciding on work. It does nothing unless a rule that binds this caller reads `budget`."""
+        if self.runtime.policy.reads_budget(self.actor):
+            # As a write, it comes after the charges that are still queued.
+            await store.write(self.read_budget_in)
+
+    def read_budget_in(self, db: Db) -> None:
+        """The same, inside a unit of work."""
+        if self.runtime.policy.reads_budget(self.actor):
+            self.budget_used = budget_use.current(db, self.runtime.budgets, self.budgets(clock.now_ms()))
+
     def decide(self, action: str, object: str, **facts: Any) -> Decision:
         known = {"task": self._task_facts(), "executor": self.executor_facts or NO_EXECUTOR}
+        if self.budget_used is not None and self.runtime.policy.reads_budget(self.actor):
+            known["budget"] = {"used": self.budget_used}
         return self.runtime.policy.decide(self.actor, action, object, known | facts)
 
     def objection_to(self, data: Sequence[str]) -> Decision | None:

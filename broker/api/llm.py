@@ -124,11 +124,7 @@ class ListRoute(MeterRoute):
         scope, _, _ = await self._open(request)
         # Three vendors list models at one path, and only the headers tell their SDKs apart.
         api = next((api for header, api in SDK_HEADERS.items() if header in request.headers), self._format.api)
-        models = scope.runtime.models.values()
-        allowed = (
-            model for model in models if scope.decide("call", f"model/{model.info.name}", model=model.facts).allowed
-        )
-        return encode(listing(allowed, api, request.path_params.get("model")))
+        return encode(listing(await self._meter.offered(scope), api, request.path_params.get("model")))
 
 
 class CallRoute(MeterRoute):

@@ -71,6 +71,12 @@ class Meter:
         await self._upstream.send(model, request, request.format.counting(request, model), exchange)
         return exchange.unsent
 
+    async def offered(self, scope: CallScope) -> list[Deployment]:
+        """The models that policy lets this caller use now."""
+        await scope.read_budget(self._store)
+        models = scope.runtime.models.values()
+        return [m for m in models if scope.decide("call", f"model/{m.info.name}", model=m.facts).allowed]
+
     async def _call(
         self, scope: CallScope, model: Deployment, request: ModelRequest, sink: Sink | None, on_text: OnText | None
     ) -> Answer:

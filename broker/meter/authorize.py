@@ -36,6 +36,7 @@ async def authorize(store: Store, scope: CallScope, model: Deployment, bounds: R
             detail = f"The request also uses {name[:100]!r}. Add it under `models` for this provider, or remove it."
             raise BrokerError(404, "model_not_found", detail)
         authorization.helpers[name] = helper
+    await scope.read_budget(store)
     for used in (model, *authorization.helpers.values()):
         decision = scope.decide("call", f"model/{used.info.name}", model=used.facts)
         if not decision.allowed:

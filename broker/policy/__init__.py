@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from broker.errors import BrokerError
+from broker.policy import context
 from broker.policy.conditions import Facts
 from broker.policy.enforcer import BUILT_IN_MODEL, MODEL_FILE, Enforcer
 from broker.policy.patterns import matches
@@ -75,11 +76,13 @@ class Policy:
             start, wildcard, _ = rule.object.partition("*")
             self._index.setdefault((rule.subject, rule.action, start + wildcard), []).append(rule)
         self._start_lengths = {len(start) - 1 for _, _, start in self._index if start.endswith("*")}
+        self._budget_subjects = {r.subject for r in rules if r.condition and "budget" in r.condition.names}
         # A version never changes, so its answers can be kept. Conditions are evaluated anew each time.
         self.candidates = lru_cache(MEMO_SIZE)(self._candidates)
         self.applies = lru_cache(MEMO_SIZE)(self.enforcer.applies)
         self.data_classes = lru_cache(MEMO_SIZE)(self._data_classes)
         self.payers = lru_cache(MEMO_SIZE)(self._payers)
+        self.reads_budget = lru_cache(MEMO_SIZE)(self._reads_budget)
         self.could_allow = lru_cache(MEMO_SIZE)(self._could_allow)
         self._conditions_read = lru_cache(MEMO_SIZE)(_names_read)
         self._verdict = lru_cache(MEMO_SIZE)(self.enforcer.judge)
@@ -98,6 +101,11 @@ class Policy:
     def _payers(self, actor: Actor) -> str:
         """JSON: each principal that the work counts against, with the subjects whose budgets it counts against."""
         return dumps({party.principal: sorted(self.standing(party).grants) for party in self.parties(actor)})
+
+    def _reads_budget(self, actor: Actor) -> bool:
+        """Whether any rule that binds the actor looks at `budget`, which costs a read of the store."""
+        parties = self.parties(actor)
+        return any(self.roles.has_link(party, subject) for party in parties for subject in self._budget_subjects)
 
     def decide(self, actor: Actor, action: str, object: str, facts: Facts) -> Decision:
         worst, private = None, is_private_host(facts)
@@ -138,6 +146,8 @@ class Policy:
         rules = self.candidates(party, action, object)
         if (names := self._conditions_read(rules)) is None:
             return rules
+        if "budget" in names and action in context.UNBUDGETED:
+            facts = {**facts, "budget": context.FIELDS["budget"]}
         if "caller" in names:
             facts = self.with_caller(party, facts)
         return tuple([rule for rule in rules if rule.is_met(facts)])

@@ -23,9 +23,12 @@ FIELDS: dict[str, dict[str, Any]] = {
     "model": {"name": "", "provider": ""},
     "tool": {"name": "", "effect": ""},
     "host": {"name": "", "port": 0, "private": False},
+    "budget": {"used": 0.0},
 }
 NO_EXECUTOR = FIELDS["executor"]
 """What stands in where no executor is at work, as in a direct model call."""
+UNBUDGETED = ("approve", "read", "impersonate", "admin")
+"""Actions that spend nothing, so that no budget covers them."""
 NAMES = (*FIELDS, "args", "now")
 _TYPES = ("int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type")
 
@@ -78,7 +81,7 @@ def seen_by(action: str, object: str) -> set[str]:
         "*": set(NAMES),
     }
     working = set() if action in ("submit", "impersonate", "read", "admin") else {"executor"}
-    return {"task", "caller", "now"} | working | own.get(action, set())
+    return {"task", "caller", "budget", "now"} | working | own.get(action, set())
 
 
 def _kind(value: Any) -> str:

@@ -2,36 +2,45 @@
 
 from collections.abc import Iterator
 from datetime import UTC, datetime
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import orjson
 
 from broker.errors import BrokerError
+from broker.ledger.budget_use import History
+from broker.ledger.budgets import Budgets
 from broker.policy import SEVERITY, Actor, Policy
+from broker.policy.context import UNBUDGETED
 from broker.policy.roles import MEMO_SIZE
 from broker.schemas.policy import Change, PolicyDiff
 from broker.store import Db, Row
 from broker.util import clock
+from broker.util.jsontext import dumps
 
 DEFAULT_PERIOD_MS = 7 * 86_400_000
 MAX_CHANGES = 1000
 READ_AT_ONCE = 500
 
 
-def compare(db: Db, draft: Policy, start: datetime | None, end: datetime | None) -> PolicyDiff:
+def compare(db: Db, draft: Policy, budgets: Budgets, start: datetime | None, end: datetime | None) -> PolicyDiff:
     end_ms = _ms(end) if end else clock.now_ms() + 1
     start_ms = _ms(start) if start else end_ms - DEFAULT_PERIOD_MS
     if start_ms >= end_ms:
         raise BrokerError(422, "invalid_request", "`from` must be before `to`.")
     changes: dict[tuple[object, ...], Change] = {}
     judged = skipped = 0
+    history = cache(lambda: History(db, budgets, start_ms))
     for row in _decisions(db, start_ms, end_ms):
         actor, action, object_, facts = _actor(row["detail"]), row["action"], row["object"], {}
-        if action == "connect" or draft.names_read(actor, action, object_):
+        if (needed := draft.names_read(actor, action, object_)) or action == "connect":
             if not (facts := orjson.loads(row["facts"] or "{}")):
                 skipped += 1
                 continue
             facts["now"] = clock.to_datetime(row["at_ms"])
+            # It is recorded only where a rule in force reads it.
+            if "budget" in needed and "budget" not in facts and action not in UNBUDGETED:
+                accounts = budgets.paid_by(draft.payers(actor), dumps(facts["task"]["labels"]), row["at_ms"])
+                facts["budget"] = {"used": history().used(accounts, row["seq"])}
         decision, was = draft.decide(actor, action, object_, facts), row["effect"]
         judged += 1
         if decision.effect != was:

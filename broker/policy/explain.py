@@ -1,15 +1,21 @@
 """Why the policy answers a question as it does."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from broker.config import Config
 from broker.errors import BrokerError, suggest
+from broker.ledger import budget_use
+from broker.ledger.budgets import Budgets
 from broker.policy import Actor, Decision, Facts, Policy, context, hosts, names
 from broker.policy.roles import TEAM
 from broker.policy.rules import Rule
 from broker.schemas.policy import Explanation, Question, RuleFinding
+from broker.store import Db
+from broker.util import clock
+from broker.util.jsontext import dumps
 
 _READING_TOOLS = ("read_file", "search_files")
 
@@ -42,6 +48,26 @@ def explain(policy: Policy, config: Config, executors: Mapping[str, Facts], ques
     )
 
 
+def needs_budget(policy: Policy, question: Question) -> bool:
+    """Whether the answer could depend on a `budget.used` that the question does not give."""
+    if "budget" not in question.context and question.action not in context.UNBUDGETED:
+        with suppress(ValueError):  # `explain` says what is wrong.
+            object = names.object(question.action, question.object)
+            return "budget" in policy.names_read(_actor(policy, question), question.action, object)
+    return False
+
+
+def with_budget(db: Db, policy: Policy, budgets: Budgets, question: Question) -> Question:
+    """The question, with `budget.used` as it is now."""
+    task, now = question.context.get("task"), clock.now_ms()
+    labels = task.get("labels") if isinstance(task, dict) else None
+    accounts = budgets.paid_by(
+        policy.payers(_actor(policy, question)), dumps(labels) if isinstance(labels, dict) else "{}", now
+    )
+    used = budget_use.current(db, budgets, accounts)
+    return question.model_copy(update={"context": {**question.context, "budget": {"used": used}}})
+
+
 def _actor(policy: Policy, question: Question) -> Actor:
     if not question.principal:
         raise ValueError("name a principal.")
@@ -71,6 +97,7 @@ def _usual_facts(
         "model": {"name": name, "provider": model.provider if model else ""},
         "tool": {"name": tool, "effect": "reads" if tool in _READING_TOOLS else "changes"},
         "args": {},
+        "budget": context.FIELDS["budget"],
         "host": {"name": name, "port": 443, "private": bool(address and hosts.is_private(address))},
     }
 

@@ -9,7 +9,7 @@ from broker.identity import Caller
 from broker.ops import policy_check
 from broker.policy import diff
 from broker.policy.enforcer import MODEL_FILE
-from broker.policy.explain import explain
+from broker.policy.explain import explain, needs_budget, with_budget
 from broker.policy.load import parse_policy
 from broker.policy.rules import ACTIONS
 from broker.runtime import RuntimeRef
@@ -42,18 +42,22 @@ class Policies:
             await self._authority.require(caller, "admin", "policy")
         if question.principal in (None, caller.principal) and not question.groups:
             question = question.model_copy(update={"principal": caller.principal, "groups": list(caller.groups)})
-        executors = {name: executor.facts for name, executor in self._runtime_ref.current.executors.items()}
-        return explain(self._runtime_ref.current.policy, self._runtime_ref.current.config, executors, question)
+        runtime = self._runtime_ref.current
+        if needs_budget(runtime.policy, question):
+            question = await self._store.report(with_budget, runtime.policy, runtime.budgets, question)
+        executors = {name: executor.facts for name, executor in runtime.executors.items()}
+        return explain(runtime.policy, runtime.config, executors, question)
 
     async def diff(self, caller: Caller, draft: Draft) -> PolicyDiff:
         await self._authority.require(caller, "admin", "policy")
-        model = {name: text for name, text in self._runtime_ref.current.policy.files.items() if name == MODEL_FILE}
+        runtime = self._runtime_ref.current
+        model = {name: text for name, text in runtime.policy.files.items() if name == MODEL_FILE}
         try:
             policy = await asyncio.to_thread(parse_policy, model | draft.files)
         except SetupError as error:
             raise BrokerError(422, "invalid_policy", str(error)) from None
-        found = await self._store.report(diff.compare, policy, draft.start, draft.end)
-        found.warnings = await asyncio.to_thread(policy_check.warnings, policy, self._runtime_ref.current.config)
+        found = await self._store.report(diff.compare, policy, runtime.budgets, draft.start, draft.end)
+        found.warnings = await asyncio.to_thread(policy_check.warnings, policy, runtime.config)
         return found
 
     async def audit(self, caller: Caller, query: AuditQuery) -> Page[AuditEntry]:

@@ -56,6 +56,7 @@ class Replays:
         if not (task.spec.ancestors or "follows" in request):
             task.state = task.state._replace(data=request.get("data", []))
         scope = CallScope.of_task(self._runtime_ref, task)
+        await scope.read_budget(self._store)
         workspace = await self._tasks.workspace(caller, task_id)
         context = replace(ToolContext.without_task(self._store, scope), workspace=workspace)
         instructions = prompt.instructions(context, request, checks.of_request(request))

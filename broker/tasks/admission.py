@@ -114,6 +114,7 @@ class Admission:
         if request.follows:
             await self._store.report(follow_ups.inherit, asking.runtime, task, request, payload)
         scope = CallScope.of_task(self._runtime_ref, task)
+        await scope.read_budget(self._store)
         submitting = _permissions(scope, request)
         if denial := next((decision for decision in submitting if decision.effect == "deny"), None):
             await self._store.write(audit.record_decisions, "", denial)

@@ -10,6 +10,7 @@ from opentelemetry import context
 from broker.events import AttemptResumed, AttemptStarted, Checkpoint
 from broker.executor import Failed, Json, Parked
 from broker.journal import events, tasks
+from broker.ledger import audit
 from broker.ledger.queue import HoldQueue
 from broker.meter import Meter
 from broker.notifications import notify, seek_approval
@@ -118,6 +119,7 @@ class Runner:
             return Ending(Failed("What is stored of this task cannot be read. Submit it again."), is_final=True)
         if task.executor not in scope.runtime.executors:
             return Ending(Failed(f"Executor {task.executor!r} is no longer in the config."))
+        scope.read_budget_in(db)
         candidate = self.router.judge(scope, task, task.executor, needs_workspace=False)
         scope.writer.note(ChoseModel(candidate.model.info.name if candidate.model else ""))
         was_interrupted = row["status"] == "running" and task.state.phase == "working"
@@ -125,12 +127,14 @@ class Runner:
             error = "The broker stopped while the executor was working, and it cannot resume."
             return Ending(Failed(error, "interrupted"))
         if refusal := candidate.refusal:
+            audit.record_decisions(db, task.id, *(each for each in candidate.decisions if not each.allowed))
             result = result_of_refusal(refusal) or Failed(refusal.detail)
             return result if isinstance(result, Parked) else Ending(result)
         if task.state.phase == "approval":
             # A submission is judged as it was at admission, before it had an executor.
             submitting = scope.decide("submit", f"kind/{task.kind}", executor=NO_EXECUTOR)
             if submitting.effect == "deny":
+                audit.record_decisions(db, task.id, submitting)
                 return Ending(Failed(submitting.reason, "denied"))
             approval = seek_approval(db, scope, submitting, None, {})
             if approval.status == "pending":

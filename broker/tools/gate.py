@@ -169,6 +169,7 @@ class Gate:
         elif not is_native or not _TOOL_NAME.fullmatch(name):
             call.refusal = f"There is no tool {name[:200]!r}. {suggest(name, tools)}"
             return call
+        await context.scope.read_budget(self._store)
         for judged, judged_args in calls:
             facts = {"name": judged, "effect": tools[judged].spec.effect if judged in tools else spec.effect}
             call.decisions.append(context.scope.decide("call", f"tool/{judged}", tool=facts, args=judged_args))

@@ -15,7 +15,7 @@ from broker.errors import BrokerError, SetupError, describe
 if TYPE_CHECKING:
     from broker.config import Config
     from broker.policy import Policy
-    from broker.schemas.policy import PolicyDiff
+    from broker.schemas.policy import PolicyDiff, Question
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
@@ -128,9 +128,11 @@ def explain(
     if is_remote(config) and not draft:
         answer = Explanation.model_validate(connect().post("/v1/policy/explain", question.model_dump()))
     else:
-        from broker.policy.explain import explain
+        from broker.policy.explain import explain, needs_budget
 
         settings, policy = _load(config, draft)
+        if needs_budget(policy, question):
+            question = _with_budget(config, settings, policy, question)
         answer = explain(policy, settings, _executor_facts(settings), question)
     if as_json:
         print_json(answer.model_dump())
@@ -167,6 +169,19 @@ def diff(
     print_text(f"{found.changed} of {found.judged} recorded decisions would change.{erased}")
 
 
+def _with_budget(config: Path, settings: "Config", policy: "Policy", question: "Question") -> "Question":
+    from broker.cli import local
+    from broker.ledger.budgets import Budgets
+    from broker.policy.explain import with_budget
+    from broker.store import StoreUnavailable
+
+    try:
+        return local.report(config, with_budget, policy, Budgets(settings.budgets), question)
+    except (SetupError, StoreUnavailable) as error:
+        say(f"budget.used is taken as 0, unless you give it in --context. {error}", "yellow")
+        return question
+
+
 def _diff_on_server(draft: Path, period: Period) -> "PolicyDiff":
     from broker.policy.load import read_files
     from broker.schemas.policy import PolicyDiff
@@ -178,11 +193,12 @@ def _diff_on_server(draft: Path, period: Period) -> "PolicyDiff":
 
 def _diff_on_store(config: Path, draft: Path | None, period: Period) -> "PolicyDiff":
     from broker.cli import local
+    from broker.ledger.budgets import Budgets
     from broker.ops.policy_check import warnings
     from broker.policy.diff import compare
 
     settings, policy = _load(config, draft)
-    found = local.report(config, compare, policy, *period)
+    found = local.report(config, compare, policy, Budgets(settings.budgets), *period)
     found.warnings = warnings(policy, settings)
     return found
 

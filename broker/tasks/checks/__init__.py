@@ -192,7 +192,9 @@ async def forbidden_writes(
     speaks_of_writing = scope.runtime.policy.could_allow(scope.actor, "call", "tool/write_file")
     for path in (change.path for change in changes if not change.is_incidental):
         args = {"path": printable(path), "content": await asyncio.to_thread(_content, workspace, path)}
-        writing = scope.decide("call", "tool/write_file", tool={"name": "write_file", "effect": "changes"}, args=args)
+        tool = {"name": "write_file", "effect": "changes"}
+        # A budget that has filled up since does not make a finished write wrong.
+        writing = scope.decide("call", "tool/write_file", tool=tool, args=args, budget={"used": 0.0})
         if writing.effect == "deny" and (writing.rule or speaks_of_writing):
             yield path, writing
 
