@@ -89,6 +89,15 @@ def with_results(db: Db, task_ids: Sequence[str]) -> list[Row]:
     )
 
 
+def keyed_between(db: Db, principal: str, first_key: str, last_key: str) -> list[Row]:
+    sql = "SELECT id, idempotency_key FROM tasks WHERE principal = ? AND idempotency_key BETWEEN ? AND ?"
+    return db.all(sql, principal, first_key, last_key)
+
+
+def set_idempotency_key(db: Db, task_id: str, key: str | None) -> None:
+    db.run("UPDATE tasks SET idempotency_key = ? WHERE id = ?", key, task_id)
+
+
 def by_idempotency_key(db: Db, principal: str, key: str) -> Row | None:
     return db.one("SELECT id, request_hash FROM tasks WHERE principal = ? AND idempotency_key = ?", principal, key)
 

@@ -1,3 +1,6 @@
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
 import openai
 import pytest
 from pydantic import BaseModel
@@ -130,12 +133,74 @@ def test_the_sdks_retry_joins_the_task_but_the_same_words_again_do_not(broker, r
     assert ask(client, "Hang.").id != first.id
 
 
+def send(broker, text, number=0, *, timeout=60, headers=None, **body):
+    headers = {"x-stainless-retry-count": str(number), **(headers or {})}
+    return broker.client("app").post(
+        "/openai/v1/responses", json={"input": text, **body}, headers=headers, timeout=timeout
+    )
+
+
+def tasks_made(broker):
+    return [task["id"] for task in items(broker.client("app"), "/v1/tasks")]
+
+
+def hang_up(broker, number=0):
+    with pytest.raises(httpx2.ReadTimeout):
+        send(broker, "Hang.", number, timeout=0.5)
+    eventually(lambda: tasks_made(broker))
+
+
+@pytest.mark.parametrize("options", [{}, {"stream": True}, {"background": True}])
+def test_a_retry_does_not_join_a_twin_that_has_had_its_reply(broker, options):
+    for number in (0, 1, 2):
+        send(broker, "Colour?", number, **options)
+    assert len(tasks_made(broker)) == 3
+
+
+@pytest.mark.parametrize(("timeout_s", "tasks"), [("600", 2), ("0.001", 1)])
+def test_a_retry_joins_a_request_that_is_still_connected_only_after_its_timeout(broker, release, timeout_s, tasks):
+    with ThreadPoolExecutor() as pool:
+        first = pool.submit(send, broker, "Hang.", headers={"x-stainless-read-timeout": timeout_s})
+        eventually(lambda: tasks_made(broker))
+        hang_up(broker, 1)
+        release.set()
+        assert first.result().json()["status"] == "completed"
+    assert eventually(lambda: len(made := tasks_made(broker)) >= tasks and len(made)) == tasks
+
+
+def test_each_retry_joins_a_task_with_no_reply_once(broker, release):
+    for number in (0, 1, 2):
+        hang_up(broker, number)
+    assert len(tasks_made(broker)) == 1
+    hang_up(broker, 2)
+    eventually(lambda: len(tasks_made(broker)) == 2)
+    release.set()
+    earlier = tasks_made(broker)
+    answered = [send(broker, "Hang.", 3).json()["id"] for _ in range(3)]
+    assert (answered[:2], answered[2] in earlier) == (earlier, False)
+
+
+def test_a_retry_joins_its_task_after_a_crash(open_broker, release):
+    broker = open_broker(own_process=True)
+    broker.client("app")
+    with ThreadPoolExecutor() as pool:
+        lost = pool.submit(send, broker, "Hang.")
+        [task_id] = eventually(lambda: tasks_made(broker))
+        broker.kill()
+        assert isinstance(lost.exception(), httpx2.TransportError)
+    release.set()
+    broker.start()
+    assert send(broker, "Hang.", 1).json()["id"] == task_id
+
+
 def test_a_rate_limit_invites_a_retry_only_if_it_cannot_be_taken_for_an_earlier_request(open_broker):
-    client = open_broker(rate_limits={"one": {"for": "app", "tasks_per_minute": 1}}).client("app")
-    replies = [client.post("/openai/v1/responses", json={"input": text}) for text in ("a", "a", "b")]
+    broker = open_broker(rate_limits={"two": {"for": "app", "tasks_per_minute": 2}})
+    hang_up(broker)
+    replies = [send(broker, text) for text in ("a", "Hang.", "a", "b")]
     assert [(r.status_code, r.headers.get("x-should-retry")) for r in replies] == [
         (200, None),
         (429, "false"),
+        (429, None),
         (429, None),
     ]
 

@@ -8,7 +8,7 @@ from starlette.routing import Route
 
 from broker.api.context import RequestContext
 from broker.api.http import credential, error_response
-from broker.api.openai import chat, models, requests, responses
+from broker.api.openai import chat, models, responses, retries
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.providers.formats.openai_chat import error_body
@@ -39,9 +39,13 @@ def routes(services: Services) -> list[Route]:
         async def respond(request: Request) -> Response:
             try:
                 caller = await services.authority.authenticate(credential(request.headers))
-                reply = await handler(RequestContext(services, caller, request))
             except BrokerError as error:
                 return _refusal(request, error)
+            async with retries.replying(context := RequestContext(services, caller, request)):
+                try:
+                    reply = await handler(context)
+                except BrokerError as error:
+                    return _refusal(request, error)
             return reply if isinstance(reply, Response) else Response(encode(reply), media_type="application/json")
 
         return Route(f"/openai/v1{path}", respond, methods=methods.split(","))
@@ -56,6 +60,6 @@ def _refusal(request: Request, error: BrokerError) -> Response:
     response = error_response(error, dumps({"error": error_body(error)["error"] | error.extra}))
     # With no key, the retry of a refused request could be taken for the retry of an earlier one with the same body.
     may_retry = "idempotency-key" in request.headers or getattr(request.state, "may_retry", False)
-    if request.method == "POST" and not (error.status in requests.PASSING and may_retry):
+    if request.method == "POST" and not (error.status in retries.PASSING and may_retry):
         response.headers["x-should-retry"] = "false"
     return response

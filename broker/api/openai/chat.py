@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from broker.api.context import RequestContext
 from broker.api.http import read_json
-from broker.api.openai import requests
+from broker.api.openai import requests, retries
 from broker.api.openai.commentary import commentary
 from broker.api.openai.streams import TaskStream
 from broker.api.wording import checked, notice, summary
@@ -31,7 +31,7 @@ class Creation(requests.Body):
 async def create(context: RequestContext) -> Json | Response:
     body = checked(Creation, requests.honoured(await read_json(context.request), Creation.model_fields))
     text = requests.transcript(body.messages, "messages")
-    task_id = await requests.submit_once(context, requests.as_request(context, body, text, body.response_format))
+    task_id = await retries.submit_once(context, requests.as_request(context, body, text, body.response_format))
     if body.stream:
         return TaskStream(
             task_id, _frames(context, task_id, bool(body.stream_options.get("include_usage"))), _error_frame

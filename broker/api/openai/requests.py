@@ -1,28 +1,17 @@
-"""What Responses and Chat Completions share: reading a body, and running it once however often it is sent."""
+"""What Responses and Chat Completions share: reading a body as a task's request."""
 
-import hashlib
-import os
 from collections.abc import Container, Mapping, Sequence
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
 from broker.api.context import RequestContext
-from broker.api.http import idempotency_key
 from broker.api.openai import models
 from broker.api.wording import checked
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.schemas.checks import Check
 from broker.schemas.tasks import TaskRequest
-from broker.services import threads
-from broker.util import clock
-from broker.util.jsontext import encode
-
-# The SDK's own timeout, and its longest pause between tries.
-TRY_S, PAUSE_S = 600, 120
-MAX_RETRIES = 10
-PASSING = (429, 503)
 
 # Values that ask for nothing, which many clients send unprompted.
 NEUTRAL: Mapping[str, Sequence[object]] = {
@@ -118,35 +107,3 @@ def _format_checks(format: Json) -> list[Check]:
     if format and format.get("type") != "text":
         raise unsupported("format", "Give `text`, `json_object`, or `json_schema` with a schema.")
     return []
-
-
-def retries_taken(context: RequestContext) -> int:
-    """The official SDKs count their retries in a header."""
-    count = context.request.headers.get("x-stainless-retry-count", "")
-    return min(int(count), MAX_RETRIES) if count.isdecimal() and len(count) < 5 else 0
-
-
-async def submit_once(context: RequestContext, request: TaskRequest) -> str:
-    """A retry with no `Idempotency-Key` joins the newest task that the same caller made from the same request."""
-    services, caller, headers = context.services, context.caller, context.request.headers
-    if key := idempotency_key(headers):
-        return await services.admission.submit(caller, request, idempotency_key=key, trace_headers=headers)
-    prefix = "openai" + hashlib.sha256(encode(request.model_dump(mode="json"))).hexdigest()[:32]
-    retries = retries_taken(context)
-    if retries and (earlier := await _first_try(context, prefix, retries)):
-        return earlier
-    key = f"{prefix}{clock.now_ms():013x}{os.urandom(6).hex()}"
-    try:
-        return await services.admission.submit(caller, request, idempotency_key=key, trace_headers=headers)
-    except BrokerError as error:
-        context.request.state.may_retry = error.status in PASSING and not await _first_try(context, prefix, retries + 1)
-        raise
-
-
-async def _first_try(context: RequestContext, prefix: str, retries: int) -> str | None:
-    """The newest such task from the time that this many tries could have taken."""
-    headers = context.request.headers
-    timeout = headers.get("x-stainless-read-timeout", headers.get("x-stainless-timeout", "")).partition(".")[0]
-    try_s = int(timeout) if timeout.isdecimal() and len(timeout) < 6 else TRY_S
-    since_ms = clock.now_ms() - retries * (try_s + PAUSE_S) * 1000
-    return await threads.newest_keyed(context.services, context.caller, f"{prefix}{since_ms:013x}", f"{prefix}g")

@@ -8,7 +8,7 @@ from starlette.responses import Response
 
 from broker.api.context import RequestContext
 from broker.api.http import idempotency_key, read_json
-from broker.api.openai import requests
+from broker.api.openai import requests, retries
 from broker.api.openai.commentary import commentary
 from broker.api.openai.streams import TaskStream
 from broker.api.wording import checked, notice, summary
@@ -49,7 +49,7 @@ async def create(context: RequestContext) -> Json | Response:
         task_id = earlier
     else:
         follows = {"follows": earlier} if earlier else {}
-        task_id = await requests.submit_once(
+        task_id = await retries.submit_once(
             context, requests.as_request(context, body, text, body.text.format, **follows)
         )
     if body.stream:
@@ -74,7 +74,7 @@ async def cancel(context: RequestContext) -> Json:
 async def _answer(context: RequestContext, task_id: str, text: str) -> bool:
     """A response that follows a question is the answer to it, and stays the same task."""
     services, caller, key = context.services, context.caller, idempotency_key(context.request.headers)
-    if not key and requests.retries_taken(context) and await threads.was_last_told(services, caller, task_id, text):
+    if not key and retries.taken(context) and await threads.was_last_told(services, caller, task_id, text):
         return True
     is_repeat = key and await threads.was_told(services, caller, task_id, key)
     if not is_repeat and (await services.tasks.get(caller, task_id)).waiting_for != "input":
