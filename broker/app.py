@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterator, Collection
 from contextlib import AsyncExitStack, asynccontextmanager
-from functools import cache, partial
+from functools import partial
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -68,8 +68,8 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
         gate = Gate(store, holds, catalogue)
         dispatcher = _dispatcher(store, runtime_ref, router, executors)
         admission = Admission(store, runtime_ref, router, dispatcher)
-        # Most brokers never start a sandbox, so its listener is made on first use.
-        listener = cache(partial(agent.sandbox_listener, meter, tokens))
+        listener = agent.AgentListener(meter, tokens)
+        stack.push_async_callback(listener.close)
         runner = Runner(store, runtime_ref, router, admission, meter, gate, holds, storage, tokens, listener)
         authority = Authority(store, runtime_ref)
         tasks = Tasks(store, runtime_ref, authority, storage)

@@ -189,7 +189,7 @@ class Child:
 
 @dataclass(frozen=True, slots=True)
 class Access:
-    """How a confined process reaches the meter and the gate. The token dies when the task stops running."""
+    """How the adapter and its processes reach the meter and the gate. The token dies when the task stops running."""
 
     url: str
     token: str

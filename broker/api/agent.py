@@ -1,7 +1,9 @@
 """What an agent can reach by task token: the meter, the gate and the broker's tools, and nothing else."""
 
+import asyncio
+import socket
 from collections.abc import Mapping
-from functools import partial
+from functools import cached_property, partial
 
 import uvicorn
 from starlette.applications import Starlette
@@ -28,18 +30,40 @@ METHOD_NOT_FOUND, INVALID_PARAMS = -32601, -32602
 STOPPING = "The task is being stopped. Do nothing more."
 
 
-def sandbox_listener(meter: Meter, tokens: TaskTokens) -> ProtocolFactory:
-    """The listener inside a sandbox."""
-    routes = [
-        *llm.routes(meter, tokens, authority=None),
-        Route("/mcp", partial(_mcp, tokens), methods=["POST"]),
-        Route("/hook", partial(_hook, tokens), methods=["POST"]),
-    ]
-    app = Starlette(routes=routes)
-    config = uvicorn.Config(app, lifespan="off", log_config=None, access_log=False, ws="none", timeout_keep_alive=600)
-    config.load()
-    state = ServerState()
-    return lambda: HttpToolsProtocol(config, state, {})
+class AgentListener:
+    """Takes task tokens on one loopback port, both in this process's network and in each sandbox's own.
+
+    It is opened on first use, which a broker that only runs the loop never makes.
+    """
+
+    def __init__(self, meter: Meter, tokens: TaskTokens) -> None:
+        self._meter, self._tokens = meter, tokens
+        self._serving: asyncio.Task[asyncio.Server] | None = None
+
+    @cached_property
+    def protocol(self) -> ProtocolFactory:
+        routes = [
+            *llm.routes(self._meter, self._tokens, authority=None),
+            Route("/mcp", partial(_mcp, self._tokens), methods=["POST"]),
+            Route("/hook", partial(_hook, self._tokens), methods=["POST"]),
+        ]
+        app = Starlette(routes=routes)
+        config = uvicorn.Config(
+            app, lifespan="off", log_config=None, access_log=False, ws="none", timeout_keep_alive=600
+        )
+        config.load()
+        state = ServerState()
+        return lambda: HttpToolsProtocol(config, state, {})
+
+    @cached_property
+    def port(self) -> int:
+        listener = socket.create_server(("127.0.0.1", 0))
+        self._serving = asyncio.create_task(asyncio.get_running_loop().create_server(self.protocol, sock=listener))
+        return int(listener.getsockname()[1])
+
+    async def close(self) -> None:
+        if self._serving:
+            (await self._serving).close()
 
 
 def routes(tokens: TaskTokens) -> list[Route]:

@@ -11,7 +11,7 @@ from starlette.responses import Response, StreamingResponse
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.util.jsontext import dumps, parse_object
-from broker.util.redaction import redact, redact_file
+from broker.util.redaction import redact
 
 MAX_BODY_BYTES = 32 * 2**20
 CHUNK_BYTES = 2**18
@@ -68,7 +68,7 @@ def attachment(file: BinaryIO, path: str) -> Response:
 
     def chunks() -> Iterator[bytes]:
         with file:
-            yield from redact_file(iter(lambda: file.read(CHUNK_BYTES), b""))
+            yield from iter(lambda: file.read(CHUNK_BYTES), b"")
 
     headers = {
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2], safe='')}",

@@ -14,7 +14,13 @@ from broker.errors import SetupError, describe
 from broker.util.redaction import protect
 
 _REFERENCE = re.compile(r"\$\{(file:)?([^}]+)\}")
-_SECRET_PLACE = re.compile(r"key|token|secret|password|headers|\benv\b", re.IGNORECASE)
+# A word of the name says so, and the last does not say that it is only about a secret, as in KEY_VAULT_URL.
+_SECRET_SOURCE = re.compile(
+    r"(?!.*[_.-](?:name|id|region|host|type|dir|file|path|vault_url)$)"
+    r"(?:.*(?:(?<![a-z])(?:api)?key|token|secret|passw(?:or)?d|credential)s?(?![a-z])|.*(?<![a-z])(?:pat|pass)$)",
+    re.IGNORECASE,
+)
+_GENERATED = re.compile(r"(?=[a-zA-Z]*\d)(?=[A-Z\d]*[a-z])(?=[a-z\d]*[A-Z])[a-zA-Z\d]{20}")
 _SECRET_NAME = re.compile(
     r"(?i:(?<![a-z])(api)?key|token|secret|password|(?<![a-z])auth|authorization|cookie)$|[a-z]Key$"
 )
@@ -90,6 +96,8 @@ def _look_up(reference: re.Match[str], folder: Path, place: str) -> str:
         raise SetupError(f"{place} needs the environment variable {name}, which is not set.") from None
     except (OSError, UnicodeError) as error:
         raise SetupError(f"{place} needs the file {name}, which cannot be read: {error}") from None
-    if _SECRET_PLACE.search(f"{place} {name}") and not os.path.exists(text.partition(os.pathsep)[0]):
+    is_named_so = _SECRET_SOURCE.match(Path(name).name) or _SECRET_SOURCE.match(place.rpartition(".")[2])
+    is_secret = (is_named_so and not place.endswith("_tokens")) or (".env." in place and _GENERATED.search(text))
+    if is_secret and not os.path.exists(text.partition(os.pathsep)[0]):
         protect(text)
     return text

@@ -4,8 +4,6 @@ import hashlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, NamedTuple
 
-import orjson
-
 from broker.errors import BrokerError
 from broker.events import ApprovalDecided, ApprovalRequested
 from broker.executor import Json
@@ -15,6 +13,7 @@ from broker.store import Db, Row, marks
 from broker.tasks.state import Task
 from broker.util import clock
 from broker.util.ids import new_id
+from broker.util.jsontext import encode
 
 _ASKING = "JOIN events ON events.task_id = approvals.task_id AND events.seq = approvals.event_seq"
 
@@ -101,4 +100,4 @@ def _close(db: Db, condition: str, key: str) -> None:
 
 
 def _call_hash(tool: str | None, args: Json) -> str:
-    return hashlib.sha256(orjson.dumps([tool, args], option=orjson.OPT_SORT_KEYS)).hexdigest()
+    return hashlib.sha256(encode([tool, args], sort_keys=True)).hexdigest()

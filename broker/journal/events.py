@@ -3,26 +3,27 @@
 from collections.abc import Sequence
 from typing import TypeVar, cast
 
-import orjson
-
 from broker.errors import BrokerError
 from broker.events import AgentEvent, BaseEvent, Event, parse_event, type_of
 from broker.store import Db, Row, Where, marks
 from broker.util import clock
-from broker.util.jsontext import dumps
-from broker.util.redaction import redact
+from broker.util.jsontext import dumps, loads
+from broker.util.redaction import redact_json
 
 E = TypeVar("E", bound=Event)
 
 APPENDED = "events"
 
 
-def insert(db: Db, task_id: str, last_seq: int, batch: Sequence[Event]) -> None:
+def insert(db: Db, task_id: str, last_seq: int, batch: Sequence[Event], *, masked: bool = False) -> None:
     """Writes events under numbers that the caller has taken from the task's row."""
     now, numbered = clock.now_ms(), enumerate(batch, last_seq - len(batch) + 1)
     db.many(
         "INSERT INTO events (task_id, seq, at_ms, type, data) VALUES (?, ?, ?, ?, ?)",
-        [(task_id, seq, now, type_of(event), redact(dumps(event.to_data()))) for seq, event in numbered],
+        [
+            (task_id, seq, now, type_of(event), (redact_json if masked else str)(dumps(event.to_data())))
+            for seq, event in numbered
+        ],
     )
     db.announce(APPENDED, task_id)
 
@@ -58,4 +59,4 @@ def _matching(task_id: str, after: int, kinds: Sequence[type[BaseEvent]]) -> Whe
 
 
 def _event(row: Row) -> Event:
-    return parse_event(row["type"], orjson.loads(row["data"]), row["seq"], row["at_ms"])
+    return parse_event(row["type"], loads(row["data"]), row["seq"], row["at_ms"])

@@ -5,14 +5,13 @@ import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
-import orjson
-
 from broker.errors import BrokerError
 from broker.journal import words
 from broker.store import Db, Row, Store, marks
 from broker.store.sqlite import SqliteDb
 from broker.util import clock
 from broker.util.ids import new_id
+from broker.util.jsontext import loads
 
 log = logging.getLogger(__name__)
 
@@ -111,8 +110,8 @@ def _words_of(task: Row, submitted_and_ended: Sequence[Row]) -> set[str]:
     texts = [task["title"]]
     for event in submitted_and_ended:
         # Release 0.1.0 could garble an event as it masked a secret.
-        with suppress(orjson.JSONDecodeError):
-            data = orjson.loads(event["data"])
+        with suppress(ValueError):
+            data = loads(event["data"])
             texts.append(" ".join(map(str, (data.get("fields") or {}).values())))
             texts += [str(data[name]) for name in ("input", "output", "error") if data.get(name)]
     facts = {words.fact(column, task[column]) for column in FACTS if task[column] is not None}

@@ -10,7 +10,7 @@ from broker.store import Db, Row, marks
 from broker.util import clock
 from broker.util.ids import new_id
 from broker.util.jsontext import dumps
-from broker.util.redaction import redact
+from broker.util.redaction import redact, redact_json
 
 POSTED = "outbox"
 TASK_TARGET = "task:"
@@ -26,7 +26,7 @@ def add(db: Db, target: str, topic: str, data: Json) -> None:
     now = clock.now_ms()
     db.run(
         "INSERT INTO outbox (id, target, topic, data, created_ms, due_ms) VALUES (?, ?, ?, ?, ?, ?)",
-        *(new_id("msg"), target, topic, redact(dumps(data)), now, now),
+        *(new_id("msg"), target, topic, redact_json(dumps(data)), now, now),
     )
     db.announce(POSTED)
 

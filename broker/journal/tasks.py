@@ -16,7 +16,6 @@ from broker.store import Db, Row, marks
 from broker.tasks.state import Task, TaskSpec, TaskState
 from broker.util import clock
 from broker.util.jsontext import dumps
-from broker.util.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -260,7 +259,7 @@ def create(db: Db, task: Task, request: Json, idempotency_key: str | None, reque
         "team": task.team,
         "lane": lane(task),
         "kind": task.kind,
-        "title": redact(_gist(task, request)[: 2 * TITLE_CHARS])[:TITLE_CHARS].replace("\0", " "),
+        "title": _gist(task, request)[:TITLE_CHARS].replace("\0", " "),
         "executor": task.executor,
         "spec": dumps(task.spec),
         "state": dumps(task.state._asdict()),

@@ -26,6 +26,8 @@ class TaskWriter:
         self.store, self.task = store, task
         self.message_seq = message_seq
         """The task's latest message, as of the last write."""
+        self.masks_secrets = False
+        """Set for an executor that can see secrets, since all that comes from it may quote them."""
         self._behind: asyncio.Future[object] | None = None
         self._lost: StoreUnavailable | None = None
         self._timed_to = time.monotonic()
@@ -51,7 +53,7 @@ class TaskWriter:
         batch = [event for event in happened if isinstance(event, BaseEvent)]
         last_seq, self.message_seq = tasks.save(db, self.task, len(batch), is_intent=is_intent)
         if batch:
-            events.insert(db, self.task.id, last_seq, batch)
+            events.insert(db, self.task.id, last_seq, batch, masked=self.masks_secrets)
         return last_seq
 
     async def write(self, *happened: Change | Event, is_intent: bool = False) -> None:

@@ -9,7 +9,7 @@ from broker.store import Db
 from broker.telemetry import metrics
 from broker.util import clock
 from broker.util.jsontext import dumps
-from broker.util.redaction import redact
+from broker.util.redaction import redact_json
 
 AUDIT = chain.Table(
     "audit",
@@ -25,7 +25,7 @@ def record_decisions(db: Db, task_id: str, *decisions: Decision) -> None:
         rule = str(decision.rule or "")
         judged = (decision.action, decision.object, decision.effect, rule, decision.policy)
         values = (now, "decision", actor.principal, actor.team, task_id, *judged, _as_json(actor))
-        chain.append(db, AUDIT, values, (redact(dumps(decision.facts)),))
+        chain.append(db, AUDIT, values, (redact_json(dumps(decision.facts)),))
         metrics.decisions(decision.action, decision.effect).inc()
 
 
@@ -35,5 +35,5 @@ def _as_json(actor: Actor) -> str:
 
 
 def record_admin(db: Db, principal: str, action: str, object: str, detail: dict[str, Any]) -> None:
-    values = (clock.now_ms(), "admin", principal, "", "", action, object, "", "", "", redact(dumps(detail)))
+    values = (clock.now_ms(), "admin", principal, "", "", action, object, "", "", "", redact_json(dumps(detail)))
     chain.append(db, AUDIT, values, ("{}",))

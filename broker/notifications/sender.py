@@ -5,8 +5,6 @@ import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable
 
-import orjson
-
 from broker import outbound
 from broker.errors import BrokerError
 from broker.executor import Json
@@ -17,6 +15,7 @@ from broker.scope import CallScope
 from broker.store import Db, Row, Store
 from broker.tasks.state import Task
 from broker.telemetry import metrics
+from broker.util.jsontext import loads
 
 log = logging.getLogger(__name__)
 
@@ -72,7 +71,7 @@ class WebhookSender:
 
     async def _attempt(self, message: Row) -> tuple[str | None, bool]:
         """Returns what went wrong, and whether trying again is of no use."""
-        name, data, scope = message["target"], orjson.loads(message["data"]), None
+        name, data, scope = message["target"], loads(message["data"]), None
         secret: str | None
         try:
             if name.startswith(outbox.TASK_TARGET):

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import cache, lru_cache
 
-import orjson
-
 from broker.errors import BrokerError
 from broker.ledger.budget_use import History
 from broker.ledger.budgets import Budgets
@@ -15,7 +13,7 @@ from broker.policy.roles import MEMO_SIZE
 from broker.schemas.policy import Change, PolicyDiff
 from broker.store import Db, Row
 from broker.util import clock
-from broker.util.jsontext import dumps
+from broker.util.jsontext import dumps, loads
 
 DEFAULT_PERIOD_MS = 7 * 86_400_000
 MAX_CHANGES = 1000
@@ -33,7 +31,7 @@ def compare(db: Db, draft: Policy, budgets: Budgets, start: datetime | None, end
     for row in _decisions(db, start_ms, end_ms):
         actor, action, object_, facts = _actor(row["detail"]), row["action"], row["object"], {}
         if (needed := draft.names_read(actor, action, object_)) or action == "connect":
-            if not (facts := orjson.loads(row["facts"] or "{}")):
+            if not (facts := loads(row["facts"] or "{}")):
                 skipped += 1
                 continue
             facts["now"] = clock.to_datetime(row["at_ms"])
@@ -78,7 +76,7 @@ def _decisions(db: Db, start_ms: int, end_ms: int) -> Iterator[Row]:
 
 @lru_cache(MEMO_SIZE)
 def _actor(detail: str) -> Actor:
-    recorded = orjson.loads(detail)
+    recorded = loads(detail)
     return Actor(**recorded | {name: tuple(recorded[name]) for name in ("groups", "person_groups")})
 
 

@@ -33,6 +33,11 @@ class Executor:
         traits = {"gated": self.guarantees.gated, "metered": self.guarantees.metered}
         return {"name": self.name, "adapter": self.adapter_name, **traits}
 
+    @property
+    def can_see_secrets(self) -> bool:
+        """A process has its environment, and a remote agent its headers. The loop sees only masked results."""
+        return not self.guarantees.replayable
+
     @cached_property
     def flat_cost(self) -> int | None:
         return None if self.adapter.cost_usd is None else to_nano(self.adapter.cost_usd)

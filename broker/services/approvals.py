@@ -5,8 +5,6 @@ from functools import cache
 from hashlib import sha256
 from typing import Any
 
-import orjson
-
 from broker.errors import BrokerError
 from broker.identity import Caller
 from broker.journal import approvals, tasks
@@ -19,7 +17,8 @@ from broker.schemas.approvals import ApprovalAnswer, ApprovalCount, ApprovalView
 from broker.services import diffs
 from broker.store import Db, Row, Store
 from broker.util import clock
-from broker.util.redaction import redact
+from broker.util.jsontext import encode, loads
+from broker.util.redaction import refuse_secrets
 from broker.workspaces.storage import Storage
 
 SCANNED_AT_ONCE = 500
@@ -59,7 +58,7 @@ class Approver:
                 after = row["id"]
                 if not isinstance(may, bool):
                     facts = _facts(calls.get(after) or _existing(db, after)["data"])
-                    key = row["team"], row["principal"], sha256(orjson.dumps([facts.get(n) for n in may])).digest()
+                    key = row["team"], row["principal"], sha256(encode([facts.get(n) for n in may])).digest()
                     if key not in verdicts:
                         verdicts[key] = self._permit(row["team"], row["principal"], facts) is not None
                     may = verdicts[key]
@@ -103,6 +102,7 @@ class Approvals:
 
     async def decide(self, caller: Caller, approval_id: str, answer: ApprovalAnswer) -> ApprovalView:
         row, permit = await self._reachable(caller, approval_id)
+        refuse_secrets({"reason": answer.reason})
         if permit is None:
             raise BrokerError(403, "own_task", "Nobody approves their own task. Ask another approver.")
         await self._store.write(_decide, row, permit, answer)
@@ -122,15 +122,13 @@ class Approvals:
                 return Page(items=items, next=items[-1].id)
             items.append(self._view(db, approval_id))
             size += (
-                len(orjson.dumps(items[-1].args))
-                + len(items[-1].diff or "")
-                + sum(len(m.text) for m in items[-1].messages)
+                len(encode(items[-1].args)) + len(items[-1].diff or "") + sum(len(m.text) for m in items[-1].messages)
             )
         return Page(items=items)
 
     def _view(self, db: Db, approval_id: str) -> ApprovalView:
         row = _existing(db, approval_id)
-        asked = orjson.loads(row["data"])
+        asked = loads(row["data"])
         tool, args = asked.get("tool"), asked.get("args", {})
         status = "expired" if row["status"] == "pending" and row["expires_ms"] <= clock.now_ms() else row["status"]
         workspace = None
@@ -160,7 +158,7 @@ def _existing(db: Db, approval_id: str) -> Row:
 
 
 def _facts(request: str) -> Facts:
-    asked = orjson.loads(request)
+    asked = loads(request)
     return {**asked.get("facts", {}), "args": asked.get("args", {})}
 
 
@@ -178,6 +176,6 @@ def _decide(db: Db, row: Row, decision: Decision, answer: ApprovalAnswer) -> Non
     is_checked = answer.decision == "approve" and answer.messages_seen is not None
     if is_checked and answer.messages_seen != len(tasks.messages_from_people(db, row["task_id"])):
         raise BrokerError(409, "new_message", "Someone has written to the task since. Read that, then decide again.")
-    approvals.decide(db, row, answer.decision == "approve", approver, redact(answer.reason))
+    approvals.decide(db, row, answer.decision == "approve", approver, answer.reason)
     audit.record_decisions(db, row["task_id"], decision)
     audit.record_admin(db, approver, f"approvals.{answer.decision}", row["id"], {"task_id": row["task_id"]})

@@ -27,6 +27,7 @@ from broker.tasks import schedules
 from broker.tasks.admission import Admission
 from broker.util import clock
 from broker.util.money import to_usd
+from broker.util.redaction import refuse_secrets
 
 
 class Outcomes:
@@ -58,6 +59,7 @@ class Outcomes:
     async def give_feedback(self, caller: Caller, task_id: str, feedback: Feedback) -> TaskView:
         """It stands beside the outcome and never changes it. The latest counts."""
         await self._tasks.steerable(caller, task_id)
+        refuse_secrets(feedback.model_dump())
         await self._store.write(_record_feedback, task_id, caller.principal, feedback)
         return await self._tasks.get(caller, task_id)
 

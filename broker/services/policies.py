@@ -5,6 +5,7 @@ import asyncio
 import orjson
 
 from broker.errors import BrokerError, SetupError
+from broker.executor import Json
 from broker.identity import Caller
 from broker.ops import policy_check
 from broker.policy import diff
@@ -82,5 +83,13 @@ def _entry(row: Row) -> AuditEntry:
         **{name: row[name] for name in ("seq", "type", "principal", "action", "object")},
         **{name: row[name] or None for name in ("team", "task_id", "effect", "rule", "policy")},
         at=clock.to_iso(row["at_ms"]),
-        detail=orjson.loads(row["detail"]),
+        detail=_detail(row["detail"]),
     )
+
+
+def _detail(text: str) -> Json:
+    """Format 1 could mask a number here and leave no JSON. The row is in the hash chain, so it cannot be mended."""
+    try:
+        return dict(orjson.loads(text))
+    except ValueError:
+        return {"text": text}

@@ -6,8 +6,6 @@ from collections.abc import AsyncGenerator
 from itertools import islice
 from typing import BinaryIO
 
-import orjson
-
 from broker.errors import BrokerError
 from broker.events import TaskMessage
 from broker.identity import Caller, digest
@@ -21,8 +19,10 @@ from broker.services.authority import Authority
 from broker.store import Db, Row, Store
 from broker.tasks import endings
 from broker.util import clock
+from broker.util.jsontext import loads
 from broker.util.money import to_usd
-from broker.util.redaction import redact
+from broker.util.redaction import refuse_secrets
+from broker.workspaces import leaks
 from broker.workspaces.storage import Storage
 from broker.workspaces.tree import PathError
 from broker.workspaces.workspace import Workspace
@@ -110,8 +110,11 @@ class Tasks:
         return Page(items=items, next=str(end) if len(found) > query.limit else None)
 
     async def file(self, caller: Caller, task_id: str, path: str) -> BinaryIO:
+        workspace = await self.workspace(caller, task_id)
         try:
-            return (await self.workspace(caller, task_id)).open(path)
+            for fault in (await asyncio.to_thread(leaks.faults, workspace, [path])).values():
+                raise BrokerError(409, "secret_in_file", f"The file is withheld. {fault}")
+            return workspace.open(path)
         except PathError as error:
             raise BrokerError(404, "file_not_found", str(error)) from None
 
@@ -145,8 +148,9 @@ class Tasks:
 
 def deliver(db: Db, caller: Caller, task_id: str, text: str, key: str | None = None, *, may_answer: bool = True) -> int:
     """Puts a message in a task's inbox. It answers the task's question, if one is open."""
+    refuse_secrets({"text": text})
     if key and (earlier := message_with(db, caller, task_id, key)):
-        if earlier.text != redact(text):
+        if earlier.text != text:
             raise BrokerError(422, "idempotency_key_reused", "A message with other text had this key. Use a new one.")
         return earlier.seq
     row = tasks.find(db, task_id)
@@ -176,7 +180,7 @@ def _newest(db: Db, visible: list[search.Part], query: TaskQuery) -> Page[TaskVi
 
 
 def view(row: Row) -> TaskView:
-    task, latest = tasks.from_row(row), orjson.loads(row["latest"] or "{}")
+    task, latest = tasks.from_row(row), loads(row["latest"] or "{}")
     spec, state = task.spec, task.state
     result = latest if row["result_seq"] else {}
     return TaskView(
@@ -187,7 +191,7 @@ def view(row: Row) -> TaskView:
         outcome=row["outcome"],
         stop_reason=row["stop_reason"],
         **{name: result[name] for name in _FROM_RESULT if name in result},
-        feedback=row["feedback"] and orjson.loads(row["feedback"]),
+        feedback=row["feedback"] and loads(row["feedback"]),
         route=[RouteStep(**step) for step in spec.route],
         model=state.model or None,
         playbook_version=spec.playbook,
@@ -212,4 +216,4 @@ def view(row: Row) -> TaskView:
 
 
 def _event_view(row: Row) -> EventView:
-    return EventView(seq=row["seq"], at=clock.to_iso(row["at_ms"]), type=row["type"], data=orjson.loads(row["data"]))
+    return EventView(seq=row["seq"], at=clock.to_iso(row["at_ms"]), type=row["type"], data=loads(row["data"]))

@@ -5,7 +5,6 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-import orjson
 from opentelemetry.trace import SpanKind
 
 from broker import outbound
@@ -22,11 +21,12 @@ from broker.runtime import RuntimeRef
 from broker.schemas.tasks import TaskRequest
 from broker.scope import CallScope
 from broker.store import Db, Store
-from broker.tasks import children, drafting, follow_ups
+from broker.tasks import checks, children, drafting, follow_ups
 from broker.tasks.dispatch import Dispatcher
 from broker.tasks.state import Task
 from broker.telemetry import traces
 from broker.util import clock
+from broker.util.jsontext import encode
 from broker.workspaces import environments
 
 RECOUNT_S = 1.0
@@ -123,6 +123,8 @@ class Admission:
             task.state = task.state._replace(phase="approval")
         if needs_workspace := drafting.needs_workspace(payload):
             await environments.check_request(self._store, scope, request)
+            if any(check.command for check in checks.of_request(payload)):
+                environments.require_sandbox("A `command` check")
         candidates = await self._router.candidates(scope, task, request.executor, needs_workspace)
         return Plan(scope, task, payload, submitting, candidates)
 
@@ -159,7 +161,7 @@ class _Idempotency:
         if key is not None and not (0 < len(key) <= 255 and key.isprintable()):
             raise BrokerError(422, "invalid_request", "Idempotency-Key must have 1 to 255 printable characters.")
         self.principal, self.key = principal, key
-        self.request_hash = key and hashlib.sha256(orjson.dumps(payload, option=orjson.OPT_SORT_KEYS)).hexdigest()
+        self.request_hash = key and hashlib.sha256(encode(payload, sort_keys=True)).hexdigest()
 
     def earlier_task(self, db: Db) -> str | None:
         row = tasks.by_idempotency_key(db, self.principal, self.key) if self.key else None

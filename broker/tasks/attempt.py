@@ -34,6 +34,7 @@ from broker.tasks.control import result_of_refusal
 from broker.tasks.run import TaskRun
 from broker.tasks.state import Ending, NeverStarted
 from broker.util.jsontext import encode
+from broker.util.redaction import redact
 from broker.workspaces import baseline, environments
 from broker.workspaces.storage import Storage, WorkspaceLost
 from broker.workspaces.tree import PathError, remove_tree
@@ -73,6 +74,9 @@ class Attempt:
 
     async def _work(self) -> Result:
         result = await self._run_within_limits()
+        # Before the checks, so that what they pass is what the caller gets.
+        if isinstance(result, Done) and self._executor.can_see_secrets:
+            result = replace(result, output=redact(result.output))
         if self._workspace.keep:
             await self._workspace.keep()
         if isinstance(result, Failed) and result.never_started and not self._run.task.resumed:
@@ -192,6 +196,7 @@ class Attempt:
 
     async def _run_checks(self, checker: CheckRunner, ending: Ending) -> Result:
         forbidden = await checker.policy_fault() if self._task.state.ran_processes else None
+        forbidden = forbidden or await checker.secret_fault()
         ending.checks = [forbidden] if forbidden else await checker.run(self._checks)
         ending.parsed = checker.parsed
         failed = next((check for check in ending.checks if not check.passed), None)

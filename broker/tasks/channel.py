@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import nullcontext, suppress
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from broker.errors import BrokerError
 from broker.executor import Failed, Guarantees, Hook, Json, Stop, ToolResult, ToolSpec
@@ -15,6 +15,7 @@ from broker.meter import Answer, Meter
 from broker.meter.send import ProviderError, Sink
 from broker.providers.formats.base import OnText
 from broker.providers.request import ModelRequest
+from broker.sandbox.process import ProtocolFactory
 from broker.tasks.control import RunControl
 from broker.tasks.state import UsedStep
 from broker.tools.gate import ApprovalNeeded, Gate
@@ -159,6 +160,16 @@ class AgentChannel:
         if call.cancelled():
             raise tasks.OwnershipLost
         return call.result()
+
+
+class Listener(Protocol):
+    """Where agents reach their channels over HTTP."""
+
+    @property
+    def port(self) -> int: ...
+
+    @property
+    def protocol(self) -> ProtocolFactory: ...
 
 
 class TaskTokens:

@@ -12,7 +12,7 @@ from broker.tasks.playbooks import filled_fields
 from broker.tasks.state import Task, TaskSpec, TaskState
 from broker.util.ids import new_id
 from broker.util.money import to_nano
-from broker.util.redaction import redact
+from broker.util.redaction import refuse_secrets
 
 MODE_LISTS: dict[Mode, list[Json]] = {
     "agent": [],
@@ -27,6 +27,7 @@ def draft(scope: CallScope, request: TaskRequest, payload: Json) -> Task:
     """Adds to the payload the playbook as it is now, so that an edit does not change a task that is under way."""
     config, playbooks = scope.runtime.config, scope.runtime.playbooks
     playbook = playbooks.get(request.kind)
+    refuse_secrets(payload)
     if fault := checks.find_fault(request.checks):
         raise BrokerError(422, "invalid_check", fault)
     if playbook:
@@ -46,7 +47,7 @@ def draft(scope: CallScope, request: TaskRequest, payload: Json) -> Task:
     repairs = [config.checks.repairs, *(source.repairs for source in sources if source.repairs is not None)][-1]
     spec = TaskSpec(
         groups=list(scope.actor.groups),
-        labels={key: redact(value) for key, value in request.labels.items()},
+        labels=dict(request.labels),
         on_behalf_of=scope.actor.on_behalf_of,
         has_webhook=bool(request.webhook),
         max_cost=to_nano(limits.max_cost_usd),

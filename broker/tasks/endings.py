@@ -18,6 +18,7 @@ from broker.tasks.state import FALLS_BACK, Ending, Move, advance
 from broker.telemetry import metrics
 from broker.util.jsontext import dumps
 from broker.util.money import to_usd
+from broker.util.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -85,7 +86,7 @@ def _verdict(ending: Ending) -> Json:
         "stop_reason": ending.stop_reason,
         "outcome": ending.outcome,
         "output": ending.output,
-        "error": ending.result.error if isinstance(ending.result, Failed) else None,
+        "error": redact(ending.result.error) if isinstance(ending.result, Failed) else None,
         "detail": ending.result.detail,
         "checks": [check.model_dump() for check in ending.checks],
     }

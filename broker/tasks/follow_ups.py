@@ -14,7 +14,7 @@ from broker.scope import CallScope
 from broker.store import Db, Store
 from broker.tasks import checks, prompt
 from broker.tasks.state import Task, Touched, apply
-from broker.workspaces import baseline
+from broker.workspaces import baseline, leaks
 from broker.workspaces.patterns import Patterns
 from broker.workspaces.storage import Storage
 from broker.workspaces.workspace import Workspace
@@ -85,14 +85,15 @@ async def lay_out(
 
 
 async def _forbidden(store: Store, runtime_ref: RuntimeRef, workspace: Workspace) -> list[str]:
-    """Globs for what a task's `unchanged` checks, or policy, did not let it change."""
+    """Globs for what a task's `unchanged` checks, or policy, did not let it change, and for files with secrets."""
     row = await store.read(tasks.find, workspace.task_id)
     if row is None or row["status"] == "succeeded":
         return []
     task, request = tasks.from_row(row), await store.report(tasks.submitted, row["id"])
     globs = [pattern for check in checks.of_request(request) for pattern in check.unchanged or ()]
+    changes = await asyncio.to_thread(baseline.changes, workspace)
+    globs += map(glob.escape, await asyncio.to_thread(leaks.faults, workspace, (change.path for change in changes)))
     if task.state.ran_processes:
-        changes = await asyncio.to_thread(baseline.changes, workspace)
         forbidden = checks.forbidden_writes(CallScope.of_task(runtime_ref, task), workspace, changes)
         globs += [glob.escape(path) async for path, _ in forbidden]
     return globs

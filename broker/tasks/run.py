@@ -1,7 +1,7 @@
 """The broker's side of `Run`: what an adapter can do during one run of a task."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
 from pathlib import Path
 
@@ -39,11 +39,10 @@ from broker.meter import Meter
 from broker.providers.formats import FORMATS
 from broker.providers.request import ModelRequest
 from broker.routing.executors import Executor
-from broker.sandbox.process import ProtocolFactory
 from broker.scope import CallScope
 from broker.tasks import answers, children, follow_ups
 from broker.tasks.admission import Admission
-from broker.tasks.channel import AgentChannel, TaskTokens
+from broker.tasks.channel import AgentChannel, Listener, TaskTokens
 from broker.tasks.control import RunControl
 from broker.tasks.state import ReadInbox, Touched
 from broker.telemetry import traces
@@ -52,7 +51,6 @@ from broker.tools.tool import ToolContext
 from broker.workspaces import environments
 from broker.workspaces.workspace import Workspace
 
-AGENT_PORT = 8080
 TEXT_INTERVAL_S = 0.1
 
 
@@ -71,7 +69,7 @@ class TaskRun:
         gate: Gate,
         admission: Admission,
         tokens: TaskTokens,
-        agent_listener: Callable[[], ProtocolFactory],
+        agent_listener: Listener,
     ) -> None:
         assert scope.writer
         self.task, self.scope, self.executor, self.control = task, scope, executor, control
@@ -92,7 +90,8 @@ class TaskRun:
     def access(self) -> Access:
         if self._access is None:
             token = self._tokens.issue(self._channel)
-            self._access = Access(f"http://127.0.0.1:{AGENT_PORT}", token, self.scope.runtime.config.url_for_agents)
+            url = f"http://127.0.0.1:{self._agent_listener.port}"
+            self._access = Access(url, token, self.scope.runtime.config.url_for_agents)
         return self._access
 
     @property
@@ -232,7 +231,7 @@ class TaskRun:
             home=self._workspace.home,
             env={**tracing, **(env or {})},
             mounts=[*self.executor.adapter.mounts, *mounts],
-            listeners={AGENT_PORT: self._agent_listener()},
+            listeners={self._agent_listener.port: self._agent_listener.protocol},
         ) as process:
             yield process
 
@@ -301,7 +300,7 @@ class _StreamedText:
         self._write(len(self._pending))
 
     def _write_whole_words(self) -> None:
-        # A secret that was split between two events would escape redaction.
+        # A secret that was split between two events would not be masked.
         self._timer = None
         self._write(max(self._pending.rfind(" "), self._pending.rfind("\n")) + 1)
 

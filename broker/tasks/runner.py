@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from opentelemetry import context
@@ -18,13 +17,12 @@ from broker.policy.context import NO_EXECUTOR
 from broker.routing.executors import Executor
 from broker.routing.router import Candidate, Router
 from broker.runtime import RuntimeRef
-from broker.sandbox.process import ProtocolFactory
 from broker.scope import CallScope
 from broker.store import Db, Row, Store
 from broker.tasks import endings, prompt
 from broker.tasks.admission import Admission
 from broker.tasks.attempt import Attempt
-from broker.tasks.channel import TaskTokens
+from broker.tasks.channel import Listener, TaskTokens
 from broker.tasks.control import CANCELLED, RunControl, result_of_refusal
 from broker.tasks.run import TaskRun
 from broker.tasks.state import Approved, ChoseModel, Ending, RunBegan
@@ -60,7 +58,7 @@ class Runner:
     holds: HoldQueue
     storage: Storage
     tokens: TaskTokens
-    agent_listener: Callable[[], ProtocolFactory]
+    agent_listener: Listener
     _controls: dict[str, RunControl] = field(default_factory=dict)
     _abandoning: set[asyncio.Task[None]] = field(default_factory=set)
 
@@ -104,6 +102,7 @@ class Runner:
         if not isinstance(cleared, Candidate):
             self._conclude(db, scope, cleared)
             return None
+        writer.masks_secrets = cleared.executor.can_see_secrets
         resumed = task.state.phase != "ready"
         began = RunBegan(row["last_seq"] + 1, cleared.executor.guarantees.gated)
         writer.record(db, began, (AttemptResumed if resumed else AttemptStarted)(task.state.attempt, executor))

@@ -5,7 +5,7 @@ import logging
 import orjson
 
 from broker.util import clock
-from broker.util.redaction import redact
+from broker.util.redaction import redact_json
 
 _BUILT_IN = {*vars(logging.makeLogRecord({})), "message", "color_message"}
 
@@ -21,7 +21,7 @@ class JsonFormatter(logging.Formatter):
         }
         if record.exc_info:
             line["exception"] = self.formatException(record.exc_info)
-        return redact(orjson.dumps(line, default=str).decode())
+        return redact_json(orjson.dumps(line, default=str).decode())
 
 
 def start_logging(level: str) -> None:

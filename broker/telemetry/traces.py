@@ -16,7 +16,7 @@ from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapProp
 
 from broker.errors import BrokerError, SetupError
 from broker.util.jsontext import dumps
-from broker.util.redaction import redact
+from broker.util.redaction import redact_json
 
 _PROPAGATOR = TraceContextTextMapPropagator()
 
@@ -129,4 +129,4 @@ def capture(span: Span, attribute: str, content: Any) -> None:
     if span.is_recording():
         wanted = os.getenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "").upper()
         if wanted in ("SPAN_ONLY", "SPAN_AND_EVENT"):
-            span.set_attribute(attribute, redact(dumps(content)))
+            span.set_attribute(attribute, redact_json(dumps(content)))

@@ -10,7 +10,6 @@ from broker.executor import ARTIFACTS, ToolResult
 from broker.tasks.state import Touched
 from broker.tools.tool import MAX_RESULT_CHARS, ToolContext
 from broker.util.ids import new_id
-from broker.util.redaction import redact
 from broker.workspaces.tree import PathError
 
 EXCERPT_CHARS = 8000
@@ -25,7 +24,7 @@ def bounded(context: ToolContext, result: ToolResult) -> ToolResult:
         return result
     text, paths = result.text, list(result.artifacts)
     if len(text) > MAX_RESULT_CHARS + SLACK_CHARS:
-        kept = _keep(context, ".txt", redact(text).encode())
+        kept = _keep(context, ".txt", text.encode())
         where = f" All of it is in {kept[0]}." if kept else ""
         half = EXCERPT_CHARS // 2
         text = f"{text[:half]}\n[… {len(text) - 2 * half} characters left out.{where} …]\n{text[-half:]}"

@@ -3,12 +3,15 @@
 import asyncio
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 from broker.errors import BrokerError
 from broker.executor import Json, ProcessError, Stop, ToolResult
 from broker.plugins import Hook
 from broker.tools import artifacts
 from broker.tools.tool import Tool, ToolContext, ToolError
+from broker.util.jsontext import dumps, loads
+from broker.util.redaction import redact, redact_json
 from broker.workspaces.tree import PathError
 
 log = logging.getLogger(__name__)
@@ -39,7 +42,7 @@ async def run(tool: Tool, context: ToolContext, args: Json, hooks: Sequence[Hook
             result = ToolResult(str(error), is_error=True)
         for hook in hooks:
             result = await hook.after(context.for_plugins, name, args, result)
-        return artifacts.bounded(context, result)
+        return artifacts.bounded(context, _masked(result))
     except TimeoutError:
         return ToolResult(f"{name} gave no answer in time. {advice}", is_error=True)
     except (BrokerError, Stop):
@@ -47,3 +50,9 @@ async def run(tool: Tool, context: ToolContext, args: Json, hooks: Sequence[Hook
     except Exception as error:
         log.exception("a tool failed", extra={"tool": name, "task_id": context.scope.task_id})
         return ToolResult(f"{name} failed ({type(error).__name__}). {advice}", is_error=True)
+
+
+def _masked(result: ToolResult) -> ToolResult:
+    """This is where a secret could reach a model, and from there the answer and the files."""
+    structured = result.structured and loads(redact_json(dumps(result.structured)))
+    return replace(result, text=redact(result.text), structured=structured)

@@ -6,12 +6,13 @@ from broker.events import ToolOutput
 from broker.executor import ARTIFACTS, Failed, ProcessError, Stop, ToolResult
 from broker.sandbox.disk import OutOfDisk
 from broker.tools.tool import Arguments, ToolContext, broker_tool
+from broker.util.redaction import redact
 from broker.workspaces.workspace import Workspace
 
 # The command comes on stdin, since an argument cannot be longer than 128 KB.
 SHELL = ("bash", "-c", 'exec 2>&1; command=$(cat); exec </dev/null; eval "$command"')
 RELAY_INTERVAL_S = 1.0
-RELAYED_BYTES = 4000
+RELAYED_CHARS = 4000
 
 
 class ShellArguments(Arguments):
@@ -50,9 +51,11 @@ async def _relay(context: ToolContext, output: bytearray) -> None:
     while True:
         await asyncio.sleep(RELAY_INTERVAL_S)
         if len(output) > relayed:
-            text = output[max(relayed, len(output) - RELAYED_BYTES) :].decode(errors="replace")
-            relayed = len(output)
-            context.writer.show(ToolOutput(text))
+            # Whole lines only, since a secret that was cut in two would not be masked.
+            end = max(output.rfind(b"\n", relayed), output.rfind(b"\r", relayed), relayed - 1) + 1
+            if text := redact(output[max(relayed, end - 10 * RELAYED_CHARS) : end].decode(errors="replace")):
+                context.writer.show(ToolOutput(text[-RELAYED_CHARS:]))
+            relayed = end
 
 
 def _fingerprint(workspace: Workspace) -> int:

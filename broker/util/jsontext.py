@@ -2,8 +2,10 @@
 
 import re
 from codecs import BOM_UTF8
+from dataclasses import fields, is_dataclass
 from typing import Any
 
+import msgspec
 import orjson
 
 from broker.errors import BrokerError
@@ -13,12 +15,32 @@ MAX_CONTAINERS = 1_000_000
 _ESCAPE = re.compile(rb"(?P<whole>\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
 
 
-def encode(value: Any) -> bytes:
+# orjson would read an integer beyond 64 bits, such as a SIM card's number, as a float.
+loads = msgspec.json.Decoder().decode
+"""Raises `ValueError`, or `RecursionError` for text that is nested too deeply."""
+
+
+def encode(value: Any, *, sort_keys: bool = False) -> bytes:
+    option = orjson.OPT_SORT_KEYS if sort_keys else None
     try:
-        return orjson.dumps(value)
-    except orjson.JSONEncodeError as error:
+        try:
+            return orjson.dumps(value, option=option)
+        except orjson.JSONEncodeError:
+            return orjson.dumps(_with_long_integers(value), option=option)
+    except (orjson.JSONEncodeError, RecursionError) as error:
         detail = f"This cannot be written as JSON ({error}). Keep nesting under 250 levels and text valid Unicode."
         raise BrokerError(422, "invalid_json", detail) from error
+
+
+def _with_long_integers(value: Any) -> Any:
+    """orjson writes an integer beyond 64 bits only as a fragment."""
+    if isinstance(value, dict):
+        return {key: _with_long_integers(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_with_long_integers(item) for item in value]
+    if is_dataclass(value):
+        return {field.name: _with_long_integers(getattr(value, field.name)) for field in fields(value)}
+    return orjson.Fragment(str(value)) if type(value) is int else value
 
 
 def encode_compactly(value: Any) -> bytes:
@@ -37,8 +59,8 @@ def parse_object(text: bytes, *, from_agent: bool = False) -> dict[str, Any]:
             413, "too_many_values", f"The body has over {MAX_CONTAINERS:,} brackets. Send less at a time."
         )
     try:
-        value = orjson.loads(text.removeprefix(BOM_UTF8))
-    except orjson.JSONDecodeError as error:
+        value = loads(text.removeprefix(BOM_UTF8))
+    except (ValueError, RecursionError) as error:
         if from_agent:
             return parse_object(_ESCAPE.sub(lambda escape: escape["whole"] or rb"\ufffd", text))
         raise BrokerError(422, "invalid_json", f"The body is not valid JSON: {error}.") from error

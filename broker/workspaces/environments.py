@@ -40,8 +40,8 @@ async def check_request(store: Store, scope: CallScope, request: TaskRequest) ->
     if source := request.workspace:
         _clean_paths("workspace", [*source.read_only, *source.hidden])
         environment = _environment(scope.runtime.config, source.environment)
-        if (source.git or environment.setup) and (problem := bubblewrap.problem()):
-            raise BrokerError(503, "sandbox_unavailable", f"A clone or a setup command needs the sandbox. {problem}")
+        if source.git or environment.setup:
+            require_sandbox("A clone or a setup command")
         if source.git:
             url = parse_url(source.git)
             host = {"name": (url.raw_host or "").rstrip("."), "port": url.port, "private": False}
@@ -49,6 +49,11 @@ async def check_request(store: Store, scope: CallScope, request: TaskRequest) ->
             if not deciding.allowed:
                 await store.write(audit.record_decisions, "", deciding)
                 raise deciding.refusal()
+
+
+def require_sandbox(what: str) -> None:
+    if problem := bubblewrap.problem():
+        raise BrokerError(503, "sandbox_unavailable", f"{what} needs the sandbox. {problem}")
 
 
 async def lay_out(store: Store, scope: CallScope, workspace: Workspace) -> None:

@@ -9,7 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
-from broker.workspaces import baseline
+from broker.workspaces import baseline, leaks
 from broker.workspaces.baseline import LINK, Change
 from broker.workspaces.tree import PathError, Tree
 from broker.workspaces.workspace import Workspace
@@ -33,6 +33,8 @@ def patch(thread: Sequence[Workspace], *, with_ignored: bool = False) -> BinaryI
         _git(scratch, "init", "-q", "--template=")
         ignored = set() if with_ignored else _ignored(scratch, start, made)
         kept = [change for change in made if change.path not in ignored]
+        for fault in leaks.faults(thread[-1], (change.path for change in kept if change.new_mode)).values():
+            raise PathError(f"The patch is withheld. {fault}")
         _commit(stream, "old", lambda _: start, [(change.path, change.old_mode) for change in kept])
         _commit(stream, "new", holder, [(change.path, change.new_mode) for change in kept])
         stream.seek(0)

@@ -247,14 +247,13 @@ def test_a_page_that_refreshes_itself_leaves_the_rate_limit_to_its_reader(start,
     assert statuses == [200, 200, 200, 200, 429, 200, 200, 429]
 
 
-def test_no_download_or_diff_shows_a_token_or_a_configured_secret(start, monkeypatch):
+def test_no_download_or_diff_shows_a_token_or_a_configured_secret(start):
     need_sandbox()
-    monkeypatch.setattr("broker.api.http.CHUNK_BYTES", 7)
     agent = shell_agent('echo "$BROKER_TOKEN $NPM_TOKEN stays" > debug.log', env={"NPM_TOKEN": "made-up-npm-token"})
     broker = start(executors={"careless": agent | {"model": "fast"}})
     task, app = submit(broker), browser(broker, "app")
     shown = [broker.client("app").get(f"/v1/tasks/{task['id']}/{part}").text for part in ("files/debug.log", "patch")]
     shown += [app.get(f"/tasks/{task['id']}/{part}").text for part in ("files/debug.log", "patch", "workspace")]
-    assert shown[0] == f"{'[redacted]':*<52} {'[redacted]':*<17} stays\n"
+    assert (task["outcome"], task["checks"][0]["kind"]) == ("rejected", "secret")
     for text in shown:
-        assert " stays" in text and "hbt_" not in text and "made-up" not in text
+        assert "withheld" in text and "hbt_" not in text and "made-up" not in text

@@ -1,18 +1,25 @@
 """Configured secrets and task tokens stay out of everything that is stored, logged, traced or answered."""
 
+import base64
+import io
 import json
+import zipfile
+
+import pytest
 
 from broker.api import rest
 from broker.config.load import load_config
 from broker.testing import calls, fails, says
 from broker.testing.provider import API_KEY
 from broker.util.redaction import MASK, redact
-from tests.support import eventually, file_of, items, need_sandbox, submit
+from tests.support import eventually, file_of, items, need_sandbox, sql, submit
 from tests.support.agents import shell_agent
 from tests.support.receiver import Receiver
 
 SIGNING_SECRET = "whsec_" + "bWFkZS11cC0y" * 4
 MARKER = "made-up-marker-value"
+TOKEN = "made-up-deploy-value"
+DEPLOYING = {"deploy": {"env": {"DEPLOY_TOKEN": TOKEN}}}
 TRACING = {"OTEL_TRACES_EXPORTER": "console", "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT": "SPAN_ONLY"}
 
 
@@ -30,6 +37,7 @@ def test_no_secret_or_token_is_stored_logged_traced_or_answered(start, provider)
             "p, *, call, tool/write_file, ask",
             executors=executors,
             notifications={"ops": target},
+            environments=DEPLOYING,
             own_process=True,
             env={"MARKER": MARKER, **TRACING},
         )
@@ -37,11 +45,13 @@ def test_no_secret_or_token_is_stored_logged_traced_or_answered(start, provider)
         assert tasks[0]["output"].strip() == f"token={MASK} marker="
         for script in (
             [fails(400, f"Incorrect key: {API_KEY}")],
-            [says(f"It is {API_KEY}")],
-            [calls("write_file", {"path": "a", "content": API_KEY})],
+            [calls("shell", {"command": "echo $DEPLOY_TOKEN; sleep 1.2"}), says("ok")],
+            [calls("write_file", {"path": "a", "content": "b"})],
         ):
             provider.script = script
-            tasks.append(submit(broker, f"My key is {broker.key('app')}", executor="loop", labels={"a": API_KEY}))
+            tasks.append(submit(broker, executor="loop", workspace={"environment": "deploy"}))
+        for secret in (API_KEY, broker.key("app")):
+            assert broker.client("app").post("/v1/tasks", json={"input": secret}).status_code == 422
         admin = broker.client("admin")
         eventually(lambda: items(admin, "/v1/notifications")[0]["attempts"])
         paths = {e.path.replace("{id}", task["id"]) for e in rest.endpoints() if e.method == "GET" for task in tasks}
@@ -51,9 +61,19 @@ def test_no_secret_or_token_is_stored_logged_traced_or_answered(start, provider)
     seen += [
         path.read_bytes() for path in (broker.log_path, *load_config(broker.config_path).data_dir.glob("broker.db*"))
     ]
+    seen.append(json.dumps([asked.tool_results for asked in provider.asked]).encode())
     everything = b"".join(seen)
     assert b"gen_ai.operation.name" in everything
-    for secret in (API_KEY, SIGNING_SECRET, MARKER, "made-up-path-secret", "made-up-agent-secret", "hbt_", "hbk_"):
+    for secret in (
+        API_KEY,
+        TOKEN,
+        SIGNING_SECRET,
+        MARKER,
+        "made-up-path-secret",
+        "made-up-agent-secret",
+        "hbt_",
+        "hbk_",
+    ):
         assert secret.encode() not in everything
 
 
@@ -88,5 +108,88 @@ def test_ordinary_values_in_the_config_do_not_mangle_a_tasks_files(start, provid
             },
         )
         ordinary = f"application/json acme-corp production anything {tmp_path}"
-        task = submit(broker, files={"a": ordinary, "b": "a1b2c3d4e5f6a7 made-up-1"})
-        assert (file_of(broker, task, "a"), file_of(broker, task, "b")) == (ordinary, f"{MASK} {MASK}")
+        assert file_of(broker, submit(broker, files={"a": ordinary}), "a") == ordinary
+        assert redact("a1b2c3d4e5f6a7 made-up-1") == f"{MASK} {MASK}"
+
+
+@pytest.mark.parametrize(
+    ("setting", "variable", "value", "is_secret"),
+    [
+        ("AWS_REGION", "DEPLOY_REGION", "us-east-1", False),
+        ("ACCOUNT", "ACCOUNT_NUMBER", "123456789012", False),
+        ("COMMIT", "GIT_SHA", "3f786850e387550fdab836ed7e6dc881de23001b", False),
+        ("VAULT", "KEY_VAULT_URL", "https://acme.vault.example", False),
+        ("TOKENIZER", "TOKENIZER", "sentence-piece-2", False),
+        ("OPENAI_API_KEY", "LOCAL_KEY", "sk-no-key-required", False),
+        ("API_KEY", "GIVEN", "<YOUR_API_KEY_HERE>", False),
+        ("GITHUB", "GITHUB_TOKEN_PROD", "made-up-value-1", True),
+        ("GH_PAT", "FROM_CI", "made-up-value-2", True),
+        ("STRIPE", "STRIPE", "rk_live_Zq81MadeUp72ValueOf30Chars", True),
+    ],
+)
+def test_what_a_reference_makes_a_secret(tmp_path, monkeypatch, setting, variable, value, is_secret):
+    monkeypatch.setenv(variable, value)
+    (tmp_path / "broker.yaml").write_text(json.dumps({"environments": {"e": {"env": {setting: f"${{{variable}}}"}}}}))
+    load_config(tmp_path / "broker.yaml")
+    assert redact(value) == (MASK if is_secret else value)
+
+
+def test_a_request_with_a_secret_is_refused_by_place_except_on_llm(start, provider):
+    client = start(environments=DEPLOYING).client("app")
+    refused = client.post("/v1/tasks", json={"input": "Deploy.", "files": {"ci/run": f"export T={TOKEN}"}}).json()
+    assert (refused["code"], refused["detail"].split(":")[0]) == ("secret_in_request", "files.ci/run")
+    history = {"model": "fast", "messages": [{"role": "user", "content": TOKEN}]}
+    assert client.post("/llm/v1/chat/completions", json=history).is_success and provider.asked[-1].prompt == TOKEN
+
+
+def test_a_secret_of_digits_leaves_numbers_and_the_models_words_alone(start, provider):
+    broker = start(environments={"e": {"env": {"PIN_SECRET": "86753091"}}})
+    provider.script = [calls("shell", {"command": "true", "timeout_s": 1.86753091}), says('{"n": 867530912}')]
+    task = submit(broker, checks=[{"json_schema": {}}])
+    assert (task["outcome"], task["parsed_output"]) == ("verified", {"n": 867530912})
+    assert [listed["output"] for listed in items(broker.client("app"), "/v1/tasks")] == ['{"n": 867530912}']
+
+
+@pytest.mark.parametrize("repairs", [0, 1])
+def test_a_secret_in_the_changed_files_is_a_failed_check(start, provider, repairs):
+    need_sandbox()
+    broker = start(environments=DEPLOYING)
+    leak, mend = (calls("shell", {"command": f"echo {text} > .env"}) for text in ("$DEPLOY_TOKEN", "later"))
+    provider.script = [leak, says("ok"), mend, says("ok")]
+    task = submit(broker, workspace={"environment": "deploy"}, repairs=repairs)
+    file, patch = (broker.client("app").get(f"/v1/tasks/{task['id']}/{part}") for part in ("files/.env", "patch"))
+    if repairs:
+        assert (task["status"], file.text, patch.status_code) == ("succeeded", "later\n", 200)
+    else:
+        assert (task["outcome"], task["checks"][0]["kind"]) == ("rejected", "secret")
+        assert (file.status_code, patch.status_code) == (409, 409)
+        provider.script = [says("ok")]
+        assert file_of(broker, submit(broker, follows=task["id"]), ".env") is None
+
+
+@pytest.mark.parametrize(
+    ("turn", "outcome"),
+    [
+        (calls("edit_file", {"path": "a", "old": "one", "new": "two"}), "unverified"),
+        (calls("write_file", {"path": "a", "content": f"two {MASK}"}), "rejected"),
+    ],
+)
+def test_a_secret_that_a_repository_has_is_neither_a_fault_nor_overwritten_by_its_mask(start, provider, turn, outcome):
+    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
+        archive.writestr("a", f"one {TOKEN}")
+    provider.script = [turn, says("ok")]
+    broker = start(environments=DEPLOYING)
+    task = submit(broker, workspace={"archive": base64.b64encode(packed.getvalue()).decode()}, repairs=0)
+    assert (task["outcome"], file_of(broker, task, "a")) == (outcome, None if outcome == "rejected" else f"two {TOKEN}")
+
+
+def test_events_that_format_1_broke_by_masking_a_number_open_again(broker):
+    task = submit(broker)
+    broken = '"parsed_output":{"id":4[redacted]7,"bell":"\\u00[redacted]","at":[redacted]}'
+    sql(broker, "UPDATE events SET data = REPLACE(data, '\"parsed_output\":null', ?)", broken)
+    sql(broker, "DELETE FROM migrations WHERE name = '210_masked_numbers'")
+    broker.stop()
+    broker.start()
+    [listed] = items(broker.client("app"), "/v1/tasks")
+    mended = {"id": "4[redacted]7", "bell": "u00[redacted]", "at": "[redacted]"}
+    assert (listed["output"], listed["parsed_output"]) == (task["output"], mended)

@@ -2,9 +2,13 @@
 
 import threading
 
+import httpx2
 import pytest
 
+from broker.executor import Done
+from broker.sandbox import bubblewrap
 from broker.testing import calls, fails, says
+from broker_adapters.loop import Loop
 from tests.support import agents, ended, eventually, file_of, ledger, refresh, submit
 
 
@@ -58,3 +62,21 @@ def test_a_call_that_is_lost_with_the_broker_uses_no_step_and_no_second_flat_cos
     broker.start()
     task = ended(broker, task)
     assert (task["output"], task["steps"], flat_charges(broker)) == ("ok", 1, ["0.10"])
+
+
+def test_an_adapter_in_the_brokers_process_reaches_the_meter_at_its_access_url(broker, monkeypatch):
+    async def through_http(self, run):
+        async with httpx2.AsyncClient(headers={"Authorization": f"Bearer {run.access.token}"}, trust_env=False) as http:
+            asking = {"model": "fast", "messages": [{"role": "user", "content": "Hello"}]}
+            reply = await http.post(f"{run.access.url}/llm/v1/chat/completions", json=asking)
+        return Done(reply.json()["choices"][0]["message"]["content"])
+
+    monkeypatch.setattr(Loop, "run", through_http)
+    task = submit(broker)
+    assert (task["output"], len(ledger(broker, "model", task=task["id"]))) == ("Done.", 1)
+
+
+def test_a_command_check_is_refused_before_any_spend_where_no_sandbox_can_run_it(broker, provider, monkeypatch):
+    monkeypatch.setattr(bubblewrap, "problem", lambda: "Install bubblewrap.")
+    refused = broker.client("app").post("/v1/tasks", json={"input": "x", "checks": [{"command": "true"}]})
+    assert (refused.json()["code"], provider.asked) == ("sandbox_unavailable", [])

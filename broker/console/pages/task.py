@@ -20,7 +20,6 @@ from broker.schemas.tasks import Message, TaskQuery, TaskRequest
 from broker.schemas.workspaces import PatchQuery
 from broker.services import workspaces
 from broker.tasks import checks
-from broker.util.redaction import redact
 
 EVENTS_SHOWN = 400
 WAIT_S = 25
@@ -82,8 +81,7 @@ async def show_workspace(context: PageContext) -> Response:
     tasks, query = context.services.tasks, NumberedPageQuery.model_validate(context.filled("cursor"))
     workspace = await tasks.workspace(context.caller, context["id"])
     with await workspaces.patch(tasks, context.caller, context["id"], PatchQuery()) as patch:
-        # More is read than is shown, so that the cut cannot leave the start of a secret.
-        diff = redact((await asyncio.to_thread(patch.read, 5 * formats.MAX_CHARS)).decode(errors="replace"))
+        diff = (await asyncio.to_thread(patch.read, 5 * formats.MAX_CHARS)).decode(errors="replace")
     files = await tasks.files(context.caller, context["id"], query)
     return await context.render(
         "workspace",

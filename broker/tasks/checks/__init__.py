@@ -9,8 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import orjson
-
+from broker.errors import BrokerError
 from broker.executor import Json, ProcessError
 from broker.meter import Meter
 from broker.policy import Decision
@@ -22,8 +21,9 @@ from broker.store import Store
 from broker.tasks.checks import grader
 from broker.tools.shell import SHELL
 from broker.util import json_schema
-from broker.util.jsontext import encode
-from broker.workspaces import baseline, environments
+from broker.util.jsontext import encode, loads
+from broker.util.redaction import redact
+from broker.workspaces import baseline, environments, leaks
 from broker.workspaces.baseline import Change
 from broker.workspaces.patterns import Patterns
 from broker.workspaces.tree import PathError, printable, relative_path, remove_tree
@@ -98,12 +98,17 @@ class CheckRunner:
             return CheckResult(kind="policy", passed=False, detail=f"{printable(path)} was changed. {writing.reason}")
         return None
 
+    async def secret_fault(self) -> CheckResult | None:
+        written = [change.path for change in self.changes if change.new_mode and not change.is_incidental]
+        found = await asyncio.to_thread(leaks.faults, self.workspace, written) if written else {}
+        return CheckResult(kind="secret", passed=False, detail=" ".join([*found.values()][:20])) if found else None
+
     async def run(self, checks: Sequence[Check]) -> list[CheckResult]:
         """Raises `CannotCheck`. A rubric costs money, so it is judged only if all else has passed."""
         results: list[CheckResult] = []
         for check in sorted(checks, key=lambda check: check.rubric is not None):
             if check.rubric is None or all(result.passed for result in results):
-                fault = await self._fault(check)
+                fault = redact(await self._fault(check))
                 judged = check.rubric is not None
                 results.append(CheckResult(kind=check.kind, passed=not fault, detail=fault, model_judged=judged))
         return results
@@ -173,9 +178,9 @@ class CheckRunner:
     async def _schema(self, schema: Json) -> str:
         fenced = _FENCED.fullmatch(text := self.output.strip())
         try:
-            value = orjson.loads(fenced[1] if fenced else text)
-            job = orjson.dumps([schema, value])
-        except (orjson.JSONDecodeError, orjson.JSONEncodeError) as error:
+            value = loads(fenced[1] if fenced else text)
+            job = encode([schema, value])
+        except (ValueError, RecursionError, BrokerError) as error:
             return f"The answer must be JSON and nothing else: {error}."
         # References and patterns can take time without end, so they run where they can be stopped.
         may_run_away = re.search(rb'"(\$\w*[rR]ef|pattern\w*|uniqueItems)":', encode(schema))

@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
 
-import orjson
-
 from broker.events import ModelReplied, ModelRequested, TaskMessage, TodosSet, ToolFinished, ToolRequested
 from broker.executor import Api, E, Earlier, Json, ModelError, ModelInfo, Reply, TaskInfo, ToolResult, ToolSpec
 from broker.schemas.replay import Difference
@@ -13,8 +11,7 @@ from broker.tasks.replay.records import Records
 from broker.tasks.state import Touched, apply
 from broker.tools.gate import Gate
 from broker.tools.tool import ToolContext
-from broker.util.jsontext import dumps
-from broker.util.redaction import redact
+from broker.util.jsontext import dumps, loads
 
 CONTEXT_KINDS = (TaskMessage, TodosSet)
 
@@ -64,7 +61,7 @@ class RecordedRun:
             self._records.step(begun),
             self._context.scope.runtime.models.find(request.get("model"), begun.model),
         )
-        _compare(step.seq, "request", step.request, orjson.loads(redact(dumps(request))))
+        _compare(step.seq, "request", step.request, loads(dumps(request)))
         calling = self._context.scope.decide("call", f"model/{model.info.name}", model=model.facts)
         _compare(step.seq, f"policy for model/{model.info.name}", "allow", calling.effect)
         self.steps += 1

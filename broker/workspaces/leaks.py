@@ -1,0 +1,32 @@
+"""Secrets that a task has written into its files. The broker never rewrites a file, so it holds such work back."""
+
+from collections.abc import Iterable
+from contextlib import suppress
+
+from broker.util.redaction import MASK, secrets_in
+from broker.workspaces import baseline
+from broker.workspaces.tree import PathError, Tree, printable
+from broker.workspaces.workspace import Workspace
+
+
+def faults(workspace: Workspace, paths: Iterable[str]) -> dict[str, str]:
+    """By path, what is wrong and the fix. A secret that a file began with is its owner's business. Blocks."""
+    found = {}
+    for path in paths:
+        if not (now := _secrets(workspace, path)):
+            continue
+        before = _secrets(baseline.original(workspace), path)
+        if now - before - {MASK}:
+            found[path] = f"{printable(path)} has a secret of this installation in it. Take the secret out."
+        elif MASK in now - before and before - now:
+            found[path] = (
+                f"{printable(path)} has {MASK} where it had a secret, which you were shown masked. "
+                "Restore the file, and edit it without touching that value."
+            )
+    return found
+
+
+def _secrets(tree: Tree, path: str) -> set[str]:
+    with suppress(PathError), tree.open(path) as file:
+        return secrets_in(iter(lambda: file.read(baseline.CHUNK_BYTES), b""))
+    return set()
