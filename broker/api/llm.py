@@ -16,7 +16,8 @@ from broker.api.http import credential, error_response, read_json
 from broker.errors import BrokerError, describe
 from broker.executor import Api
 from broker.meter import Answer, Meter
-from broker.meter.send import ProviderRefusal, Sink
+from broker.meter.errors import ProviderRefusal
+from broker.meter.send import Sink
 from broker.providers.formats import FORMATS
 from broker.providers.formats.base import Format
 from broker.providers.listing import listing
@@ -163,6 +164,9 @@ class CallRoute(MeterRoute):
         )
         if error is None:
             await sink(calling.result().unsent, more=False)
+        elif isinstance(error, ProviderRefusal) and error.events and (started or error.code == "context_overflow"):
+            # Agents such as Codex know an overflow only by the provider's event, and SDKs raise only on ours.
+            await sink(error.events + self._format.error_event(error).encode(), more=False)
         elif started and isinstance(error, BrokerError):
             await sink(self._format.error_event(error).encode(), more=False)
         else:

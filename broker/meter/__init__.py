@@ -10,8 +10,9 @@ from broker.executor import Json
 from broker.ledger import audit
 from broker.ledger.queue import HoldQueue
 from broker.meter.authorize import authorize
+from broker.meter.errors import ProviderError
 from broker.meter.hold import HeldCall
-from broker.meter.send import Exchange, Sink, Upstream, is_transient
+from broker.meter.send import Exchange, Retries, Sink, Upstream
 from broker.meter.settle import Settlement, price, record_settlement
 from broker.providers.deployments import Deployment
 from broker.providers.formats.base import OnText
@@ -52,23 +53,28 @@ class Meter:
         model = _deployment_for(scope, request)
         try:
             return await self._call(scope, model, request, sink, on_text)
-        except BrokerError as first:
-            for name in model.config.fallbacks if is_transient(first) else ():
+        except ProviderError as first:
+            for name in model.config.fallbacks if first.can_fall_back else ():
                 if request.format.api in (fallback := scope.runtime.models[name]).info.apis:
                     try:
                         return await self._call(scope, fallback, request, sink, on_text)
+                    except ProviderError as error:
+                        if not error.can_fall_back:
+                            raise
                     except BrokerError as error:
                         # A fallback that policy or money rules out is passed over like one that is down.
-                        if not is_transient(error) and error.status not in (402, 403):
+                        if error.status not in (402, 403, 429):
                             raise
             raise
 
     async def count_tokens(self, scope: CallScope, request: ModelRequest) -> bytes:
         """Providers do this for nothing, but the text still leaves, so policy judges it like a call."""
-        model, exchange = _deployment_for(scope, request), Exchange(None)
+        model, exchange = _deployment_for(scope, request), Exchange()
         authorization = await authorize(self._store, scope, model, request.bounds)
         await self._store.write(audit.record_decisions, scope.task_id, *authorization.decisions)
-        await self._upstream.send(model, request, request.format.counting(request, model), exchange)
+        await self._upstream.send(
+            model, request, request.format.counting(request, model), exchange, Retries(model.provider)
+        )
         return exchange.unsent
 
     async def offered(self, scope: CallScope) -> list[Deployment]:
@@ -80,15 +86,27 @@ class Meter:
     async def _call(
         self, scope: CallScope, model: Deployment, request: ModelRequest, sink: Sink | None, on_text: OnText | None
     ) -> Answer:
+        """A failure that may be billed is settled before the next try, which has a hold of its own."""
+        retries = Retries(model.provider)
+        while True:
+            exchange = Exchange(request.is_streamed, sink, on_text)
+            try:
+                return await self._held_call(scope, model, request, exchange, retries)
+            except ProviderError as error:
+                if not (exchange.may_be_billed and await retries.wait_after(error)):
+                    raise
+
+    async def _held_call(
+        self, scope: CallScope, model: Deployment, request: ModelRequest, exchange: Exchange, retries: Retries
+    ) -> Answer:
         format = request.format
         with traces.model_span(model.info.provider_name, format.vendor, scope.trace) as span:
             authorization = await authorize(self._store, scope, model, request.bounds)
             call = HeldCall(scope, model, request, authorization, traces.trace_id(span))
             await call.place(self._holds)
-            exchange = Exchange(format.assembler(request.body, on_text) if request.is_streamed else None, sink)
             started, failure = time.monotonic(), None
             try:
-                await self._upstream.send(model, request, format.outgoing(request, model, call.cap), exchange)
+                await self._upstream.send(model, request, format.outgoing(request, model, call.cap), exchange, retries)
             except BaseException as error:
                 failure = error.detail if isinstance(error, BrokerError) else "The call was broken off."
                 raise

@@ -1,32 +1,33 @@
 """Sends a call to its provider, again after failures that are not billed, and notes how far it got."""
 
 import asyncio
-import math
 import random
-import re
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from email.utils import parsedate_to_datetime
 
 import aiohttp
 import orjson
 
+from broker.config.models import ProviderConfig
 from broker.config.proxies import proxy_for
-from broker.errors import BrokerError
 from broker.executor import Json
+from broker.meter.errors import ProviderError, ProviderUnreachable, refusal
+from broker.providers import failures
 from broker.providers.deployments import Deployment
-from broker.providers.endpoints import Framing, HttpRequest
-from broker.providers.formats.base import Assembler
+from broker.providers.endpoints import HttpRequest
+from broker.providers.formats.base import Assembler, Format, OnText
 from broker.providers.request import ModelRequest, Outgoing
-from broker.util import clock
+from broker.util.jsontext import dumps
 from broker.util.redaction import redact
 
 Sink = Callable[[bytes], Awaitable[None]]
 
 CONNECT_TIMEOUT_S = 10
 FIRST_RETRY_S = 0.5
+# The events before a stream's first output are kept back for this long, so that the call can still be tried again.
+OPENING_S = 10
 MAX_REPLY_BYTES = 64 * 2**20
 NEVER_SENT = (
     aiohttp.ClientConnectorError,
@@ -36,54 +37,41 @@ NEVER_SENT = (
 )
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 """What reading a reply of the wrong shape raises."""
-_RETRY_DELAY = re.compile(r'"retryDelay":\s*"([\d.]+)s"')
 
 
-class ProviderError(BrokerError):
-    """A call that the broker let through, and that then failed."""
+class Retries:
+    """What is left of one call's tries at one provider. They share its timeout, so that they end before their hold."""
 
+    def __init__(self, provider: ProviderConfig, timeout_s: float | None = None) -> None:
+        """With a timeout of its own, the call has one try."""
+        self.timeout_s = timeout_s or provider.timeout_s
+        self._deadline = time.monotonic() + self.timeout_s
+        self._used, self._allowed = 0, 0 if timeout_s else provider.retries
+        self._max_wait_s = provider.max_retry_wait_s
 
-class ProviderRefusal(ProviderError):
-    """The provider answered with an error. Its own body goes on to the caller."""
-
-    def __init__(self, provider: str, status: int, body: bytes, headers: Mapping[str, str]) -> None:
-        self.body = redact(body.decode(errors="replace"))
-        self.wait_s = _asked_wait_s(headers, self.body)
-        self.is_final = headers.get("x-should-retry") == "false" or '"insufficient_quota"' in self.body
-        detail = f"Provider {provider!r} answered {status}: {self.body[:2000]}"
-        delay_s = None if self.wait_s is None else math.ceil(self.wait_s)
-        super().__init__(status if status >= 400 else 502, "provider_error", detail, retry_after_s=delay_s)
-
-
-def is_transient(error: BrokerError) -> bool:
-    """Whether the provider is busy or down, as against the request being wrong."""
-    if isinstance(error, ProviderRefusal):
-        return error.status in (408, 409, 429) or error.status >= 500
-    return error.code == "provider_unreachable"
-
-
-def _asked_wait_s(headers: Mapping[str, str], body: str) -> float | None:
-    after, in_body = headers.get("retry-after", ""), _RETRY_DELAY.search(body)
-    readings: list[Callable[[], float]] = [
-        lambda: float(headers.get("retry-after-ms", "")) / 1000,
-        lambda: float(after),
-        lambda: parsedate_to_datetime(after).timestamp() - clock.now_ms() / 1000,
-        lambda: float(in_body[1] if in_body else ""),
-    ]
-    for read in readings:
-        with suppress(ValueError):
-            if math.isfinite(seconds := read()):
-                return max(seconds, 0)
-    return None
+    async def wait_after(self, error: ProviderError) -> bool:
+        """Waits until the next try is due, or says that there is none."""
+        backoff_s = min(FIRST_RETRY_S * 2**self._used, self._max_wait_s) * random.uniform(0.5, 1)
+        wait_s = backoff_s if error.wait_s is None else error.wait_s
+        left_s = self._deadline - time.monotonic() - wait_s
+        if not error.can_retry or self._used == self._allowed or wait_s > self._max_wait_s or left_s < 1:
+            return False
+        self._used, self.timeout_s = self._used + 1, left_s
+        await asyncio.sleep(wait_s)
+        return True
 
 
 @dataclass(slots=True)
 class Exchange:
     """How far a call has got. It is filled in as the call goes, so that it can be settled however it ends."""
 
-    assembler: Assembler | None
+    is_streamed: bool = False
     sink: Sink | None = None
+    on_text: OnText | None = None
+    assembler: Assembler | None = None
     may_be_billed: bool = False
+    has_relayed: bool = False
+    """The sink has had a part of the reply, so no other reply can take its place."""
     complete: bool = False
     sent_at: float = 0
     """By the monotonic clock."""
@@ -107,29 +95,27 @@ class Upstream:
     async def close(self) -> None:
         await self._session.close()
 
-    async def send(self, model: Deployment, request: ModelRequest, outgoing: Outgoing, exchange: Exchange) -> None:
-        """All tries share the provider's timeout, so that they end before their hold expires."""
-        provider, timeout_s = model.provider, model.provider.timeout_s
-        deadline = time.monotonic() + timeout_s
-        for tries in range(provider.retries + 1):
+    async def send(
+        self, model: Deployment, request: ModelRequest, outgoing: Outgoing, exchange: Exchange, retries: Retries
+    ) -> None:
+        while True:
             try:
-                await self._try(model, await model.endpoint.prepare(request, outgoing), timeout_s, exchange)
-                return
+                call = await model.endpoint.prepare(request, outgoing)
+                return await self._try(model, request, call, retries.timeout_s, exchange)
             except ProviderError as error:
-                wait_s = min(FIRST_RETRY_S * 2**tries, provider.max_retry_wait_s) * random.uniform(0.5, 1)
-                if isinstance(error, ProviderRefusal):
-                    if error.is_final:
-                        raise
-                    wait_s = wait_s if error.wait_s is None else error.wait_s
-                timeout_s = deadline - time.monotonic() - wait_s
-                has_time = wait_s <= provider.max_retry_wait_s and timeout_s >= 1
-                if tries == provider.retries or not (is_transient(error) and has_time):
+                if exchange.has_relayed:
+                    error.can_retry = error.can_fall_back = error.is_rate_limit = False
+                if exchange.may_be_billed or not await retries.wait_after(error):
                     raise
-            await asyncio.sleep(wait_s)
 
-    async def _try(self, model: Deployment, call: HttpRequest, timeout_s: float, exchange: Exchange) -> None:
+    async def _try(
+        self, model: Deployment, request: ModelRequest, call: HttpRequest, timeout_s: float, exchange: Exchange
+    ) -> None:
         provider = model.provider_name
         exchange.may_be_billed, exchange.sent_at = True, time.monotonic()
+        exchange.complete, exchange.unsent, exchange.body = False, b"", {}
+        if exchange.is_streamed:
+            exchange.assembler = request.format.assembler(request.body, exchange.on_text)
         try:
             async with self._session.post(
                 call.url,
@@ -142,25 +128,41 @@ class Upstream:
                 exchange.request_id = response.headers.get("x-request-id") or response.headers.get("request-id", "")
                 if response.status >= 300:
                     exchange.may_be_billed = False
-                    if response.status == 401:
-                        # Passed on, it would tell the caller that its own key is wrong, and show a part of this one.
-                        detail = f"Provider {provider!r} refused the broker's key. Check providers.{provider}.api_key."
-                        raise ProviderError(424, "provider_key_refused", detail)
-                    raise ProviderRefusal(provider, response.status, await _whole(response), response.headers)
+                    body = (await _whole(response)).decode(errors="replace")
+                    raise refusal(provider, response.status, body, response.headers)
                 if exchange.assembler:
-                    await _relay(response, model.endpoint.framing(), exchange, exchange.assembler)
+                    failure = await _relay(response, model, request.format, exchange, exchange.assembler)
                 else:
                     exchange.unsent = await _whole(response)
-                    exchange.body = dict(orjson.loads(exchange.unsent))
-                exchange.complete = True
+                    exchange.body, exchange.complete = _document(exchange.unsent), True
+                    failure = request.format.failure(exchange.body)
+                if failure:
+                    raise _failed_inside(response, provider, request.format, exchange, failure)
         except NEVER_SENT as error:
             exchange.may_be_billed = False
-            detail = f"Provider {provider!r} cannot be reached ({error}). Check that it is up, and its base_url."
-            raise ProviderError(502, "provider_unreachable", redact(detail)) from error
+            raise ProviderUnreachable(provider, error) from error
         except (aiohttp.ClientError, TimeoutError, *MALFORMED) as error:
             cause = f"no answer in {timeout_s:g} s" if isinstance(error, TimeoutError) else str(error)
             detail = f"The reply of provider {provider!r} was lost or unreadable ({cause})."
             raise ProviderError(502, "reply_lost", redact(detail)) from error
+
+
+def _failed_inside(
+    response: aiohttp.ClientResponse, provider: str, format: Format, exchange: Exchange, failure: Json
+) -> ProviderError:
+    """The error that this failure inside a 200 would have been, had it come by itself."""
+    assembler = exchange.assembler
+    exchange.may_be_billed = assembler.has_output if assembler else format.has_output(exchange.body)
+    body = dumps(({"type": "error"} if format.api == "anthropic" else {}) | {"error": failure})
+    return refusal(provider, failures.status_of(failure), body, response.headers, exchange.unsent if assembler else b"")
+
+
+def _document(data: bytes) -> Json:
+    """Google's OpenAI-compatible API puts an error in a list."""
+    match orjson.loads(data):
+        case dict(document) | [dict(document)]:
+            return document
+    raise ValueError("it is not a JSON object")
 
 
 async def _whole(response: aiohttp.ClientResponse) -> bytes:
@@ -177,13 +179,31 @@ async def _next_chunk(response: aiohttp.ClientResponse) -> bytes:
     return chunk
 
 
-async def _relay(response: aiohttp.ClientResponse, framing: Framing, exchange: Exchange, assembler: Assembler) -> None:
-    """Passes on whole events as they arrive."""
+async def _relay(
+    response: aiohttp.ClientResponse, model: Deployment, format: Format, exchange: Exchange, assembler: Assembler
+) -> Json | None:
+    """Passes on whole events as they arrive. Returns the provider's error, if the stream has one."""
+    framing, first, kept = model.endpoint.framing(), b"", bytearray()
     while chunk := await _next_chunk(response):
-        wanted = b"".join(event for event, data in framing.events(chunk) if not data or assembler.feed(data))
-        if assembler.finished:
-            exchange.unsent += wanted
-        elif exchange.sink and wanted:
-            await exchange.sink(wanted)
-    if not assembler.finished:
-        raise ValueError("the stream ended early")
+        first = first or chunk
+        for event, data in framing.events(chunk):
+            if not data or assembler.feed(data):
+                kept += event
+            if assembler.failure:
+                exchange.unsent, exchange.complete = bytes(kept), assembler.finished
+                return assembler.failure
+        has_begun = assembler.has_output or time.monotonic() - exchange.sent_at > OPENING_S
+        if not exchange.sink:
+            kept.clear()
+        elif kept and has_begun and not assembler.finished:
+            exchange.has_relayed = True
+            await exchange.sink(bytes(kept))
+            kept.clear()
+    if assembler.is_whole():
+        exchange.unsent, exchange.complete = bytes(kept), True
+        return None
+    # Some servers answer a request for a stream with a plain error.
+    with suppress(ValueError):
+        if failure := format.failure(_document(first)):
+            return failure
+    raise ValueError("the stream ended early")

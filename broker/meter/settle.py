@@ -37,8 +37,8 @@ def price(call: HeldCall, exchange: Exchange) -> Settlement:
         reported, kept = format.usage(reply), format.stored_ids(request.body, reply)
     except MALFORMED:
         # Nothing of it can be trusted, so it is charged like a reply that was lost.
-        exchange, reply, reported, kept = Exchange(None), {}, None, []
-    is_metered = reported is not None and exchange.complete and not reply.get("error")
+        exchange, reply, reported, kept = Exchange(), {}, None, []
+    is_metered = reported is not None and exchange.complete
     usage = reported if reported and is_metered else _estimate(call, exchange, reply, reported)
     tier = format.tier(reply) or request.bounds.tier
     # A request can name other models for the provider to fall back on.

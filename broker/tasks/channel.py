@@ -12,7 +12,8 @@ from broker.executor import Failed, Guarantees, Hook, Json, Stop, ToolResult, To
 from broker.identity import digest, new_credential
 from broker.journal import tasks
 from broker.meter import Answer, Meter
-from broker.meter.send import ProviderError, Sink
+from broker.meter.errors import ProviderError
+from broker.meter.send import Sink
 from broker.providers.formats.base import OnText
 from broker.providers.request import ModelRequest
 from broker.sandbox.process import ProtocolFactory

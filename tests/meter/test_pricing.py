@@ -72,6 +72,9 @@ def test_every_recorded_payload_is_counted_right():
             expected["output_tokens"] = max(
                 expected["output_tokens"], raw.get("total_tokens", 0) - raw["prompt_tokens"]
             )
+            # The source of these figures overlooks where Mistral and Kimi count cache hits.
+            hits = raw.get("num_cached_tokens") or raw.get("cached_tokens") or 0
+            expected["cache_read_tokens"] = expected["cache_read_tokens"] or hits
         usage = FORMATS[record["api"]].usage(record["body"]) or Usage()
         assert expected == {
             "input_tokens": usage.all_input,

@@ -6,7 +6,7 @@ from broker.executor import Json, ModelFailed, ModelReplied, Run
 async def was_lost(run: Run) -> bool:
     """The provider began the reply and did not finish it. Unlike a refusal, that is worth another try."""
     failed = await run.last_event(ModelFailed)
-    if not failed or failed.basis != "estimated":
+    if not failed or failed.basis is None:
         return False
     replied = await run.last_event(ModelReplied)
     return not replied or replied.seq < failed.seq

@@ -10,10 +10,12 @@ from broker.errors import BrokerError
 from broker.executor import Api, Json
 from broker.providers.deployments import Deployment
 from broker.providers.formats.base import (
+    Assembler,
     OnText,
     RequestBounds,
     content_parts,
     count,
+    error_in,
     objects,
     positive,
     tier_of,
@@ -37,6 +39,7 @@ ERROR_TYPES = {
     404: "not_found_error",
     413: "request_too_large",
     429: "rate_limit_error",
+    529: "overloaded_error",
 }
 
 
@@ -98,6 +101,12 @@ class Anthropic:
         body = request.body | {"model": model.info.provider_name}
         return Outgoing("/v1/messages/count_tokens", body, _headers(request.headers))
 
+    def failure(self, reply: Json) -> Json | None:
+        return error_in(reply)
+
+    def has_output(self, reply: Json) -> bool:
+        return bool(reply.get("content"))
+
     def usage(self, reply: Json) -> Usage | None:
         usage = reply.get("usage")
         if not isinstance(usage, dict):
@@ -157,12 +166,11 @@ def _tokens(usage: Any) -> Usage:
     )
 
 
-class MessageAssembler:
+class MessageAssembler(Assembler):
     """The `Assembler` of its streams."""
 
     def __init__(self, on_text: OnText | None) -> None:
         self._on_text = on_text
-        self.finished = False
         self._message: Json = {"usage": {}}
         self._blocks: dict[int, Json] = {}
         self._pieces: dict[tuple[int, str], list[str]] = {}
@@ -178,6 +186,7 @@ class MessageAssembler:
                             self._on_text(piece)
             case "content_block_start":
                 self._blocks[event["index"]] = event["content_block"]
+                self.has_output = True
             case "message_start":
                 self._message |= event["message"]
             case "message_delta":
@@ -187,7 +196,7 @@ class MessageAssembler:
             case "message_stop":
                 self.finished = True
             case "error":
-                self._message["error"] = event.get("error")
+                self.failure = self._message["error"] = error_in(event) or event
         return True
 
     def reply(self) -> Json:

@@ -1,6 +1,7 @@
 """What the meter has to know of a format. Everything else in a request passes through."""
 
 import re
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -47,16 +48,26 @@ class RequestBounds:
             self.stored_ids += map(str, given if isinstance(given, list) else [given])
 
 
-class Assembler(Protocol):
+class Assembler(ABC):
     """Puts a stream together into the reply that a plain call would have got."""
 
-    finished: bool
+    finished = False
     """The stream's last event has come, so its usage is final."""
+    has_output = False
+    """The model has begun to write."""
+    failure: Json | None = None
+    """The provider's error, once an event has had one."""
 
+    @abstractmethod
     def feed(self, data: bytes) -> bool:
         """Takes the data of one event, and says whether the caller should get the event."""
 
+    @abstractmethod
     def reply(self) -> Json: ...
+
+    def is_whole(self) -> bool:
+        """Asked once the provider has closed the stream."""
+        return self.finished
 
 
 class Format(Protocol):
@@ -86,6 +97,12 @@ class Format(Protocol):
     def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
         """The call that counts a request's tokens."""
 
+    def failure(self, reply: Json) -> Json | None:
+        """The error in a reply whose status was 200."""
+
+    def has_output(self, reply: Json) -> bool:
+        """Whether the model wrote anything."""
+
     def usage(self, reply: Json) -> Usage | None: ...
 
     def tier(self, reply: Json) -> Tier: ...
@@ -100,6 +117,11 @@ class Format(Protocol):
 
     def error_event(self, error: BrokerError) -> str:
         """The same for a stream that has begun."""
+
+
+def error_in(holder: Json) -> Json | None:
+    error = holder.get("error")
+    return None if not error else error if isinstance(error, dict) else {"message": str(error)}
 
 
 def positive(request: Json, key: str) -> int | None:

@@ -10,7 +10,16 @@ import orjson
 from broker.errors import BrokerError
 from broker.executor import Api, Json
 from broker.providers.deployments import Deployment
-from broker.providers.formats.base import OnText, RequestBounds, count, objects, positive, tool_name
+from broker.providers.formats.base import (
+    Assembler,
+    OnText,
+    RequestBounds,
+    count,
+    error_in,
+    objects,
+    positive,
+    tool_name,
+)
 from broker.providers.prices import Tier, Usage
 from broker.providers.request import ModelRequest, Outgoing
 from broker.util.jsontext import dumps
@@ -85,6 +94,12 @@ class Gemini:
             body["generateContentRequest"] = inner | {"model": f"models/{model.info.provider_name}"}
         return _to(model, "countTokens", body)
 
+    def failure(self, reply: Json) -> Json | None:
+        return error_in(reply)
+
+    def has_output(self, reply: Json) -> bool:
+        return any(_fields(candidate.get("content")).get("parts") for candidate in objects(reply.get("candidates")))
+
     def usage(self, reply: Json) -> Usage | None:
         usage = reply.get("usageMetadata")
         prompt = count(usage, "promptTokenCount") + count(usage, "toolUsePromptTokenCount")
@@ -157,11 +172,10 @@ def _to(model: Deployment, method: str, body: Json) -> Outgoing:
     return Outgoing(f"/v1beta/models/{quote(model.info.provider_name)}:{method}", sent)
 
 
-class ContentAssembler:
+class ContentAssembler(Assembler):
     """The `Assembler` of its streams."""
 
     def __init__(self, on_text: OnText | None) -> None:
-        self.finished = False
         self._on_text = on_text
         self._reply: Json = {}
         self._usage: Json = {}
@@ -171,12 +185,14 @@ class ContentAssembler:
     def feed(self, data: bytes) -> bool:
         chunk = orjson.loads(data)
         self._reply |= chunk
+        self.failure = error_in(chunk)
         # Counts are running totals, and a later chunk may leave some out.
         self._usage |= chunk.get("usageMetadata") or {}
         for candidate in objects(chunk.get("candidates")):
             index, parts = candidate.get("index", 0), objects((candidate.get("content") or {}).get("parts"))
             self._candidates.setdefault(index, {}).update(candidate)
             self._parts.setdefault(index, []).extend(parts)
+            self.has_output = self.has_output or bool(parts)
             for part in parts:
                 if self._on_text and not index and part.get("text") and not part.get("thought"):
                     self._on_text(part["text"])

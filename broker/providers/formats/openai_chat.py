@@ -2,9 +2,6 @@
 
 import re
 from collections.abc import Collection, Sequence
-from typing import Any
-
-import orjson
 
 from broker.errors import BrokerError
 from broker.executor import Api, Json
@@ -19,6 +16,7 @@ from broker.providers.formats.base import (
     tier_of,
     tool_name,
 )
+from broker.providers.formats.chat_stream import ChatAssembler, failure_in, has_output
 from broker.providers.prices import Tier, Usage
 from broker.providers.request import ModelRequest, Outgoing
 from broker.util.jsontext import dumps
@@ -31,10 +29,11 @@ PROVIDER_FEATURES = {
     "plugins": "plugins",
     "models": "models",
 }
+# Where Kimi, DeepSeek and Mistral count cache hits.
+CACHE_HIT_FIELDS = ("cached_tokens", "prompt_cache_hit_tokens", "num_cached_tokens")
 CAP_FIELDS = ("max_completion_tokens", "max_tokens")
 # OpenAI's newer models refuse `max_tokens`, while other servers may ignore its successor and so run uncapped.
 _WANTS_NEW_CAP_FIELD = re.compile(r"https://[^/]*\.(openai|azure)\.com(/|$)")
-_WHOLE_VALUES = ("role", "id", "type", "finish_reason")
 
 
 class OpenAiChat:
@@ -82,12 +81,18 @@ class OpenAiChat:
     def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
         raise BrokerError(404, "no_such_route", "The chat format has no call that counts tokens.")
 
+    def failure(self, reply: Json) -> Json | None:
+        return failure_in(reply)
+
+    def has_output(self, reply: Json) -> bool:
+        return any(has_output(choice.get("message")) for choice in objects(reply.get("choices")))
+
     def usage(self, reply: Json) -> Usage | None:
         usage = reply.get("usage")
         prompt = count(usage, "prompt_tokens")
         if not prompt:
             return None
-        read = count(usage, "prompt_tokens_details", "cached_tokens")
+        read = count(usage, "prompt_tokens_details", "cached_tokens") or max(count(usage, n) for n in CACHE_HIT_FIELDS)
         written = count(usage, "prompt_tokens_details", "cache_write_tokens")
         heard = min(count(usage, "prompt_tokens_details", "audio_tokens"), max(prompt - read - written, 0))
         spoken = count(usage, "completion_tokens_details", "audio_tokens")
@@ -112,7 +117,7 @@ class OpenAiChat:
         messages = objects([choice.get("message") for choice in objects(reply.get("choices"))])
         return [str(audio["id"]) for audio in objects([m.get("audio") for m in messages]) if audio.get("id")]
 
-    def assembler(self, request: Json, on_text: OnText | None) -> "ChatAssembler":
+    def assembler(self, request: Json, on_text: OnText | None) -> ChatAssembler:
         return ChatAssembler(bool(_stream_options(request).get("include_usage")), on_text)
 
     def error(self, error: BrokerError) -> Json:
@@ -129,60 +134,3 @@ def error_body(error: BrokerError) -> Json:
 def _stream_options(request: Json) -> Json:
     options = request.get("stream_options")
     return options if isinstance(options, dict) else {}
-
-
-class ChatAssembler:
-    """The `Assembler` of its streams."""
-
-    def __init__(self, wants_usage: bool, on_text: OnText | None) -> None:
-        self._on_text = on_text
-        self.finished = False
-        self._wants_usage = wants_usage
-        self._chunks: list[Json] = []
-
-    def feed(self, data: bytes) -> bool:
-        if data == b"[DONE]":
-            self.finished = True
-            return True
-        chunk = orjson.loads(data)
-        self._chunks.append(chunk)
-        if self._on_text:
-            for choice in objects(chunk.get("choices")):
-                text = (choice.get("delta") or {}).get("content")
-                if text and isinstance(text, str) and not choice.get("index"):
-                    self._on_text(text)
-        # A caller that did not ask for the usage chunk may stumble on its empty `choices`.
-        return self._wants_usage or bool(chunk.get("choices")) or not chunk.get("usage")
-
-    def reply(self) -> Json:
-        reply: Json = {}
-        choices: dict[int, Json] = {}
-        for chunk in self._chunks:
-            reply.update((name, value) for name, value in chunk.items() if value is not None)
-            for part in objects(chunk.get("choices")):
-                choice = choices.setdefault(part.get("index", 0), {"index": part.get("index", 0), "message": {}})
-                _merge(choice["message"], part.get("delta") or {})
-                choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
-        for choice in choices.values():
-            for call in choice["message"].get("tool_calls", ()):
-                call.pop("index", None)
-        return reply | {"object": "chat.completion", "choices": list(choices.values())}
-
-
-def _merge(whole: Json, delta: Json) -> None:
-    for name, value in delta.items():
-        known: Any = whole.get(name)
-        if isinstance(value, dict):
-            whole[name] = known = known or {}
-            _merge(known, value)
-        elif name == "tool_calls":
-            for call in objects(value):
-                calls = whole.setdefault(name, [])
-                same = next((c for c in calls if "index" in call and c.get("index") == call["index"]), None)
-                if same is None:
-                    calls.append(same := {})
-                _merge(same, call)
-        elif isinstance(value, str | list) and known and name not in _WHOLE_VALUES:
-            whole[name] += value
-        elif value is not None and not known:
-            whole[name] = value

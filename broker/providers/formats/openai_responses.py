@@ -8,7 +8,17 @@ import orjson
 from broker.errors import BrokerError
 from broker.executor import Api, Json
 from broker.providers.deployments import Deployment
-from broker.providers.formats.base import OnText, RequestBounds, count, objects, positive, tier_of, tool_name
+from broker.providers.formats.base import (
+    Assembler,
+    OnText,
+    RequestBounds,
+    count,
+    error_in,
+    objects,
+    positive,
+    tier_of,
+    tool_name,
+)
 from broker.providers.formats.openai_chat import IMAGE_TOKENS, error_body
 from broker.providers.prices import Tier, Usage
 from broker.providers.request import ModelRequest, Outgoing
@@ -68,6 +78,12 @@ class OpenAiResponses:
     def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
         return Outgoing("/responses/input_tokens", request.body | {"model": model.info.provider_name})
 
+    def failure(self, reply: Json) -> Json | None:
+        return _failure(reply)
+
+    def has_output(self, reply: Json) -> bool:
+        return bool(reply.get("output"))
+
     def usage(self, reply: Json) -> Usage | None:
         usage = reply.get("usage")
         prompt, output = count(usage, "input_tokens"), count(usage, "output_tokens")
@@ -108,6 +124,12 @@ class OpenAiResponses:
         return f"event: error\ndata: {dumps(event)}\n\n"
 
 
+def _failure(response: Json) -> Json | None:
+    if (status := response.get("status")) in ("failed", "cancelled"):
+        return error_in(response) or {"message": f"The response has the status {status!r}, and no reason."}
+    return error_in(response)
+
+
 def _provider_tools(request: Json) -> Iterator[Json]:
     """Tools are declared in the request, in items of its input, and inside namespaces."""
     pending = [tool for holder in (request, *objects(request.get("input"))) for tool in objects(holder.get("tools"))]
@@ -124,7 +146,8 @@ def _is_reference(item: Json) -> bool:
     """Whether the provider fills the item in from what it has stored."""
     kind = item.get("type")
     if kind == "reasoning":
-        return not item.get("encrypted_content")
+        # DeepSeek and local servers give reasoning as plain `content`.
+        return not (item.get("encrypted_content") or item.get("content"))
     is_whole = any(item.get(field) is not None for field in ("content", "call_id", "encrypted_content", "tools"))
     return kind == "item_reference" or not is_whole
 
@@ -134,11 +157,10 @@ def _is_search(item: Json) -> bool:
     return item.get("type") == "web_search_call" and (not isinstance(action, dict) or action.get("type") == "search")
 
 
-class ResponseAssembler:
+class ResponseAssembler(Assembler):
     """The `Assembler` of its streams."""
 
     def __init__(self, on_text: OnText | None) -> None:
-        self.finished = False
         self._on_text = on_text
         self._response: Json = {}
         self._items: list[Json] = []
@@ -151,16 +173,21 @@ class ResponseAssembler:
         kind = event.get("type")
         if isinstance(delta := event.get("delta"), str):
             self._unfinished.append(delta)
+            self.has_output = True
             if self._on_text and kind == "response.output_text.delta":
                 self._on_text(delta)
+        elif kind == "response.output_item.added":
+            self.has_output = True
         elif kind == "response.output_item.done":
+            self.has_output = True
             self._items.append(event["item"])
             self._unfinished = []
-        elif kind == "error":
-            self._response["error"] = event.get("error") or event
+        elif kind == "error" or event.get("error"):
+            self.failure = self._response["error"] = error_in(event) or event
         elif isinstance(event.get("response"), dict):
             self._response |= event["response"]
             self.finished = self.finished or kind in LAST_EVENTS
+            self.failure = _failure(self._response)
         return True
 
     def reply(self) -> Json:

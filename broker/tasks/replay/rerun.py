@@ -6,6 +6,7 @@ from typing import Any
 
 from broker.events import ModelReplied, ModelRequested, TaskMessage, TodosSet, ToolFinished, ToolRequested
 from broker.executor import Api, E, Earlier, Json, ModelError, ModelInfo, Reply, TaskInfo, ToolResult, ToolSpec
+from broker.providers.failures import is_overflow
 from broker.schemas.replay import Difference
 from broker.tasks.replay.records import Records
 from broker.tasks.state import Touched, apply
@@ -66,7 +67,8 @@ class RecordedRun:
         _compare(step.seq, f"policy for model/{model.info.name}", "allow", calling.effect)
         self.steps += 1
         if step.error or step.result is None:
-            raise ModelError(400, "provider_error", step.error or "")
+            error = step.error or ""
+            raise ModelError(400, "context_overflow" if is_overflow(error) else "provider_error", error)
         return Reply(begun.call_id, step.result)
 
     async def call(self, call_id: str, tool: str, args: Json) -> ToolResult:
