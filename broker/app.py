@@ -48,13 +48,17 @@ from broker.tasks.sweeper import keep_sweeping
 from broker.telemetry import traces
 from broker.tools.catalogue import Catalogue
 from broker.tools.gate import Gate
+from broker.util.lanes import FairPool
 from broker.workspaces.storage import Storage
+
+ANSWERED_ERRORS = (HTTPException, BrokerError, MemoryError, 500)
 
 
 @asynccontextmanager
 async def running(runtime: Runtime, executors: Collection[str] | None = None) -> AsyncIterator[Services]:
     """A broker that works on tasks for as long as the block lasts. In a cluster, it may keep to some executors."""
     async with AsyncExitStack() as stack:
+        asyncio.get_running_loop().set_default_executor(FairPool())
         stack.enter_context(traces.exporting())
         store = await open_store(runtime.config)
         stack.push_async_callback(store.close)
@@ -132,12 +136,14 @@ def web_app(services: Services) -> Starlette:
         *health.routes(services),
         *console.routes(services),
     ]
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys((HTTPException, BrokerError, 500), _as_problem))
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys(ANSWERED_ERRORS, _as_problem))
 
 
 def _as_problem(request: Request, error: Exception) -> Response:
     if isinstance(error, BrokerError):
         return problem(error)
+    if isinstance(error, MemoryError):
+        return problem(BrokerError(503, "out_of_memory", "The broker is out of memory. Try again.", retry_after_s=5))
     if isinstance(error, HTTPException):
         detail = f"There is no route {request.method} {request.url.path[:200]}. /openapi.json lists the routes."
         response = problem(BrokerError(error.status_code, "no_such_route", detail))

@@ -6,6 +6,7 @@ import logging
 import resource
 import signal
 import socket
+import sys
 from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
@@ -28,6 +29,8 @@ SHUTDOWN_GRACE_S = 3
 KEEP_ALIVE_S = 75
 BACKLOG = 4096
 DESCRIPTORS = 65_536
+# After each statement and socket call, the event loop waits this long for a busy thread. Python's default is 5 ms.
+SWITCH_INTERVAL_S = 0.0001
 
 
 def serve(
@@ -64,6 +67,7 @@ async def _serve(runtime: Runtime, listener: socket.socket, executors: Collectio
         gc.freeze()
         gc.enable()
         gc.set_threshold(20_000, 20, 100)
+        sys.setswitchinterval(SWITCH_INTERVAL_S)
         server = http_server(services)
         # uvicorn listens for signals only while it serves.
         for number in (signal.SIGINT, signal.SIGTERM):

@@ -21,7 +21,7 @@ from benchmarks.figures import Figure
 from benchmarks.load import resident_mb
 from broker.testing import Asked, LocalBroker, ScriptedProvider, Turn, calls, says
 
-CALM_S, SHORTEST_S, LONGEST_S = 1.5, 3, 7
+CALM_S, SHORTEST_S, LONGEST_S = 1.5, 3, 12
 PHOTOS, PHOTO_BYTES = 5, 3 * 2**20
 POLICY = """\
 p, team:quiet, *, *, allow
@@ -69,8 +69,11 @@ class Team:
 
 
 async def queued_tasks(team: Team) -> Noise:
-    await team.submit(orjson.dumps({"input": "Hang.", "executor": "narrow"}), 4200, 32)
-    return lambda: asyncio.sleep(0)
+    async def queue() -> None:
+        await team.submit(orjson.dumps({"input": "Hang.", "executor": "narrow"}), 4200, 16)
+        await asyncio.sleep(SHORTEST_S)
+
+    return queue
 
 
 async def waiting_holds(team: Team) -> Noise:

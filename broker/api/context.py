@@ -1,5 +1,6 @@
 """What every handler is given."""
 
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
@@ -22,6 +23,14 @@ class RequestContext:
     """Like `query`, it has been checked against the schema that a REST route declares."""
     has_hung_up: bool = False
     """The caller closed the connection before it had its answer. A broker that shuts down does not set this."""
+    turns: AsyncExitStack | None = None
+    """What a large body holds."""
+
+    async def drop_body(self) -> None:
+        """Call it before a long wait, so that a large body leaves memory and the next one can come in."""
+        self.body = None
+        if self.turns:
+            await self.turns.aclose()
 
     def __getitem__(self, path_parameter: str) -> str:
         return str(self.request.path_params[path_parameter])

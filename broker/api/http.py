@@ -1,6 +1,6 @@
 """What every HTTP API needs: credentials, bounded bodies, errors and downloads."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import BinaryIO
 from urllib.parse import quote
@@ -27,7 +27,12 @@ def idempotency_key(headers: Mapping[str, str]) -> str | None:
     return key and key.strip('"')
 
 
-async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
+async def read_body(
+    request: Request,
+    max_bytes: int = MAX_BODY_BYTES,
+    on_passing: tuple[int, Callable[[], Awaitable[None]]] | None = None,
+) -> bytes:
+    """`on_passing` is a size, and what to wait for before reading beyond it."""
     declared = request.headers.get("content-length", "")
     chunks, size = [], 0
     try:
@@ -36,6 +41,8 @@ async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
                 chunks.append(chunk)
                 if (size := size + len(chunk)) > max_bytes:
                     break
+                if on_passing and size - len(chunk) <= on_passing[0] < size:
+                    await on_passing[1]()
             else:
                 return b"".join(chunks)
     except ClientDisconnect:

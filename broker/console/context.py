@@ -150,6 +150,7 @@ class PageRoute(Route):
             if context.signed_in is None:
                 detail = "Your session has ended. Sign in again in another tab, copy what you typed, and reload."
                 raise BrokerError(401, "unauthenticated", detail)
+            self._services.authority.enter_lane(context.caller)
             is_refresh = self.page.live and "broker-refresh" in context.request.headers
             count = self._services.sessions.count_refresh if is_refresh else self._services.authority.count_request
             await count(context.caller)

@@ -13,6 +13,8 @@ from broker.util.redaction import redact_json
 E = TypeVar("E", bound=Event)
 
 APPENDED = "events"
+LARGE_CHARS = 32768
+"""The index `large_events` has this number too."""
 
 
 def insert(db: Db, task_id: str, last_seq: int, batch: Sequence[Event], *, masked: bool = False) -> None:
@@ -31,6 +33,20 @@ def insert(db: Db, task_id: str, last_seq: int, batch: Sequence[Event], *, maske
 def page(db: Db, task_id: str, after: int, limit: int) -> list[Row]:
     sql = "SELECT seq, at_ms, type, data FROM events WHERE task_id = ? AND seq > ? ORDER BY seq LIMIT ?"
     return db.all(sql, task_id, after, limit)
+
+
+def small_page(db: Db, task_id: str, after: int, limit: int) -> list[Row]:
+    """It ends before the next large event, so it is quick to read, and empty if that one is next."""
+    next_large = f"SELECT MIN(seq) FROM events WHERE task_id = ? AND seq > ? AND LENGTH(data) > {LARGE_CHARS}"
+    return db.all(
+        "SELECT seq, at_ms, type, data FROM events WHERE task_id = ? AND seq > ? "
+        f"AND seq < COALESCE(({next_large}), {2**62}) ORDER BY seq LIMIT ?",
+        task_id,
+        after,
+        task_id,
+        after,
+        limit,
+    )
 
 
 def of_kinds(db: Db, task_id: str, after: int, *kinds: type[E]) -> list[E]:

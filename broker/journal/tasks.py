@@ -11,7 +11,7 @@ from broker.errors import BrokerError
 from broker.events import Event, TaskEnded, TaskMessage, TaskSubmitted, TaskWaiting
 from broker.executor import Json
 from broker.identity import teams
-from broker.journal import events, index, outbox
+from broker.journal import archives, events, index, outbox
 from broker.store import Db, Row, marks
 from broker.tasks.state import Task, TaskSpec, TaskState
 from broker.util import clock
@@ -354,6 +354,7 @@ def release(db: Db, task_id: str) -> bool:
 
 def forget_payloads(db: Db, task_id: str, erased: Event) -> None:
     db.run("DELETE FROM events WHERE task_id = ?", task_id)
+    archives.let_go_if_any(db, task_id)
     db.run("UPDATE tasks SET title = '', result_seq = ? WHERE id = ?", annotate(db, task_id, erased), task_id)
 
 

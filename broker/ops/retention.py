@@ -9,7 +9,7 @@ import orjson
 
 from broker.config.operations import RetentionConfig
 from broker.events import TaskErased, TaskFollowed
-from broker.journal import events, index, search, tasks
+from broker.journal import archives, events, index, search, tasks
 from broker.journal.tasks import Erased
 from broker.ledger import audit, stored_ids
 from broker.runtime import RuntimeRef
@@ -32,6 +32,10 @@ async def erase(store: Store, storage: Storage, task_ids: Sequence[str], by: str
     for start in range(0, len(task_ids), AT_ONCE):
         some = task_ids[start : start + AT_ONCE]
         await _remove_files(storage, some)
+        for task_id in some:
+            store.write_behind(archives.let_go_if_any, task_id)
+        # Before the purge, which also clears the write-ahead log.
+        await archives.remove_loose(store)
         await store.write(_erase_on_request, some, by)
     await index.until_purged(store)
 
@@ -75,6 +79,7 @@ async def prune(store: Store, storage: Storage, retention: RetentionConfig) -> N
             await store.write(_erase_payloads, due, "retention")
         while await store.write(_blank_old_decisions, before_ms):
             pass
+    await archives.remove_loose(store)
     if retention.workspace_days:
         while due := await store.read(
             tasks.ended_before, now - int(retention.workspace_days * DAY_MS), [Erased.NOTHING], AT_ONCE

@@ -12,7 +12,7 @@ from broker.runtime import RuntimeRef
 from broker.schemas.identity import CallerView
 from broker.scope import CallScope
 from broker.store import Store, Where, marks
-from broker.util import clock
+from broker.util import clock, lanes
 
 if TYPE_CHECKING:
     from broker.identity.oidc import OidcProvider
@@ -46,8 +46,14 @@ class Authority:
             await self.note_sign_in(caller := oidc.caller(claims), claims)
         else:
             caller = await self._key_holder(credential)
+        self.enter_lane(caller)
         await self.count_request(caller)
         return caller
+
+    def enter_lane(self, caller: Caller) -> None:
+        """From here on, the request takes its threads and turns from the share of its caller's team."""
+        own_teams = self._runtime_ref.current.policy.standing(Actor(caller.principal, caller.groups)).teams
+        lanes.enter(f"requests of teams {own_teams}" if own_teams else f"requests of {caller.principal}")
 
     async def count_request(self, caller: Caller) -> None:
         if self._runtime_ref.current.config.rate_limits:

@@ -2,9 +2,10 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from itertools import islice
-from typing import BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from broker.errors import BrokerError
 from broker.events import TaskMessage
@@ -18,19 +19,24 @@ from broker.schemas.tasks import ENDED, AppliedLimits, EventView, FileView, Task
 from broker.services.authority import Authority
 from broker.store import Db, Row, Store
 from broker.tasks import endings
-from broker.util import clock
+from broker.util import clock, lanes
 from broker.util.jsontext import loads
 from broker.util.money import to_usd
 from broker.util.redaction import refuse_secrets
 from broker.workspaces import leaks
 from broker.workspaces.storage import Storage
 from broker.workspaces.tree import PathError
+from broker.workspaces.uploads import uploaded_archive
 from broker.workspaces.workspace import Workspace
+
+T = TypeVar("T")
 
 # A notice can be lost, so a waiter also looks for itself now and then.
 RECHECK_S = 5.0
 CANCEL_WAIT_S = 10.0
-STREAM_PAGE = 200
+EVENTS_AT_ONCE = 32
+MAX_PAGE_CHARS = 4 * 2**20
+ABRIDGED_CHARS = 1000
 
 _FROM_RESULT = (
     "output",
@@ -67,21 +73,34 @@ class Tasks:
         return await self._store.report(_newest, await self._authority.visible_parts(caller, "tasks"), query)
 
     async def events(self, caller: Caller, task_id: str, query: NumberedPageQuery) -> Page[EventView]:
-        after = min(query.cursor, (await self.readable(caller, task_id))["last_seq"])
-        rows = await self._store.read(events.page, task_id, after, query.limit + 1)
-        items = [_event_view(row) for row in rows[: query.limit]]
-        return Page(items=items, next=str(items[-1].seq) if len(rows) > query.limit else None)
+        """A page of large events has fewer than its limit."""
+        last_seq, items, chars = (await self.readable(caller, task_id))["last_seq"], list[EventView](), 0
+        async with aclosing(self._stored(_with_size, task_id, query.cursor, last_seq)) as stored:
+            async for event, size in stored:
+                items.append(event)
+                if (chars := chars + size) > MAX_PAGE_CHARS or len(items) == query.limit:
+                    break
+        return Page(items=items, next=str(items[-1].seq) if items and items[-1].seq < last_seq else None)
 
-    async def follow(self, caller: Caller, task_id: str, after: int = 0) -> AsyncGenerator[EventView, None]:
+    async def abridged_events(self, caller: Caller, task_id: str, after: int, count: int) -> list[EventView]:
+        """For a page that shows a line of each. Long texts are cut."""
+        last_seq = min((await self.readable(caller, task_id))["last_seq"], after + count)
+        return [event async for event in self._stored(_abridged, task_id, after, last_seq)]
+
+    def follow(self, caller: Caller, task_id: str, after: int = 0) -> AsyncGenerator[EventView, None]:
         """Every event after a number, as it happens, until the task has ended."""
+        return self.follow_as(lambda event: event, caller, task_id, after)
+
+    async def follow_as(
+        self, convert: Callable[[EventView], T], caller: Caller, task_id: str, after: int
+    ) -> AsyncGenerator[T, None]:
+        """`follow`, where a large event is converted on a thread and then let go."""
         with self._store.watch(events.APPENDED, task_id) as appended:
             while True:
                 task = await self.readable(caller, task_id)
-                while after < task["last_seq"]:
-                    rows = await self._store.read(events.page, task_id, after, STREAM_PAGE)
-                    after = rows[-1]["seq"] if rows else task["last_seq"]
-                    for row in rows:
-                        yield _event_view(row)
+                async for each in self._stored(lambda row: convert(_event_view(row)), task_id, after, task["last_seq"]):
+                    yield each
+                after = max(after, task["last_seq"])
                 if task["status"] in ENDED:
                     return
                 await appended.next(RECHECK_S)
@@ -105,18 +124,28 @@ class Tasks:
         def paths() -> list[str]:
             return list(islice(workspace.files(), query.cursor, end + 1))
 
-        found = await asyncio.to_thread(paths)
+        found = await lanes.run_long(paths)
         items = [FileView(path=path) for path in found[: query.limit]]
         return Page(items=items, next=str(end) if len(found) > query.limit else None)
 
     async def file(self, caller: Caller, task_id: str, path: str) -> BinaryIO:
         workspace = await self.workspace(caller, task_id)
         try:
-            for fault in (await asyncio.to_thread(leaks.faults, workspace, [path])).values():
+            for fault in (await lanes.run_long(leaks.faults, workspace, [path])).values():
                 raise BrokerError(409, "secret_in_file", f"The file is withheld. {fault}")
             return workspace.open(path)
         except PathError as error:
             raise BrokerError(404, "file_not_found", str(error)) from None
+
+    async def archive(self, caller: Caller, task_id: str) -> BinaryIO:
+        await self.readable(caller, task_id)
+        try:
+            file = await self._store.report(uploaded_archive, task_id)
+        except PathError as error:
+            raise BrokerError(409, "archive_unreadable", str(error)) from None
+        if file is None:
+            raise BrokerError(410, "no_archive", "The task was submitted without an archive, or has been erased.")
+        return file
 
     async def readable(self, caller: Caller, task_id: str) -> Row:
         row = await self._store.read(_one, task_id) if task_id.isidentifier() else None
@@ -137,6 +166,25 @@ class Tasks:
     async def workspace(self, caller: Caller, task_id: str) -> Workspace:
         await self.readable(caller, task_id)
         return await self._storage.open(self._store, task_id)
+
+    async def _stored(
+        self, convert: Callable[[Row], T], task_id: str, after: int, last_seq: int
+    ) -> AsyncGenerator[T, None]:
+        """Reads small events a few at a time, and each large one by itself, away from the event loop."""
+
+        def next_large(db: Db) -> list[tuple[int, T]]:
+            return [(row["seq"], convert(row)) for row in events.page(db, task_id, after, 1)]
+
+        while after < last_seq:
+            rows = await self._store.read(events.small_page, task_id, after, EVENTS_AT_ONCE)
+            found = ((row["seq"], convert(row)) for row in rows) if rows else await self._store.report(next_large)
+            after = last_seq  # An erasure may have left nothing.
+            for after, each in found:
+                if after <= last_seq:
+                    yield each
+            if after < last_seq:
+                # A short read never waits, so a long journal would keep the event loop to itself.
+                await asyncio.sleep(0)
 
     def _cancel(self, db: Db, caller: Caller, task_id: str) -> None:
         row = tasks.find(db, task_id)
@@ -217,3 +265,21 @@ def view(row: Row) -> TaskView:
 
 def _event_view(row: Row) -> EventView:
     return EventView(seq=row["seq"], at=clock.to_iso(row["at_ms"]), type=row["type"], data=loads(row["data"]))
+
+
+def _with_size(row: Row) -> tuple[EventView, int]:
+    return _event_view(row), len(row["data"])
+
+
+def _abridged(row: Row) -> EventView:
+    def cut(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: cut(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [cut(item) for item in value]
+        return value[:ABRIDGED_CHARS] if isinstance(value, str) else value
+
+    event = _event_view(row)
+    if len(row["data"]) > events.LARGE_CHARS:
+        event.data = cut(event.data)
+    return event

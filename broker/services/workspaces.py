@@ -1,6 +1,5 @@
 """A workspace's changes, for a caller who may read its task."""
 
-import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from typing import BinaryIO, TypeVar
@@ -10,6 +9,7 @@ from broker.identity import Caller
 from broker.schemas import NumberedPageQuery, Page
 from broker.schemas.workspaces import ChangeView, PatchQuery
 from broker.services.tasks import Tasks
+from broker.util import lanes
 from broker.workspaces import baseline
 from broker.workspaces import patch as patches
 from broker.workspaces.tree import PathError, printable
@@ -37,8 +37,8 @@ async def patch(tasks: Tasks, caller: Caller, task_id: str, query: PatchQuery) -
 async def _compared(compare: Callable[[], T]) -> T:
     # An agent that is still at work can remove a file between its listing and its reading.
     with suppress(PathError):
-        return await asyncio.to_thread(compare)
+        return await lanes.run_long(compare)
     try:
-        return await asyncio.to_thread(compare)
+        return await lanes.run_long(compare)
     except PathError as error:
         raise BrokerError(409, "workspace_unreadable", str(error)) from None

@@ -15,7 +15,9 @@ from typing import Any
 
 from broker.errors import SetupError
 from broker.store.db import Batch, Db, Listener, Row, StoreDamaged, StoreUnavailable, T, Unit
+from broker.util.lanes import FairPool
 
+REPORTS_PER_LANE = 2
 BUSY_WAIT_S = 10
 BUSY_POLL_S = 0.005
 WAL_BYTES = 32 * 2**20
@@ -86,7 +88,7 @@ class SqliteDriver:
             self._writer = SqliteDb(path, *WRITING)
             self._reader = SqliteDb(path, "query_only = ON")
         self._commits = ThreadPoolExecutor(1, "commit")
-        self._reports = ThreadPoolExecutor(2, "report")
+        self._reports = FairPool(REPORTS_PER_LANE, "report")
         self._presence = ExitStack()
 
     async def commit(self, units: Sequence[Unit]) -> Batch:

@@ -1,9 +1,11 @@
 """The one way in for every API: policy, route and budget, then a durable task."""
 
+import asyncio
 import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 
 from opentelemetry.trace import SpanKind
 
@@ -12,7 +14,7 @@ from broker.errors import BrokerError
 from broker.events import TaskFollowed
 from broker.executor import Json
 from broker.identity import Caller, keys, people, rates
-from broker.journal import tasks
+from broker.journal import archives, tasks
 from broker.journal.writer import TaskWriter
 from broker.ledger import audit, holds
 from broker.policy import Decision
@@ -20,7 +22,7 @@ from broker.routing.router import Candidate, Router, explain
 from broker.runtime import RuntimeRef
 from broker.schemas.tasks import TaskRequest
 from broker.scope import CallScope
-from broker.store import Db, Store
+from broker.store import Db, Store, StoreUnavailable
 from broker.tasks import checks, children, drafting, follow_ups
 from broker.tasks.dispatch import Dispatcher
 from broker.tasks.state import Task
@@ -69,7 +71,9 @@ class Admission:
     ) -> str:
         """Returns the task's id once it is durable. Raises `BrokerError`."""
         payload = request.model_dump(mode="json", exclude_defaults=True)
-        key = _Idempotency(caller.principal, idempotency_key, payload)
+        identify = partial(_Idempotency, caller.principal, idempotency_key, payload)
+        archive = request.workspace and request.workspace.archive
+        key = await asyncio.to_thread(identify) if archive else identify()
         if idempotency_key and (earlier := await self._store.read(key.earlier_task)):
             return earlier
         trace = traces.from_headers(trace_headers or {})
@@ -78,9 +82,21 @@ class Admission:
             spec = plan.task.spec
             spec.trace, spec.trace_id = traces.to_headers(traces.inside(span)), traces.trace_id(span)
             span.set_attribute("gen_ai.conversation.id", plan.task.id)
+            if archive:
+                await archives.upload(self._store, plan.task.id, archive)
             if likely := next((candidate for candidate in plan.candidates if not candidate.refusal), None):
                 self._dispatcher.expect(plan.task.id, likely.executor.name)
-            result = await self._store.write(self._accept, plan, key, parent)
+            result: str | BrokerError
+            try:
+                result = await self._store.write(self._accept, plan, key, parent)
+            except StoreUnavailable:
+                # The task may have been stored all the same. If not, its archive is removed when it is due.
+                raise
+            except BrokerError as refusal:
+                result = refusal
+            if archive and result != plan.task.id:
+                await self._store.write(archives.let_go, plan.task.id)
+                await archives.remove_loose(self._store)
             if isinstance(result, BrokerError):
                 raise result
             if result == plan.task.id:
@@ -106,7 +122,11 @@ class Admission:
 
     async def _plan(self, caller: Caller, request: TaskRequest, payload: Json, parent: TaskWriter | None) -> Plan:
         asking = CallScope.of_caller(self._runtime_ref, caller, request.team, request.on_behalf_of or "")
+        if request.workspace and request.workspace.archive:
+            payload["workspace"]["archive"] = archives.stand_in(request.workspace.archive)
         task = drafting.draft(asking, request, payload)
+        if request.checks and (fault := await checks.find_fault_in_turn(request.checks)):
+            raise BrokerError(422, "invalid_check", fault)
         if task.spec.on_behalf_of.startswith(people.PREFIX):
             task.spec.person_groups = await self._store.read(people.groups_of, task.spec.on_behalf_of)
         if parent:
@@ -149,6 +169,8 @@ class Admission:
             children.record_birth(db, task, parent)
         if earlier := plan.payload.get("follows"):
             tasks.annotate(db, earlier, TaskFollowed(task.id))
+        if "archive" in plan.payload.get("workspace", ()):
+            archives.keep(db, task.id)
         task.executor = task.spec.executors[0]
         tasks.create(db, task, plan.payload, key.key, key.request_hash)
         return task.id

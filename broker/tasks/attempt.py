@@ -24,7 +24,7 @@ from broker.executor import (
     TaskInfo,
     WaitingFor,
 )
-from broker.journal import events
+from broker.journal import events, tasks
 from broker.ledger.queue import HoldQueue
 from broker.meter import Meter
 from broker.store import Db, StoreUnavailable
@@ -33,6 +33,7 @@ from broker.tasks.checks import CannotCheck, CheckRunner
 from broker.tasks.control import result_of_refusal
 from broker.tasks.run import TaskRun
 from broker.tasks.state import Ending, NeverStarted
+from broker.util import lanes
 from broker.util.jsontext import encode
 from broker.util.redaction import redact
 from broker.workspaces import baseline, environments
@@ -58,6 +59,7 @@ class Attempt:
 
     async def run(self) -> Ending | Parked:
         """Raises `StoreUnavailable`."""
+        lanes.enter(tasks.lane(self._task))
         async with AsyncExitStack() as stack:
             if self._storage.bucket:
                 try:

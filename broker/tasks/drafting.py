@@ -28,8 +28,6 @@ def draft(scope: CallScope, request: TaskRequest, payload: Json) -> Task:
     config, playbooks = scope.runtime.config, scope.runtime.playbooks
     playbook = playbooks.get(request.kind)
     refuse_secrets(payload)
-    if fault := checks.find_fault(request.checks):
-        raise BrokerError(422, "invalid_check", fault)
     if playbook:
         payload["fields"] = filled_fields(playbook, request.fields)
         kept = {"version", "instructions", "checks", "next_steps"}

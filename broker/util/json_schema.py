@@ -1,6 +1,10 @@
-"""Whether a value fits a JSON Schema. Run as a program, it reads `[schema, value]` and prints the fault."""
+"""Whether a value fits a JSON Schema.
+
+Run as a program, it reads `[schema, value]`, or `[schema]` to have that looked over, and prints the fault.
+"""
 
 import json
+import os
 import sys
 from typing import Any
 
@@ -26,4 +30,6 @@ def misfit(schema: Any, value: Any) -> str:
 
 
 if __name__ == "__main__":
-    print(misfit(*json.load(sys.stdin)), end="")
+    os.nice(5)  # The broker comes first.
+    job = json.load(sys.stdin)
+    print((misfit(*job) if job[1:] else schema_fault(*job)) or "", end="")

@@ -1,7 +1,5 @@
 """Unpacks an uploaded archive. Every entry goes through `Tree`, so none can land outside it or pass through a link."""
 
-import base64
-import io
 import lzma
 import os
 import shutil
@@ -15,6 +13,7 @@ from typing import IO, Any, NamedTuple, cast
 
 from broker.config.limits import SandboxConfig
 from broker.workspaces.tree import MAX_PATH_CHARS, PathError, Tree, in_git
+from broker.workspaces.uploads import UNREADABLE
 
 MAX_HEADER_BYTES = 2**20
 # From the zip format's specification.
@@ -40,12 +39,13 @@ class Entry(NamedTuple):
     target: str = ""
 
 
-def unpack(encoded: str, tree: Tree, limits: SandboxConfig) -> None:
+def unpack(file: IO[bytes], tree: Tree, limits: SandboxConfig) -> None:
     """Blocks. Raises `PathError`."""
     room = limits.max_workspace_mb * 2**20
     try:
-        data = base64.b64decode("".join(encoded.split()), validate=True)
-        entries = _zipped(data) if data.startswith((b"PK\3\4", b"PK\5\6")) else _tarred(data)
+        is_zip = file.read(4) in (b"PK\3\4", b"PK\5\6")
+        file.seek(0)
+        entries = _zipped(file) if is_zip else _tarred(file)
         for count, entry in enumerate(entries, 1):
             if count > limits.max_workspace_files:
                 raise PathError(f"It has over {limits.max_workspace_files} entries (sandbox.max_workspace_files).")
@@ -57,7 +57,7 @@ def unpack(encoded: str, tree: Tree, limits: SandboxConfig) -> None:
     except PathError as error:
         raise PathError(f"The archive is refused. {error}") from None
     except (*_DAMAGE, KeyError):
-        raise PathError("The archive cannot be read. Send a whole, unencrypted zip or tar file, in base64.") from None
+        raise PathError(UNREADABLE) from None
 
 
 def _write(tree: Tree, entry: Entry) -> None:
@@ -73,8 +73,8 @@ def _write(tree: Tree, entry: Entry) -> None:
             os.fchmod(file.fileno(), 0o755 if entry.mode & 0o100 else 0o644)
 
 
-def _zipped(data: bytes) -> Iterator[Entry]:
-    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+def _zipped(file: IO[bytes]) -> Iterator[Entry]:
+    with zipfile.ZipFile(file) as archive:
         for member in archive.infolist():
             # Some Windows tools write their own separator.
             path = _name(member).replace("\\", "/") if member.create_system == DOS else _name(member)
@@ -114,8 +114,8 @@ class _Header(tarfile.TarInfo):
         return cast(Any, super())._proc_member(archive)
 
 
-def _tarred(data: bytes) -> Iterator[Entry]:
-    with tarfile.open(fileobj=io.BytesIO(data), tarinfo=_Header) as archive:
+def _tarred(file: IO[bytes]) -> Iterator[Entry]:
+    with tarfile.open(fileobj=file, tarinfo=_Header) as archive:
         for member in archive:
             member.pax_headers = {}
             if member.isdir() or member.issym():

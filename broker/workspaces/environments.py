@@ -22,6 +22,7 @@ from broker.tasks.state import Touched
 from broker.workspaces import baseline
 from broker.workspaces.clone import clone
 from broker.workspaces.tree import PathError, Tree, in_git, relative_path, unlock_tree
+from broker.workspaces.uploads import uploaded_archive
 from broker.workspaces.workspace import Workspace
 
 # Up to this many files are written only when needed, and faster than a thread could be woken for them.
@@ -31,12 +32,10 @@ NO_ENVIRONMENT = EnvironmentConfig()
 
 async def check_request(store: Store, scope: CallScope, request: TaskRequest) -> None:
     """Refuses at once what could only fail later. Raises `BrokerError`."""
-    paths = _clean_paths("files", list(request.files))
-    folders = {str(folder) for path in paths if "/" in path for folder in PurePosixPath(path).parents}
-    if len(paths) < len(request.files) or paths & {".", *folders}:
-        raise BrokerError(422, "invalid_path", "files: two paths name the same file, or one names a folder.")
-    if any(map(in_git, paths)):
-        raise BrokerError(422, "invalid_path", "files: leave out .git, or give the repository as workspace.git.")
+    if len(request.files) > FEW_FILES:
+        await asyncio.to_thread(_check_files, list(request.files))
+    else:
+        _check_files(list(request.files))
     if source := request.workspace:
         _clean_paths("workspace", [*source.read_only, *source.hidden])
         environment = _environment(scope.runtime.config, source.environment)
@@ -132,8 +131,11 @@ async def _build(store: Store, scope: CallScope, workspace: Workspace) -> None:
             ready.commit = await clone(
                 config, url, source.get("ref", "HEAD"), staged.root, _credential(scope, url), permit
             )
-        elif archive := source.get("archive"):
-            await _to_the_end(unpack, archive, staged, config.sandbox)
+        elif source.get("archive"):
+            if (file := await store.report(uploaded_archive, workspace.task_id)) is None:
+                raise PathError("The task's archive is no longer stored. Submit it again.")
+            with file:
+                await _to_the_end(unpack, file, staged, config.sandbox)
         await _to_the_end(staged.fill, workspace.given_files)
         if setup := _environment(config, source.get("environment")).setup:
             confined = confine_task(store, scope, workspace, ["bash", "-ec", setup], staged=staged)
@@ -164,6 +166,15 @@ def _environment(config: Config, name: str | None) -> EnvironmentConfig:
         detail = f"There is no environment {name!r}. {suggest(name, config.environments)}"
         raise BrokerError(422, "unknown_environment", detail)
     return config.environments[name] if name else NO_ENVIRONMENT
+
+
+def _check_files(given: Sequence[str]) -> None:
+    paths = _clean_paths("files", given)
+    folders = {str(folder) for path in paths if "/" in path for folder in PurePosixPath(path).parents}
+    if len(paths) < len(given) or paths & {".", *folders}:
+        raise BrokerError(422, "invalid_path", "files: two paths name the same file, or one names a folder.")
+    if any(map(in_git, paths)):
+        raise BrokerError(422, "invalid_path", "files: leave out .git, or give the repository as workspace.git.")
 
 
 def _clean_paths(place: str, paths: Sequence[str]) -> set[str]:

@@ -42,6 +42,7 @@ ACCESS = {
     "GET /v1/tasks/{id}/events": Access(OWNER),
     "GET /v1/tasks/{id}/files": Access(OWNER),
     "GET /v1/tasks/{id}/files/{path:path}": Access(OWNER),
+    "GET /v1/tasks/{id}/archive": Access(OWNER, answers=410),
     "GET /v1/tasks/{id}/changes": Access(OWNER),
     "GET /v1/tasks/{id}/patch": Access(OWNER),
     "POST /v1/tasks/{id}/cancel": Access(OWNER),

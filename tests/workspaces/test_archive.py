@@ -1,4 +1,3 @@
-import base64
 import io
 import shutil
 import struct
@@ -16,7 +15,7 @@ from tests.support import need
 
 def names_in(data, folder):
     folder.mkdir()
-    unpack(base64.b64encode(data).decode(), Tree(folder), SandboxConfig())
+    unpack(io.BytesIO(data), Tree(folder), SandboxConfig())
     return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
 
 

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 from pydantic import BaseModel, ValidationError
@@ -9,8 +10,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from broker.api.bodies import json_response, read_in_turn
 from broker.api.context import RequestContext
-from broker.api.http import credential, problem, read_json
+from broker.api.http import credential, problem
 from broker.errors import BrokerError, describe
 from broker.schemas import Incoming
 from broker.services import Services
@@ -31,16 +33,17 @@ class Endpoint:
     def route(self, services: Services) -> Route:
         async def respond(request: Request) -> Response:
             try:
-                result = await self.handler(await self._read(services, request))
+                async with AsyncExitStack() as turns:
+                    result = await self.handler(await self._read(services, request, turns))
             except BrokerError as error:
                 return problem(error)
             if isinstance(result, Response):
                 return result
-            return Response(result.model_dump_json(by_alias=True), self.status, media_type="application/json")
+            return await json_response(result.__pydantic_serializer__.to_json(result, by_alias=True), self.status)
 
         return Route(self.path, respond, methods=[self.method])
 
-    async def _read(self, services: Services, request: Request) -> RequestContext:
+    async def _read(self, services: Services, request: Request, turns: AsyncExitStack) -> RequestContext:
         caller = await services.authority.authenticate(credential(request.headers))
         pairs = request.query_params.multi_items()
         if len(given := dict(pairs)) < len(pairs):
@@ -48,10 +51,10 @@ class Endpoint:
             raise BrokerError(422, "invalid_request", f"{name[:100]}: it is given more than once, and takes one value.")
         try:
             query = self.query.model_validate(given)
-            body = self.body.model_validate(await read_json(request)) if self.body else None
+            body = self.body.model_validate(await read_in_turn(request, turns)) if self.body else None
         except ValidationError as error:
             raise BrokerError(422, "invalid_request", describe(error)) from None
-        return RequestContext(services, caller, request, query, body)
+        return RequestContext(services, caller, request, query, body, turns=turns)
 
 
 def endpoint(

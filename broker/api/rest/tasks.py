@@ -1,12 +1,10 @@
 """`/v1/tasks`."""
 
-from collections.abc import AsyncIterator
-
-from sse_starlette import EventSourceResponse
 from starlette.responses import Response
 
 from broker.api.context import RequestContext
 from broker.api.http import attachment, idempotency_key
+from broker.api.rest import event_stream
 from broker.api.rest.endpoint import endpoint
 from broker.errors import BrokerError
 from broker.schemas import NumberedPageQuery, Page
@@ -22,6 +20,7 @@ async def submit_task(context: RequestContext) -> TaskView:
     task_id = await context.services.admission.submit(
         context.caller, context.body, idempotency_key=idempotency_key(headers), trace_headers=headers
     )
+    await context.drop_body()
     return await context.services.tasks.get(context.caller, task_id, context.query.wait)
 
 
@@ -47,12 +46,7 @@ async def list_events(context: RequestContext) -> Page[EventView] | Response:
     if not after.isdecimal() or len(after) > 19:
         raise BrokerError(422, "invalid_request", "Last-Event-ID must be the `seq` of an event.")
     await tasks.readable(context.caller, context["id"])
-
-    async def frames() -> AsyncIterator[bytes]:
-        async for event in tasks.follow(context.caller, context["id"], int(after)):
-            yield f"id: {event.seq}\nevent: {event.type}\ndata: {event.model_dump_json()}\n\n".encode()
-
-    return EventSourceResponse(frames(), sep="\n")
+    return event_stream.response(tasks.follow_as(event_stream.frame, context.caller, context["id"], int(after)))
 
 
 @endpoint("POST /v1/tasks/{id}/cancel", TaskView)
@@ -82,6 +76,12 @@ async def download_file(context: RequestContext) -> Response:
     return attachment(
         await context.services.tasks.file(context.caller, context["id"], context["path"]), context["path"]
     )
+
+
+@endpoint("GET /v1/tasks/{id}/archive")
+async def download_archive(context: RequestContext) -> Response:
+    """Download the zip or tar file that a task was submitted with."""
+    return attachment(await context.services.tasks.archive(context.caller, context["id"]), f"{context['id']}.archive")
 
 
 @endpoint("GET /v1/tasks/{id}/changes", Page[ChangeView], query=NumberedPageQuery)

@@ -1,5 +1,6 @@
 """`broker replay`."""
 
+import base64
 import json
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -47,6 +48,8 @@ def replay(
 def submitted_request(client: "Client", task_id: str) -> dict[str, Any]:
     """Without the playbook that was recorded with it, and without its webhook, whose owner expects no second task."""
     [submitted] = client.get(route("tasks", task_id, "events"), limit=1)["items"]
+    if "archive" in (workspace := submitted["data"].get("workspace", {})):
+        workspace["archive"] = base64.b64encode(b"".join(client.chunks(route("tasks", task_id, "archive")))).decode()
     return {name: value for name, value in submitted["data"].items() if name not in ("playbook", "webhook")}
 
 

@@ -46,14 +46,14 @@ async def show(context: PageContext) -> Response:
     last_seq = (await services.tasks.readable(caller, task_id))["last_seq"]
     task = await services.tasks.get(caller, task_id)
     skipped = max(min(last_seq, position.upto) - EVENTS_SHOWN, 0)
-    events = await services.tasks.events(caller, task_id, NumberedPageQuery(cursor=skipped, limit=EVENTS_SHOWN))
+    events = await services.tasks.abridged_events(caller, task_id, skipped, EVENTS_SHOWN)
     request = await _submitted(context)
     return await context.render(
         "task",
         task=task,
         request=request,
         checked=_checked(request, [check.kind for check in task.checks]),
-        lines=timeline.lines(events.items),
+        lines=timeline.lines(events),
         skipped=skipped,
         last_seq=last_seq,
         todo_list=await services.notes.todos(caller, task_id),

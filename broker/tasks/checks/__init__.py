@@ -2,7 +2,6 @@
 
 import asyncio
 import re
-import sys
 from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -18,9 +17,9 @@ from broker.sandbox.disk import OutOfDisk
 from broker.schemas.checks import Check, CheckResult
 from broker.scope import CallScope
 from broker.store import Store
-from broker.tasks.checks import grader
+from broker.tasks.checks import grader, schemas
 from broker.tools.shell import SHELL
-from broker.util import json_schema
+from broker.util import json_schema, lanes
 from broker.util.jsontext import encode, loads
 from broker.util.redaction import redact
 from broker.workspaces import baseline, environments, leaks
@@ -31,9 +30,8 @@ from broker.workspaces.workspace import Workspace
 
 OUTPUT_SHOWN_CHARS = 3000
 MAX_SCHEMA_BYTES = 100_000
-SCHEMA_TIMEOUT_S = 20
 MAX_JUDGED_BYTES = 2**20
-_FENCED = re.compile(r"```(?:json)?\s*\n(.*)\n\s*```", re.DOTALL)
+_INVALID_SCHEMA = "checks.{}.json_schema is not a valid schema: {}"
 
 
 class CannotCheck(Exception):
@@ -58,18 +56,37 @@ def fields_of(request: Json) -> Json:
 
 
 def find_fault(checks: Sequence[Check]) -> str | None:
-    """What is wrong with the checks themselves."""
+    """What is wrong with the checks themselves. It blocks, so a caller's go to `find_fault_in_turn`."""
+    if fault := _fault_in_form(checks):
+        return fault
+    for number, check in enumerate(checks):
+        if check.json_schema is not None and (fault := json_schema.schema_fault(check.json_schema)):
+            return _INVALID_SCHEMA.format(number, fault)
+    return None
+
+
+async def find_fault_in_turn(checks: Sequence[Check]) -> str | None:
+    is_long = any(check.files or check.unchanged for check in checks)
+    if fault := await asyncio.to_thread(_fault_in_form, checks) if is_long else _fault_in_form(checks):
+        return fault
+    for number, check in enumerate(checks):
+        try:
+            if check.json_schema is not None and (fault := await schemas.fault(check.json_schema)):
+                return _INVALID_SCHEMA.format(number, fault)
+        except schemas.Unusable as error:
+            return f"checks.{number}.json_schema: {error}"
+    return None
+
+
+def _fault_in_form(checks: Sequence[Check]) -> str | None:
     for number, check in enumerate(checks):
         try:
             for path in (*check.files, *(check.unchanged or ()), check.file_exists or "."):
                 relative_path(path)
         except PathError as error:
             return f"checks.{number}: {error}"
-        if check.json_schema is not None:
-            if len(encode(check.json_schema)) > MAX_SCHEMA_BYTES:
-                return f"checks.{number}.json_schema is over {MAX_SCHEMA_BYTES // 1000} KB."
-            if fault := json_schema.schema_fault(check.json_schema):
-                return f"checks.{number}.json_schema is not a valid schema: {fault}"
+        if check.json_schema is not None and len(encode(check.json_schema)) > MAX_SCHEMA_BYTES:
+            return f"checks.{number}.json_schema is over {MAX_SCHEMA_BYTES // 1000} KB."
     return None
 
 
@@ -121,8 +138,7 @@ class CheckRunner:
                 return ""
             return f"There is no file {check.file_exists}."
         if check.unchanged:
-            guarded = Patterns(check.unchanged)
-            touched = [path for path in self.changed_paths if path in guarded]
+            touched = await lanes.run_long(_matching, self.changed_paths, check.unchanged)
             return f"These must stay as they were: {', '.join(touched[:20])}." if touched else ""
         if check.contains:
             return "" if check.contains in self.output else f"The answer does not contain {check.contains!r}."
@@ -176,15 +192,15 @@ class CheckRunner:
         return copy
 
     async def _schema(self, schema: Json) -> str:
-        fenced = _FENCED.fullmatch(text := self.output.strip())
         try:
-            value = loads(fenced[1] if fenced else text)
-            job = encode([schema, value])
+            value = loads(text := _unfenced(self.output.strip()))
+            encode(value)
         except (ValueError, RecursionError, BrokerError) as error:
             return f"The answer must be JSON and nothing else: {error}."
-        # References and patterns can take time without end, so they run where they can be stopped.
-        may_run_away = re.search(rb'"(\$\w*[rR]ef|pattern\w*|uniqueItems)":', encode(schema))
-        fault = await (_misfit_apart(job) if may_run_away else asyncio.to_thread(json_schema.misfit, schema, value))
+        try:
+            fault = await schemas.misfit(schema, value, len(text))
+        except schemas.Unusable as error:
+            raise CannotCheck(str(error)) from None
         self.parsed = None if fault else value
         return fault and f"The answer does not fit the schema {fault}."
 
@@ -210,19 +226,13 @@ def _content(workspace: Workspace, path: str) -> str:
     return ""
 
 
-async def _misfit_apart(job: bytes) -> str:
-    pipe = asyncio.subprocess.PIPE
-    process = await asyncio.create_subprocess_exec(
-        sys.executable, "-I", json_schema.__file__, stdin=pipe, stdout=pipe, stderr=asyncio.subprocess.DEVNULL, env={}
-    )
-    try:
-        async with asyncio.timeout(SCHEMA_TIMEOUT_S):
-            fault, _ = await process.communicate(job)
-    except TimeoutError:
-        raise CannotCheck(f"The schema took over {SCHEMA_TIMEOUT_S} s. Simplify its patterns.") from None
-    finally:
-        with suppress(ProcessLookupError):
-            process.kill()
-    if process.returncode:
-        raise CannotCheck("The schema cannot be applied. A `$ref` must point inside it.")
-    return fault.decode()
+def _unfenced(text: str) -> str:
+    """Without a regular expression, which would backtrack for hours over an answer of blank lines."""
+    opening, _, rest = text.partition("\n")
+    inside, _, closing = rest.rpartition("\n")
+    return inside.strip() if opening.rstrip() in ("```", "```json") and closing.lstrip() == "```" else text
+
+
+def _matching(paths: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    guarded = Patterns(patterns)
+    return [path for path in paths if path in guarded]
