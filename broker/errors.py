@@ -20,6 +20,10 @@ class BrokerError(Exception):
         self.extra = extra
 
 
+class MustWait(Exception):
+    """The work cannot go on yet, and nothing has gone wrong."""
+
+
 class SetupError(Exception):
     """A config file, policy file or installation that the broker will not run with."""
 

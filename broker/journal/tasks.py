@@ -154,6 +154,13 @@ def queues(db: Db) -> list[tuple[str, str]]:
     return [(row["executor"], row["lane"]) for row in rows]
 
 
+def queue_sizes(db: Db) -> dict[str, tuple[int, int]]:
+    """By executor, how many tasks are queued, and since when the oldest has been."""
+    since = "MIN(COALESCE(requeued_ms, created_ms))"
+    rows = db.all(f"SELECT executor, COUNT(*) AS n, {since} AS since_ms FROM tasks WHERE status = 'queued' GROUP BY 1")
+    return {row["executor"]: (row["n"], row["since_ms"]) for row in rows}
+
+
 def next_in_queue(db: Db, executor: str, lane: str, after: str) -> str | None:
     sql = "SELECT id FROM tasks WHERE status = 'queued' AND executor = ? AND lane = ? AND id > ? ORDER BY id LIMIT 1"
     row = db.one(sql, executor, lane, after)
@@ -207,7 +214,8 @@ def save(db: Db, task: Task, new_events: int, *, is_intent: bool) -> tuple[int, 
 
 
 def requeue(db: Db, task: Task) -> None:
-    db.run("UPDATE tasks SET status = 'queued', executor = ?, epoch = epoch + 1 WHERE id = ?", task.executor, task.id)
+    sql = "UPDATE tasks SET status = 'queued', requeued_ms = ?, executor = ?, epoch = epoch + 1 WHERE id = ?"
+    db.run(sql, clock.now_ms(), task.executor, task.id)
     db.announce(QUEUED, task.id)
 
 
@@ -302,8 +310,9 @@ def wake(db: Db, task_id: str, *, ends_question: bool = False) -> None:
     """Has a task look again at what it waits for. A needless wake is harmless, and leaves a question open."""
     undisturbed = "'operator'" if ends_question else "'operator', 'input'"
     requeued = db.run(
-        f"UPDATE tasks SET status = 'queued', {_NOT_WAITING} "
+        f"UPDATE tasks SET status = 'queued', requeued_ms = ?, {_NOT_WAITING} "
         f"WHERE id = ? AND status = 'waiting' AND waiting_for NOT IN ({undisturbed})",
+        clock.now_ms(),
         task_id,
     )
     if not requeued:
@@ -347,7 +356,8 @@ def release(db: Db, task_id: str) -> bool:
         return False
     # One that was running is taken over as after a crash, which not every executor survives.
     was_running = events.at(db, task_id, row["waiting_seq"], TaskWaiting).detail["was"] == "running"
-    db.run(f"UPDATE tasks SET status = ?, {_NOT_WAITING} WHERE id = ?", "running" if was_running else "queued", task_id)
+    sql = f"UPDATE tasks SET status = ?, requeued_ms = ?, {_NOT_WAITING} WHERE id = ?"
+    db.run(sql, "running" if was_running else "queued", clock.now_ms(), task_id)
     db.announce(QUEUED, task_id)
     return True
 

@@ -3,10 +3,12 @@
 from typing import Literal, NamedTuple
 
 from broker.identity import teams
+from broker.journal import tasks
 from broker.ledger import chain, rollups
 from broker.store import Db
-from broker.telemetry import metrics
-from broker.util.money import NANO
+from broker.telemetry import metrics, traces
+from broker.util.jsontext import loads
+from broker.util.money import NANO, to_usd
 
 RowType = Literal["model", "tool", "executor", "outcome", "adjustment"]
 Basis = Literal["metered", "reported", "flat", "estimated"]
@@ -57,3 +59,15 @@ def append(db: Db, row: LedgerRow) -> None:
         db.at_commit(rollups.write, row)
     if row.cost > 0:
         metrics.spend(row.team, row.basis).inc(row.cost / NANO)
+    if row.cost and row.trace_id and traces.is_exporting():
+        _trace(db, row)
+
+
+def _trace(db: Db, row: LedgerRow) -> None:
+    """With these, the costs on a trace's spans add up to its rows. A call that was settled has a span of its own."""
+    if row.model and loads(row.detail).get("reason") not in ("abandoned", "estimate_reversed"):
+        return
+    task = tasks.find(db, row.task_id)
+    parent = traces.from_headers(tasks.from_row(task).spec.trace if task else {})
+    attributes = {"broker.cost_usd": to_usd(row.cost), "broker.basis": row.basis}
+    traces.charge(row.tool or row.model or row.executor, row.trace_id, parent, attributes)

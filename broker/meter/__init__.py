@@ -100,7 +100,9 @@ class Meter:
         self, scope: CallScope, model: Deployment, request: ModelRequest, exchange: Exchange, retries: Retries
     ) -> Answer:
         format = request.format
-        with traces.model_span(model.info.provider_name, format.vendor, scope.trace) as span:
+        with traces.model_span(
+            model.info.provider_name, model.provider_name, model.provider.base_url, scope.trace
+        ) as span:
             authorization = await authorize(self._store, scope, model, request.bounds)
             call = HeldCall(scope, model, request, authorization, traces.trace_id(span))
             await call.place(self._holds)
@@ -115,8 +117,7 @@ class Meter:
                 await scope.record_result(self._store, lambda db: record_settlement(db, call, settlement, failure))
                 _observe(span, model, settlement, time.monotonic() - started)
             assert settlement
-            traces.capture(span, "gen_ai.input.messages", request.body.get(format.turns_key))
-            traces.capture(span, "gen_ai.output.messages", settlement.reply)
+            traces.capture_messages(span, request.body, settlement.reply)
             return Answer(call.id, settlement.reply, exchange.unsent)
 
 

@@ -2,9 +2,9 @@
 
 import logging
 
-from broker.events import AnswerKept, AttemptEnded, TaskEnded, TaskMessage, TaskWaiting
+from broker.events import AnswerKept, AttemptEnded, AttemptResumed, AttemptStarted, TaskEnded, TaskMessage, TaskWaiting
 from broker.executor import Done, Failed, Json, Parked, StopReason
-from broker.journal import approvals, tasks
+from broker.journal import approvals, events, tasks
 from broker.journal.writer import TaskWriter
 from broker.ledger import holds, rows
 from broker.routing import outcomes, ranking
@@ -15,7 +15,7 @@ from broker.store import Db, Row, Store
 from broker.tasks import summary
 from broker.tasks.control import CANCELLED
 from broker.tasks.state import FALLS_BACK, Ending, Move, advance
-from broker.telemetry import metrics
+from broker.telemetry import metrics, traces
 from broker.util.jsontext import dumps
 from broker.util.money import to_usd
 from broker.util.redaction import redact
@@ -32,6 +32,8 @@ def take_over(db: Db, store: Store, runtime_ref: RuntimeRef, row: Row) -> CallSc
     """Claims a task. Holds that an earlier owner left open are charged first."""
     if row["status"] == "running":
         holds.abandon(db, task_id=row["id"])
+        if traces.is_exporting():
+            _trace_lost_run(db, runtime_ref, row)
     writer = TaskWriter.claim(db, store, row)
     return CallScope.of_task(runtime_ref, writer.task, writer)
 
@@ -78,6 +80,19 @@ def end_idle(db: Db, store: Store, runtime_ref: RuntimeRef, task_id: str, failed
         conclude(db, take_over(db, store, runtime_ref, row), Ending(failed, is_final=True))
         if tasks.from_row(row).state.phase == "working":
             db.announce(tasks.ABANDONED, task_id)
+
+
+def _trace_lost_run(db: Db, runtime_ref: RuntimeRef, row: Row) -> None:
+    """Its calls' spans may have been exported already, and would have no parent."""
+    task = tasks.from_row(row)
+    began = (events.latest(db, task.id, 0, AttemptStarted), events.latest(db, task.id, 0, AttemptResumed))
+    began_ms = max((event.at_ms for event in began if event), default=None)
+    executor, parent = runtime_ref.current.executors.get(task.executor), traces.from_headers(task.spec.trace)
+    span = traces.start_run(
+        task.id, task.epoch, task.executor, executor.adapter_name if executor else "", parent, began_ms
+    )
+    traces.fail(span, "interrupted")
+    span.end()
 
 
 def _verdict(ending: Ending) -> Json:

@@ -159,17 +159,19 @@ class Runner:
             agent_listener=self.agent_listener,
         )
         parent = traces.from_headers(task.spec.trace)
-        with traces.agent_span(executor.name, executor.adapter_name, task.id, parent) as span:
-            scope.trace = traces.inside(span)
-            attached = context.attach(scope.trace)
-            try:
-                result = await Attempt(run, request, self.storage, self.meter, self.holds).run()
-            finally:
-                context.detach(attached)
-                await run.close()
-            if isinstance(result, Ending) and result.stop_reason != "done":
-                traces.fail(span, result.stop_reason)
-            return result
+        span = traces.start_run(task.id, task.epoch, executor.name, executor.adapter_name, parent)
+        scope.trace = traces.inside(span)
+        attached = context.attach(scope.trace)
+        try:
+            result = await Attempt(run, request, self.storage, self.meter, self.holds).run()
+        finally:
+            context.detach(attached)
+            await run.close()
+        if isinstance(result, Ending) and result.stop_reason != "done":
+            traces.fail(span, result.stop_reason)
+        # A run that is cut short never gets here. Whoever takes the task over writes its span, as after a crash.
+        span.end()
+        return result
 
     def _conclude(self, db: Db, scope: CallScope, result: Ending | Parked) -> None:
         assert scope.task

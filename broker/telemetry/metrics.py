@@ -1,4 +1,4 @@
-"""Prometheus metrics. Labels take only names from the config and the policy, so that callers cannot multiply them."""
+"""This process's metrics. Labels take only names from the config and the policy, so callers cannot multiply them."""
 
 from collections.abc import Callable
 from functools import cache

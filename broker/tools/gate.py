@@ -4,7 +4,7 @@ import re
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from broker.errors import suggest
+from broker.errors import MustWait, suggest
 from broker.events import ToolFinished, ToolRequested
 from broker.executor import Json, ToolResult, ToolSpec
 from broker.journal import tasks
@@ -30,7 +30,7 @@ UNKNOWN_OUTCOME = (
 )
 
 
-class ApprovalNeeded(Exception):
+class ApprovalNeeded(MustWait):
     """The call waits for a person. Put to the gate again, it gets their answer."""
 
     def __init__(self, approval_id: str) -> None:

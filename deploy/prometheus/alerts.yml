@@ -54,9 +54,9 @@ groups:
 
       - alert: BrokerSpendEstimated
         expr: >-
-          sum(increase(broker_spend_usd_total{basis="estimated"}[1h]))
-          > 0.05 * sum(increase(broker_spend_usd_total[1h]))
-          and sum(increase(broker_spend_usd_total{basis="estimated"}[1h])) > 1
+          sum(max by (team, basis) (broker_ledger_spend_usd{window="1h",basis="estimated"}))
+          > 0.05 * sum(max by (team, basis) (broker_ledger_spend_usd{window="1h"}))
+          and sum(max by (team, basis) (broker_ledger_spend_usd{window="1h",basis="estimated"})) > 1
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -65,14 +65,24 @@ groups:
 
       - alert: BrokerSpendSpike
         expr: >-
-          sum by (team) (increase(broker_spend_usd_total[1h]))
-          > 5 * sum by (team) (increase(broker_spend_usd_total[1d] offset 1h)) / 24
-          and sum by (team) (increase(broker_spend_usd_total[1h])) > 20
+          sum by (team) (max by (team, basis) (broker_ledger_spend_usd{window="1h"})) > 20
+          and sum by (team) (max by (team, basis) (broker_ledger_spend_usd{window="1h"})) > 5 * (
+          sum by (team) (max by (team, basis) (broker_ledger_spend_usd{window="24h"}))
+          - sum by (team) (max by (team, basis) (broker_ledger_spend_usd{window="1h"}))) / 23
         for: 15m
         labels: {severity: warning}
         annotations:
           summary: "The team {{ $labels.team }} spends over five times as fast as in the last day."
           action: "Split its spend by task in the console."
+
+      - alert: BrokerQueueStuck
+        expr: >-
+          max by (executor) (broker_queue_age_seconds) > 600
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: "A task has been queued for {{ $labels.executor }} for over ten minutes."
+          action: "Check that Temporal and a node with this executor are up, or give it more slots."
 
       - alert: BrokerNotificationsLost
         expr: >-

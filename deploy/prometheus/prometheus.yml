@@ -1,6 +1,7 @@
-# List every node: each reports only its own work.
+# List every node: each counts only its own work.
 scrape_configs:
   - job_name: broker
+    scrape_interval: 15s  # what Grafana assumes: with a longer one, its rate panels are empty
     authorization:
       credentials_file: broker.key  # of a principal that may `read metrics`
     static_configs:

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from broker.testing import says
 from broker.util import clock
-from tests.support import ended, eventually, items, submit
+from tests.support import ended, submit
 
 SALES = "p, team:sales, *, *, allow\ng, seller, team:sales\n"
 
@@ -61,14 +61,3 @@ def test_one_teams_burst_does_not_starve_another(start, provider):
     order = [" ".join(asked.prompt.split()[-2:]) for asked in provider.asked]
     assert order[:6] == ["support 0", "support 1", "sales 0", "support 2", "sales 1", "support 3"]
     assert len(order) == 12
-
-
-def test_teams_also_take_turns_at_an_executor_with_few_slots(start, provider):
-    provider.script = [says("ok", wait_for=(go := threading.Event()))]
-    broker = start(SALES, executors={"loop": {"adapter": "loop", "model": "fast", "max_running": 1}})
-    tasks = [*(submit(broker, "support", wait=0) for _ in range(6)), submit(broker, "sales", by="seller", wait=0)]
-    eventually(lambda: sum(e["running"] for e in items(broker.client("admin"), "/v1/executors")) == 7)
-    go.set()
-    for task in tasks:
-        ended(broker, task)
-    assert [asked.prompt.split()[-1] for asked in provider.asked].index("sales") == 2

@@ -63,7 +63,7 @@ def test_processes_stay_on_their_cores_and_yield_to_the_broker(start):
 LOCKED = """
 import subprocess, sys
 from pathlib import Path
-from broker.sandbox import baseline
+from broker.workspaces import baseline
 from broker.workspaces.workspace import Workspace
 
 workspace = Workspace(Path(sys.argv[1]), "task", {"files": {"kept": "1"}})

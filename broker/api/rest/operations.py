@@ -1,6 +1,6 @@
 """Erasure, restored tasks, metrics and notifications."""
 
-from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
 
 from broker.api.context import RequestContext
@@ -8,8 +8,7 @@ from broker.api.rest.endpoint import endpoint
 from broker.schemas import Page, PageQuery
 from broker.schemas.operations import ErasureRequest, ErasureView, UndeliveredView, WebhookSecret
 from broker.schemas.tasks import TaskView
-from broker.services import operations
-from broker.telemetry.metrics import REGISTRY
+from broker.services import monitoring, operations
 
 
 @endpoint("POST /v1/erasures", ErasureView, body=ErasureRequest)
@@ -27,8 +26,7 @@ async def resume_task(context: RequestContext) -> TaskView:
 @endpoint("GET /metrics")
 async def read_metrics(context: RequestContext) -> Response:
     """Prometheus metrics. They show each team's spend, so they need `read metrics`."""
-    await context.services.authority.require(context.caller, "read", "metrics")
-    return Response(generate_latest(REGISTRY), media_type=CONTENT_TYPE_LATEST)
+    return Response(await monitoring.exposition(context.services, context.caller), media_type=CONTENT_TYPE_LATEST)
 
 
 @endpoint("GET /v1/webhook-secret", WebhookSecret)

@@ -47,7 +47,6 @@ class Anthropic:
     """The `Format` of `api: anthropic`."""
 
     api: Api = "anthropic"
-    vendor = "anthropic"
     call_paths: Sequence[str] = ("/v1/messages",)
     count_paths: Sequence[str] = ("/v1/messages/count_tokens",)
     turns_key = "messages"

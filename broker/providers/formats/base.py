@@ -74,8 +74,6 @@ class Format(Protocol):
     """All that the broker knows of one kind of request. Addresses and credentials are an endpoint's business."""
 
     api: Api
-    vendor: str
-    """`gen_ai.provider.name`."""
     call_paths: Sequence[str]
     """Where its clients post a call, under `/llm`."""
     count_paths: Sequence[str]

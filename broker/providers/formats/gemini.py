@@ -42,7 +42,6 @@ class Gemini:
     """The `Format` of `api: gemini`."""
 
     api: Api = "gemini"
-    vendor = "gcp.gemini"
     call_paths: Sequence[str] = [m + end for m in MODEL_PATHS for end in (":generateContent", ":streamGenerateContent")]
     count_paths: Sequence[str] = [m + ":countTokens" for m in MODEL_PATHS]
     turns_key = "contents"

@@ -40,7 +40,6 @@ class OpenAiChat:
     """The `Format` of `api: openai-chat`."""
 
     api: Api = "openai-chat"
-    vendor = "openai"
     call_paths: Sequence[str] = ("/v1/chat/completions",)
     count_paths: Sequence[str] = ()
     turns_key = "messages"

@@ -33,7 +33,6 @@ class OpenAiResponses:
     """The `Format` of `api: openai-responses`."""
 
     api: Api = "openai-responses"
-    vendor = "openai"
     call_paths: Sequence[str] = ("/v1/responses",)
     count_paths: Sequence[str] = ("/v1/responses/input_tokens",)
     turns_key = "input"

@@ -11,6 +11,7 @@ import time
 from collections.abc import Collection
 from contextlib import suppress
 from datetime import timedelta
+from functools import cache
 
 from temporalio.api.enums.v1 import TaskQueueType
 from temporalio.api.taskqueue.v1 import TaskQueue
@@ -18,6 +19,8 @@ from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest
 from temporalio.client import Client, TLSConfig
 from temporalio.common import Priority
 from temporalio.exceptions import WorkflowAlreadyStartedError
+from temporalio.runtime import LogForwardingConfig, LoggingConfig, TelemetryConfig, TelemetryFilter
+from temporalio.runtime import Runtime as SdkRuntime
 from temporalio.service import RPCError, RPCStatusCode
 
 from broker.config.operations import ClusterConfig
@@ -174,6 +177,13 @@ def _lane(row: Row) -> str:
     return hashlib.blake2b(row["lane"].encode(), digest_size=8).hexdigest()
 
 
+@cache
+def _sdk_runtime() -> SdkRuntime:
+    """The SDK's native half would write coloured lines of its own into the JSON log."""
+    forwarding = LogForwardingConfig(logging.getLogger("temporalio"))
+    return SdkRuntime(telemetry=TelemetryConfig(logging=LoggingConfig(TelemetryFilter("WARN", "ERROR"), forwarding)))
+
+
 async def connect(cluster: ClusterConfig) -> Client:
     api_key = cluster.api_key.get_secret_value() if cluster.api_key else None
     try:
@@ -182,7 +192,9 @@ async def connect(cluster: ClusterConfig) -> Client:
             paths = (cluster.tls.ca, cluster.tls.certificate, cluster.tls.key)
             ca, certificate, key = (path.read_bytes() if path else None for path in paths)
             tls = TLSConfig(ca, cluster.tls.server_name, client_cert=certificate, client_private_key=key)
-        client = await Client.connect(cluster.temporal, namespace=cluster.namespace, api_key=api_key, tls=tls)
+        client = await Client.connect(
+            cluster.temporal, namespace=cluster.namespace, api_key=api_key, tls=tls, runtime=_sdk_runtime()
+        )
         await client.count_workflows("WorkflowId = ''", rpc_timeout=RPC_TIMEOUT)
     except (RuntimeError, ValueError, RPCError, OSError) as error:
         raise SetupError(f"Temporal at {cluster.temporal} cannot be used ({error}). Check `cluster`.") from None
