@@ -36,6 +36,7 @@ LISTS: dict[str, Api] = {
     "/llm/v1beta/models/{model:path}": "gemini",
 }
 SDK_HEADERS: dict[str, Api] = {"x-goog-api-key": "gemini", "anthropic-version": "anthropic"}
+JSON = "application/json"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
 
 ModelCall = Callable[[Sink | None], Awaitable[Answer]]
@@ -63,17 +64,16 @@ class MeterRoute:
 
     async def __call__(self, asgi: AsgiScope, receive: Receive, send: Send) -> None:
         try:
-            reply = await self._answer(Request(asgi, receive, send), send)
-            if reply is None:
+            response = await self._answer(Request(asgi, receive, send), send)
+            if response is None:
                 return
-            response = Response(reply, media_type="application/json")
         except ProviderRefusal as refusal:
             response = error_response(refusal, refusal.body)
         except BrokerError as error:
             response = error_response(error, dumps(self._format.error(error)))
         await response(asgi, receive, send)
 
-    async def _answer(self, request: Request, send: Send) -> bytes | None:
+    async def _answer(self, request: Request, send: Send) -> Response | None:
         """Returns None if it has streamed the answer itself."""
         raise NotImplementedError
 
@@ -115,39 +115,43 @@ def _labels(header: str) -> dict[str, str]:
 
 
 class CountRoute(MeterRoute):
-    async def _answer(self, request: Request, send: Send) -> bytes:
+    async def _answer(self, request: Request, send: Send) -> Response:
         scope, _, asked = await self._open(request)
-        return await self._meter.count_tokens(scope, asked)
+        return Response(await self._meter.count_tokens(scope, asked), media_type=JSON)
 
 
 class ListRoute(MeterRoute):
-    async def _answer(self, request: Request, send: Send) -> bytes:
+    async def _answer(self, request: Request, send: Send) -> Response:
         scope, _, _ = await self._open(request)
         # Three vendors list models at one path, and only the headers tell their SDKs apart.
         api = next((api for header, api in SDK_HEADERS.items() if header in request.headers), self._format.api)
-        return encode(listing(await self._meter.offered(scope), api, request.path_params.get("model")))
+        return Response(
+            encode(listing(await self._meter.offered(scope), api, request.path_params.get("model"))), media_type=JSON
+        )
 
 
 class CallRoute(MeterRoute):
-    async def _answer(self, request: Request, send: Send) -> bytes | None:
+    async def _answer(self, request: Request, send: Send) -> Response | None:
         scope, channel, asked = await self._open(request)
 
         def call(sink: Sink | None) -> Awaitable[Answer]:
             return channel.serve_model(asked, sink) if channel else self._meter.call(scope, asked, sink)
 
         if not asked.is_streamed:
-            return (await call(None)).unsent
-        await self._stream(call, request.receive, send)
+            answer = await call(None)
+            return Response(answer.unsent, headers=_cap_header(asked), media_type=JSON)
+        await self._stream(asked, call, request.receive, send)
         return None
 
-    async def _stream(self, call: ModelCall, receive: Receive, send: Send) -> None:
+    async def _stream(self, asked: ModelRequest, call: ModelCall, receive: Receive, send: Send) -> None:
         started = False
 
         async def sink(chunk: bytes, more: bool = True) -> None:
             nonlocal started
             if not started:
                 started = True
-                await send({"type": "http.response.start", "status": 200, "headers": STREAM_HEADERS})
+                headers = STREAM_HEADERS + [(k.encode(), v.encode()) for k, v in _cap_header(asked).items()]
+                await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": chunk, "more_body": more})
 
         calling = asyncio.ensure_future(call(sink))
@@ -171,6 +175,10 @@ class CallRoute(MeterRoute):
             await sink(self._format.error_event(error).encode(), more=False)
         else:
             raise error
+
+
+def _cap_header(asked: ModelRequest) -> dict[str, str]:
+    return {} if asked.lowered_cap is None else {"broker-output-cap": str(asked.lowered_cap)}
 
 
 async def _cancel_on_hang_up(receive: Receive, calling: asyncio.Future[Answer]) -> None:

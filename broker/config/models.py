@@ -61,7 +61,8 @@ class ModelConfig(Section):
     """What the provider calls it. Default: its name here."""
     price: PriceConfig | None = None
     context_tokens: PositiveInt | None = None
-    max_output_tokens: PositiveInt = 16_000
+    max_output_tokens: PositiveInt | None = None
+    """The cap on every call. Default: the caller's own, or 16,000 if it names none."""
     max_image_tokens: PositiveInt | None = None
     """The most that one image counts for. Default: what is usual for the format."""
     fallbacks: list[Name] = Field(default_factory=list)

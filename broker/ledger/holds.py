@@ -16,14 +16,19 @@ from broker.util.money import MILLION, cost_of_tokens, to_usd
 
 FREED = "holds"
 SPENT = "budget_spent"
+LARGE_CAP_SHARE = 4
+BUSY_RETRY_S = 5
+AT_A_TIME = 500
 
 
 @dataclass(slots=True)
 class Hold:
+    """The most that one piece of work could cost, and the accounts that would pay."""
+
     id: str
     accounts: Sequence[Account]
     fallback: LedgerRow
-    """Is charged at the held amount if the holder is never heard from."""
+    """Is charged if the holder is never heard from: at its own cost, if it has a lower one, or else the held amount."""
     expires_ms: int
     fixed: int
     """The part of the worst case that no output cap changes."""
@@ -31,6 +36,12 @@ class Hold:
     """Nano-dollars for a million tokens of cap."""
     cap: int = 0
     least_cap: int = 0
+    usual_cap: int | None = None
+    """Above this, a cap is cut to fit a part of the free room, so that it cannot make parallel calls wait."""
+
+    @property
+    def least_amount(self) -> int:
+        return self.amount(self.least_cap)
 
     def amount(self, cap: int) -> int:
         return self.fixed + cost_of_tokens(cap, self.output_rate)
@@ -55,23 +66,27 @@ class Room(NamedTuple):
 class Crowded(Exception):
     """The hold would fit, but for other holds."""
 
-    def __init__(self, account: Account) -> None:
-        self.account = account
+    def __init__(self, account: Account, amount: int) -> None:
+        self.account, self.amount = account, amount
 
 
 class OutOfMoney(BrokerError):
+    """An account cannot cover a hold: because it is spent, or because calls under way still hold it."""
+
     def __init__(self, room: Room, needed: int) -> None:
         self.needed = needed
         budget = room.account.budget
-        lack = f"${to_usd(max(room.free, 0))} left, and this may cost ${to_usd(needed)}"
-        if budget:
-            detail = f"Budget {budget!r} has {lack}. Top it up, raise its limit_usd, or wait for its next window."
-            super().__init__(402, "budget_exhausted", detail, budget=budget)
-        elif room.unspent >= needed:
-            super().__init__(402, "budget_exhausted", f"Other calls hold the task's limit: it has {lack}.")
+        left, cost = f"${to_usd(max(room.unspent, 0))} left", f"this may cost ${to_usd(needed)}"
+        if room.unspent >= needed:
+            whose, extra = (f"Budget {budget!r}", {"budget": budget}) if budget else ("The task's limit", {})
+            detail = f"{whose} has {left}, but calls under way hold ${to_usd(room.held)}, and {cost}. Try again soon."
+            super().__init__(429, "budget_busy", detail, retry_after_s=BUSY_RETRY_S, **extra)
+        elif budget:
+            fix = "Top it up, raise its limit_usd, or wait for its next window."
+            super().__init__(402, "budget_exhausted", f"Budget {budget!r} has {left}, and {cost}. {fix}", budget=budget)
         else:
-            detail = f"The task's limit of ${to_usd(room.account.limit)} has {lack}. Raise limits.max_cost_usd."
-            super().__init__(402, "max_cost", detail)
+            limit = f"The task's limit of ${to_usd(room.account.limit)}"
+            super().__init__(402, "max_cost", f"{limit} has {left}, and {cost}. Raise limits.max_cost_usd.")
 
 
 def rooms(db: Db, accounts: Sequence[Account]) -> list[Room]:
@@ -90,19 +105,30 @@ def shortfall(db: Db, accounts: Sequence[Account], needed: int) -> OutOfMoney | 
 
 
 def place(db: Db, hold: Hold, *, patient: bool) -> int:
-    """Holds the worst case in every account, and returns the output cap that it covers.
+    """Holds the worst case in every account, and returns the output cap that it covers."""
+    cap = fit(rooms(db, hold.accounts), hold, patient=patient)
+    insert(db, hold, cap)
+    return cap
 
-    The cap is lowered when money is short. When only other holds are in the way, a patient caller gets `Crowded`.
-    """
+
+def fit(available: Sequence[Room], hold: Hold, *, patient: bool) -> int:
+    """The cap, lowered when money is short. When only other holds are in the way, a patient caller gets `Crowded`."""
     cap = hold.cap
-    for room in (available := rooms(db, hold.accounts)):
+    for room in available:
+        if hold.usual_cap is not None and cap > hold.usual_cap:
+            cap = min(cap, max(hold.usual_cap, hold.cap_within(room.free // LARGE_CAP_SHARE)))
         cap = min(cap, hold.cap_within(room.unspent if patient else room.free))
         if cap < hold.least_cap:
-            raise OutOfMoney(room, hold.amount(hold.least_cap))
+            raise OutOfMoney(room, hold.least_amount)
     amount = hold.amount(cap)
     for room in available:
         if amount > max(room.free, 0):
-            raise Crowded(room.account)
+            raise Crowded(room.account, amount)
+    return cap
+
+
+def insert(db: Db, hold: Hold, cap: int) -> None:
+    amount = hold.amount(cap)
     add(db, hold.accounts, "held", amount)
     db.run(
         "INSERT INTO holds (id, task_id, amount, expires_ms, accounts, fallback) VALUES (?, ?, ?, ?, ?, ?)",
@@ -113,7 +139,13 @@ def place(db: Db, hold: Hold, *, patient: bool) -> int:
         dumps([account.key for account in hold.accounts]),
         dumps(hold.fallback._asdict()),
     )
-    return cap
+
+
+def amounts(db: Db, ids: Sequence[str]) -> dict[str, int]:
+    """Of those of these holds that are still open."""
+    batches = (ids[start : start + AT_A_TIME] for start in range(0, len(ids), AT_A_TIME))
+    found = (db.all(f"SELECT id, amount FROM holds WHERE id IN ({marks(some)})", *some) for some in batches)
+    return {row["id"]: row["amount"] for batch in found for row in batch}
 
 
 def add(db: Db, accounts: Sequence[Account], column: Literal["held", "spent", "topped_up"], amount: int) -> None:
@@ -139,7 +171,7 @@ def charge(db: Db, accounts: Sequence[Account], row: LedgerRow) -> None:
 
 
 def abandon(db: Db, *, task_id: str = "", expired_by_ms: int = 0) -> None:
-    """Charges holds whose holder is gone at their full amount, since the call may have reached the provider."""
+    """Charges holds whose holder is gone, since the call may have reached the provider."""
     condition, value = ("task_id = ?", task_id) if task_id else ("expires_ms <= ?", expired_by_ms)
     for hold in db.all(f"SELECT * FROM holds WHERE {condition} ORDER BY id", value):
         kept = [hold[column] for column in ("id", "amount", "accounts", "fallback")]
@@ -149,7 +181,9 @@ def abandon(db: Db, *, task_id: str = "", expired_by_ms: int = 0) -> None:
 
 def _estimate(hold: Row) -> LedgerRow:
     row = LedgerRow(**orjson.loads(hold["fallback"]))
-    return _noting(row._replace(cost=hold["amount"]), hold=hold["id"], reason="abandoned")
+    return _noting(
+        row._replace(cost=min(row.cost or hold["amount"], hold["amount"])), hold=hold["id"], reason="abandoned"
+    )
 
 
 def _close(db: Db, hold: Row, row: LedgerRow | None) -> None:

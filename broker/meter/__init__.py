@@ -10,17 +10,22 @@ from broker.executor import Json
 from broker.ledger import audit
 from broker.ledger.queue import HoldQueue
 from broker.meter.authorize import authorize
-from broker.meter.errors import ProviderError
+from broker.meter.errors import ProviderError, ProviderRefusal
 from broker.meter.hold import HeldCall
 from broker.meter.send import Exchange, Retries, Sink, Upstream
 from broker.meter.settle import Settlement, price, record_settlement
+from broker.meter.sizing import Evidence
 from broker.providers.deployments import Deployment
+from broker.providers.failures import cap_that_fits
 from broker.providers.formats.base import OnText
 from broker.providers.request import ModelRequest
 from broker.scope import CallScope
 from broker.store import Store
 from broker.telemetry import metrics, traces
 from broker.util.money import to_usd
+
+# One for the model's limit on output, and one for its context.
+MAX_REFITS = 2
 
 
 @dataclass(slots=True)
@@ -38,6 +43,7 @@ class Meter:
 
     def __init__(self, store: Store, holds: HoldQueue) -> None:
         self._store, self._holds, self._upstream = store, holds, Upstream()
+        self._evidence = Evidence(self._upstream)
 
     async def close(self) -> None:
         await self._upstream.close()
@@ -99,16 +105,15 @@ class Meter:
     async def _held_call(
         self, scope: CallScope, model: Deployment, request: ModelRequest, exchange: Exchange, retries: Retries
     ) -> Answer:
-        format = request.format
         with traces.model_span(
             model.info.provider_name, model.provider_name, model.provider.base_url, scope.trace
         ) as span:
             authorization = await authorize(self._store, scope, model, request.bounds)
-            call = HeldCall(scope, model, request, authorization, traces.trace_id(span))
-            await call.place(self._holds)
+            call = HeldCall(scope, model, request, authorization, self._evidence, traces.trace_id(span))
+            await call.place(self._store, self._holds)
             started, failure = time.monotonic(), None
             try:
-                await self._upstream.send(model, request, format.outgoing(request, model, call.cap), exchange, retries)
+                await self._send(call, exchange, retries)
             except BaseException as error:
                 failure = error.detail if isinstance(error, BrokerError) else "The call was broken off."
                 raise
@@ -117,8 +122,24 @@ class Meter:
                 await scope.record_result(self._store, lambda db: record_settlement(db, call, settlement, failure))
                 _observe(span, model, settlement, time.monotonic() - started)
             assert settlement
+            if settlement.row.basis == "metered":
+                call.remember_count(settlement.row.input_tokens)
             traces.capture_messages(span, request.body, settlement.reply)
             return Answer(call.id, settlement.reply, exchange.unsent)
+
+    async def _send(self, call: HeldCall, exchange: Exchange, retries: Retries) -> None:
+        """A provider that refuses the output cap, and says which it would take, gets that one."""
+        model, request = call.model, call.request
+        for refits_left in range(MAX_REFITS, -1, -1):
+            try:
+                outgoing = request.format.outgoing(request, model, call.cap)
+                await self._upstream.send(model, request, outgoing, exchange, retries)
+                return
+            except ProviderRefusal as refusal:
+                cap = cap_that_fits(refusal.detail, call.cap)
+                if not (refits_left and cap and cap < call.cap) or exchange.may_be_billed or exchange.has_relayed:
+                    raise
+                call.set_cap(cap)
 
 
 def _deployment_for(scope: CallScope, request: ModelRequest) -> Deployment:

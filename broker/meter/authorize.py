@@ -7,6 +7,7 @@ from broker.ledger import audit, stored_ids
 from broker.policy import PROVIDER_TOOLS, Decision
 from broker.providers.deployments import Deployment
 from broker.providers.formats.base import RequestBounds
+from broker.providers.prices import REGION
 from broker.scope import CallScope
 from broker.store import Store
 
@@ -26,7 +27,7 @@ class CallAuthorization:
 async def authorize(store: Store, scope: CallScope, model: Deployment, bounds: RequestBounds) -> CallAuthorization:
     """Raises `BrokerError`, with a denial on record."""
     authorization = CallAuthorization()
-    for name in bounds.other_models:
+    for name in (*bounds.other_models, *(name for name, _ in bounds.fallbacks)):
         same = (
             m
             for m in scope.runtime.models.values()
@@ -43,10 +44,11 @@ async def authorize(store: Store, scope: CallScope, model: Deployment, bounds: R
             await store.write(audit.record_decisions, scope.task_id, decision)
             raise decision.refusal()
         authorization.decisions.append(decision)
-    for tier in bounds.tier.values():
-        if not model.price.covers(tier):
-            fix = f"Leave it out, or have an admin set models.{model.info.name}.price.tier_factors."
-            raise BrokerError(403, "tier_unpriced", f"No price is known for the tier {tier!r}. {fix}")
+    for used, tiers in ((model, bounds.tier), *((authorization.helpers[name], t) for name, t in bounds.fallbacks)):
+        for kind, tier in tiers.items():
+            if kind != REGION and not used.price.covers(tier):
+                fix = f"Leave it out, or have an admin set models.{used.info.name}.price.tier_factors."
+                raise BrokerError(403, "tier_unpriced", f"No price is known for the tier {tier!r}. {fix}")
     if len(bounds.provider_tools) > MAX_PROVIDER_TOOLS:
         detail = f"A request can have {MAX_PROVIDER_TOOLS} tools that the provider runs. Remove some."
         raise BrokerError(400, "invalid_request", detail)

@@ -11,7 +11,8 @@ from broker.ledger import holds, stored_ids
 from broker.ledger.rows import LedgerRow
 from broker.meter.hold import HeldCall
 from broker.meter.send import MALFORMED, Exchange
-from broker.providers.prices import Usage
+from broker.providers.deployments import USUAL_CAP, Deployment
+from broker.providers.prices import Usage, without_date
 from broker.store import Db
 from broker.util.jsontext import dumps, encode
 from broker.util.money import to_usd
@@ -40,12 +41,14 @@ def price(call: HeldCall, exchange: Exchange) -> Settlement:
         exchange, reply, reported, kept = Exchange(), {}, None, []
     is_metered = reported is not None and exchange.complete
     usage = reported if reported and is_metered else _estimate(call, exchange, reply, reported)
-    tier = format.tier(reply) or request.bounds.tier
+    tier = {**request.bounds.tier, **format.tier(reply)}
     # A request can name other models for the provider to fall back on.
-    served = call.authorization.helpers.get(_printable(reply.get("model")), call.model)
+    served = _named(call, usage.model or _printable(reply.get("model")))
     rates = served.price.rates(usage.all_input, tier)
     detail: Json = {"call_id": call.id, "purpose": request.purpose, "usd_per_million": rates.in_usd, **tier}
     cost = rates.cost(usage) + _side_costs(call, usage, is_metered, detail)
+    if is_metered and usage.cost is not None:
+        detail["cost_by_price_usd"], cost = to_usd(cost), usage.cost
     passes = [usage, *(side for _, side in usage.side_passes)]
     row = call.hold.fallback._replace(
         basis="metered" if is_metered else "estimated",
@@ -79,11 +82,17 @@ def record_settlement(db: Db, call: HeldCall, settlement: Settlement | None, err
             writer.record(db, ModelFailed(error=error, **outcome) if error else ModelReplied(**outcome))
 
 
+def _named(call: HeldCall, name: str) -> Deployment:
+    """A reply may name a model by its dated snapshot."""
+    helpers = call.authorization.helpers
+    return (helpers.get(name) or helpers.get(without_date(name), call.model)) if helpers else call.model
+
+
 def _side_costs(call: HeldCall, usage: Usage, is_metered: bool, detail: Json) -> int:
     """Of the provider's own tools and further passes, each of which is noted in `detail`."""
     cost, bounds = 0, call.request.bounds
     for name, side in usage.side_passes:
-        model = call.authorization.helpers.get(name, call.model)
+        model = _named(call, name)
         rates = model.price.rates(side.all_input, {} if name else bounds.tier)
         cost += rates.cost(side)
         noted = {"model": model.info.name, "cost_usd": to_usd(rates.cost(side)), "usd_per_million": rates.in_usd}
@@ -102,12 +111,12 @@ def _side_costs(call: HeldCall, usage: Usage, is_metered: bool, detail: Json) ->
 
 
 def _estimate(call: HeldCall, exchange: Exchange, reply: Json, reported: Usage | None) -> Usage:
-    usage = reported or Usage(input=call.max_input_tokens)
-    most = call.cap * call.request.bounds.choices
+    usage = reported or Usage(input=call.likely_input_tokens)
+    choices = call.request.bounds.choices
     # A provider stops when its stream is closed, but finishes and bills a plain call that nobody waits for.
     hidden = int((time.monotonic() - exchange.sent_at) * HIDDEN_TOKENS_PER_S)
-    seen = len(encode(reply)) + hidden if exchange.assembler or exchange.complete else most
-    return replace(usage, output=max(usage.output, min(seen, most)))
+    seen = len(encode(reply)) + hidden if exchange.assembler or exchange.complete else max(hidden, USUAL_CAP * choices)
+    return replace(usage, output=max(usage.output, min(seen, call.cap * choices)))
 
 
 def _printable(value: object) -> str:

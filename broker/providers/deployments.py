@@ -9,13 +9,14 @@ from broker.errors import BrokerError, SetupError, suggest
 from broker.executor import Json, ModelInfo
 from broker.providers.endpoints import Endpoint
 from broker.providers.endpoints.direct import DirectEndpoint
-from broker.providers.prices import ConfiguredPrice, ListPrice, Price, Usage, find_listing
+from broker.providers.prices import ConfiguredPrice, ListPrice, Price, Usage, find_listing, regional_factor
 from broker.util.money import to_nano
 
 DEFAULT_CONTEXT_TOKENS = 1_000_000
 # A token is at least a byte. This covers what providers add themselves, such as a preamble about tools.
 ADDED_INPUT_TOKENS = 600
 MIN_USEFUL_CAP = 256
+USUAL_CAP = 16_000
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,7 +67,7 @@ def load_models(config: Config) -> Models:
     for name, entry in config.models.items():
         provider, provider_name = config.providers[entry.provider], entry.name or name
         listing = find_listing(provider_name, provider.base_url)
-        listed = ListPrice(listing) if listing else None
+        listed = ListPrice(listing, regional_factor(listing, provider.base_url)) if listing else None
         price = ConfiguredPrice(entry.price, listed) if entry.price else listed
         if price is None:
             raise SetupError(
@@ -74,7 +75,7 @@ def load_models(config: Config) -> Models:
                 "such as {input: 0.25, output: 2}, or zeros for a free model."
             )
         context_tokens = entry.context_tokens or (listing and listing.context_window) or DEFAULT_CONTEXT_TOKENS
-        info = ModelInfo(name, provider_name, provider.api, context_tokens, entry.max_output_tokens)
+        info = ModelInfo(name, provider_name, provider.api, context_tokens, entry.max_output_tokens or USUAL_CAP)
         models[name] = Deployment(info, entry, entry.provider, provider, endpoints[entry.provider], price)
     for model in models.values():
         _check_fallbacks(model, models)

@@ -3,7 +3,7 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property, lru_cache
@@ -22,7 +22,13 @@ LISTED_TOOLS = {"web_search": "web_searches_kcount", "file_search": "storage_sea
 MAKERS = ("openai", "anthropic", "google")
 # These cost no more than a request that names no tier.
 PLAIN_TIERS = ("auto", "default", "standard", "on_demand", "unspecified", "flex")
+# What the list leaves out, from the vendors' own price pages.
+GEMINI_TIERS = {"flex": Fraction(1, 2), "priority": Fraction(9, 5)}
+REGIONAL_FACTOR = Fraction(11, 10)
+_OPENAI_REGION = re.compile(r"https://\w+\.api\.openai\.com(/|$)")
+_HAS_REGIONAL_PRICE = re.compile(r"gpt-(5\.[4-9]|[6-9])")
 _SNAPSHOT_DATE = re.compile(r"-(\d{8}|\d{4}-\d\d-\d\d)$")
+REGION = "inference_geo"
 
 Tier = Mapping[str, str]
 """What changes the rate of one call, such as `{"service_tier": "priority"}`."""
@@ -46,6 +52,10 @@ class Usage:
     """Of tools that the provider runs."""
     side_passes: list[tuple[str, "Usage"]] = field(default_factory=list)
     """Work outside the counts above, such as compaction, each with the model that did it, if that was another."""
+    model: str = ""
+    """The model that answered in place of the one asked for, where the usage names it."""
+    cost: int | None = None
+    """The whole charge, where the provider reports it."""
 
     @property
     def all_input(self) -> int:
@@ -109,10 +119,16 @@ class Price(ABC):
     """Rates can depend on the time, the size of the input and the service tier."""
 
     def __init__(self) -> None:
-        self.steps = lru_cache(32)(self._look_up)
+        self.steps = lru_cache(32)(self._in_region)
 
     def rates(self, input_tokens: int, tier: Tier) -> Rates:
         return _at(self.steps(clock.now_ms() // MINUTE_MS, tuple(tier.items())), input_tokens)
+
+    def _in_region(self, minute: int, tier: TierItems) -> Steps:
+        """Anthropic asks more, on top of any tier, for inference that is kept to one region."""
+        steps = self._look_up(minute, tuple(item for item in tier if item[0] != REGION))
+        factor = REGIONAL_FACTOR if REGION in dict(tier) else None
+        return [(start, rates.times(factor, factor)) for start, rates in steps] if factor else steps
 
     @abstractmethod
     def covers(self, tier: str) -> bool:
@@ -136,13 +152,18 @@ def _at(steps: Steps, input_tokens: int) -> Rates:
 class ListPrice(Price):
     """From genai-prices."""
 
-    def __init__(self, listing: "ModelInfo") -> None:
+    def __init__(self, listing: "ModelInfo", factor: Fraction = Fraction(1)) -> None:
         super().__init__()
-        self.listing = listing
+        self.listing, self._factor = listing, factor
 
     def covers(self, tier: str) -> bool:
-        variants = self.listing.price_variants or ()
-        return tier in PLAIN_TIERS or any(tier in variant.when.values() for variant in variants)
+        return tier in PLAIN_TIERS or self._lists(tier) or self._unlisted_factor(tier) is not None
+
+    def _lists(self, tier: str) -> bool:
+        return any(tier in variant.when.values() for variant in self.listing.price_variants or ())
+
+    def _unlisted_factor(self, tier: str) -> Fraction | None:
+        return GEMINI_TIERS.get(tier) if self.listing.id.startswith("gemini") and not self._lists(tier) else None
 
     def tool(self, name: str) -> int | None:
         listed = vars(self.listing.get_prices(clock.to_datetime(clock.now_ms()))).get(LISTED_TOOLS.get(name, ""))
@@ -159,7 +180,18 @@ class ListPrice(Price):
                 else value
                 for bucket, value in listed.items()
             }
-            return Rates.of(TokenPrices.model_validate(usd))
+            prices = TokenPrices.model_validate(usd)
+            rates = Rates.of(prices).times(self._factor, self._factor)
+            if prices.cache_write and not prices.cache_write_1h:
+                # Writing for long costs twice a short write at OpenAI, and twice plain input at Anthropic.
+                half = rates.cache_write if self.listing.id.startswith("gpt") else rates.input
+                rates = replace(rates, cache_write_1h=max(2 * half, rates.cache_write))
+            if factor := self._unlisted_factor(dict(tier).get("service_tier", "")):
+                # Most Gemini models give no discount on what is read from the cache.
+                return replace(
+                    rates.times(factor, factor), cache_read=ceil(rates.cache_read * max(factor, Fraction(1)))
+                )
+            return rates
 
         starts = {-1, *(step.start for value in listed.values() for step in getattr(value, "tiers", ()))}
         return [(start, above(start)) for start in sorted(starts, reverse=True)]
@@ -198,13 +230,25 @@ def _factors(rates: Rates, usual: Rates) -> tuple[Fraction, Fraction]:
     return input, Fraction(rates.output, usual.output) if usual.output else Fraction(1)
 
 
+def regional_factor(listing: "ModelInfo", base_url: str) -> Fraction:
+    """OpenAI asks more for its newer models at its regional addresses."""
+    return REGIONAL_FACTOR if _OPENAI_REGION.match(base_url) and _HAS_REGIONAL_PRICE.match(listing.id) else Fraction(1)
+
+
+def without_date(name: str) -> str:
+    return _SNAPSHOT_DATE.sub("", name)
+
+
 def find_listing(name: str, base_url: str) -> "ModelInfo | None":
     """Matches whole names only. The library's own matching would price `claude-sonnet-4-5-mytune` as Sonnet."""
     from genai_prices.data_snapshot import get_snapshot
 
     providers = get_snapshot().providers
     sellers = [provider for provider in providers if re.match(provider.api_pattern, base_url)]
-    names = (name, _SNAPSHOT_DATE.sub("", name))
+    # A cloud that resells a model at its maker's price lists it only there.
+    resold = [id for seller in sellers for id in seller.fallback_model_providers or ()]
+    sellers += [provider for provider in providers if provider.id in resold]
+    names = (name, without_date(name))
     now = clock.to_datetime(clock.now_ms())
     for provider in sellers or [provider for provider in providers if provider.id in MAKERS]:
         for listing in provider.models:

@@ -25,6 +25,8 @@ class ModelRequest:
     body: Json
     headers: Mapping[str, str] = field(default_factory=dict)
     purpose: str = "main"
+    lowered_cap: int | None = None
+    """Set by the meter, before any of the reply comes, if it sends a lower output cap than the caller asked for."""
 
     @property
     def is_streamed(self) -> bool:
@@ -37,12 +39,13 @@ class ModelRequest:
 
     def encode(self, body: Json) -> bytes:
         """Its own body, or one made from that. The large fields that they share are encoded only once."""
-        return encode(body | {name: part for name, part in self._bulk.items() if body.get(name) is self.body[name]})
+        shared = {name: Fragment(data) for name, data in self.bulk.items() if body.get(name) is self.body[name]}
+        return encode(body | shared)
 
     @cached_property
-    def _bulk(self) -> dict[str, Fragment]:
+    def bulk(self) -> dict[str, bytes]:
         names = (name for name in (self.format.turns_key, *BULKY_FIELDS) if self.body.get(name))
-        return {name: Fragment(encode_compactly(self.body[name])) for name in names}
+        return {name: encode_compactly(self.body[name]) for name in names}
 
 
 @dataclass(slots=True)

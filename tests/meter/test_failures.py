@@ -102,4 +102,4 @@ def test_each_vendors_chat_stream_is_put_together_and_metered(start, provider, v
     assert (message["content"][-1]["text"] if vendor == "mistral" else message["content"]) == "Both."
     [row] = ledger(broker)
     assert (row["basis"], row["input_tokens"], row["cache_read_tokens"]) == ("metered", 1000, 900)
-    assert Decimal(row["cost_usd"]) == billed(provider)
+    assert Decimal(row["cost_usd"]) == (Decimal("0.00714") if vendor == "openrouter" else billed(provider))

@@ -172,7 +172,7 @@ def test_the_hold_grows_only_with_what_a_request_can_bring_about(start, provider
 
 
 def test_gemini_is_capped_under_either_spelling(start, provider):
-    broker = start(api="gemini", executors={})
+    broker = start(api="gemini", executors={}, models={"fast": FAST | {"max_output_tokens": 16_000}})
     config = {"max_output_tokens": 60_000, "candidate_count": 2}
     assert held_for(broker, provider, "gemini", generation_config=config, extra=1) > 2 * 16_000 * 5e-6
     assert provider.asked[0].body == BODIES["gemini"] | {

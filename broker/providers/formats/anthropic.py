@@ -8,7 +8,7 @@ import orjson
 
 from broker.errors import BrokerError
 from broker.executor import Api, Json
-from broker.providers.deployments import Deployment
+from broker.providers.deployments import USUAL_CAP, Deployment
 from broker.providers.formats.base import (
     Assembler,
     OnText,
@@ -21,7 +21,7 @@ from broker.providers.formats.base import (
     tier_of,
     tool_name,
 )
-from broker.providers.prices import Tier, Usage
+from broker.providers.prices import REGION, Tier, Usage
 from broker.providers.request import ModelRequest, Outgoing
 from broker.util.jsontext import dumps
 
@@ -32,6 +32,10 @@ CALLER_RUN_TOOLS = ("custom", "bash_", "text_editor_", "computer_", "memory_")
 SIDE_PASSES = ("compaction", "advisor_message")
 COUNTED_TOOLS = ("web_search", "web_fetch", "advisor")
 MIN_THINKING_BUDGET = 1024
+# The most that Anthropic adds to the prompt for one of the tools that it defines.
+DEFINED_TOOL_TOKENS = 5000
+COUNTED_FIELDS = ("messages", "system", "tools", "tool_choice", "thinking", "output_config", "cache_control")
+ANY_REGION = ("global", "not_available", "")
 ERROR_TYPES = {
     401: "authentication_error",
     402: "billing_error",
@@ -58,14 +62,24 @@ class Anthropic:
 
     def bounds(self, request: Json) -> RequestBounds:
         bounds = RequestBounds(
-            cap=positive(request, "max_tokens"),
+            # A call with no output warms the cache.
+            cap=0 if request.get("max_tokens") == 0 else positive(request, "max_tokens"),
             thinking_budget=count(request, "thinking", "budget_tokens"),
             caches_unasked=False,
-            tier=tier_of(request, "speed"),
+            tier=_tier(request),
         )
         tools = _provider_tools(request)
         bounds.provider_tools = [tool_name(tool["type"]) for tool in tools] + ["mcp"] * bool(request.get("mcp_servers"))
-        bounds.other_models = [str(h["model"]) for h in tools + objects(request.get("fallbacks")) if h.get("model")]
+        bounds.other_models = [str(tool["model"]) for tool in tools if tool.get("model")]
+        defined = [tool for tool in objects(request.get("tools")) if tool.get("type") not in (None, "custom")]
+        bounds.added_tokens = DEFINED_TOOL_TOKENS * len(defined)
+        if fallbacks := request.get("fallbacks"):
+            if not isinstance(fallbacks, list):
+                detail = "Policy cannot judge a model that the provider picks. In `fallbacks`, list models by name."
+                raise BrokerError(400, "invalid_request", detail)
+            bounds.fallbacks = [(str(entry.get("model")), _tier(request | entry)) for entry in objects(fallbacks)]
+        if isinstance(thread := request.get("thread"), dict):
+            bounds.refer_to(thread.get("previous_message_id"))
         container, managed = request.get("container"), request.get("context_management")
         if isinstance(container, dict):
             own_skills = (s.get("skill_id") for s in objects(container.get("skills")) if s.get("type") != "anthropic")
@@ -83,7 +97,7 @@ class Anthropic:
                 if part.get("type") == "image":
                     bounds.add_image(source.get("data"))
                 elif source.get("type") not in ("text", "content"):
-                    bounds.has_unseen_input = True
+                    bounds.add_document(source.get("data"))
         return bounds
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
@@ -91,6 +105,11 @@ class Anthropic:
         body = asked | {"model": model.info.provider_name, "max_tokens": cap}
         if _provider_tools(asked):
             body["tools"] = [_limited(tool, model.config.max_tool_uses) for tool in asked["tools"]]
+        if request.bounds.fallbacks:
+            body["fallbacks"] = [
+                entry | {"max_tokens": min(positive(entry, "max_tokens") or cap, cap)}
+                for entry in objects(asked["fallbacks"])
+            ]
         # The model's own ceiling can be below what an agent asks for, and the provider refuses a budget above the cap.
         if MIN_THINKING_BUDGET < cap <= count(asked, "thinking", "budget_tokens") < count(asked, "max_tokens"):
             body["thinking"] = asked["thinking"] | {"budget_tokens": cap - 1}
@@ -99,6 +118,14 @@ class Anthropic:
     def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
         body = request.body | {"model": model.info.provider_name}
         return Outgoing("/v1/messages/count_tokens", body, _headers(request.headers))
+
+    def counting_of_call(self, request: ModelRequest, model: Deployment) -> Outgoing | None:
+        if request.body.get("thread"):
+            return None
+        body = {name: request.body[name] for name in COUNTED_FIELDS if name in request.body}
+        return Outgoing(
+            "/v1/messages/count_tokens", body | {"model": model.info.provider_name}, _headers(request.headers)
+        )
 
     def failure(self, reply: Json) -> Json | None:
         return error_in(reply)
@@ -111,21 +138,26 @@ class Anthropic:
         if not isinstance(usage, dict):
             return None
         found = _tokens(usage)
-        for iteration in objects(usage.get("iterations")):
-            if iteration.get("type") in SIDE_PASSES:
+        iterations = objects(usage.get("iterations"))
+        found.model = next((str(i.get("model")) for i in iterations if i.get("type") == "fallback_message"), "")
+        for iteration in iterations:
+            # A model that declined is paid only if it had begun to write.
+            declined = found.model and iteration.get("model") != found.model and count(iteration, "output_tokens")
+            if iteration.get("type") in SIDE_PASSES or declined:
                 found.side_passes.append((str(iteration.get("model") or ""), _tokens(iteration)))
         if isinstance(used := usage.get("server_tool_use"), dict):
             found.tool_uses = {name.removesuffix("_requests"): n for name in used if (n := count(used, name))}
         return found if found.all_input or found.side_passes else None
 
     def tier(self, reply: Json) -> Tier:
-        return tier_of(reply.get("usage"), "speed")
+        return _tier(reply.get("usage"))
 
     def stored_ids(self, request: Json, reply: Json) -> list[str]:
         containers = [container.get("id") for container in objects([reply.get("container")])]
         results = objects([block.get("content") for block in objects(reply.get("content"))])
         files = [part.get("file_id") for part in content_parts(results)]
-        return [id for id in containers + files if isinstance(id, str)]
+        thread = [reply.get("id")] if request.get("thread") else []
+        return [id for id in containers + files + thread if isinstance(id, str)]
 
     def assembler(self, request: Json, on_text: OnText | None) -> "MessageAssembler":
         return MessageAssembler(on_text)
@@ -138,6 +170,11 @@ class Anthropic:
         return f"event: error\ndata: {dumps(self.error(error))}\n\n"
 
 
+def _tier(source: Any) -> Tier:
+    tier = tier_of(source, "speed", REGION)
+    return {name: value for name, value in tier.items() if name != REGION or value not in ANY_REGION}
+
+
 def _provider_tools(request: Json) -> list[Json]:
     return [t for t in objects(request.get("tools")) if not str(t.get("type") or "custom").startswith(CALLER_RUN_TOOLS)]
 
@@ -145,6 +182,8 @@ def _provider_tools(request: Json) -> list[Json]:
 def _limited(tool: Any, uses: int) -> Any:
     if not isinstance(tool, dict) or tool_name(tool.get("type")) not in COUNTED_TOOLS:
         return tool
+    if tool.get("model"):
+        tool = tool | {"max_tokens": min(positive(tool, "max_tokens") or USUAL_CAP, USUAL_CAP)}
     return tool | {"max_uses": min(positive(tool, "max_uses") or uses, uses)}
 
 

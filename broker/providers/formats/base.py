@@ -11,7 +11,9 @@ from broker.executor import Api, Json
 from broker.providers.deployments import Deployment
 from broker.providers.prices import Tier, Usage
 from broker.providers.request import ModelRequest, Outgoing
+from broker.util.money import NANO
 
+MAX_REPORTED_USD = 100_000
 OnText = Callable[[str], None]
 _TOOL_VERSION = re.compile(r"(_preview)?(_\d{8}|_\d{4}_\d\d_\d\d)?$")
 
@@ -24,14 +26,22 @@ class RequestBounds:
     thinking_budget: int = 0
     choices: int = 1
     has_unseen_input: bool = False
-    """Documents, audio and video, whose tokens the size of the request does not bound."""
+    """Documents and video that the provider fetches, so that nothing in the request bounds them."""
+    documents: list[str] = field(default_factory=list)
+    """Those that the request holds, in base64. Their size does not bound their tokens either."""
+    has_audio: bool = False
     images: int = 0
-    image_bytes: int = 0
+    media_bytes: int = 0
+    added_tokens: int = 0
+    """Instructions that the provider adds for a feature."""
     caches_unasked: bool = True
     """Whether the provider may bill cache writes for a request that asks for none."""
     passes: int = 1
     """How often the provider may go over the whole input."""
     other_models: list[str] = field(default_factory=list)
+    """Those that the provider may consult."""
+    fallbacks: list[tuple[str, Tier]] = field(default_factory=list)
+    """Models that the provider may give the whole request to."""
     provider_tools: list[str] = field(default_factory=list)
     stored_ids: list[str] = field(default_factory=list)
     """Things kept at the provider, under an account that every caller shares."""
@@ -40,7 +50,15 @@ class RequestBounds:
     def add_image(self, data: Any) -> None:
         """An image is billed by its pixels, up to a ceiling, and not as the text that encodes it."""
         self.images += 1
-        self.image_bytes += len(data) if isinstance(data, str) else 0
+        self.media_bytes += len(data) if isinstance(data, str) else 0
+
+    def add_document(self, data: Any) -> None:
+        """With no data, or an address in its place, the provider fetches it."""
+        if isinstance(data, str) and not data.startswith(("http:", "https:")):
+            self.documents.append(data)
+            self.media_bytes += len(data)
+        else:
+            self.has_unseen_input = True
 
     def refer_to(self, *ids: Any) -> None:
         """Takes ids, lists of ids, and None."""
@@ -95,6 +113,9 @@ class Format(Protocol):
     def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
         """The call that counts a request's tokens."""
 
+    def counting_of_call(self, request: ModelRequest, model: Deployment) -> Outgoing | None:
+        """The same for a request that was meant to be answered. None if no count would cover all of it."""
+
     def failure(self, reply: Json) -> Json | None:
         """The error in a reply whose status was 200."""
 
@@ -134,6 +155,27 @@ def count(usage: Any, *path: str) -> int:
     for key in path:
         usage = usage.get(key) if isinstance(usage, dict) else None
     return int(usage) if isinstance(usage, int | float) and 0 < usage < 2**40 else 0
+
+
+def reported_cost(usage: Any) -> int | None:
+    """What OpenRouter, Perplexity and xAI say that they have charged, in nano-dollars."""
+    match usage:
+        # With the customer's own key, OpenRouter's charge is only its fee.
+        case {
+            "cost": int(a) | float(a),
+            "is_byok": True,
+            "cost_details": {"upstream_inference_cost": int(b) | float(b)},
+        }:
+            usd = a + b
+        case {"is_byok": True}:
+            return None
+        case {"cost": int(usd) | float(usd)} | {"cost": {"total_cost": int(usd) | float(usd)}}:
+            pass
+        case {"cost_in_usd_ticks": int(ticks)}:
+            usd = ticks / 10**10
+        case _:
+            return None
+    return round(usd * NANO) if 0 <= usd < MAX_REPORTED_USD else None
 
 
 def objects(value: Any) -> list[Json]:

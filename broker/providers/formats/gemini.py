@@ -27,6 +27,7 @@ from broker.util.jsontext import dumps
 MODEL_PATHS = ("/v1beta/models/{model:path}", "/v1/models/{model:path}")
 CALLER_RUN_TOOLS = ("functionDeclarations", "computerUse")
 SEARCH_TOOLS = ("googleSearch", "googleSearchRetrieval")
+TRAFFIC_TIERS = {"ON_DEMAND": "standard", "ON_DEMAND_FLEX": "flex", "ON_DEMAND_PRIORITY": "priority"}
 STATUSES = {
     401: "UNAUTHENTICATED",
     402: "FAILED_PRECONDITION",
@@ -73,8 +74,11 @@ class Gemini:
             inline = _fields(part.get("inlineData"))
             if str(inline.get("mimeType")).startswith("image/"):
                 bounds.add_image(inline.get("data"))
-            elif inline:
-                bounds.has_unseen_input = True
+            elif str(inline.get("mimeType")).startswith("audio/"):
+                bounds.has_audio = True
+            elif inline and not str(inline.get("mimeType")).startswith("text/"):
+                bounds.add_document(inline.get("data"))
+                bounds.has_audio = bounds.has_audio or inline.get("mimeType") != "application/pdf"
             bounds.refer_to(_fields(part.get("fileData")).get("fileUri"))
         if inner := _fields(request.get("generateContentRequest")):
             bounds.stored_ids += self.bounds(inner | {"generateContentRequest": None}).stored_ids
@@ -92,6 +96,12 @@ class Gemini:
         if inner := _fields(body.get("generateContentRequest")):
             body["generateContentRequest"] = inner | {"model": f"models/{model.info.provider_name}"}
         return _to(model, "countTokens", body)
+
+    def counting_of_call(self, request: ModelRequest, model: Deployment) -> Outgoing | None:
+        whole = {name: value for name, value in _fields(request.body).items() if name != "stream"}
+        return _to(
+            model, "countTokens", {"generateContentRequest": whole | {"model": f"models/{model.info.provider_name}"}}
+        )
 
     def failure(self, reply: Json) -> Json | None:
         return error_in(reply)
@@ -162,8 +172,9 @@ def _parts(holders: list[Json]) -> Iterator[Json]:
 
 
 def _tier(source: Json) -> Tier:
-    tier = source.get("serviceTier")
-    return {"service_tier": tier[:32].lower()} if isinstance(tier, str) else {}
+    """Vertex names the tier that served a call as its `trafficType`."""
+    tier = source.get("serviceTier") or TRAFFIC_TIERS.get(str(source.get("trafficType")))
+    return {"service_tier": tier[:32].lower().removeprefix("service_tier_")} if isinstance(tier, str) else {}
 
 
 def _to(model: Deployment, method: str, body: Json) -> Outgoing:

@@ -13,6 +13,7 @@ from broker.providers.formats.base import (
     count,
     objects,
     positive,
+    reported_cost,
     tier_of,
     tool_name,
 )
@@ -28,10 +29,18 @@ PROVIDER_FEATURES = {
     "search_parameters": "web_search",
     "plugins": "plugins",
     "models": "models",
+    "preset": "preset",
+    "enable_search": "web_search",
+    "search_settings": "web_search",
+    "compound_custom": "compound",
+    "data_sources": "data_sources",
 }
 # Where Kimi, DeepSeek and Mistral count cache hits.
 CACHE_HIT_FIELDS = ("cached_tokens", "prompt_cache_hit_tokens", "num_cached_tokens")
 CAP_FIELDS = ("max_completion_tokens", "max_tokens")
+# Local servers let these override the cap.
+OTHER_CAP_FIELDS = ("n_predict", "max_new_tokens")
+TEXT_PARTS = ("text", "refusal", "thinking")
 # OpenAI's newer models refuse `max_tokens`, while other servers may ignore its successor and so run uncapped.
 _WANTS_NEW_CAP_FIELD = re.compile(r"https://[^/]*\.(openai|azure)\.com(/|$)")
 
@@ -52,24 +61,32 @@ class OpenAiChat:
     def bounds(self, request: Json) -> RequestBounds:
         caps = [cap for name in CAP_FIELDS if (cap := positive(request, name))]
         bounds = RequestBounds(min(caps, default=None), tier=tier_of(request, "service_tier"))
-        bounds.choices = max(positive(request, "n") or 1, positive(request, "best_of") or 1)
+        bounds.choices = max(
+            positive(request, "n") or 1, positive(request, "best_of") or 1, positive(request, "n_cmpl") or 1
+        )
         kinds = (tool.get("type") for tool in objects(request.get("tools")))
         bounds.provider_tools = [tool_name(kind) for kind in kinds if kind not in ("function", "custom")]
-        bounds.provider_tools += [tool for name, tool in PROVIDER_FEATURES.items() if request.get(name) is not None]
+        bounds.provider_tools += provider_features(request)
+        match request.get("extra_body"):
+            case {"google": {"cached_content": cached}}:
+                bounds.refer_to(cached)
         for part in content_parts(request.get("messages")):
             if part.get("type") == "image_url":
                 image = part.get("image_url")
                 bounds.add_image(image.get("url") if isinstance(image, dict) else image)
-            elif part.get("type") not in ("text", "refusal"):
-                bounds.has_unseen_input = True
-                bounds.refer_to(*(file.get("file_id") for file in objects([part.get("file")])))
+            elif part.get("type") == "input_audio":
+                bounds.has_audio = True
+            elif part.get("type") not in TEXT_PARTS:
+                file = next(iter(objects([part.get("file")])), {})
+                bounds.add_document(file.get("file_data"))
+                bounds.refer_to(file.get("file_id"))
         for message in objects(request.get("messages")):
             if isinstance(audio := message.get("audio"), dict):
                 bounds.refer_to(audio.get("id"))
         return bounds
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
-        body = {name: value for name, value in request.body.items() if name not in CAP_FIELDS}
+        body = {name: value for name, value in request.body.items() if name not in CAP_FIELDS + OTHER_CAP_FIELDS}
         usual_field = CAP_FIELDS[0] if _WANTS_NEW_CAP_FIELD.match(model.provider.base_url) else CAP_FIELDS[1]
         body["model"] = model.info.provider_name
         body[model.provider.output_cap_field or usual_field] = cap
@@ -79,6 +96,9 @@ class OpenAiChat:
 
     def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
         raise BrokerError(404, "no_such_route", "The chat format has no call that counts tokens.")
+
+    def counting_of_call(self, request: ModelRequest, model: Deployment) -> Outgoing | None:
+        return None
 
     def failure(self, reply: Json) -> Json | None:
         return failure_in(reply)
@@ -93,6 +113,7 @@ class OpenAiChat:
             return None
         read = count(usage, "prompt_tokens_details", "cached_tokens") or max(count(usage, n) for n in CACHE_HIT_FIELDS)
         written = count(usage, "prompt_tokens_details", "cache_write_tokens")
+        long = min(count(usage, "prompt_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens"), written)
         heard = min(count(usage, "prompt_tokens_details", "audio_tokens"), max(prompt - read - written, 0))
         spoken = count(usage, "completion_tokens_details", "audio_tokens")
         drawn = count(usage, "completion_tokens_details", "image_tokens")
@@ -102,11 +123,13 @@ class OpenAiChat:
             input=max(prompt - read - written - heard, 0),
             input_audio=heard,
             cache_read=read,
-            cache_write=written,
+            cache_write=written - long,
+            cache_write_1h=long,
             output=max(output - spoken - drawn, 0),
             output_audio=spoken,
             output_image=drawn,
             reasoning=count(usage, "completion_tokens_details", "reasoning_tokens"),
+            cost=reported_cost(usage),
         )
 
     def tier(self, reply: Json) -> Tier:
@@ -124,6 +147,10 @@ class OpenAiChat:
 
     def error_event(self, error: BrokerError) -> str:
         return f"event: error\ndata: {dumps(error_body(error))}\n\n"
+
+
+def provider_features(request: Json) -> list[str]:
+    return [tool for name, tool in PROVIDER_FEATURES.items() if request.get(name) not in (None, False)]
 
 
 def error_body(error: BrokerError) -> Json:

@@ -16,16 +16,30 @@ from broker.providers.formats.base import (
     error_in,
     objects,
     positive,
+    reported_cost,
     tier_of,
     tool_name,
 )
-from broker.providers.formats.openai_chat import IMAGE_TOKENS, error_body
+from broker.providers.formats.openai_chat import IMAGE_TOKENS, error_body, provider_features
 from broker.providers.prices import Tier, Usage
 from broker.providers.request import ModelRequest, Outgoing
 from broker.util.jsontext import dumps
 
 CALLER_RUN_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch", "computer", "computer_use")
 CALLS = {f"{tool}_call": tool for tool in ("file_search", "code_interpreter", "image_generation", "mcp", "shell")}
+COUNTED_FIELDS = (
+    "input",
+    "instructions",
+    "tools",
+    "tool_choice",
+    "reasoning",
+    "text",
+    "previous_response_id",
+    "conversation",
+)
+# Pro mode has several workers go over the input, each with instructions of its own.
+PRO_PASSES = 3
+PRO_TOKENS = 2000
 LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
 
 
@@ -47,6 +61,10 @@ class OpenAiResponses:
             detail = "A background response ends where the meter cannot see it. Remove `background`, or submit a task."
             raise BrokerError(400, "invalid_request", detail)
         bounds = RequestBounds(positive(request, "max_output_tokens"), tier=tier_of(request, "service_tier"))
+        bounds.provider_tools = provider_features(request)
+        if isinstance(reasoning := request.get("reasoning"), dict) and reasoning.get("mode") == "pro":
+            bounds.passes, bounds.added_tokens = PRO_PASSES, PRO_TOKENS
+        bounds.passes += bool(request.get("context_management"))
         for tool in _provider_tools(request):
             bounds.provider_tools.append(tool_name(tool.get("type")))
             container = tool.get("container") or tool.get("environment")
@@ -63,8 +81,10 @@ class OpenAiResponses:
                 bounds.refer_to(part.get("file_id"))
                 if part.get("type") in ("input_image", "computer_screenshot"):
                     bounds.add_image(part.get("image_url"))
-                elif part.get("type") in ("input_file", "input_audio"):
-                    bounds.has_unseen_input = True
+                elif part.get("type") == "input_audio":
+                    bounds.has_audio = True
+                elif part.get("type") in ("input_file", "input_video"):
+                    bounds.add_document(part.get("file_data"))
         return bounds
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
@@ -76,6 +96,12 @@ class OpenAiResponses:
 
     def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
         return Outgoing("/responses/input_tokens", request.body | {"model": model.info.provider_name})
+
+    def counting_of_call(self, request: ModelRequest, model: Deployment) -> Outgoing | None:
+        if request.body.get("prompt"):
+            return None
+        body = {name: request.body[name] for name in COUNTED_FIELDS if name in request.body}
+        return Outgoing("/responses/input_tokens", body | {"model": model.info.provider_name})
 
     def failure(self, reply: Json) -> Json | None:
         return _failure(reply)
@@ -102,6 +128,7 @@ class OpenAiResponses:
             output=output,
             reasoning=count(usage, "output_tokens_details", "reasoning_tokens"),
             tool_uses=+uses,
+            cost=reported_cost(usage),
         )
 
     def tier(self, reply: Json) -> Tier:

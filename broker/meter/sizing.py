@@ -1,0 +1,91 @@
+"""Upper bounds on a request's input. The cheap one serves while there is room, and evidence tightens it."""
+
+import asyncio
+from collections import deque
+from contextlib import suppress
+from typing import NamedTuple
+
+from broker.meter.errors import ProviderError
+from broker.meter.send import Exchange, Retries, Upstream
+from broker.providers.deployments import ADDED_INPUT_TOKENS, Deployment
+from broker.providers.documents import max_pdf_tokens
+from broker.providers.formats.base import count
+from broker.providers.request import ModelRequest
+
+COUNT_TIMEOUT_S = 5
+# Providers call their counts estimates.
+COUNT_MARGIN_PERCENT = 3
+COUNT_MARGIN_TOKENS = 100
+# For a smaller request, evidence would save next to nothing.
+MIN_TOKENS_TO_TIGHTEN = 2000
+MAX_KNOWN_BYTES = 32 * 2**20
+MAX_KNOWN_REQUESTS = 1000
+
+
+def visible_tokens(model: Deployment, request: ModelRequest, size: int) -> int:
+    """A token for each byte of text, and the most for each image. It leaves out documents and what is stored."""
+    bounds = request.bounds
+    images = bounds.images * (model.config.max_image_tokens or request.format.image_tokens)
+    return size - bounds.media_bytes + images + bounds.added_tokens + ADDED_INPUT_TOKENS
+
+
+class _Known(NamedTuple):
+    """An answered request, as a prefix of those that may follow it."""
+
+    owner: tuple[str, str, str]
+    bulk: dict[str, bytes]
+    excess: int
+    """By how many tokens the cheap bound on its bulk was over the provider's count."""
+
+
+class Evidence:
+    """Finds out more about a request's size than its length tells."""
+
+    def __init__(self, upstream: Upstream) -> None:
+        self._upstream = upstream
+        self._known: deque[_Known] = deque()
+        self._known_bytes = 0
+
+    async def counted(self, model: Deployment, request: ModelRequest) -> int | None:
+        """The provider's own free count, with a margin. None if it gives none."""
+        if outgoing := request.format.counting_of_call(request, model):
+            with suppress(ProviderError):
+                exchange = Exchange()
+                await self._upstream.send(model, request, outgoing, exchange, Retries(model.provider, COUNT_TIMEOUT_S))
+                if tokens := count(exchange.body, "input_tokens") or count(exchange.body, "totalTokens"):
+                    margin = tokens * COUNT_MARGIN_PERCENT // 100 + COUNT_MARGIN_TOKENS
+                    return tokens + margin + request.bounds.added_tokens
+        return None
+
+    async def in_documents(self, request: ModelRequest) -> int | None:
+        """None unless all are PDFs whose pages can be counted."""
+        sizes = await asyncio.to_thread(lambda: [max_pdf_tokens(data) for data in request.bounds.documents])
+        return None if None in sizes else sum(filter(None, sizes))
+
+    def excess(self, model: Deployment, request: ModelRequest, principal: str) -> int:
+        """What comes off the cheap bound, because the provider has counted a byte-identical start of this request."""
+        owner, bulk, turns = _owner(model, request, principal), request.bulk, request.format.turns_key
+        for known in reversed(self._known):
+            if known.owner == owner and known.bulk.keys() == bulk.keys():
+                # Without its closing bracket, the earlier list of turns is how this one starts.
+                starts = (
+                    bulk[name].startswith(data[:-1] if name == turns else data) for name, data in known.bulk.items()
+                )
+                if all(starts):
+                    return known.excess
+        return 0
+
+    def remember(self, model: Deployment, request: ModelRequest, principal: str, input_tokens: int) -> None:
+        """It keeps the bytes that were sent, since hashing them would slow every call for the sake of a few."""
+        size = sum(map(len, request.bulk.values()))
+        if size < MIN_TOKENS_TO_TIGHTEN:
+            return
+        excess = visible_tokens(model, request, size) - ADDED_INPUT_TOKENS - request.bounds.added_tokens - input_tokens
+        self._known.append(_Known(_owner(model, request, principal), request.bulk, max(excess, 0)))
+        self._known_bytes += size
+        while self._known_bytes > MAX_KNOWN_BYTES or len(self._known) > MAX_KNOWN_REQUESTS:
+            self._known_bytes -= sum(map(len, self._known.popleft().bulk.values()))
+
+
+def _owner(model: Deployment, request: ModelRequest, principal: str) -> tuple[str, str, str]:
+    return principal, f"{model.provider_name}/{model.info.provider_name}", request.format.api
