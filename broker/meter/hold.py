@@ -46,7 +46,7 @@ class HeldCall:
         bounds, data = request.bounds, request.encode(request.body)
         self._writes_long = any(mark in data for mark in LONG_CACHE_MARKS)
         self._writes = bounds.caches_unasked or b'"cache_control"' in data
-        self._is_open_ended = bounds.has_unseen_input or bool(bounds.provider_tools)
+        self._is_open_ended = bounds.has_unseen_input or bool(bounds.provider_tools) or model.searches_unasked
         self._has_unsized_documents = bool(bounds.documents)
         self._known_tokens = visible_tokens(model, request, len(data)) + authorization.stored_tokens
         row = scope.row("model", "estimated", model=model.info.name, provider=model.provider_name, trace_id=trace_id)
@@ -75,7 +75,7 @@ class HeldCall:
         bounds, tokens, context = self.request.bounds, self._known_tokens, self.model.info.context_tokens
         if tokens >= self.authorization.stored_tokens >= context:
             tokens += UNSEEN_TOKENS - self.authorization.stored_tokens
-        elif bounds.has_unseen_input or self._has_unsized_documents:
+        elif bounds.has_unseen_input or self._has_unsized_documents or self.model.searches_unasked:
             tokens += UNSEEN_TOKENS
         if bounds.provider_tools:
             tokens += TOOL_USE_TOKENS * self.model.config.max_tool_uses

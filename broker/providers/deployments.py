@@ -1,5 +1,6 @@
 """The configured models. A deployment is a model's name at one endpoint, with its price."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -17,6 +18,8 @@ DEFAULT_CONTEXT_TOKENS = 1_000_000
 ADDED_INPUT_TOKENS = 600
 MIN_USEFUL_CAP = 256
 USUAL_CAP = 16_000
+# Models that search the web unasked, and bill what they read as input.
+SEARCHING_MODEL = re.compile(r"(^|/)(compound|sonar)|-search-(preview|api)|:online$")
 
 
 @dataclass(frozen=True, slots=True)
@@ -29,6 +32,7 @@ class Deployment:
     provider: ProviderConfig
     endpoint: Endpoint
     price: Price
+    searches_unasked: bool = False
 
     @property
     def facts(self) -> Json:
@@ -76,7 +80,8 @@ def load_models(config: Config) -> Models:
             )
         context_tokens = entry.context_tokens or (listing and listing.context_window) or DEFAULT_CONTEXT_TOKENS
         info = ModelInfo(name, provider_name, provider.api, context_tokens, entry.max_output_tokens or USUAL_CAP)
-        models[name] = Deployment(info, entry, entry.provider, provider, endpoints[entry.provider], price)
+        searches = bool(SEARCHING_MODEL.search(provider_name))
+        models[name] = Deployment(info, entry, entry.provider, provider, endpoints[entry.provider], price, searches)
     for model in models.values():
         _check_fallbacks(model, models)
     return models

@@ -154,7 +154,7 @@ def test_parallel_calls_cannot_overspend_a_budget(start, provider):
 
 
 def test_a_task_waits_for_a_shared_budget_and_goes_on_when_it_is_raised(start, provider):
-    provider.script = [calls("search_files", {}, output_tokens=1500), says("ok")]
+    provider.script = [calls("search_files", {}, input_tokens=2500, output_tokens=1500), says("ok")]
     broker = start(budgets={"all": {"for": "*", "limit_usd": 0.011}})
     task = submit(broker)
     assert (task["status"], task["waiting_for"], task["waiting"]["budget"]) == ("waiting", "budget", "all")

@@ -10,6 +10,7 @@ import pytest
 from broker.errors import BrokerError
 from broker.meter.sizing import visible_tokens
 from broker.providers import failures
+from broker.providers.deployments import SEARCHING_MODEL
 from broker.providers.documents import max_pdf_tokens
 from broker.providers.endpoints.direct import ServerSentEvents
 from broker.providers.formats import FORMATS
@@ -97,6 +98,8 @@ def test_no_recorded_input_is_over_its_bound(answers):
         in_documents = [max_pdf_tokens(data) for data in bounds.documents]
         # These are held at the context's size, or at what the provider has stored.
         if not usage or bounds.has_unseen_input or bounds.provider_tools or bounds.stored_ids or None in in_documents:
+            continue
+        if SEARCHING_MODEL.search(exchange["model"] or ""):
             continue
         bound = visible_tokens(ANY_MODEL, request, len(request.encode(request.body))) + sum(in_documents)
         checked += 1
