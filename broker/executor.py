@@ -17,7 +17,9 @@ from broker.events import Event, Json, ToolResult
 E = TypeVar("E", bound=Event)
 Api = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
 Effect = Literal["reads", "changes", "irreversible"]
-WaitingFor = Literal["approval", "input", "budget", "tasks"]
+WaitingFor = Literal["approval", "input", "budget", "tasks", "rate_limit"]
+UNATTENDED_WAITS = ("tasks", "rate_limit")
+"""These end with nobody acting."""
 StopReason = Literal[
     "done",
     "check_failed",

@@ -27,6 +27,7 @@ def describe_event(event: Event) -> str | None:
             line = f"resumed on {executor}"
         case ModelReplied():
             line = f"model: {event.input_tokens} tokens in, {event.output_tokens} out, ${event.cost_usd}"
+            line += " (estimated)" if event.basis == "estimated" else ""
         case ModelFailed(error=error):
             line = f"model failed: {error}"
         case ToolRequested(tool=tool, args=args):

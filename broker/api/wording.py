@@ -13,7 +13,7 @@ from broker.services import Services
 Shape = TypeVar("Shape", bound=BaseModel)
 
 SUMMARY = {"id", "status", "waiting_for", "waiting", "outcome", "stop_reason", "output", "error", "parsed_output"}
-SUMMARY |= {"checks", "changed_files", "executor", "cost_usd", "trace_id"}
+SUMMARY |= {"checks", "changed_files", "executor", "cost_usd", "estimated_usd", "trace_id"}
 
 
 def checked(shape: type[Shape], value: Any, *place: str) -> Shape:
@@ -50,6 +50,8 @@ def notice(task: TaskView, base_url: str) -> str:
             state = f"has not finished: it waits for an answer. It asks: {question(task)}"
         case "budget":
             state = "has not finished: it waits for a budget to be raised or renewed."
+        case "rate_limit":
+            state = "has not finished: it waits for its provider's rate limit, and will go on by itself."
         case "operator":
             state = "has not finished: it was restored from a backup, and waits for an operator to resume it."
         case "failed":

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from broker.cli.output import plain, print_json, print_text, say
 from broker.events import ModelText, TaskWaiting
+from broker.executor import UNATTENDED_WAITS
 from broker.narration import describe_event
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ def follow(client: "Client", task_id: str, *, stop_at_wait: bool = False) -> Non
             is_mid_line = False
         if isinstance(happened, TaskWaiting) and (waiting_for := client.task(task_id).waiting_for) not in (
             None,
-            "tasks",
+            *UNATTENDED_WAITS,
         ):
             if waiting_for == "input":
                 say(f"{happened.detail.get('question', '')}\nAnswer with: broker tasks tell {task_id} TEXT", "yellow")
@@ -46,7 +47,8 @@ def show_result(task: dict[str, Any], as_json: bool) -> None:
 
 def describe_ending(task: dict[str, Any]) -> str:
     why = task["outcome"] if task["status"] == "succeeded" else task["stop_reason"] or task["waiting_for"]
-    return f"{task['status']}{f' ({why})' if why else ''} on {task['executor']}, cost ${task['cost_usd']}"
+    estimate = f" (${task['estimated_usd']} of it estimated)" if float(task["estimated_usd"]) else ""
+    return f"{task['status']}{f' ({why})' if why else ''} on {task['executor']}, cost ${task['cost_usd']}{estimate}"
 
 
 def exit_code(task: dict[str, Any]) -> int:

@@ -14,6 +14,7 @@ from pydantic_core import to_jsonable_python
 from broker.client.connection import Connection, Outage
 from broker.errors import BrokerError
 from broker.events import TaskEnded
+from broker.executor import UNATTENDED_WAITS
 from broker.schemas.approvals import ApprovalView
 from broker.schemas.books import SpendReport
 from broker.schemas.tasks import EventView, TaskRequest, TaskView
@@ -161,4 +162,4 @@ class AsyncClient(Connection):
 
 
 def _is_settled(task: TaskView) -> bool:
-    return task.ended_at is not None or task.waiting_for not in (None, "tasks")
+    return task.ended_at is not None or task.waiting_for not in (None, *UNATTENDED_WAITS)

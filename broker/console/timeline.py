@@ -46,6 +46,7 @@ class Line:
     is_open: bool = False
     """A step with no result yet."""
     cost_usd: str | None = None
+    is_estimate: bool = False
     images: list[str] = field(default_factory=list)
 
 
@@ -111,6 +112,7 @@ def _wording(view: EventView) -> tuple[str, str, str]:
 
 def _finish(line: Line, result: ModelReplied | ModelFailed | ToolFinished) -> None:
     line.is_open = False
+    line.is_estimate = not isinstance(result, ToolFinished) and result.basis == "estimated"
     match result:
         case ModelReplied():
             line.cost_usd = result.cost_usd

@@ -80,7 +80,7 @@ def find(db: Db, task_id: str) -> Row | None:
 def with_results(db: Db, task_ids: Sequence[str]) -> list[Row]:
     """Newest first, each with what it has `spent`, and the data of its result or of its wait as `latest`."""
     return db.all(
-        "SELECT tasks.*, balances.spent, events.data AS latest FROM tasks "
+        "SELECT tasks.*, balances.spent, balances.estimated, events.data AS latest FROM tasks "
         "LEFT JOIN balances ON balances.account = tasks.id "
         "LEFT JOIN events ON events.task_id = tasks.id AND events.seq = COALESCE(tasks.result_seq, tasks.waiting_seq) "
         f"WHERE tasks.id IN ({marks(task_ids)}) ORDER BY tasks.id DESC",

@@ -54,7 +54,8 @@ def _rows_within(db: Db, selection: Selection) -> int:
 def _task_costs(db: Db, where: Where, limit: int) -> list[Row]:
     return db.all(
         "SELECT task_id || '' AS task_id, MIN(at_ms) AS at_ms, MIN(principal) AS principal, MIN(team) AS team, "
-        "MIN(kind) AS kind, COUNT(*) AS charges, CAST(SUM(cost) AS BIGINT) AS cost FROM ledger "
+        "MIN(kind) AS kind, COUNT(*) AS charges, CAST(SUM(cost) AS BIGINT) AS cost, "
+        "CAST(SUM(CASE WHEN basis = 'estimated' THEN cost ELSE 0 END) AS BIGINT) AS estimated FROM ledger "
         f"WHERE type <> 'outcome' AND {where} GROUP BY 1 ORDER BY cost DESC, 1 LIMIT ?",
         *where.params,
         limit,

@@ -215,6 +215,10 @@ def _move(db: Db, keys: Sequence[str], *, released: int, spent: int) -> None:
 
 def _book(db: Db, keys: Sequence[str], row: LedgerRow) -> None:
     rows.append(db, row)
+    if row.basis == "estimated" and (of_tasks := [key for key in keys if not is_budget(key)]):
+        db.run(
+            f"UPDATE balances SET estimated = estimated + ? WHERE account IN ({marks(of_tasks)})", row.cost, *of_tasks
+        )
     for key in keys:
         if row.cost and is_budget(key):
             db.announce(SPENT, key)

@@ -129,6 +129,7 @@ class TaskCost(Outgoing):
     charges: int
     cost_usd: UsdText
     """The part that the filters pick."""
+    estimated_usd: UsdText
 
 
 class BudgetView(Outgoing):

@@ -132,6 +132,8 @@ class TaskView(Outgoing):
     parent_id: str | None
     cost_usd: UsdText
     """Includes its child tasks."""
+    estimated_usd: UsdText = "0.00"
+    """The part of the cost that is an estimate, because a reply was lost or had no usage."""
     steps: int
     executor: str
     attempt: int

@@ -82,7 +82,13 @@ class Books:
     async def costliest(self, caller: Caller, query: CostliestQuery) -> Page[TaskCost]:
         rows = await self._store.report(costliest.tasks, await self.select(caller, query), query.limit)
         shown = (
-            dict(row) | {"team": row["team"] or None, "at": clock.to_iso(row["at_ms"]), "cost_usd": to_usd(row["cost"])}
+            dict(row)
+            | {
+                "team": row["team"] or None,
+                "at": clock.to_iso(row["at_ms"]),
+                "cost_usd": to_usd(row["cost"]),
+                "estimated_usd": to_usd(row["estimated"]),
+            }
             for row in rows
         )
         return Page(items=[TaskCost.model_validate(fields) for fields in shown])

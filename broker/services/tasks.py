@@ -245,6 +245,7 @@ def view(row: Row) -> TaskView:
         playbook_version=spec.playbook,
         parent_id=row["parent_id"],
         cost_usd=to_usd(row["spent"] or 0),
+        estimated_usd=to_usd(row["estimated"] or 0),
         steps=state.steps,
         executor=row["executor"],
         attempt=state.attempt,

@@ -11,6 +11,7 @@ from contextlib import aclosing
 from functools import partial
 
 from broker.events import TaskMessage, TaskWaiting
+from broker.executor import UNATTENDED_WAITS
 from broker.identity import Caller
 from broker.journal import events, search, tasks
 from broker.schemas.tasks import MAX_WAIT_S, EventView, TaskView
@@ -25,7 +26,7 @@ TOKENS = ("input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tok
 
 def is_held_up(task: TaskView) -> bool:
     """It goes on only once someone acts."""
-    return task.waiting_for not in (None, "tasks")
+    return task.waiting_for not in (None, *UNATTENDED_WAITS)
 
 
 async def settled(services: Services, caller: Caller, task_id: str, wait_s: float = float("inf")) -> TaskView:
@@ -44,7 +45,9 @@ async def until_settled(services: Services, caller: Caller, task_id: str, after:
     async with aclosing(services.tasks.follow(caller, task_id, after)) as following:
         async for event in following:
             yield event
-            is_wait = isinstance(happened := event.parsed(), TaskWaiting) and happened.waiting_for != "tasks"
+            is_wait = (
+                isinstance(happened := event.parsed(), TaskWaiting) and happened.waiting_for not in UNATTENDED_WAITS
+            )
             if is_wait and (await services.tasks.readable(caller, task_id))["waiting_seq"] == event.seq:
                 return
     await services.authority.confirm(caller)

@@ -17,10 +17,12 @@ from broker.meter.send import Sink
 from broker.providers.formats.base import OnText
 from broker.providers.request import ModelRequest
 from broker.sandbox.process import ProtocolFactory
+from broker.tasks import provider_limits
 from broker.tasks.control import RunControl
-from broker.tasks.state import UsedStep
+from broker.tasks.state import MetRateLimit, UsedStep
 from broker.tools.gate import ApprovalNeeded, Gate
 from broker.tools.tool import ToolContext
+from broker.util import clock
 from broker.util.ids import new_id
 
 T = TypeVar("T")
@@ -58,14 +60,37 @@ class AgentChannel:
             raise BrokerError(402, "max_steps", detail)
         self._steps_in_flight += 1
         try:
-            answer = await self._meter.call(self.scope, request, sink, on_text)
-        except ProviderError:
-            self._writer.note(UsedStep())
-            raise
+            while True:
+                try:
+                    answer = await self._meter.call(self.scope, request, sink, on_text)
+                    break
+                except ProviderError as error:
+                    if not (error.is_rate_limit and await self._outwait(error)):
+                        self._writer.note(UsedStep())
+                        raise
         finally:
             self._steps_in_flight -= 1
         self._writer.note(UsedStep())
         return answer
+
+    async def _outwait(self, refusal: ProviderError) -> bool:
+        """Raises `RateLimited` to park the task. An executor that cannot resume is kept alive, with its clock stopped.
+
+        False if the task should not wait: another executor can take over, or the wait would be too long.
+        """
+        spec, state = self._writer.task.spec, self._writer.task.state
+        if state.phase == "working" and state.attempt < len(spec.executors) and not state.changed_outside:
+            return False
+        since_ms = state.limited_since_ms or clock.now_ms()
+        wait_s = provider_limits.next_wait_s(refusal, since_ms, self.scope.runtime.config.max_wait_s)
+        if wait_s is None:
+            return False
+        self._writer.note(MetRateLimit(since_ms))
+        if self._guarantees.resumable:
+            raise provider_limits.RateLimited(refusal, wait_s)
+        with self._control.paused(self._writer.skip_time):
+            await asyncio.sleep(wait_s)
+        return True
 
     async def serve_model(self, request: ModelRequest, sink: Sink | None) -> Answer:
         if self._context.workspace.keep and not self._keeping:

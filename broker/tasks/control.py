@@ -8,7 +8,9 @@ from broker.errors import BrokerError
 from broker.executor import Failed, Parked, Result, Stop, StopReason
 from broker.ledger.holds import OutOfMoney
 from broker.store import StoreUnavailable
+from broker.tasks.provider_limits import RateLimited
 from broker.tools.gate import ApprovalNeeded
+from broker.util import clock
 from broker.util.money import to_usd
 
 CANCELLED = Failed("The task was cancelled.", "cancelled")
@@ -29,6 +31,8 @@ def result_of_refusal(error: BrokerError) -> Failed | Parked | None:
         return Failed(error.detail, _STOP_REASONS[error.code])
     if isinstance(error, OutOfMoney):
         return Parked("budget", {"reason": error.detail, "needed_usd": to_usd(error.needed), **error.extra})
+    if isinstance(error, RateLimited):
+        return Parked("rate_limit", {"reason": error.detail, "until": clock.to_iso(error.until_ms)})
     return None
 
 

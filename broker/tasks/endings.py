@@ -1,6 +1,7 @@
 """What is written when a run is over: the task's next status, and one outcome row for each attempt."""
 
 import logging
+from datetime import datetime
 
 from broker.events import AnswerKept, AttemptEnded, AttemptResumed, AttemptStarted, TaskEnded, TaskMessage, TaskWaiting
 from broker.executor import Done, Failed, Json, Parked, StopReason
@@ -16,6 +17,7 @@ from broker.tasks import summary
 from broker.tasks.control import CANCELLED
 from broker.tasks.state import FALLS_BACK, Ending, Move, advance
 from broker.telemetry import metrics, traces
+from broker.util import clock
 from broker.util.jsontext import dumps
 from broker.util.money import to_usd
 from broker.util.redaction import redact
@@ -50,7 +52,9 @@ def conclude(db: Db, scope: CallScope, result: Parked | Ending) -> Move:
     match move, result:
         case "wait", Parked(waiting_for, detail):
             waiting = TaskWaiting(waiting_for, detail)
-            tasks.park(db, task, waiting, writer.record(db, waiting), scope.wait_until_ms())
+            until = detail.get("until") if waiting_for == "rate_limit" else None
+            until_ms = clock.to_ms(datetime.fromisoformat(until)) if until else scope.wait_until_ms()
+            tasks.park(db, task, waiting, writer.record(db, waiting), until_ms)
         case "repair", Ending(checks=checks):
             text = "\n\n".join([REPAIR, *(check.detail for check in checks if not check.passed)])
             writer.requeue(db, state)

@@ -77,6 +77,8 @@ class TaskState(NamedTuple):
     active_ms: int = 0
     data: Sequence[str] = ()
     """The data classes that the task has touched."""
+    limited_since_ms: int = 0
+    """When a provider's rate limit first held it up, if it has had no answer since."""
 
     # The current attempt.
     attempt: int = 1
@@ -149,6 +151,10 @@ class UsedStep(NamedTuple):
     """A provider has answered or refused a model call."""
 
 
+class MetRateLimit(NamedTuple):
+    since_ms: int
+
+
 class Worked(NamedTuple):
     ms: int
 
@@ -187,6 +193,7 @@ Change = (
     | ChoseModel
     | RunBegan
     | UsedStep
+    | MetRateLimit
     | Worked
     | Touched
     | NeverStarted
@@ -202,7 +209,9 @@ def apply(state: TaskState, happened: Change | Event) -> TaskState:
         case Worked(ms):
             return state._replace(active_ms=max(state.active_ms + ms, 0))
         case UsedStep():
-            return state._replace(steps=state.steps + 1)
+            return state._replace(steps=state.steps + 1, limited_since_ms=0)
+        case MetRateLimit(since_ms):
+            return state._replace(limited_since_ms=since_ms)
         case Touched(workspace, processes, outside, data):
             return state._replace(
                 touched_workspace=state.touched_workspace or workspace or processes,

@@ -1,4 +1,4 @@
-"""What time alone changes: waits that expire, holds whose holder is gone, and budgets that have room again."""
+"""What time alone changes: waits that end or expire, holds whose holder is gone, and budgets that have room again."""
 
 import asyncio
 import logging
@@ -42,6 +42,9 @@ async def _expire(store: Store, runtime_ref: RuntimeRef) -> None:
 
     def end(db: Db, task_id: str) -> None:
         if (row := tasks.find(db, task_id)) and (row["expires_ms"] or FOREVER_MS) <= now:
+            if row["waiting_for"] == "rate_limit":
+                tasks.wake(db, task_id)
+                return
             error = f"The task waited too long for {row['waiting_for']}. Submit it again, or raise max_wait_s."
             endings.end_idle(db, store, runtime_ref, task_id, Failed(error, "expired"))
 

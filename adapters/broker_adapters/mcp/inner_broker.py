@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from broker.executor import Json
+from broker.executor import UNATTENDED_WAITS, Json
 from broker_adapters.mcp.open_call import OpenCall
 from broker_adapters.remote import CANCEL_TIMEOUT_S, POLL_S
 
@@ -35,7 +35,7 @@ async def see_through(call: OpenCall, client: "Client", task_id: str) -> "CallTo
                 call.saved |= {"inner_task": task_id, "round_start": call.position}
                 said = await call.answer_to({"message": task["waiting"]["question"], "requestedSchema": ANSWER_FORM})
                 await client.call_tool("answer_task", about | {"text": said["content"]["answer"], "wait_s": 0})
-            elif task["waiting_for"] not in (None, "tasks"):
+            elif task["waiting_for"] not in (None, *UNATTENDED_WAITS):
                 text = f"The agent waits for {task['waiting_for']}. See {task['url']}"
                 await call.run.emit("agent.progress", {"text": text})
                 async with call.run.waiting():

@@ -17,6 +17,7 @@ STATES = {
     "queued": "SUBMITTED",
     "running": "WORKING",
     "tasks": "WORKING",
+    "rate_limit": "WORKING",
     "input": "INPUT_REQUIRED",
     # Someone has to grant something out of band, after which the task goes on by itself.
     "approval": "AUTH_REQUIRED",

@@ -61,11 +61,13 @@ def spend(
     filters = _filters(start, end, tz, where)
     if costliest is not None:
         tasks = connect().get("/v1/spend/tasks", **filters | {"limit": costliest})["items"]
-        print_table(tasks, ("task_id", "at", "principal", "team", "kind", "cost_usd"), as_json=as_json)
+        print_table(tasks, ("task_id", "at", "principal", "team", "kind", "cost_usd", "estimated_usd"), as_json=as_json)
         return
     report = connect().get("/v1/spend", **filters | {"by": by})
     dimensions = list(dict.fromkeys(name.strip() for name in by.split(",") if name.strip()))
-    print_table(report["items"], (*dimensions, "input_tokens", "output_tokens", "cost_usd"), as_json=as_json)
+    print_table(
+        report["items"], (*dimensions, "input_tokens", "output_tokens", "cost_usd", "estimated_usd"), as_json=as_json
+    )
     if not as_json:
         total = report["total"]
         parts = (f"${total[f'{basis}_usd']} {basis}" for basis in ("metered", "reported", "flat", "estimated"))

@@ -43,7 +43,9 @@ def list_tasks(
         filters = {"q": search, "from": start, "to": end, "status": status, "outcome": outcome, "kind": kind}
         filters |= {"executor": executor, "label": label, "principal": principal, "team": team, "parent": parent}
         found = connect().items("/v1/tasks", **filters, limit=min(limit, 1000))
-        print_table(list(islice(found, limit)), ("id", "status", "executor", "cost_usd", "title"), as_json=as_json)
+        tasks = list(islice(found, limit))
+        estimates = ["estimated_usd"] if any(float(task["estimated_usd"]) for task in tasks) else []
+        print_table(tasks, ("id", "status", "executor", "cost_usd", *estimates, "title"), as_json=as_json)
 
 
 @group.command()

@@ -12,6 +12,7 @@ from broker.cli.evals.suite import Case, Suite
 from broker.client import Client
 from broker.errors import BrokerError
 from broker.events import ApprovalRequested, ToolRequested, parse_event
+from broker.executor import UNATTENDED_WAITS
 
 LOOK_S = 3
 """How long an interrupt may go unnoticed."""
@@ -67,7 +68,7 @@ def _run(client: Client, stopping: Event, case: Case, executor: str | None, mode
 def _ended(client: Client, stopping: Event, task_id: str) -> dict[str, Any]:
     """Nobody is there to answer a task, so one that waits for a person is cancelled."""
     while not (task := client.wait(task_id, LOOK_S)).ended_at:
-        if stopping.is_set() or task.waiting_for not in (None, "tasks"):
+        if stopping.is_set() or task.waiting_for not in (None, *UNATTENDED_WAITS):
             return client.cancel(task_id).model_dump(mode="json") | {"error": f"It waited for {task.waiting_for}."}
     return task.model_dump(mode="json")
 
