@@ -33,7 +33,7 @@ def test_a_task_is_parked_until_the_stated_time(start, provider, monkeypatch, ve
     provider.vendor, provider.script = vendor, lambda asked: next(turns)
     broker, real_now_ms = start(), clock.now_ms
     task = submit(broker, limits={"max_steps": 2})
-    assert (task["status"], task["waiting_for"]) == ("waiting", "rate_limit")
+    assert (task["status"], task["waiting_for"]) == ("waiting", "rate_limit"), task["error"]
     assert 0 < clock.to_ms(datetime.fromisoformat(task["waiting"]["until"])) - clock.now_ms() <= 50_000
     monkeypatch.setattr(clock, "now_ms", lambda: real_now_ms() + 50_000)
     assert ended(broker, task)["output"] == "ok"
