@@ -27,11 +27,11 @@ def ended(broker, task):
     return broker.client("app").get(f"/v1/tasks/{task['id']}").json()
 
 
-@pytest.mark.parametrize("vendor", ["gemini", "openai"])
-def test_a_task_is_parked_until_the_stated_time(start, provider, monkeypatch, vendor):
+@pytest.mark.parametrize("api", ["openai-chat", "anthropic"])
+def test_a_task_is_parked_until_the_stated_time(start, provider, monkeypatch, api):
     turns = iter([calls("search_files", {"text": "x"}), rate_limited(50), says("ok")])
-    provider.vendor, provider.script = vendor, lambda asked: next(turns)
-    broker, real_now_ms = start(), clock.now_ms
+    provider.script = lambda asked: next(turns)
+    broker, real_now_ms = start(api=api), clock.now_ms
     task = submit(broker, limits={"max_steps": 2})
     assert (task["status"], task["waiting_for"]) == ("waiting", "rate_limit"), task["error"]
     assert 0 < clock.to_ms(datetime.fromisoformat(task["waiting"]["until"])) - clock.now_ms() <= 50_000
