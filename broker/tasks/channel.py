@@ -50,10 +50,13 @@ class AgentChannel:
         self._writer, self._guarantees = context.writer, guarantees
         self._calls: set[asyncio.Task[Any]] = set()
         self._steps_in_flight = 0
+        self._limited: provider_limits.RateLimited | None = None
         self._keeping: asyncio.Task[None] | None = None
 
     async def step(self, request: ModelRequest, sink: Sink | None = None, on_text: OnText | None = None) -> Answer:
         """A model call that counts against `max_steps`, once the provider has answered or refused it."""
+        if self._limited:
+            raise self._limited
         task = self._writer.task
         if task.state.steps + self._steps_in_flight >= task.spec.max_steps:
             detail = f"The task has made its {task.spec.max_steps} model calls. Raise limits.max_steps."
@@ -87,7 +90,8 @@ class AgentChannel:
             return False
         self._writer.note(MetRateLimit(since_ms))
         if self._guarantees.resumable:
-            raise provider_limits.RateLimited(refusal, wait_s)
+            self._limited = provider_limits.RateLimited(refusal, wait_s)
+            raise self._limited
         with self._control.paused(self._writer.skip_time):
             await asyncio.sleep(wait_s)
         return True

@@ -15,7 +15,8 @@ class RateLimited(BrokerError):
     """The task has to wait until a time."""
 
     def __init__(self, refusal: ProviderError, wait_s: float) -> None:
-        super().__init__(429, "provider_rate_limited", refusal.detail, retry_after_s=refusal.retry_after_s)
+        # After a 429 an agent would keep trying. After a 402, as for a budget, it saves its session and exits.
+        super().__init__(402, "provider_rate_limited", refusal.detail)
         self.until_ms = clock.now_ms() + int(wait_s * 1000)
 
 

@@ -10,7 +10,7 @@ import time
 import pytest
 
 from broker.routing.executors import adapter_class
-from broker.testing import Turn, calls, fails, says
+from broker.testing import Turn, calls, fails, rate_limited, says
 from broker_adapters.cli import apply_patch
 from broker_adapters.cli.codex import Codex
 from broker_adapters.cli.driver import HOOK_SCRIPT
@@ -307,3 +307,13 @@ def test_broker_run_takes_a_repository_and_gives_a_patch(start_agent, provider, 
     assert "key.pem" not in provider.asked[-1].tool_results[0]
     subprocess.run(ran.stderr.rpartition("with: ")[2], shell=True, cwd=repo, check=True)
     assert (repo / "add.py").read_text() == "def add(a, b): return a + b\n"
+
+
+@pytest.mark.parametrize("adapter", ["claude-code", "codex"])
+def test_a_rate_limit_parks_the_agent_until_the_stated_time(start_agent, provider, adapter):
+    provider.script = in_order(rate_limited(2, headers={"x-should-retry": "false"}), says("Done."))
+    broker = start_agent(adapter)
+    task = submit(broker)
+    eventually(lambda: events_of(broker, task, "task.ended"))
+    assert events_of(broker, task, "task.waiting")[0]["data"]["waiting_for"] == "rate_limit"
+    assert refresh(broker, task)["output"] == "Done."
