@@ -207,7 +207,7 @@ def test_memory_is_written_on_purpose_shared_only_as_asked_and_deleted_by_people
 
 def test_a_message_is_not_lost_when_the_task_waits_before_the_model_has_seen_it(start, provider):
     release = threading.Event()
-    provider.script = [calls("search_files", {}, output_tokens=2500, wait_for=release), says("ok")]
+    provider.script = [calls("search_files", {}, input_tokens=4500, output_tokens=2500, wait_for=release), says("ok")]
     broker = start(budgets={"all": {"for": "*", "limit_usd": 0.018}})
     task = submit(broker, wait=0)
     eventually(lambda: provider.asked)
