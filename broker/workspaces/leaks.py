@@ -1,6 +1,7 @@
 """Secrets that a task has written into its files. The broker never rewrites a file, so it holds such work back."""
 
-from collections.abc import Iterable
+import os
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 
 from broker.util.redaction import MASK, secrets_in
@@ -12,7 +13,7 @@ from broker.workspaces.workspace import Workspace
 def faults(workspace: Workspace, paths: Iterable[str]) -> dict[str, str]:
     """By path, what is wrong and the fix. A secret that a file began with is its owner's business. Blocks."""
     found = {}
-    for path in paths:
+    for path in () if workspace.is_unwritten else paths:
         if not (now := _secrets(workspace, path)):
             continue
         before = _secrets(baseline.original(workspace), path)
@@ -28,5 +29,17 @@ def faults(workspace: Workspace, paths: Iterable[str]) -> dict[str, str]:
 
 def _secrets(tree: Tree, path: str) -> set[str]:
     with suppress(PathError), tree.open(path) as file:
-        return secrets_in(iter(lambda: file.read(baseline.CHUNK_BYTES), b""))
+        return secrets_in(_data_of(file.fileno()))
     return set()
+
+
+def _data_of(descriptor: int) -> Iterator[bytes]:
+    """Skips the holes of a sparse file, which can be terabytes long and take no room."""
+    position = 0
+    # Seeking fails where no data follows.
+    with suppress(OSError):
+        while chunk := os.pread(
+            descriptor, baseline.CHUNK_BYTES, position := os.lseek(descriptor, position, os.SEEK_DATA)
+        ):
+            position += len(chunk)
+            yield chunk
