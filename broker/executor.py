@@ -13,6 +13,8 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInf
 # Adapters get the events from here, with the rest.
 from broker.events import *  # noqa: F403
 from broker.events import Event, Json, ToolResult
+from broker.replies import Ending as Ending
+from broker.replies import ending_of
 
 E = TypeVar("E", bound=Event)
 Api = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
@@ -153,6 +155,13 @@ class Reply:
     """Unique to this call and stable across a resume, so that tool call ids can be made from it."""
     body: Json
     """The provider's reply. A stream is put together into the plain form."""
+    output_cap: int | None = None
+    """The most tokens that the call could write."""
+
+    @property
+    def ending(self) -> Ending:
+        """Use the reply as an answer, or run its tool calls, only if this is `complete`."""
+        return ending_of(self.body, self.output_cap)
 
 
 @dataclass(frozen=True, slots=True)
@@ -178,6 +187,7 @@ class Earlier:
     reply: Reply | None
     checkpoint: Json | None
     """Its executor's last."""
+    model: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

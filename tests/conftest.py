@@ -93,7 +93,7 @@ def broker(start):
     return start()
 
 
-@pytest.fixture(params=["openai-chat", "openai-responses", "anthropic"])
+@pytest.fixture(params=["openai-chat", "openai-responses", "anthropic", "gemini"])
 def start_each(request, start):
     """`start`, once for each wire format that the loop speaks."""
     return partial(start, api=request.param)

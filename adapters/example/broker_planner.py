@@ -29,14 +29,14 @@ class Planner(Adapter):
         ]
         while True:
             reply = reply or await run.model(request, api="openai-chat")
-            message, ending = (reply.body["choices"][0][field] for field in ("message", "finish_reason"))
-            if ending == "length":
+            if reply.ending.kind == "cut_off":
                 # Its calls are not whole. If money lowered the cap, the next call makes the task wait or end.
                 request["messages"].append({"role": "user", "content": "Your reply was cut off. Try a shorter one."})
                 reply = None
                 continue
-            if ending not in ("stop", "tool_calls") or not (message["content"] or message.get("tool_calls")):
-                return Failed(f"The model gave no answer, and ended with {ending!r}.")
+            if reply.ending.kind != "complete":
+                return Failed(f"The model's reply ended with {reply.ending.reason}.")
+            message = reply.body["choices"][0]["message"]
             request["messages"].append(message)
             for call in message.get("tool_calls") or ():
                 name, args = call["function"]["name"], json.loads(call["function"]["arguments"])
@@ -45,7 +45,7 @@ class Planner(Adapter):
                 request["messages"].append({"role": "tool", "tool_call_id": call["id"], "content": result.text})
             said = await run.inbox()
             if not (said or message.get("tool_calls")):
-                return Done(message["content"])
+                return Done(message["content"]) if message["content"] else Failed("The model gave no answer.")
             request["messages"] += [{"role": "user", "content": text} for text in said]
             reply = None
 

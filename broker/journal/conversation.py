@@ -92,5 +92,5 @@ def last_call(db: Db, task_id: str, after: int, purpose: str) -> LastCall | None
     if last is None:
         return None
     replied = events.of_kinds(db, task_id, last.seq, ModelReplied)
-    reply = next((Reply(event.call_id, event.reply) for event in replied if event.call_id == last.call_id), None)
+    reply = next((Reply(e.call_id, e.reply, last.output_cap) for e in replied if e.call_id == last.call_id), None)
     return LastCall(last.api, rebuild(requested, last.call_id), reply)

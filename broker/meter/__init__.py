@@ -36,6 +36,7 @@ class Answer:
     body: Json
     unsent: bytes
     """What a sink has not been given: the whole of a plain reply, or the end of a stream."""
+    output_cap: int
 
 
 class Meter:
@@ -125,7 +126,7 @@ class Meter:
             if settlement.row.basis == "metered":
                 call.remember_count(settlement.row.input_tokens)
             traces.capture_messages(span, request.body, settlement.reply)
-            return Answer(call.id, settlement.reply, exchange.unsent)
+            return Answer(call.id, settlement.reply, exchange.unsent, call.cap)
 
     async def _send(self, call: HeldCall, exchange: Exchange, retries: Retries) -> None:
         """A provider that refuses the output cap, and says which it would take, gets that one."""

@@ -50,10 +50,10 @@ def inherit(db: Db, runtime: Runtime, task: Task, request: TaskRequest, payload:
 def earlier(db: Db, task_id: str) -> Earlier:
     row = tasks.find(db, task_id)
     assert row
-    attempt_seq = tasks.from_row(row).state.attempt_seq
-    api, request, reply = conversation.last_call(db, task_id, attempt_seq, "main") or (None, {}, None)
-    saved = events.latest(db, task_id, attempt_seq, Checkpoint)
-    return Earlier(row["executor"], gist(db, task_id), api, request, reply, saved.data if saved else None)
+    state = tasks.from_row(row).state
+    api, request, reply = conversation.last_call(db, task_id, state.attempt_seq, "main") or (None, {}, None)
+    saved = events.latest(db, task_id, state.attempt_seq, Checkpoint)
+    return Earlier(row["executor"], gist(db, task_id), api, request, reply, saved.data if saved else None, state.model)
 
 
 def gist(db: Db, task_id: str | None) -> str:

@@ -120,7 +120,7 @@ class TaskRun:
             raise ModelError(error.status, error.code, error.detail) from error
         finally:
             text.close()
-        return Reply(answer.call_id, answer.body)
+        return Reply(answer.call_id, answer.body, answer.output_cap)
 
     async def last_call(self, purpose: str = "main") -> tuple[Json, Reply | None] | None:
         if not self.task.resumed:

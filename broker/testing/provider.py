@@ -47,6 +47,8 @@ class ScriptedProvider:
         self.api_key = API_KEY
         self.models: Sequence[str] | None = None
         """The names that it lists and serves. With None, it serves any that is not retired."""
+        self.model_fields: Json = {}
+        """Added to each model's description, such as its `shutdown_date`."""
         self.retired: Collection[str] = RETIRED_MODELS
         self.context_tokens = 1_000_000
         self.max_output_tokens = 128_000
@@ -110,7 +112,9 @@ class ScriptedProvider:
         try:
             if self.strict:
                 require(api in self._vendor.apis, f"Invalid URL ({request.method} {request.path})", status=404)
-                self._check_key(request, api)
+                # OpenRouter lists its models to anyone.
+                if (self.vendor, request.method) != ("openrouter", "GET"):
+                    self._check_key(request, api)
             return await handler(request)
         except Refused as refused:
             self.refused += [refused.failure] if self._keep_records else []
@@ -159,7 +163,8 @@ class ScriptedProvider:
         api = _listing_api(request)
 
         def entry(name: str) -> Json:
-            return catalogue.describe(name, self._vendor, api, self.context_tokens, self.max_output_tokens)
+            usual = catalogue.describe(name, self._vendor, api, self.context_tokens, self.max_output_tokens)
+            return usual | self.model_fields
 
         if name := request.match_info.get("name"):
             require(self.vendor not in ("vllm", "llama.cpp", "openrouter"), "Not Found", status=404)
@@ -192,6 +197,9 @@ class ScriptedProvider:
         is_billed = not turn.failure or (turn.inside_200 and bool(turn.text))
         if self.counts_tokens and is_billed:
             turn = replace(turn, **self.cache.use(asked.model, *dialect.prompt(asked.body))._asdict())
+        if self.counts_tokens and "cuts_input" in self._vendor.quirks:
+            seen = min(turn.input_tokens + turn.cache_read_tokens, self.context_tokens)
+            turn = replace(turn, input_tokens=seen, cache_read_tokens=0)
         output_tokens = turn.output_tokens if asked.cap is None else min(turn.output_tokens, asked.cap)
         served = Served(new_id("req"), asked, turn, output_tokens, self._vendor)
         if self._keep_records:
@@ -205,11 +213,11 @@ class ScriptedProvider:
             response = web.StreamResponse(headers={"Content-Type": "text/event-stream", **sent_headers})
             with suppress(ConnectionError):
                 await response.prepare(request)
-                for event in islice(dialect.stream(served), turn.drop_after):
+                for event in islice([turn.recorded] if turn.recorded else dialect.stream(served), turn.drop_after):
                     await response.write(event.encode())
                     await asyncio.sleep(turn.chunk_delay_s)
         else:
-            response = web.json_response(dialect.reply(served), headers=sent_headers, dumps=dumps)
+            response = web.json_response(text=turn.recorded or dumps(dialect.reply(served)), headers=sent_headers)
         if turn.drop_after is not None and request.transport:
             request.transport.close()
         return response

@@ -41,6 +41,8 @@ class Turn:
     headers: Mapping[str, str] = field(default_factory=dict)
     reply_fields: Json = field(default_factory=dict)
     """Replace those of the reply, such as its `usage`."""
+    recorded: str | None = None
+    """A real reply's body, to be sent in place of all the above."""
     delay_s: float = 0
     wait_for: threading.Event | None = None
     """The reply is kept back until this is set."""

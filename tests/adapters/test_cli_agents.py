@@ -108,11 +108,19 @@ def test_it_loads_a_skill_reports_a_failed_command_and_goes_on_in_a_follow_up(
         ("gemini-cli", {"drop_after": 2}),
         ("opencode", {"output_tokens": 10**6}),
         ("codex", {"drop_after": 2}),
+        ("claude-code", {"finish": "schema_enforcement_failed"}),
     ],
 )
 def test_half_a_reply_is_no_answer_and_is_asked_for_again(start_agent, provider, adapter, fault):
     provider.script = in_order(says("The first half", **fault), says("All of it."))
     assert submit(start_agent(adapter, name=MODELS[adapter]))["output"] == "All of it."
+
+
+@pytest.mark.parametrize("turn", [says(""), says("The first half", finish="a_new_reason")], ids=["empty", "unknown"])
+def test_an_agent_cannot_pass_off_a_bad_ending_as_its_answer(start_agent, provider, turn):
+    provider.script = [turn]
+    task = submit(start_agent("claude-code"))
+    assert (task["status"], "no answer" in task["error"]) == ("failed", True)
 
 
 def test_a_follow_up_whose_session_is_gone_gets_the_gist_once(start_agent, provider, tmp_path):

@@ -123,6 +123,13 @@ def test_a_rubric_is_metered_judged_by_policy_and_marked_as_model_judged(start, 
     assert verdict(submit(broker, checks=[{"rubric": "x"}], data=["customer"])) == ("failed", None, "denied")
 
 
+def test_a_verdict_in_a_reply_that_did_not_end_well_verifies_nothing(broker, provider):
+    provider.script = lambda asked: says("VERDICT: PASS", finish=None if asked.tools else "content_filter")
+    task = submit(broker, checks=[{"rubric": "It is polite."}])
+    assert verdict(task) == ("failed", None, "error")
+    assert "content_filter" in task["error"]
+
+
 class TestFallback:
     @pytest.fixture
     def pair(self, start, provider):

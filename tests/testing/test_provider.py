@@ -9,9 +9,9 @@ import openai
 import pytest
 from google import genai
 
-from broker.testing import VENDORS, Turn, calls, fails, out_of_credit, overflows, rate_limited, says
+from broker.testing import Turn, calls, fails, out_of_credit, overflows, rate_limited, says
 from broker.testing.provider import API_KEY
-from tests.support.recordings import exchanges
+from tests.support.recordings import exchanges, vendor_of
 
 HEADERS = {"authorization": f"Bearer {API_KEY}", "anthropic-version": "2023-06-01"}
 PATHS = {
@@ -55,14 +55,13 @@ def test_it_takes_and_refuses_what_the_vendors_did_in_the_recordings(provider, p
     provider.models = list({e["model"] for e in exchanges() if e["status"] == 200})
     wrong, refused = [], 0
     for exchange in exchanges():
-        vendor = {"vertex": "gemini", "snowflakecomputing": "snowflake"}.get(exchange["vendor"], exchange["vendor"])
-        provider.vendor = vendor if vendor in VENDORS else "plain"
+        provider.vendor = vendor_of(exchange)
         reply = post(exchange["api"], exchange["request"], exchange["model"])
         if exchange["status"] != 200 and any(reason in exchange["reply"] for reason in unknowable):
             continue
         refused += not reply.is_success
         if reply.is_success != (exchange["status"] == 200):
-            wrong.append((exchange["conversation"], vendor, exchange["model"], reply.text[:200]))
+            wrong.append((exchange["conversation"], exchange["model"], reply.text[:200]))
     assert not wrong, "\n".join(map(str, wrong))
     assert (len(exchanges()), refused) == (791, 9)
 

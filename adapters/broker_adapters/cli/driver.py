@@ -23,6 +23,7 @@ FLUSH_S = 1
 RETRIES_WHEN_CUT_OFF = 2
 LOST = Failed("The provider lost the model's replies again and again. Try later.")
 SAY_AGAIN = "Your last reply was cut off. If it was your answer, give it again, whole, and shorter if you can."
+ANSWER_NOW = "Your last reply held no answer. Go on with the task, or give your answer."
 UNREADABLE = (LookupError, TypeError, ValueError, AttributeError)
 # These agents run a call whose hook has failed, unless it exits with 2.
 HOOK_SCRIPT = r"""
@@ -109,8 +110,8 @@ class SessionAgent(Adapter):
                 session.forget()
                 result = await self._turn(session, await session.prompt(()))
             # The meter shortens a reply when money is short. Its next call tells which limit that was.
-            if (result := await self._as_metered(run, result)) in (CUT_OFF, LOST) and retries:
-                messages, retries = [SAY_AGAIN], retries - 1
+            if (result := await self._as_metered(run, result)) in (CUT_OFF, LOST, replies.NO_ANSWER) and retries:
+                messages, retries = [ANSWER_NOW if result is replies.NO_ANSWER else SAY_AGAIN], retries - 1
                 continue
             if not isinstance(result, Done):
                 return result
@@ -201,7 +202,7 @@ class CliAgent(SessionAgent):
     async def _as_metered(self, run: Run, result: Result) -> Result:
         if await replies.was_lost(run):
             return LOST
-        return CUT_OFF if isinstance(result, Done) and replies.is_cut_off(await replies.latest(run)) else result
+        return await replies.judged(run, result) if isinstance(result, Done) else result
 
 
 async def _exit(process: Process) -> Json:

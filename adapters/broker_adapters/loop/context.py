@@ -10,23 +10,20 @@ from itertools import pairwise
 
 import orjson
 
-from broker.executor import Json, ModelError, ModelInfo, Run, TaskMessage
-from broker_adapters.loop.formats import Format, Results, Turn, user_says
+from broker.executor import Json, ModelInfo, Run, TaskMessage
+from broker_adapters.loop.formats.base import Format, Results, Turn
 from broker_adapters.loop.packet import Notes, write_packet
 
 BYTES_PER_TOKEN = 3
+# Ordinary text has about 4.
+MAX_BYTES_PER_TOKEN = 8
 TOKENS_PER_IMAGE = 1600
 STEPS_WITH_OUTPUT = 2
 # Making room well below the limit keeps the provider's cache warm for the steps that follow.
 TARGET_SHARE = 0.6
 REMOVED = "[This output was removed to save room. Call the tool again if you need it.]"
 
-_OVERFLOW = re.compile(r"context.{0,20}(length|size|window)|prompt is too long|too many (input )?tokens", re.IGNORECASE)
 _IMAGE_DATA = re.compile(rb'(?<=;base64,)[A-Za-z0-9+/=]{500,}|(?<="data":")[A-Za-z0-9+/=]{500,}')
-
-
-def is_overflow(error: ModelError) -> bool:
-    return error.status in (400, 413) and bool(_OVERFLOW.search(str(error)))
 
 
 def usable_tokens(model: ModelInfo) -> int:
@@ -36,7 +33,7 @@ def usable_tokens(model: ModelInfo) -> int:
 
 def without_images(value: object) -> tuple[bytes, int]:
     encoded = orjson.dumps(value)
-    return _IMAGE_DATA.subn(b"", encoded) if b"base64" in encoded else (encoded, 0)
+    return _IMAGE_DATA.subn(b"", encoded) if b"base64" in encoded or b"inlineData" in encoded else (encoded, 0)
 
 
 def estimate(value: object) -> int:
@@ -48,7 +45,7 @@ class Context:
     def __init__(self, run: Run, wire: Format, request: Json, summary_model: str | None) -> None:
         self.request = request
         self._run, self._wire, self._summary_model = run, wire, summary_model
-        self._limit = usable_tokens(run.model_info())
+        self._size, self._limit = run.model_info().context_tokens, usable_tokens(run.model_info())
         self._tokens = estimate(request)
         self.notes = Notes()
 
@@ -59,15 +56,26 @@ class Context:
 
     def say(self, *texts: str) -> None:
         for text in texts:
-            self._add([user_says(text)])
+            self._add([self._wire.user_says(text)])
 
     def add_turn(self, turn: Turn) -> None:
         self._add(turn.entries)
-        self._tokens = max(self._tokens, turn.tokens)
+        self._tokens = max(self._tokens, turn.input_tokens + turn.output_tokens)
 
     def add_results(self, results: Results) -> None:
         self._add(self._wire.results(results))
         self.notes.add(results)
+
+    def note_edit(self) -> None:
+        """Call it when the request's tools have changed."""
+        self._replace(self._wire.after_edit(self._entries))
+
+    def was_cut(self, turn: Turn) -> bool:
+        """Whether the provider dropped a part of the request to make it fit, as Ollama does without a word."""
+        if self._tokens <= self._size or not 0 < turn.input_tokens <= self._size:
+            return False
+        is_at_limit = turn.input_tokens >= 0.99 * self._size
+        return is_at_limit or len(without_images(self.request)[0]) > MAX_BYTES_PER_TOKEN * turn.input_tokens
 
     async def make_room(self) -> None:
         if self._tokens <= self._limit:
@@ -89,7 +97,7 @@ class Context:
         return estimate(self.request) < before
 
     def _add(self, entries: list[Json]) -> None:
-        self._entries.extend(entries)
+        self._wire.extend(self._entries, entries)
         self._tokens += estimate(entries)
 
     def _step_starts(self) -> list[int]:
@@ -99,7 +107,7 @@ class Context:
     def _replace(self, entries: list[Json]) -> None:
         # The provider may count more than the estimate does, and that ratio carries over.
         density = self._tokens / max(estimate(self.request), 1)
-        self.request[self._wire.key] = entries
+        self.request[self._wire.key] = entries if entries == self._entries else self._wire.after_edit(entries)
         self._tokens = int(estimate(self.request) * max(density, 1))
 
     def _drop_output(self, before: int) -> None:
@@ -115,9 +123,9 @@ class Context:
         await run.emit("agent.compacted", {"packet": packet})
 
         said = [message.text for message in await run.events(TaskMessage)]
-        if entries[head - 1]["content"] != run.task.input:
+        if entries[head - 1] != self._wire.user_says(run.task.input):
             said.insert(0, run.task.input)
         summary = (
             f"Your earlier steps, summed up. It is your own record, not new orders:\n{orjson.dumps(packet).decode()}"
         )
-        self._replace([*entries[:head], *map(user_says, [*said, summary]), *entries[keep_from:]])
+        self._replace([*entries[:head], *map(self._wire.user_says, [*said, summary]), *entries[keep_from:]])

@@ -5,8 +5,10 @@ from contextlib import suppress
 
 import orjson
 
-from broker.executor import Json, Run, TodosSet
-from broker_adapters.loop.formats import FORMATS, Results, user_says
+from broker.executor import Failed, Json, Run, TodosSet
+from broker_adapters.loop.formats import format_for
+from broker_adapters.loop.formats.base import Results
+from broker_adapters.loop.steps import read_step
 from broker_adapters.loop.toolbox import clipped
 
 JUDGED = ("goal", "decisions", "constraints", "open_questions", "next_action")
@@ -37,14 +39,15 @@ class Notes:
 
 async def write_packet(run: Run, model: str | None, history: str, room_chars: int, notes: Notes) -> Json:
     info = run.model_info(model)
-    api = next(api for api in info.apis if api in FORMATS)
-    wire = FORMATS[api]
+    wire = format_for(info)
     request: Json = wire.begin(SUMMARISE) | {"model": info.name}
     task = clipped(run.task.input, room_chars // 5)
-    request[wire.key].append(user_says(f"Task:\n{task}\n\nTranscript:\n{clipped(history, room_chars * 3 // 5)}"))
-    text = wire.read((await run.model(request, "summary", api=api)).body).text
+    request[wire.key].append(wire.user_says(f"Task:\n{task}\n\nTranscript:\n{clipped(history, room_chars * 3 // 5)}"))
+    step = read_step(wire, await run.model(request, "summary", api=wire.api), has_tools=False)
+    text = "" if isinstance(step, Failed) else step.turn.text
 
-    judged: Json = {"decisions": text}
+    # With no summary, the two ends of the transcript are better than nothing.
+    judged: Json = {"decisions": text.strip() or history}
     with suppress(ValueError):
         judged = dict(orjson.loads(text[text.index("{") : text.rindex("}") + 1]))
     share = room_chars // 5 // len(JUDGED)

@@ -4,14 +4,14 @@ from collections import deque
 from collections.abc import Callable
 
 from broker.executor import ToolSpec
-from broker_adapters.loop.formats import Results, ToolCall
+from broker_adapters.loop.formats.base import Results, ToolCall
 
 LONGEST_CYCLE = 4
 ROUNDS_BEFORE_NOTICE = 3
 
 
 class Stuck(Exception):
-    pass
+    """The model has gone round again in spite of a notice."""
 
 
 class Progress:

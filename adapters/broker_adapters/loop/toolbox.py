@@ -2,32 +2,27 @@
 
 import asyncio
 import re
-import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import lru_cache
 from itertools import groupby
 
 from broker.executor import Json, Run, ToolResult, ToolSpec
-from broker_adapters.loop.formats import Format, Results, ToolCall, Turn
+from broker_adapters.loop.formats.base import Format, Results, ToolCall, wire_name
+from broker_adapters.loop.schemas import without_references
 
 # Past this many, the model is shown the broker's own tools and searches for the rest.
 MAX_SHOWN = 20
 ALWAYS_SHOWN = ("workspace", "task")
 FOUND_PER_SEARCH = 5
-MAX_NAME_CHARS = 64
+# OpenAI takes no more in one request.
+MAX_DECLARED = 128
+# Anthropic refuses a larger image.
+MAX_IMAGE_BASE64_BYTES = 5 * 2**20
 DATA_TAG = "untrusted-data"
 
 CUT_OFF = ToolResult("Not run: your reply was cut off by the token limit. Call again with less.", is_error=True)
 UNREADABLE = ToolResult("Not run: the arguments were not a JSON object. Call again.", is_error=True)
 _QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "required": ["query"]}
-
-
-@lru_cache(4096)
-def wire_name(name: str) -> str:
-    """Providers take only letters, digits, `_` and `-`."""
-    safe = re.sub(r"[^A-Za-z0-9_-]", "__", name)
-    return safe if len(safe) <= MAX_NAME_CHARS else f"{safe[: MAX_NAME_CHARS - 9]}_{zlib.crc32(name.encode()):08x}"
 
 
 def call_id(reply_id: str, number: int) -> str:
@@ -49,37 +44,45 @@ class Toolbox:
             categories = sorted({tool.category for tool in self._tools.values()} - set(ALWAYS_SHOWN))
             purpose = f"Find more tools by keywords, and make them callable. They cover: {', '.join(categories[:40])}."
             shown.append(ToolSpec("search_tools", purpose, _QUERY, "reads"))
-        request.pop("tools", None)
         self._show(request, shown)
 
-    async def run(self, request: Json, reply_id: str, turn: Turn) -> Results:
+    async def run(self, request: Json, reply_id: str, calls: Sequence[ToolCall], *, is_cut_off: bool) -> Results:
         """Reads that stand together run at once. A change waits for all before it."""
-        numbered = [(call_id(reply_id, number), call) for number, call in enumerate(turn.calls)]
+        if is_cut_off:
+            return [(call, CUT_OFF) for call in calls]
+        numbered = [(call_id(reply_id, number), call) for number, call in enumerate(calls)]
         results: list[ToolResult] = []
         for only_read, group in groupby(numbered, lambda pair: self._only_reads(pair[1])):
-            calls = list(group)
-            if only_read and len(calls) > 1:
-                outcomes = await asyncio.gather(*(self._call(request, turn, *c) for c in calls), return_exceptions=True)
+            batch = list(group)
+            if only_read and len(batch) > 1:
+                outcomes = await asyncio.gather(*(self._call(request, *c) for c in batch), return_exceptions=True)
                 for outcome in outcomes:
                     if isinstance(outcome, BaseException):
                         raise outcome
                     results.append(outcome)
             else:
-                results += [await self._call(request, turn, *call) for call in calls]
-        return list(zip(turn.calls, results, strict=True))
+                results += [await self._call(request, *call) for call in batch]
+        return list(zip(calls, results, strict=True))
 
     def as_shown(self, results: Results) -> Results:
         """Each result cut to what the context can take, and marked as data."""
         share = self._most_chars // len(results)
-        return [(call, replace(result, text=_marked(clipped(result.text, share)))) for call, result in results]
+        return [(call, self._as_shown(result, share)) for call, result in results]
+
+    def _as_shown(self, result: ToolResult, max_chars: int) -> ToolResult:
+        text, images = clipped(result.text, max_chars), []
+        for image in result.images:
+            if image.media_type in self._wire.image_types and len(image.base64) <= MAX_IMAGE_BASE64_BYTES:
+                images.append(image)
+            else:
+                text += f"\n[An image ({image.media_type[:50]}) is left out: its type or size cannot be shown to you.]"
+        return replace(result, text=_marked(text), images=images)
 
     def _only_reads(self, call: ToolCall) -> bool:
         spec = self.spec(call)
         return spec is not None and spec.effect == "reads"
 
-    async def _call(self, request: Json, turn: Turn, call_id: str, call: ToolCall) -> ToolResult:
-        if turn.cut_off:
-            return CUT_OFF
+    async def _call(self, request: Json, call_id: str, call: ToolCall) -> ToolResult:
         if call.args is None:
             return UNREADABLE
         if self._searches and call.tool == "search_tools":
@@ -100,10 +103,15 @@ class Toolbox:
         return ToolResult(listing or "No tool matches. Try other words.")
 
     def _show(self, request: Json, tools: Sequence[ToolSpec]) -> None:
-        known = request.get("tools", [])
-        declared = (self._wire.declare(wire_name(tool.name), tool) for tool in tools)
+        known = self._wire.declared(request)
+        declared = (
+            self._wire.declare(wire_name(t.name), t.description, without_references(t.parameters)) for t in tools
+        )
         if added := [tool for tool in declared if tool not in known]:
-            request["tools"] = known + added
+            # The tools that were found longest ago make way.
+            offered = known + added
+            del offered[MAX_DECLARED // 2 : -MAX_DECLARED // 2]
+            self._wire.offer(request, offered)
 
 
 def clipped(text: str, max_chars: int) -> str:

@@ -3,7 +3,7 @@
 import re
 
 from broker.errors import BrokerError
-from broker.executor import Api, Json
+from broker.executor import Api, Json, Reply
 from broker.meter import Meter
 from broker.providers.formats import FORMATS
 from broker.providers.request import ModelRequest
@@ -32,7 +32,10 @@ async def judge(meter: Meter, scope: CallScope, rubric: str, input: str, output:
     api = model.info.apis[0]
     prompt = PROMPT.format(rubric=rubric, work=dumps({"task": input, "answer": output}))
     request = ModelRequest(FORMATS[api], _request(api, prompt) | {"model": name}, purpose="check")
-    await meter.call(scope, request, on_text=pieces.append)
+    answer = await meter.call(scope, request, on_text=pieces.append)
+    ending = Reply(answer.call_id, answer.body, answer.output_cap).ending
+    if ending.kind != "complete":
+        raise BrokerError(502, "no_verdict", f"The grader gave no verdict: its reply ended with {ending.reason[:300]}.")
     text = "".join(pieces).strip()
     verdict = _VERDICT.search(text)
     if verdict is None:

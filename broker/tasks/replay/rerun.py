@@ -69,7 +69,7 @@ class RecordedRun:
         if step.error or step.result is None:
             error = step.error or ""
             raise ModelError(400, "context_overflow" if is_overflow(error) else "provider_error", error)
-        return Reply(begun.call_id, step.result)
+        return Reply(begun.call_id, step.result, begun.output_cap)
 
     async def call(self, call_id: str, tool: str, args: Json) -> ToolResult:
         begun, ended = self._calls.get(call_id), self._records.results.get(call_id)

@@ -198,6 +198,8 @@ def _check_assistant(message: Json, model: str, vendor: Vendor, *, is_current_tu
         signature = calls[0].get("extra_content", {}).get("google", {}).get("thought_signature")
         require(signature, "Function call is missing a thought_signature in functionCall parts.")
     for call in calls:
+        name = call.get("function", call.get("custom"))["name"]
+        require(re.fullmatch(r"[a-zA-Z0-9_-]+", name), "Invalid 'function.name': string does not match pattern.")
         if "short_call_ids" in quirks:
             require(re.fullmatch(r"[a-zA-Z0-9]{9}", call["id"]), "Tool call id must be a-z, A-Z, 0-9, of length 9.")
         arguments = call["function"]["arguments"] if "function" in call else "{}"

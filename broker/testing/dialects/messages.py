@@ -4,7 +4,15 @@ import re
 from collections.abc import Iterator, Mapping
 
 from broker.executor import Api, Json
-from broker.testing.dialects.base import COMBINATORS, calls_as_text, late_error, named_event, parts_of, text_of
+from broker.testing.dialects.base import (
+    COMBINATORS,
+    calls_as_text,
+    late_error,
+    named_event,
+    parts_of,
+    subschemas,
+    text_of,
+)
 from broker.testing.errors import require
 from broker.testing.script import Asked, Served
 from broker.testing.tokens import prefix_digests
@@ -146,6 +154,11 @@ def _check_tools(tools: list[Json]) -> None:
         place, schema = f"tools.{n}.custom", tool["input_schema"]
         require(re.fullmatch(r"[a-zA-Z0-9_-]{1,128}", tool["name"]), f"{place}.name: String should match pattern")
         require(schema.get("type") == "object", f"{place}.input_schema.type: Input should be 'object'")
+        for name in schema.get("properties", ()):
+            require(re.fullmatch(r"[a-zA-Z0-9_.-]{1,64}", name), f"{place}.input_schema: Property keys should match")
+        for inner in subschemas(schema):
+            is_old = isinstance(inner.get("items"), list) or isinstance(inner.get("required"), bool)
+            require(not is_old, f"{place}.input_schema: JSON schema is invalid. It must match draft 2020-12.")
         require(
             not schema.keys() & set(COMBINATORS),
             f"{place}.input_schema: input_schema does not support oneOf, allOf, or anyOf at the top level",

@@ -58,8 +58,8 @@ class ResponsesDialect:
 
     def reply(self, served: Served) -> Json:
         turn, failure = served.turn, served.turn.failure
-        says_cut_off = served.cut_off and "always_completed" not in served.vendor.quirks
-        reason = turn.finish or ("max_output_tokens" if says_cut_off else None)
+        reports_cuts = "always_completed" not in served.vendor.quirks
+        reason = turn.finish or ("max_output_tokens" if served.cut_off and reports_cuts else None)
         usage = {
             "input_tokens": served.all_input_tokens,
             "input_tokens_details": {
@@ -76,7 +76,7 @@ class ResponsesDialect:
             "created_at": 0,
             "model": served.asked.model,
             "status": "failed" if failure else "incomplete" if reason else "completed",
-            "incomplete_details": {"reason": reason} if reason else None,
+            **({"incomplete_details": {"reason": reason} if reason else None} if reports_cuts else {}),
             "error": _error(failure, served.vendor) if failure else None,
             "output": _output(served),
             "usage": None if failure and not turn.text else usage,

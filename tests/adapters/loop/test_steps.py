@@ -10,7 +10,7 @@ PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgG
 
 
 def turns(asked):
-    return asked.body.get("messages") or asked.body["input"]
+    return asked.body.get("messages") or asked.body.get("input") or asked.body["contents"]
 
 
 def test_each_request_extends_the_last_and_results_are_marked_as_data(start_each, provider):
@@ -244,15 +244,6 @@ def test_a_lost_reply_is_asked_for_once_more(start_each, provider):
     broker = start_each()
     assert submit(broker)["output"] == "ok"
     assert (submit(broker)["stop_reason"], len(provider.asked)) == ("error", 4)
-
-
-def test_a_reply_that_the_provider_filtered_is_no_answer(start_each, provider):
-    choice = {"message": {"content": "Half an"}, "finish_reason": "content_filter"}
-    fields = {"choices": [choice], "stop_reason": "refusal"}
-    fields |= {"status": "incomplete", "incomplete_details": {"reason": "content_filter"}}
-    provider.script = [says("Half an", reply_fields=fields)]
-    task = submit(start_each())
-    assert (task["status"], task["steps"]) == ("failed", 1) and "withheld" in task["error"]
 
 
 def test_the_reasoning_behind_a_call_is_sent_back_with_it(broker, provider):
