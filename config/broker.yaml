@@ -6,16 +6,16 @@ policies: ../policies          # every *.csv in it
 
 providers:
   openai:
-    api: openai-chat
+    api: [openai-responses, openai-chat]
     base_url: https://api.openai.com/v1
     api_key: ${OPENAI_API_KEY}
 
 models:
   fast:
     provider: openai
-    name: gpt-5-mini
+    name: gpt-6.1-terra
     # price: {input: 0, output: 0}    # USD per million tokens; default: the provider's list price
-    max_output_tokens: 16000
+    # context_tokens: 32000           # what the server was started with; default: as listed
 
 # connectors:                  # MCP servers whose tools join the catalogue as NAME.TOOL
 #   crm: {command: [python, crm_server.py], reads: [get_*], data: [customer]}

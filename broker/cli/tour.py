@@ -13,12 +13,12 @@ from broker.demo.company import Errand
 from broker.events import parse_event
 from broker.narration import describe_event
 from broker.ops.reload import load_runtime
-from broker.starter import choose_preset
+from broker.starter import as_served, choose_preset
 from broker.testing import LocalBroker, ScriptedProvider
 
 
 def show_demo(provider: str | None, with_console: bool) -> None:
-    preset = choose_preset(provider) if provider else None
+    preset = as_served(choose_preset(provider), None)[0] if provider else None
     with TemporaryDirectory() as folder, ScriptedProvider(company.scripted_model) as scripted:
         broker = LocalBroker(Path(folder), company.config(scripted, preset), company.POLICY, own_process=True)
         for kind, text in company.PLAYBOOKS.items():

@@ -192,11 +192,13 @@ def config(scripted: ScriptedProvider, real: Preset | None) -> Json:
     provider = scripted.config("anthropic")
     model: Json = {"provider": "main", "name": "claude-haiku-4-5", "price": MADE_UP_PRICE, "max_output_tokens": 4000}
     if real:
-        provider = {"api": real.api, "base_url": real.base_url}
+        provider = {"api": real.apis[0], "base_url": real.base_url}
         model["name"] = real.model
         if real.key_variable:
             provider["api_key"] = f"${{{real.key_variable}}}"
             del model["price"]
+        else:
+            model["context_tokens"] = real.context_tokens
     notes = ["python3", str(AGENTS / "release_notes.py"), provider["api"]]
     orders = [sys.executable, str(AGENTS / "orders.py")]
     executors = {

@@ -82,7 +82,11 @@ def _wrong_format(config: Config, adapter: Adapter) -> str | None:
     provider = config.models[adapter.model].provider
     if set(adapter.apis) & set(config.providers[provider].api):
         return None
-    fix = f"List that in providers.{provider}.api if the provider serves it, or name another model."
+    # OpenAI's two formats share a base_url. The others' have no /v1 at the end, so one entry cannot serve both kinds.
+    if any(all(api.startswith("openai") for api in (own, *config.providers[provider].api)) for own in adapter.apis):
+        fix = f"List that in providers.{provider}.api if the provider serves it, or name another model."
+    else:
+        fix = "Name a model of a provider that has that api, with the base_url which its SDK takes."
     return f"It speaks {' or '.join(adapter.apis)}. {fix}"
 
 

@@ -1,37 +1,52 @@
 """The starter config and policy, fitted to a provider."""
 
+import json
 import os
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from broker.errors import SetupError, suggest
+from broker.executor import Api
+from broker.ops.discovery import Discovery
 
 HERE = Path(__file__).parent
+# Too small a guess costs only room. With too large a one, Ollama silently cuts the input.
+SMALLEST_USUAL_CONTEXT = 4096
 
 
 @dataclass(frozen=True)
 class Preset:
+    """A provider and one of its models, as the starter config names them."""
+
     name: str
-    api: str
+    apis: tuple[Api, ...]
+    """The loop speaks the first."""
     base_url: str
     key_variable: str | None
     """None for a server on this machine, which needs no key and costs nothing."""
     model: str
+    context_tokens: int | None = None
+    """For a model that no catalogue lists."""
 
 
 PRESETS = {
     preset.name: preset
     for preset in (
-        Preset("openai", "openai-chat", "https://api.openai.com/v1", "OPENAI_API_KEY", "gpt-5-mini"),
-        Preset("anthropic", "anthropic", "https://api.anthropic.com", "ANTHROPIC_API_KEY", "claude-haiku-4-5"),
+        # Its current models reason and call tools together only in Responses.
         Preset(
-            "gemini",
-            "openai-chat",
-            "https://generativelanguage.googleapis.com/v1beta/openai",
-            "GEMINI_API_KEY",
-            "gemini-3.8-flash",
+            "openai",
+            ("openai-responses", "openai-chat"),
+            "https://api.openai.com/v1",
+            "OPENAI_API_KEY",
+            "gpt-6.1-terra",
         ),
-        Preset("ollama", "openai-chat", "http://127.0.0.1:11434/v1", None, "qwen3"),
+        Preset("anthropic", ("anthropic",), "https://api.anthropic.com", "ANTHROPIC_API_KEY", "claude-haiku-5-5"),
+        Preset(
+            "gemini", ("gemini",), "https://generativelanguage.googleapis.com", "GEMINI_API_KEY", "gemini-3.8-flash"
+        ),
+        Preset("ollama", ("openai-chat",), "http://127.0.0.1:11434/v1", None, "qwen3", SMALLEST_USUAL_CONTEXT),
     )
 }
 
@@ -42,10 +57,37 @@ def choose_preset(provider: str | None) -> Preset:
         keyed = (preset for preset in PRESETS.values() if os.getenv(preset.key_variable or ""))
         return next(keyed, PRESETS["openai"])
     if provider.startswith(("http://", "https://")):
-        return Preset("local", "openai-chat", provider, None, "default")
+        base_url = provider.rstrip("/") + ("" if urlsplit(provider).path.strip("/") else "/v1")
+        return Preset("local", ("openai-chat",), base_url, None, "default", SMALLEST_USUAL_CONTEXT)
     if provider.lower() not in PRESETS:
         raise SetupError(f"{provider!r} is neither a known provider nor a URL. {suggest(provider, PRESETS)}")
-    return PRESETS[provider.lower()]
+    preset = PRESETS[provider.lower()]
+    if preset.name == "ollama" and (host := os.getenv("OLLAMA_HOST", "").rstrip("/")):
+        if "://" not in host:
+            host = f"http://{host}" if re.search(r":\d+$", host) else f"http://{host}:11434"
+        return replace(preset, base_url=f"{host}/v1")
+    return preset
+
+
+def as_served(preset: Preset, model: str | None) -> tuple[Preset, str | None]:
+    """The preset with the model's true name and context size, and what a local server left in doubt."""
+    preset = replace(preset, model=model or preset.model)
+    if preset.key_variable:
+        return preset, None
+    server = Discovery(preset.apis[0], preset.base_url)
+    guessed = f"So context_tokens is a guess, {preset.context_tokens}. `broker doctor` checks it."
+    try:
+        if server.models is None:
+            return preset, f"{preset.base_url} lists no models. {guessed}"
+        chatting = (served for served in server.models.values() if "embed" not in served.name)
+        found = server.find(preset.model) or (None if model else next(chatting, None))
+        if found is None:
+            return preset, f"The server has no model {preset.model!r}. {suggest(preset.model, server.models)} {guessed}"
+        size = server.context_tokens(found)
+    except SetupError as error:
+        return preset, f"{error} {guessed}"
+    preset = replace(preset, model=model or found.name, context_tokens=size or preset.context_tokens)
+    return preset, None if size else f"The server does not tell its context size. {guessed}"
 
 
 def write_starter(folder: Path, preset: Preset) -> list[Path]:
@@ -63,14 +105,26 @@ def write_starter(folder: Path, preset: Preset) -> list[Path]:
 def _fitted(config: str, preset: Preset) -> str:
     written = PRESETS["openai"]
     key = f"api_key: ${{{preset.key_variable}}}" if preset.key_variable else "# api_key: ${PROVIDER_KEY}"
-    for old, new in {
+    changes = {
         f"  {written.name}:": f"  {preset.name}:",
         f"provider: {written.name}": f"provider: {preset.name}",
-        f"api: {written.api}": f"api: {preset.api}",
-        written.base_url: preset.base_url,
+        f"api: {_listed(written.apis)}": f"api: {_listed(preset.apis)}",
+        written.base_url: _scalar(preset.base_url),
         f"api_key: ${{{written.key_variable}}}": key,
-        written.model: preset.model,
-        "# price:": "# price:" if preset.key_variable else "price:",
-    }.items():
+        written.model: _scalar(preset.model),
+    }
+    if not preset.key_variable:
+        changes["# price:"] = "price:"
+        changes["# context_tokens: 32000"] = f"context_tokens: {preset.context_tokens}"
+    for old, new in changes.items():
         config = config.replace(old, new)
     return config
+
+
+def _listed(apis: tuple[Api, ...]) -> str:
+    return apis[0] if len(apis) == 1 else f"[{', '.join(apis)}]"
+
+
+def _scalar(text: str) -> str:
+    """A server may call its model anything, such as a path with spaces. JSON's quotes are YAML's too."""
+    return text if re.fullmatch(r"[A-Za-z][\w./:-]*\w", text) else json.dumps(text)

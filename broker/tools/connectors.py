@@ -37,6 +37,8 @@ class Connector:
     def __init__(self, name: str, config: ConnectorConfig, folder: Path) -> None:
         self.name, self.config = name, config
         self.tools: dict[str, Tool] = {}
+        self.failure = ""
+        """Why the latest listing failed."""
         # For a connector that runs once for each task, this one only lists the tools.
         self._shared = McpSession(name, config, folder, self._command(proxy="http://127.0.0.1:9"))
         self._listing: asyncio.Task[None] | None = None
@@ -65,10 +67,11 @@ class Connector:
                 listed = await self._shared.tools()
             if listed != self._listed:
                 self.tools, self._listed = await asyncio.to_thread(self._usable, listed), listed
-            self._stale_at = time.monotonic() + RELIST_S
+            self._stale_at, self.failure = time.monotonic() + RELIST_S, ""
             if self.config.per_task:
                 await self._shared.close()
         except Exception as error:
+            self.failure = self._shared.failure or cause(error)
             log.warning("a connector's tools cannot be listed", extra={"connector": self.name, "error": cause(error)})
             self._stale_at = time.monotonic() + RETRY_S
             # A server that does one thing at a time is not dead while it works on a call.

@@ -38,6 +38,8 @@ class McpSession:
     def __init__(self, name: str, config: ConnectorConfig, folder: Path, command: Sequence[str] | None) -> None:
         self._name, self._config, self._folder, self._command = name, config, folder, command
         self.open_calls = 0
+        self.failure = ""
+        """Why the latest connection could not be made, or broke."""
         self._refusal = ""
         """Set while the server refuses the broker's credentials."""
         self._holder: asyncio.Task[None] | None = None
@@ -122,7 +124,7 @@ class McpSession:
 
     async def _hold(self, ready: "asyncio.Future[Client | None]") -> None:
         """The SDK's connection has to be opened and closed by one task."""
-        self._refusal = ""
+        self._refusal = self.failure = ""
         try:
             # The SDK takes over a second to import, which would stall every task.
             await asyncio.to_thread(import_module, "mcp")
@@ -131,7 +133,8 @@ class McpSession:
                 connecting.reschedule(None)
                 await asyncio.Event().wait()
         except Exception as error:
-            log.warning("a connector failed", extra={"connector": self._name, "error": self._refusal or cause(error)})
+            self.failure = self._refusal or cause(error)
+            log.warning("a connector failed", extra={"connector": self._name, "error": self.failure})
 
     async def _connect(self, stack: AsyncExitStack) -> "Client":
         import httpx2

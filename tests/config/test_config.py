@@ -28,7 +28,7 @@ def test_each_starter_loads_with_a_price(tmp_path, monkeypatch, preset):
         ("limit_usd", "limit", "budgets.company.limit: unknown key"),
         ("\nbudgets:", "\nbudget:", "budget: unknown key"),
         ("\nlimits:", "\nbudgets: {}\nlimits:", 'duplicate key "budgets"'),
-        ("gpt-5-mini", "gpt-5-mini-mytune", "models.fast.price"),
+        ("gpt-6.1-terra", "gpt-6.1-terra-mytune", "models.fast.price"),
         ("OPENAI_API_KEY", "NOT_SET_ANYWHERE", "environment variable NOT_SET_ANYWHERE"),
         ("provider: openai", "provider: opeani", "Did you mean 'openai'"),
         ("adapter: loop", "adapter: lopo", "Did you mean 'loop'"),

@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from broker.cli.commands import doctor
+from broker.ops import doctor
 from broker.testing import calls, says
 from tests.support import agents, ended, events_of, eventually, file_of, submit
 from tests.support.relay import Relay, mutual_tls
@@ -17,7 +17,7 @@ def findings(node, **cluster):
     changed = node.config_path.parent.parent / "other" / "broker.yaml"
     changed.parent.mkdir(exist_ok=True)
     changed.write_text(json.dumps(config | {"cluster": config["cluster"] | cluster}))
-    return {check: (status, detail) for check, status, detail in doctor._findings(changed)}
+    return {check: (status, detail) for check, status, detail in doctor.findings(changed)}
 
 
 def test_temporal_is_reached_over_mutual_tls_and_the_doctor_names_what_is_wrong(start, backend, temporal, tmp_path):

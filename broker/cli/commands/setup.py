@@ -3,7 +3,6 @@
 import gc
 import os
 import sys
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -25,18 +24,24 @@ def init(
     as_json: AsJson = False,
 ) -> None:
     """Write a starter config and policy."""
-    from broker.starter import choose_preset, write_starter
+    from broker.starter import as_served, choose_preset, write_starter
 
-    preset = choose_preset(provider)
-    preset = replace(preset, model=model or preset.model)
+    preset, doubt = as_served(choose_preset(provider), model)
     written = write_starter(folder, preset)
+    if doubt:
+        say(doubt, "yellow")
     if as_json:
         print_json({"provider": preset.name, "model": preset.model, "files": [str(path) for path in written]})
         return
     steps = [f"cd {folder}"] if folder != Path() else []
     if preset.key_variable and not os.getenv(preset.key_variable):
         steps.append(f"export {preset.key_variable}=...")
-    steps += ["export BROKER_KEY=$(broker keys create app)", "broker serve & sleep 3", 'broker run "Say hello"']
+    steps += [
+        "export BROKER_KEY=$(broker keys create app)",
+        "broker doctor",
+        "broker serve & sleep 3",
+        'broker run "Say hello"',
+    ]
     say(f"Wrote {', '.join(map(str, written))} for {preset.model} at {preset.name}. Next:\n")
     say("\n".join(f"  {step}" for step in steps))
 

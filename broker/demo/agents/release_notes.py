@@ -3,18 +3,31 @@
 import json
 import os
 import sys
+from typing import Any
 from urllib.request import Request, urlopen
 
 
-def main() -> None:
-    body = {"model": os.environ["BROKER_MODEL"], "messages": [{"role": "user", "content": sys.stdin.read()}]}
+def post(url: str, body: object) -> Any:
     headers = {"Authorization": f"Bearer {os.environ['BROKER_TOKEN']}"}
-    is_chat = sys.argv[1] == "openai-chat"
-    url = os.environ["OPENAI_BASE_URL"] + ("/chat/completions" if is_chat else "/messages")
     with urlopen(Request(url, json.dumps(body).encode(), headers)) as response:
-        reply = json.load(response)
-    print(reply["choices"][0]["message"]["content"] if is_chat else reply["content"][0]["text"])
+        return json.load(response)
+
+
+def ask(api: str, prompt: str) -> str:
+    url, model = os.environ["OPENAI_BASE_URL"], os.environ["BROKER_MODEL"]
+    messages = [{"role": "user", "content": prompt}]
+    if api == "openai-chat":
+        reply = post(f"{url}/chat/completions", {"model": model, "messages": messages})
+        return str(reply["choices"][0]["message"]["content"])
+    if api == "openai-responses":
+        parts = post(f"{url}/responses", {"model": model, "input": messages})["output"][-1]["content"]
+    elif api == "gemini":
+        reply = post(f"{url}/models/{model}:generateContent", {"contents": [{"parts": [{"text": prompt}]}]})
+        parts = reply["candidates"][0]["content"]["parts"]
+    else:
+        parts = post(f"{url}/messages", {"model": model, "messages": messages})["content"]
+    return "".join(part.get("text", "") for part in parts)
 
 
 if __name__ == "__main__":
-    main()
+    print(ask(sys.argv[1], sys.stdin.read()))

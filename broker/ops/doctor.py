@@ -1,0 +1,166 @@
+"""What `broker doctor` checks. Nothing here costs money."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Literal, NamedTuple
+
+from broker.config.oidc import OidcConfig
+from broker.config.operations import ClusterConfig, StorageConfig
+from broker.config.tools import ConnectorConfig
+from broker.errors import BrokerError, SetupError, needs_extra, suggest
+from broker.identity import keys
+from broker.identity.oidc import OidcProvider
+from broker.ops import policy_check
+from broker.ops.discovery import Discovery
+from broker.ops.reload import load_runtime
+from broker.providers.deployments import Deployment
+from broker.runtime import Runtime
+from broker.sandbox import bubblewrap
+from broker.store import check_integrity, write_once
+from broker.tools.connectors import Connector
+from broker.util.redaction import redact
+
+Status = Literal["ok", "warning", "failed"]
+
+
+class Finding(NamedTuple):
+    """One row of the report."""
+
+    check: str
+    status: Status
+    detail: str
+
+
+def findings(path: Path) -> Iterator[Finding]:
+    try:
+        runtime = load_runtime(path)
+    except SetupError as error:
+        yield Finding("config and policy", "failed", str(error))
+        return
+    config, policy = runtime.config, runtime.policy
+    yield Finding("config", "ok", str(path))
+    yield Finding("policy", "ok", f"{len(policy.rules)} rules, version {policy.version}")
+    yield from (Finding("policy", "warning", warning) for warning in policy_check.warnings(policy, config))
+    yield from _store(runtime)
+    if config.cluster:
+        yield _attempt("temporal", partial(_use_temporal, config.cluster))
+        if config.cluster.storage:
+            yield _attempt("bucket", partial(_use_bucket, config.cluster.storage))
+    if config.oidc:
+        yield _attempt("oidc", partial(_use_oidc, config.oidc))
+    problem = bubblewrap.problem()
+    yield Finding("sandbox", "warning" if problem else "ok", problem or "bubblewrap works")
+    for name in config.providers:
+        yield from _provider(runtime, name)
+    for name, connector in config.connectors.items():
+        yield _attempt(f"connector {name}", partial(_use_connector, name, connector, config.folder))
+    for name, executor in runtime.executors.items():
+        traits = ", ".join(trait for trait in ("metered", "gated", "resumable") if getattr(executor.guarantees, trait))
+        detail = executor.problem or traits or "flat cost"
+        yield Finding(f"executor {name}", "failed" if executor.problem else "ok", detail)
+
+
+def _attempt(check: str, use: Callable[[], str]) -> Finding:
+    try:
+        return Finding(check, "ok", use())
+    except (BrokerError, SetupError) as error:
+        return Finding(check, "failed", redact(str(error)))
+
+
+def _store(runtime: Runtime) -> Iterator[Finding]:
+    config = runtime.config
+    try:
+        check_integrity(config)
+        usable = [key for key in write_once(config, keys.listing) if key["status"] == "active"]
+    except (BrokerError, SetupError, OSError) as error:
+        yield Finding("store", "failed", str(error))
+        return
+    yield Finding("store", "ok", "PostgreSQL" if config.database else str(config.data_dir))
+    if usable:
+        yield Finding("keys", "ok", f"{len(usable)} in use")
+    else:
+        yield Finding("keys", "warning", "Run `broker keys create app`.")
+
+
+def _provider(runtime: Runtime, name: str) -> Iterator[Finding]:
+    """The provider in each of its formats, and then its models."""
+    provider = runtime.config.providers[name]
+    models = [model for model in runtime.models.values() if model.provider_name == name]
+    key = provider.api_key.get_secret_value() if provider.api_key else ""
+    servers = [Discovery(api, provider.base_url, key) for api in provider.api]
+
+    def use() -> str:
+        for server in servers:
+            server.check_calls(models[0].info.provider_name if models else "none")
+        return f"serves {' and '.join(provider.api)}{', and takes the key' if key else ''}"
+
+    yield (reached := _attempt(f"provider {name}", use))
+    for model in models:
+        check = f"model {model.info.name}"
+        try:
+            is_reached = reached.status == "ok"
+            yield Finding(check, *(_model(model, servers[0]) if is_reached else ("warning", "Its provider failed.")))
+        except SetupError as error:
+            yield Finding(check, "failed", str(error))
+
+
+def _model(model: Deployment, server: Discovery) -> tuple[Status, str]:
+    info, place = model.info, f"models.{model.info.name}"
+    # Azure lists the models that could be deployed, and is called by the names of deployments.
+    if server.models is None or ".azure.com" in model.provider.base_url:
+        return (
+            "warning",
+            f"Its provider does not list it, so only `broker doctor --live` can find {info.provider_name}.",
+        )
+    served = server.find(info.provider_name)
+    if served is None:
+        hint = suggest(info.provider_name, server.models)
+        return "failed", f"Its provider has no model {info.provider_name!r}. Correct {place}.name. {hint}"
+    if served.is_retired:
+        return "failed", f"{info.provider_name} has been shut down. Give {place}.name a current model."
+    size = server.context_tokens(served)
+    if size and size < info.context_tokens:
+        fix = f"Its context is {size} tokens, not {info.context_tokens}. Set {place}.context_tokens to that."
+        return ("failed", f"{fix} Ollama silently cuts a longer input.") if server.is_ollama else ("warning", fix)
+    if served.retires_on:
+        return "warning", f"{info.provider_name} will be shut down on {served.retires_on}. Change {place}.name by then."
+    rates = model.price.rates(0, {}).in_usd
+    return "ok", f"${rates['input']} in and ${rates['output']} out for a million tokens"
+
+
+def _use_connector(name: str, config: ConnectorConfig, folder: Path) -> str:
+    async def list_tools() -> Connector:
+        connector = Connector(name, config, folder)
+        try:
+            await connector.ready()
+        finally:
+            await connector.close()
+        return connector
+
+    connector = asyncio.run(list_tools())
+    if connector.failure:
+        settings = "command and env" if config.command else "url and headers"
+        raise SetupError(f"Its tools cannot be listed ({connector.failure}). Check its {settings}.")
+    if not connector.tools:
+        raise SetupError(f"It has no tools, or none that connectors.{name}.tools names.")
+    return f"{len(connector.tools)} tools"
+
+
+def _use_temporal(cluster: ClusterConfig) -> str:
+    with needs_extra("cluster", "`cluster`"):
+        from broker.tasks.dispatch.temporal import connect
+    asyncio.run(connect(cluster))
+    return f"{cluster.temporal} serves the namespace {cluster.namespace}"
+
+
+def _use_bucket(storage: StorageConfig) -> str:
+    with needs_extra("cluster", "`cluster.storage`"):
+        from broker.workspaces.bucket import S3Bucket
+    S3Bucket(storage).check()
+    return f"{storage.url} can be written, read, listed and cleared"
+
+
+def _use_oidc(config: OidcConfig) -> str:
+    return f"signing keys at {config.issuer}: {asyncio.run(OidcProvider(config).count_keys())}"
