@@ -30,6 +30,10 @@ g, quiet, team:quiet
 g, noisy, team:noisy
 """
 SETTINGS = {
+    "models": {
+        "fast": {"provider": "mock", "name": "gpt-5-mini"},
+        "dear": {"provider": "mock", "name": "dear-1", "price": {"input": 100, "output": 100}},
+    },
     "executors": {
         "loop": {"adapter": "loop", "model": "fast"},
         "narrow": {"adapter": "loop", "model": "fast", "max_running": 16},
@@ -70,19 +74,25 @@ class Team:
 
 async def queued_tasks(team: Team) -> Noise:
     async def queue() -> None:
-        await team.submit(orjson.dumps({"input": "Hang.", "executor": "narrow"}), 4200, 16)
+        await team.submit(orjson.dumps({"input": "Hang.", "executor": "narrow"}), 4200, 4)
         await asyncio.sleep(SHORTEST_S)
 
     return queue
 
 
 async def waiting_holds(team: Team) -> Noise:
-    # Each holds about 20 cents, so that the company's $50 does not cover them all.
-    call = orjson.dumps({"model": "fast", "max_tokens": 100_000, "messages": [{"role": "user", "content": "Hang."}]})
-    for _ in range(300):
-        waiting = asyncio.ensure_future(team.session.post("/llm/v1/chat/completions", data=call))
-        team.stack.callback(waiting.cancel)
-    await asyncio.sleep(1)
+    # Each holds about $3, so 16 of them get a hold on the company's $50, and room is left for small calls.
+    unanswered = []
+    for number in range(40):
+        messages = [{"role": "user", "content": f"{number} Hang. {os.urandom(15_000).hex()}"}]
+        call = {"model": "dear", "max_tokens": 100, "messages": messages}
+        unanswered.append(asyncio.ensure_future(team.session.post("/llm/v1/chat/completions", json=call)))
+        team.stack.callback(unanswered[-1].cancel)
+    for answered in (await asyncio.wait(unanswered, timeout=1))[0]:
+        raise RuntimeError(f"A call did not wait: {await answered.result().text()}")
+    [budget] = (await team.get("/v1/budgets", b'"items"'))["items"]
+    if float(budget["held_usd"]) < 45:
+        raise RuntimeError(f"The calls do not fill the budget: {budget}")
     return lambda: asyncio.sleep(0)
 
 
@@ -120,7 +130,7 @@ async def stalled_streams(team: Team) -> Noise:
 # What the noisy team does, how it prepares for that, and the memory that it may add.
 ROWS: list[tuple[str, Callable[[Team], Awaitable[Noise]], int]] = [
     ("4,200 tasks queued for 16 slots", queued_tasks, 50),
-    ("300 calls that hold or wait for the company budget", waiting_holds, 50),
+    ("24 calls waiting for a hold on the company budget", waiting_holds, 50),
     ("12 readers of a 20,000-file task's changes", changes, 50),
     ("five schemas of 96 KB", schemas, 50),
     ("20 tasks with 20 MB archives", archives, 250),

@@ -9,26 +9,40 @@ from typing import BinaryIO
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from broker.api.http import CHUNK_BYTES, MAX_BODY_BYTES, read_body
+from broker.api.http import CHUNK_BYTES, read_body
+from broker.errors import BrokerError
 from broker.executor import Json
 from broker.util.jsontext import parse_object
-from broker.util.lanes import Turns
+from broker.util.lanes import Pace, Turns
 
 LARGE_BYTES = 2**20
+# A sender that has vanished would keep its turn for good.
+SILENCE_TIMEOUT_S = 60
 
 # Several may arrive at once, so that a slow sender does not hold up its team.
-_arriving, _handled = Turns(3), Turns(1)
+_arriving, _handled = Turns(3), Pace()
 
 
 async def read_in_turn(request: Request, turns: AsyncExitStack) -> Json:
     """A large body waits, unread, for its lane's turn. Close `turns` when its content is no longer held."""
+    has_turn = False
 
-    async def take_turn() -> None:
-        await turns.enter_async_context(_arriving.of_lane())
+    async def on_progress(size: int) -> None:
+        nonlocal has_turn
+        if size > LARGE_BYTES:
+            if not has_turn:
+                await turns.enter_async_context(_arriving.of_lane())
+                has_turn = True
+            silence.reschedule(asyncio.get_running_loop().time() + SILENCE_TIMEOUT_S)
 
-    body = await read_body(request, MAX_BODY_BYTES, on_passing=(LARGE_BYTES, take_turn))
+    try:
+        async with asyncio.timeout(None) as silence:
+            body = await read_body(request, on_progress=on_progress)
+    except TimeoutError:
+        detail = f"Nothing more of the body came for {SILENCE_TIMEOUT_S} s. Send it again."
+        raise BrokerError(408, "body_stalled", detail) from None
     if len(body) > LARGE_BYTES:
-        await turns.enter_async_context(_handled.of_lane())
+        await turns.enter_async_context(_handled.turn())
         return await asyncio.to_thread(parse_object, body)
     return parse_object(body)
 

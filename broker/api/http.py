@@ -1,5 +1,6 @@
 """What every HTTP API needs: credentials, bounded bodies, errors and downloads."""
 
+import io
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from http import HTTPStatus
 from typing import BinaryIO
@@ -28,23 +29,21 @@ def idempotency_key(headers: Mapping[str, str]) -> str | None:
 
 
 async def read_body(
-    request: Request,
-    max_bytes: int = MAX_BODY_BYTES,
-    on_passing: tuple[int, Callable[[], Awaitable[None]]] | None = None,
+    request: Request, max_bytes: int = MAX_BODY_BYTES, on_progress: Callable[[int], Awaitable[None]] | None = None
 ) -> bytes:
-    """`on_passing` is a size, and what to wait for before reading beyond it."""
+    """`on_progress` is told the size so far, and no more is read until it returns."""
     declared = request.headers.get("content-length", "")
-    chunks, size = [], 0
+    body, size = io.BytesIO(), 0
     try:
         if not (declared.isdecimal() and int(declared) > max_bytes):
             async for chunk in request.stream():
-                chunks.append(chunk)
+                body.write(chunk)
                 if (size := size + len(chunk)) > max_bytes:
                     break
-                if on_passing and size - len(chunk) <= on_passing[0] < size:
-                    await on_passing[1]()
+                if on_progress:
+                    await on_progress(size)
             else:
-                return b"".join(chunks)
+                return body.getvalue()
     except ClientDisconnect:
         raise BrokerError(400, "body_cut_off", "The connection closed before the body had arrived.") from None
     raise BrokerError(413, "body_too_large", f"The body is over {max_bytes // 2**20} MB. Send less at a time.")

@@ -1,5 +1,6 @@
 """Looking at how a task went, step by step, and whether it would go the same way today."""
 
+import asyncio
 from dataclasses import replace
 from typing import cast
 
@@ -18,6 +19,7 @@ from broker.tasks.replay.records import Records
 from broker.tasks.replay.rerun import CONTEXT_KINDS, Halt, RecordedRun
 from broker.tools.gate import Gate
 from broker.tools.tool import ToolContext
+from broker.util import lanes
 from broker.util.jsontext import encode
 
 MAX_PAGE_BYTES = 8 * 2**20
@@ -28,6 +30,8 @@ class Replays:
 
     def __init__(self, store: Store, runtime_ref: RuntimeRef, gate: Gate, tasks: Tasks) -> None:
         self._store, self._runtime_ref, self._gate, self._tasks = store, runtime_ref, gate, tasks
+        # Each holds a task's whole journal in memory.
+        self._pace = lanes.Pace()
 
     async def steps(self, caller: Caller, task_id: str, query: StepQuery) -> Page[Step]:
         await self._tasks.readable(caller, task_id)
@@ -42,10 +46,15 @@ class Replays:
                     break
             return Page(items=items, next=str(items[-1].seq) if len(later) > len(items) else None)
 
-        return await self._store.report(page)
+        async with self._pace.turn():
+            return await self._store.report(page)
 
     async def rerun(self, caller: Caller, task_id: str) -> Rerun:
         """The task's last attempt."""
+        async with self._pace.turn():
+            return await self._rerun(caller, task_id)
+
+    async def _rerun(self, caller: Caller, task_id: str) -> Rerun:
         row = await self._tasks.readable(caller, task_id)
         executor = self._runtime_ref.current.executors.get(row["executor"])
         if not row["ended_ms"] or executor is None or not executor.guarantees.replayable:
@@ -64,7 +73,7 @@ class Replays:
         records = await self._store.report(Records.load, task_id, task.state.attempt_seq, *CONTEXT_KINDS)
         earlier = await self._store.report(follow_ups.earlier, request["follows"]) if "follows" in request else None
 
-        run, difference = RecordedRun(self._gate, context, info, records, earlier), None
+        run, difference = await asyncio.to_thread(RecordedRun, self._gate, context, info, records, earlier), None
         try:
             result = await executor.adapter.run(cast(Run, run))
             if run.remaining:

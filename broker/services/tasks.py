@@ -55,6 +55,7 @@ class Tasks:
 
     def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority, storage: Storage) -> None:
         self._store, self._runtime_ref, self._authority, self._storage = store, runtime_ref, authority, storage
+        self._large_events = lanes.Pace()
 
     async def get(self, caller: Caller, task_id: str, wait_s: float = 0) -> TaskView:
         """Waits, if asked, until the task has ended or is itself waiting."""
@@ -131,7 +132,7 @@ class Tasks:
     async def file(self, caller: Caller, task_id: str, path: str) -> BinaryIO:
         workspace = await self.workspace(caller, task_id)
         try:
-            for fault in (await lanes.run_long(leaks.faults, workspace, [path])).values():
+            for fault in (await asyncio.to_thread(leaks.faults, workspace, [path])).values():
                 raise BrokerError(409, "secret_in_file", f"The file is withheld. {fault}")
             return workspace.open(path)
         except PathError as error:
@@ -172,12 +173,15 @@ class Tasks:
     ) -> AsyncGenerator[T, None]:
         """Reads small events a few at a time, and each large one by itself, away from the event loop."""
 
-        def next_large(db: Db) -> list[tuple[int, T]]:
-            return [(row["seq"], convert(row)) for row in events.page(db, task_id, after, 1)]
+        async def next_large() -> list[tuple[int, T]]:
+            async with self._large_events.turn():
+                return await self._store.report(
+                    lambda db: [(row["seq"], convert(row)) for row in events.page(db, task_id, after, 1)]
+                )
 
         while after < last_seq:
             rows = await self._store.read(events.small_page, task_id, after, EVENTS_AT_ONCE)
-            found = ((row["seq"], convert(row)) for row in rows) if rows else await self._store.report(next_large)
+            found = ((row["seq"], convert(row)) for row in rows) if rows else await next_large()
             after = last_seq  # An erasure may have left nothing.
             for after, each in found:
                 if after <= last_seq:

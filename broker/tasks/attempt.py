@@ -106,6 +106,8 @@ class Attempt:
         return result
 
     async def _drive(self) -> Result:
+        for patterns in filter(None, (self._workspace.hidden, self._workspace.read_only)):
+            await asyncio.to_thread(patterns.compiled)
         # Until something has changed the workspace, the request is its durable copy.
         if not (self._task.state.touched_workspace and self._workspace.root.exists()):
             await self._lay_out()

@@ -12,6 +12,7 @@ from broker.errors import BrokerError
 
 # Each object or list takes some thirty times its text in memory.
 MAX_CONTAINERS = 1_000_000
+SLICE_BYTES = 2**16
 _ESCAPE = re.compile(rb"(?P<whole>\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
 
 
@@ -52,9 +53,15 @@ def dumps(value: Any) -> str:
     return encode(value).decode()
 
 
+def _brackets(text: bytes) -> int:
+    """In slices, between which a thread can hand over the interpreter."""
+    slices = (text[start : start + SLICE_BYTES] for start in range(0, len(text), SLICE_BYTES))
+    return sum(part.count(b"{") + part.count(b"[") for part in slices)
+
+
 def parse_object(text: bytes, *, from_agent: bool = False) -> dict[str, Any]:
     """An agent in JavaScript can cut an emoji in two, and cannot put that right, so the half becomes U+FFFD."""
-    if len(text) > MAX_CONTAINERS and text.count(b"{") + text.count(b"[") > MAX_CONTAINERS:
+    if len(text) > MAX_CONTAINERS and _brackets(text) > MAX_CONTAINERS:
         raise BrokerError(
             413, "too_many_values", f"The body has over {MAX_CONTAINERS:,} brackets. Send less at a time."
         )

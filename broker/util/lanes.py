@@ -6,9 +6,11 @@ A request enters its lane when its caller is known, and a task when it runs. The
 import asyncio
 import os
 import threading
+import time
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import asynccontextmanager
 from contextvars import ContextVar
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
@@ -21,6 +23,8 @@ Job = tuple[Future[Any], Callable[[], Any]]
 # As many as asyncio would have for everyone.
 THREADS_PER_LANE = min(32, (os.cpu_count() or 1) + 4)
 LANES_AT_FULL_SHARE = 4
+LONG_S = 0.005
+MAX_REST_S = 0.1
 
 _current = ContextVar("lane", default="")
 
@@ -87,10 +91,32 @@ class Turns:
         return self._in_use.setdefault((asyncio.get_running_loop(), _current.get()), asyncio.Semaphore(self._share))
 
 
-_long_jobs = Turns(1)
+class Pace:
+    """For work that keeps the interpreter busy: a lane does one piece at a time, and rests after a long one.
+
+    The event loop cannot interrupt a call such as parsing 20 MB, so it needs the gaps between them.
+    """
+
+    def __init__(self) -> None:
+        self._turns = Turns(1)
+
+    @asynccontextmanager
+    async def turn(self) -> AsyncIterator[None]:
+        await (turns := self._turns.of_lane()).acquire()
+        started = time.monotonic()
+        try:
+            yield
+        finally:
+            if (taken_s := time.monotonic() - started) > LONG_S:
+                asyncio.get_running_loop().call_later(min(taken_s, MAX_REST_S), turns.release)
+            else:
+                turns.release()
+
+
+_long_jobs = Pace()
 
 
 async def run_long(work: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """On a thread, one at a time for each lane, since every busy thread takes the interpreter from the event loop."""
-    async with _long_jobs.of_lane():
+    """On a thread, at the lane's pace."""
+    async with _long_jobs.turn():
         return await asyncio.to_thread(work, *args, **kwargs)

@@ -16,11 +16,18 @@ class Patterns:
             # `**/` also stands for no folder at all, and a name such as `[id].tsx` for itself.
             globs += ["*"] if glob in (".", WORKSPACE) else [glob, glob.replace("**/", ""), glob.replace("[", "[[]")]
         self.covers_all = "*" in globs or "**" in globs
-        either = (translate(glob + below) for glob in set(globs) for below in ("", "/*"))
-        self._expression = re.compile("|".join(either)) if globs else None
+        self._globs = set(globs)
+        self._expression: re.Pattern[str] | None = None
+
+    def compiled(self) -> re.Pattern[str]:
+        """A hundred long globs take a second, so the first call belongs on a thread."""
+        if self._expression is None:
+            either = (translate(glob + below) for glob in self._globs for below in ("", "/*"))
+            self._expression = re.compile("|".join(either))
+        return self._expression
 
     def __bool__(self) -> bool:
-        return self._expression is not None
+        return bool(self._globs)
 
     def __contains__(self, path: str) -> bool:
-        return path != "." and bool(self._expression and self._expression.match(path))
+        return path != "." and bool(self._globs and self.compiled().match(path))

@@ -10,6 +10,8 @@ from broker.journal import archives
 from broker.store import Db
 from broker.workspaces.tree import PathError
 
+# Between two slices, the event loop can have the interpreter.
+SLICE_CHARS = 2**14
 UNREADABLE = "The archive cannot be read. Send a whole, unencrypted zip or tar file, in base64."
 
 
@@ -24,8 +26,8 @@ def decode(parts: Iterable[str]) -> BinaryIO:
     """Into a temporary file. The base64 may be wrapped in lines, and cut into parts anywhere."""
     file, rest = TemporaryFile(), ""  # noqa: SIM115
     try:
-        for part in parts:
-            text = rest + "".join(part.split())
+        for piece in (part[at : at + SLICE_CHARS] for part in parts for at in range(0, len(part), SLICE_CHARS)):
+            text = rest + "".join(piece.split())
             whole = len(text) - len(text) % 4
             file.write(base64.b64decode(text[:whole], validate=True))
             rest = text[whole:]

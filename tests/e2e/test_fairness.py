@@ -1,6 +1,7 @@
 """What one team does makes only that team wait. benchmarks/suites/fairness.py has the timings."""
 
 import json
+import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
@@ -63,6 +64,15 @@ def test_a_task_that_is_waited_for_gives_up_its_large_bodys_turn(broker, provide
         finally:
             release.set()
     assert {task.result()["status"] for task in sent} == {"succeeded"}
+
+
+def test_a_sender_that_falls_silent_loses_its_turn(broker, monkeypatch):
+    monkeypatch.setattr(bodies, "SILENCE_TIMEOUT_S", 0.05)
+    head = f"POST /v1/tasks HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {broker.key('app')}\r\n"
+    for _ in range(4):
+        with socket.create_connection(("127.0.0.1", broker.port), timeout=60) as sender:
+            sender.sendall(f"{head}Content-Length: 9000000\r\n\r\n".encode() + b" " * (bodies.LARGE_BYTES + 1))
+            assert sender.recv(100).startswith(b"HTTP/1.1 408")
 
 
 def test_large_events_come_whole_in_streams_and_in_shorter_pages(broker, provider, monkeypatch):

@@ -19,7 +19,7 @@ SMALL_SCHEMA_BYTES = 8000
 SMALL_PRODUCT = 20_000_000
 _MAY_RUN_AWAY = re.compile(rb'"(\$\w*[rR]ef|pattern\w*|uniqueItems|unevaluated\w*)":')
 
-_processes = lanes.Turns(os.cpu_count() or 1)
+_on_threads, _processes = lanes.Pace(), lanes.Turns(os.cpu_count() or 1)
 
 
 class Unusable(Exception):
@@ -30,14 +30,16 @@ async def fault(schema: Json) -> str:
     """What is wrong with the schema itself. Raises `Unusable`."""
     if len(encoded := encode(schema)) > SMALL_SCHEMA_BYTES:
         return await _in_process(encode([schema]))
-    return await lanes.run_long(_small_fault, encoded.decode())
+    async with _on_threads.turn():
+        return await asyncio.to_thread(_small_fault, encoded.decode())
 
 
 async def misfit(schema: Json, value: Any, value_chars: int) -> str:
     """Where the value does not fit. Raises `Unusable`."""
     if _MAY_RUN_AWAY.search(encoded := encode(schema)) or len(encoded) * value_chars > SMALL_PRODUCT:
         return await _in_process(encode([schema, value]))
-    return await lanes.run_long(json_schema.misfit, schema, value)
+    async with _on_threads.turn():
+        return await asyncio.to_thread(json_schema.misfit, schema, value)
 
 
 @lru_cache(256)

@@ -1,5 +1,6 @@
 """Runs today's adapter and policy on a task's recorded replies. Nothing is spent, changed or written."""
 
+import asyncio
 from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Any
@@ -57,6 +58,8 @@ class RecordedRun:
     async def model(self, request: Json, purpose: str = "main", *, api: Api | None = None) -> Reply:
         if not self.remaining:
             raise Halt
+        # Nothing here waits, so a long task would keep the event loop to itself.
+        await asyncio.sleep(0)
         begun = self.remaining.pop(0)
         step, model = (
             self._records.step(begun),
