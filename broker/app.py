@@ -23,6 +23,7 @@ from broker.notifications import budgets as budget_alerts
 from broker.notifications.sender import WebhookSender
 from broker.ops.reload import Reloader
 from broker.ops.retention import keep_pruning
+from broker.routing.nodes import Nodes
 from broker.routing.router import Router
 from broker.runtime import Runtime, RuntimeRef
 from broker.services import Services
@@ -65,12 +66,17 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
         # Outside a cluster, a second server would take the first one's running tasks for those of a crashed one.
         await store.join(alone=runtime.config.cluster is None)
         runtime_ref, storage, holds = RuntimeRef(runtime), Storage(runtime.config), HoldQueue(store)
-        meter, catalogue, tokens, router = Meter(store, holds), Catalogue(), TaskTokens(), Router(store)
+        nodes = Nodes(store, runtime_ref, executors)
+        if nodes.is_cluster:
+            await nodes.join()
+            stack.push_async_callback(nodes.leave)
+            stack.callback(asyncio.create_task(nodes.keep_beating()).cancel)
+        meter, catalogue, tokens, router = Meter(store, holds), Catalogue(), TaskTokens(), Router(store, nodes)
         stack.push_async_callback(meter.close)
         stack.push_async_callback(catalogue.close)
         catalogue.configure(runtime)
         gate = Gate(store, holds, catalogue)
-        dispatcher = _dispatcher(store, runtime_ref, router, executors)
+        dispatcher = _dispatcher(store, runtime_ref, router)
         admission = Admission(store, runtime_ref, router, dispatcher)
         listener = agent.AgentListener(meter, tokens)
         stack.push_async_callback(listener.close)
@@ -78,13 +84,14 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
         authority = Authority(store, runtime_ref)
         tasks = Tasks(store, runtime_ref, authority, storage)
         stack.push_async_callback(dispatcher.stop)
+        stack.callback(store.stop_waiting)
         await dispatcher.start(runner)
         for chore in (
             keep_sweeping(store, runtime_ref),
             keep_pruning(store, runtime_ref, storage),
             keep_ticking(store, runtime_ref, admission),
             keep_indexing(store),
-            Reloader(store, runtime_ref, listeners=[catalogue.configure, dispatcher.configure]).keep_current(),
+            Reloader(store, runtime_ref, [nodes.configure, catalogue.configure, dispatcher.configure]).keep_current(),
             WebhookSender(store, runtime_ref, partial(_describe_task, tasks)).keep_delivering(),
             budget_alerts.keep_watching(store, runtime_ref),
         ):
@@ -113,12 +120,12 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
         )
 
 
-def _dispatcher(store: Store, runtime_ref: RuntimeRef, router: Router, only: Collection[str] | None) -> Dispatcher:
+def _dispatcher(store: Store, runtime_ref: RuntimeRef, router: Router) -> Dispatcher:
     if (cluster := runtime_ref.current.config.cluster) is None:
         return EmbeddedDispatcher(store, runtime_ref, router.capacity)
     with needs_extra("cluster", "`cluster`"):
         from broker.tasks.dispatch.temporal import TemporalDispatcher
-    return TemporalDispatcher(store, runtime_ref, router.capacity, cluster, only)
+    return TemporalDispatcher(store, runtime_ref, router, cluster)
 
 
 async def _describe_task(tasks: Tasks, principal: str, task_id: str) -> Json:

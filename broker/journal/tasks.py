@@ -1,7 +1,7 @@
 """The tasks table. Only this package has SQL on it; `search` has the queries behind lists."""
 
 import logging
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import fields
 from enum import IntEnum
 
@@ -24,12 +24,15 @@ QUEUED = "queued"
 PAUSED = "paused"
 """It has ended or is waiting."""
 CANCELLING = "cancelling"
+TAKEN_OVER = "taken_over"
+"""Its last owner may still be working on it."""
 WOKEN = "woken"
 """Something arrived for it while it was running."""
 ABANDONED = "abandoned"
 """It ended between two runs, so its executor has not heard of that."""
 
 TITLE_CHARS = 120
+IDS_AT_ONCE = 500
 _SPEC_FIELDS = {field.name for field in fields(TaskSpec)}
 _NOT_WAITING = "waiting_for = NULL, waiting_seq = NULL, expires_ms = NULL"
 
@@ -144,6 +147,12 @@ def runnable(db: Db, task_ids: Sequence[str] | None = None) -> list[Row]:
     return db.all(sql) if task_ids is None else db.all(f"{sql} AND id IN ({marks(task_ids)})", *task_ids)
 
 
+def owners(db: Db, task_ids: Sequence[str]) -> list[Row]:
+    pages = (task_ids[start : start + IDS_AT_ONCE] for start in range(0, len(task_ids), IDS_AT_ONCE))
+    sql = "SELECT id, epoch, cancelling FROM tasks WHERE id IN ({})"
+    return [row for page in pages for row in db.all(sql.format(marks(page)), *page)]
+
+
 def running(db: Db) -> list[Row]:
     return db.all("SELECT id, executor FROM tasks WHERE status = 'running' ORDER BY id")
 
@@ -195,6 +204,17 @@ def claim(db: Db, row: Row) -> Task:
     task = from_row(row)
     task.epoch += 1
     return task
+
+
+def place(db: Db, row: Row, node: str) -> None:
+    """In a cluster, says which node has claimed the task."""
+    db.run("UPDATE tasks SET node = ? WHERE id = ?", node, row["id"])
+    if row["status"] == "running":
+        db.announce(TAKEN_OVER, row["id"])
+
+
+def disown(db: Db, task_ids: Iterable[str], node: str) -> None:
+    db.many("UPDATE tasks SET node = NULL WHERE id = ? AND node = ?", [(task_id, node) for task_id in task_ids])
 
 
 def save(db: Db, task: Task, new_events: int, *, is_intent: bool) -> tuple[int, int]:

@@ -13,6 +13,8 @@ from broker.journal import events, tasks
 from broker.store import Db, Row, Store, StoreUnavailable
 from broker.tasks.state import Change, Task, TaskState, Worked, apply
 
+RETRY_S = 1.0
+
 
 class TaskWriter:
     """Keeps a claimed task's state in step with its journal, and decides which of its writes share a commit.
@@ -59,6 +61,22 @@ class TaskWriter:
     async def write(self, *happened: Change | Event, is_intent: bool = False) -> None:
         """`record`, as a unit of its own."""
         await self.store.write(self.record, *happened, is_intent=is_intent)
+
+    async def write_last(self, unit: Callable[[Db], object]) -> None:
+        """For the unit that gives the task up. It outlasts an outage, so that finished work is not done again.
+
+        If a try was committed unheard, the epoch has moved on, and the next raises `OwnershipLost`.
+        """
+        state, executor = self.task.state, self.task.executor
+        while True:
+            try:
+                await self.store.write(unit)
+                return
+            except StoreUnavailable:
+                if self._lost:
+                    raise
+            await asyncio.sleep(RETRY_S)
+            self.task.state, self.task.executor, self._timed_to = state, executor, time.monotonic()
 
     def write_behind(self, unit: Callable[[Db], object]) -> None:
         self._behind = self.store.write_behind(unit)

@@ -1,16 +1,15 @@
 """Budget accounts outside the path of a call: opening them, topping them up, and reading them."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Mapping
 from itertools import product
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 import orjson
 
-from broker.config.limits import Period
-from broker.ledger import audit, holds, reports
-from broker.ledger.budgets import Account, Budgets, window
+from broker.ledger import audit, holds, reports, terms
+from broker.ledger.budgets import Account, Budgets, Coverage, window
 from broker.store import Db, Store
 from broker.util import clock
 from broker.util.jsontext import dumps
@@ -18,6 +17,7 @@ from broker.util.money import to_usd
 
 SHORTEST_TREND = 1 / 24
 """Of a window. Its first few minutes say little about the rest."""
+LEASE_MS = 10_000
 
 
 class Balance(NamedTuple):
@@ -27,54 +27,69 @@ class Balance(NamedTuple):
     topped_up: int = 0
 
 
-class Coverage(NamedTuple):
-    """The settings that decide which spending a budget counts."""
+class Opening(NamedTuple):
+    """A node's budgets, on their way into the store."""
 
-    subject: str
-    per: Period
-    each: str | None
-    timezone: str
+    budgets: Budgets
+    is_shared: bool
+    """Other nodes may have other budgets."""
+    is_renewal: bool
 
 
 async def ensure_open(store: Store, budgets: Budgets) -> None:
     """A budget that is new or has changed starts from what its window has already seen."""
     if not budgets.is_open:
-        await store.write(open_all, budgets)
+        await store.write(open_all, budgets, is_shared=store.is_shared)
         budgets.is_open = True
 
 
-def open_all(db: Db, budgets: Budgets) -> None:
+def open_all(db: Db, budgets: Budgets, *, is_shared: bool = False, is_renewal: bool = False) -> None:
+    """In a cluster, a budget stays in the store while any node renews it, and the last to open it sets its coverage."""
     # Two rounds on, since the rows that this batch has settled reach the roll-ups in the first.
-    db.at_commit(_next_round, budgets)
+    db.at_commit(_next_round, Opening(budgets, is_shared, is_renewal))
 
 
-def _next_round(db: Db, versions: list[Budgets]) -> None:
-    db.at_commit(_open_changed, versions[-1])
+def _next_round(db: Db, openings: list[Opening]) -> None:
+    db.at_commit(_open_changed, next((each for each in reversed(openings) if not each.is_renewal), openings[-1]))
 
 
-def _open_changed(db: Db, versions: list[Budgets]) -> None:
-    [budgets] = versions
-    known = {row["name"]: Coverage(*orjson.loads(row["terms"])) for row in db.all("SELECT * FROM budget_terms")}
-    wanted = {name: Coverage(b.subject, b.per, b.each, b.timezone.key) for name, b in budgets.configs.items()}
-    if known != wanted:
-        db.run("DELETE FROM budget_terms")
-        db.many("INSERT INTO budget_terms (name, terms) VALUES (?, ?)", [(n, dumps([*c])) for n, c in wanted.items()])
-        before = {name: coverage for name, coverage in known.items() if wanted.get(name) != coverage}
-        after = {name: coverage for name, coverage in wanted.items() if known.get(name) != coverage}
-        for name in after:
+def _open_changed(db: Db, openings: list[Opening]) -> None:
+    [(budgets, is_shared, is_renewal)], now = openings, clock.now_ms()
+    rows = db.all("SELECT * FROM budget_terms")
+    known = {row["name"]: Coverage(*orjson.loads(row["terms"])) for row in rows}
+    uncounted = {row["name"] for row in rows if row["limit_usd"] is None}
+    leased = {row["name"] for row in rows if is_shared and row["kept_until_ms"] > now}
+    before = {name: coverage for name, coverage in known.items() if budgets.coverages.get(name) != coverage}
+    staying = {name for name in before.keys() & leased if is_renewal or name not in budgets.configs}
+    wanted = {name: coverage for name, coverage in budgets.coverages.items() if name not in staying}
+    after = {name: coverage for name, coverage in wanted.items() if known.get(name) != coverage}
+    db.many("DELETE FROM budget_terms WHERE name = ?", [(name,) for name in before.keys() - staying])
+    db.many(
+        "INSERT INTO budget_terms (name, terms, limit_usd, kept_until_ms) VALUES (?, ?, ?, ?) "
+        "ON CONFLICT (name) DO UPDATE SET limit_usd = excluded.limit_usd, kept_until_ms = excluded.kept_until_ms",
+        [(name, dumps([*c]), str(budgets.configs[name].limit_usd), now + LEASE_MS) for name, c in wanted.items()],
+    )
+    db.cache.pop(terms.stored, None)
+    for name in wanted:
+        if name in after or name in uncounted:
             _open(db, budgets, name)
-        _move_top_ups(db, budgets, before, after)
+    _move_top_ups(db, budgets, before, after, staying)
 
 
-def _move_top_ups(db: Db, budgets: Budgets, before: Mapping[str, Coverage], after: Mapping[str, Coverage]) -> None:
+def _move_top_ups(
+    db: Db, budgets: Budgets, before: Mapping[str, Coverage], after: Mapping[str, Coverage], staying: Container[str]
+) -> None:
     """An account's key has its budget's name and its window's start, and an edit can change both."""
     now, moves = clock.now_ms(), []
     for old, new in _successors(before, after).items():
         start_ms, _ = window(before[old].per, ZoneInfo(before[old].timezone), now)
         for row in db.all("SELECT * FROM balances WHERE budget = ? AND window_ms = ? AND topped_up > 0", old, start_ms):
             if bool(row["member"]) == bool(after[new].each):
-                db.run("UPDATE balances SET topped_up = 0 WHERE account = ?", row["account"])
-                moves.append((budgets.account(new, row["member"], now), row["topped_up"]))
+                account = budgets.account(new, row["member"], now)
+                # While other nodes have the old name, both have the top-up. A rename back must not double it.
+                emptied = account.key if old in staying else row["account"]
+                db.run("UPDATE balances SET topped_up = 0 WHERE account = ?", emptied)
+                moves.append((account, row["topped_up"]))
     # Only now, since two budgets may have swapped names.
     for account, amount in moves:
         holds.add(db, [account], "topped_up", amount)
@@ -96,25 +111,27 @@ def _successors(before: Mapping[str, Coverage], after: Mapping[str, Coverage]) -
     return found
 
 
+def spent_in_ledger(db: Db, budgets: Budgets, name: str, now_ms: int) -> Counter[Account]:
+    """What each account of a budget's current window has spent, by the roll-ups."""
+    budget, spent = budgets.configs[name], Counter[Account]()
+    start_ms, end_ms = window(budget.per, budget.timezone, now_ms)
+    key, _, value = budget.subject.removeprefix(reports.LABEL).partition("=")
+    labels = {key: value} if budget.subject.startswith(reports.LABEL) else {}
+    selection = reports.Selection(labels=labels, start_ms=start_ms, end_ms=end_ms)
+    for (payers,), (cost, *_) in reports.spend(db, selection, ["payers"]).items():
+        spent.update({a: cost for a in budgets.paid_by(payers, dumps(labels), now_ms) if a.budget == name})
+    return spent
+
+
 def _open(db: Db, budgets: Budgets, name: str) -> None:
     budget, now = budgets.configs[name], clock.now_ms()
     start_ms, end_ms = window(budget.per, budget.timezone, now)
-    key, _, value = budget.subject.removeprefix(reports.LABEL).partition("=")
-    labels = {key: value} if budget.subject.startswith(reports.LABEL) else {}
-
-    def accounts(payers: str, row_labels: str) -> Iterator[Account]:
-        return (account for account in budgets.paid_by(payers, row_labels, now) if account.budget == name)
-
-    spent: Counter[Account] = Counter()
-    held: Counter[Account] = Counter()
-    selection = reports.Selection(labels=labels, start_ms=start_ms, end_ms=end_ms)
-    for (payers,), (cost, *_) in reports.spend(db, selection, ["payers"]).items():
-        spent.update(dict.fromkeys(accounts(payers, dumps(labels)), cost))
+    spent, held = spent_in_ledger(db, budgets, name, now), Counter[Account]()
     for table in "holds", "abandoned_holds":
         for hold in db.all(f"SELECT * FROM {table}"):
             row = orjson.loads(hold["fallback"])
             if start_ms <= row["at_ms"] < end_ms:
-                covering = list(accounts(row["payers"], row["labels"]))
+                covering = [a for a in budgets.paid_by(row["payers"], row["labels"], now) if a.budget == name]
                 held.update(dict.fromkeys(covering, hold["amount"] if table == "holds" else 0))
                 kept = [key for key in orjson.loads(hold["accounts"]) if not key.startswith(f"{name}/")]
                 keys = dumps(kept + [account.key for account in covering])

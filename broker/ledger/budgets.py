@@ -33,9 +33,21 @@ def is_budget(account_key: str) -> bool:
     return "/" in account_key
 
 
+class Coverage(NamedTuple):
+    """The settings that decide which spending a budget counts."""
+
+    subject: str
+    per: Period
+    each: str | None
+    timezone: str
+
+
 class Budgets:
+    """One version of all the budgets."""
+
     def __init__(self, configs: Mapping[str, BudgetConfig]) -> None:
         self.configs = configs
+        self.coverages = {name: Coverage(b.subject, b.per, b.each, b.timezone.key) for name, b in configs.items()}
         self.is_open = False
         """Whether the balances in the store are known to match these budgets."""
         self._in_minute = lru_cache(1024)(self._accounts)

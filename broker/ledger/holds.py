@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import orjson
 
 from broker.errors import BrokerError
-from broker.ledger import rows
+from broker.ledger import rows, terms
 from broker.ledger.budgets import Account, is_budget
 from broker.ledger.rows import LedgerRow
 from broker.store import Db, Row, marks
@@ -98,6 +98,12 @@ def rooms(db: Db, accounts: Sequence[Account]) -> list[Room]:
     return [Room(a, a.limit + net, held) for a in accounts for net, held in [balances.get(a.key, (0, 0))]]
 
 
+def rooms_for(db: Db, hold: Hold) -> list[Room]:
+    """For the unit that places a hold. It first gives the hold the budgets that only the store knows of."""
+    hold.accounts = terms.accounts_for(db, hold.accounts, hold.fallback)
+    return rooms(db, hold.accounts)
+
+
 def shortfall(db: Db, accounts: Sequence[Account], needed: int) -> OutOfMoney | None:
     """The refusal that this much would meet even once all holds were released."""
     short = [room for room in rooms(db, accounts) if room.unspent < needed] if accounts and needed else []
@@ -106,7 +112,7 @@ def shortfall(db: Db, accounts: Sequence[Account], needed: int) -> OutOfMoney | 
 
 def place(db: Db, hold: Hold, *, patient: bool) -> int:
     """Holds the worst case in every account, and returns the output cap that it covers."""
-    cap = fit(rooms(db, hold.accounts), hold, patient=patient)
+    cap = fit(rooms_for(db, hold), hold, patient=patient)
     insert(db, hold, cap)
     return cap
 
@@ -166,6 +172,7 @@ def settle(db: Db, hold_id: str, row: LedgerRow | None) -> None:
 
 def charge(db: Db, accounts: Sequence[Account], row: LedgerRow) -> None:
     """Books money that has already gone, or come back, whether or not it fits."""
+    accounts = terms.accounts_for(db, accounts, row)
     add(db, accounts, "spent", row.cost)
     _book(db, [account.key for account in accounts], row)
 

@@ -88,7 +88,7 @@ class HoldQueue:
         self, db: Db, waiter: _Waiter, intent: Intent, *, only_whole: bool = False, is_last_try: bool = False
     ) -> int:
         hold = waiter.hold
-        rooms = holds.rooms(db, hold.accounts)
+        rooms = holds.rooms_for(db, hold)
         try:
             cap = holds.fit(rooms, hold, patient=not (is_last_try or _has_had_its_wait(db, waiter, rooms)))
             if only_whole and cap < hold.cap:

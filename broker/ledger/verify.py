@@ -1,16 +1,22 @@
-"""Checking the books against themselves: the hash chain, a head from earlier, and the roll-ups."""
+"""Checking the books against themselves: the hash chain, a head from earlier, the roll-ups and the balances."""
 
 import heapq
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from broker.ledger import chain, rollups
+import orjson
+
+from broker.journal import tasks
+from broker.ledger import balances, chain, rollups, terms
 from broker.ledger.audit import AUDIT
+from broker.ledger.budgets import is_budget, window
 from broker.ledger.rollups import DAY_MS, DIMENSIONS, HOUR_MS, MEASURES, SUMS, Totals
 from broker.ledger.rows import LEDGER
 from broker.schemas.books import Fault, Verification
 from broker.store import Db, Row
 from broker.util import clock
+from broker.util.money import to_usd
 
 PAGE = 5000
 
@@ -20,10 +26,13 @@ def head(db: Db) -> str:
     return f"{row['seq']}:{row['hash']}"
 
 
-def verify(db: Db, earlier_head: str | None = None) -> Verification:
+def verify(db: Db, earlier_head: str | None = None, *, with_balances: bool = True) -> Verification:
     """Needs one snapshot throughout."""
     now = head(db)
     fault = _check_chain(db, now, earlier_head) or _check_rollups(db)
+    if with_balances and not fault:
+        held = _held(db)
+        fault = _check_budgets(db, held) or _check_tasks(db, held)
     return Verification(ok=fault is None, head=now, rows=int(now.partition(":")[0]), fault=fault)
 
 
@@ -105,6 +114,57 @@ def _compare(db: Db, totals: Totals, grains: tuple[str, ...], start_ms: int, end
             problem = f"The total for the {grain} from {clock.to_iso(key[2])} ({whose}) is not the sum of its rows."
             return Fault(table="rollups", problem=problem)
     return None
+
+
+def _held(db: Db) -> Counter[str]:
+    held: Counter[str] = Counter()
+    for hold in db.all("SELECT amount, accounts FROM holds"):
+        held.update(dict.fromkeys(orjson.loads(hold["accounts"]), hold["amount"]))
+    return held
+
+
+def _check_budgets(db: Db, held: Counter[str]) -> Fault | None:
+    """Only the current windows, since a budget may have covered something else in earlier ones."""
+    budgets, now = terms.stored(db), clock.now_ms()
+    for name, budget in budgets.configs.items():
+        spent = {account.member: cost for account, cost in balances.spent_in_ledger(db, budgets, name, now).items()}
+        found = {b.member: b for b in balances.of_window(db, name, window(budget.per, budget.timezone, now)[0])}
+        for member in sorted(spent.keys() | found.keys()):
+            balance = found.get(member, balances.Balance(member))
+            on_hold = held[budgets.account(name, member, now).key] if bool(member) == bool(budget.each) else 0
+            whose = f"Budget {name!r}" + (f" for {member!r}" if member else "")
+            fault = _differs(whose, "spent", balance.spent, spent.get(member, 0))
+            if fault := fault or _differs(whose, "held", balance.held, on_hold):
+                fault.problem += " Rename the budget to have it counted anew."
+                return fault
+    return None
+
+
+def _check_tasks(db: Db, held: Counter[str]) -> Fault | None:
+    own = "SELECT task_id AS id, 0 AS spent, cost FROM ledger WHERE task_id <> '' AND type <> 'outcome'"
+    shown = "SELECT account, spent, 0 FROM balances WHERE budget IS NULL"
+    unequal = (
+        f"SELECT id, CAST(SUM(spent) AS BIGINT) AS spent FROM ({own} UNION ALL {shown}) AS sides "
+        "GROUP BY id HAVING SUM(spent) <> SUM(cost) ORDER BY id"
+    )
+    for row in db.all(unequal):
+        # A task's balance takes in its descendants.
+        family = f"SELECT CAST(SUM(cost) AS BIGINT) AS cost FROM ledger WHERE task_id IN ({tasks.FAMILY})"
+        if fault := _differs(f"Task {row['id']}", "spent", row["spent"], db.all(family, row["id"])[0]["cost"] or 0):
+            return fault
+    rows = db.all("SELECT account, held FROM balances WHERE budget IS NULL AND held <> 0")
+    found = {row["account"]: row["held"] for row in rows}
+    for task_id in sorted(found.keys() | {key for key in held if not is_budget(key)}):
+        if fault := _differs(f"Task {task_id}", "held", found.get(task_id, 0), held[task_id]):
+            return fault
+    return None
+
+
+def _differs(whose: str, column: str, shown: int, expected: int) -> Fault | None:
+    if shown == expected:
+        return None
+    problem = f"{whose} shows ${to_usd(shown)} {column}, but its rows add up to ${to_usd(expected)}."
+    return Fault(table="balances", problem=problem)
 
 
 def _pick(row: Row, names: tuple[str, ...]) -> tuple[Any, ...]:

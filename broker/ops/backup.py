@@ -106,7 +106,7 @@ async def _load(config: Config, path: Path, finish: Callable[[Db], Json]) -> Jso
 
     try:
         with closing(open_file(path)) as source:
-            if fault := verify.verify(source).fault:
+            if fault := verify.verify(source, with_balances=False).fault:
                 raise SetupError(f"The ledger in {path} does not verify, and nothing was changed. {fault.problem}")
             async with _opened(config) as store:
                 await store.join(alone=True)

@@ -45,7 +45,9 @@ def findings(path: Path) -> Iterator[Finding]:
     yield from (Finding("policy", "warning", warning) for warning in policy_check.warnings(policy, config))
     yield from _store(runtime)
     if config.cluster:
-        yield _attempt("temporal", partial(_use_temporal, config.cluster))
+        yield (temporal := _attempt("temporal", partial(_use_temporal, config.cluster)))
+        if temporal.status == "ok":
+            yield asyncio.run(_fairness(config.cluster))
         if config.cluster.storage:
             yield _attempt("bucket", partial(_use_bucket, config.cluster.storage))
     if config.oidc:
@@ -153,6 +155,20 @@ def _use_temporal(cluster: ClusterConfig) -> str:
         from broker.tasks.dispatch.temporal import connect
     asyncio.run(connect(cluster))
     return f"{cluster.temporal} serves the namespace {cluster.namespace}"
+
+
+async def _fairness(cluster: ClusterConfig) -> Finding:
+    from temporalio.service import RPCError
+
+    from broker.tasks.dispatch.temporal import connect, fairness
+
+    try:
+        if await fairness.is_on(await connect(cluster), cluster):
+            return Finding("fairness", "ok", "Teams take turns in Temporal's queues")
+    except (RPCError, SetupError) as error:
+        return Finding("fairness", "warning", redact(f"Temporal's fairness could not be tried ({error})."))
+    fix = "Set its dynamic config matching.enableFairness to true."
+    return Finding("fairness", "warning", f"Temporal's fairness is off, so one team's burst makes others wait. {fix}")
 
 
 def _use_bucket(storage: StorageConfig) -> str:

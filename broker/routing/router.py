@@ -13,6 +13,7 @@ from broker.routing import ranking
 from broker.routing.capacity import Capacity
 from broker.routing.executors import Executor
 from broker.routing.health import Health
+from broker.routing.nodes import Nodes
 from broker.scope import CallScope
 from broker.store import Store
 from broker.tasks.state import Task
@@ -38,31 +39,41 @@ class Candidate:
 class Router:
     """Orders the executors for a task, and judges each."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, nodes: Nodes) -> None:
+        self.nodes = nodes
         self.health = Health()
         self.capacity = Capacity()
         self.chance = random.Random()
         self._store = store
 
     async def candidates(
-        self, scope: CallScope, task: Task, named: str | None, needs_workspace: bool
+        self, scope: CallScope, task: Task, named: str | None, needs_workspace: bool, needs_sandbox: str | None
     ) -> list[Candidate]:
-        """In the order in which to try them, refused ones included."""
+        """In the order in which to try them, refused ones included. `needs_sandbox` names what does, if any."""
         candidates = []
         for name, reason in await self._order(scope, task, named):
-            candidates.append(candidate := self.judge(scope, task, name, needs_workspace))
+            candidates.append(candidate := self.judge(scope, task, name, needs_workspace, on_any_node=True))
             candidate.reason = reason
+            if needs_sandbox and not candidate.refusal and (problem := self.nodes.sandbox_problem(name)):
+                detail = f"{needs_sandbox} needs the sandbox. {problem}"
+                candidate.refusal = BrokerError(503, "sandbox_unavailable", detail)
         return sorted(candidates, key=self._setback)
 
-    def judge(self, scope: CallScope, task: Task, name: str, needs_workspace: bool) -> Candidate:
+    def judge(
+        self, scope: CallScope, task: Task, name: str, needs_workspace: bool, *, on_any_node: bool = False
+    ) -> Candidate:
         executor = scope.runtime.executors[name]
+        problem = self.nodes.problem(executor) if on_any_node else executor.problem
         actions = ("run",) if executor.guarantees.gated else ("run", "delegate")
         decisions = [scope.decide(action, f"executor/{name}", executor=executor.facts) for action in actions]
         model, calling = self._model(scope, task, executor)
         if calling and not calling.allowed:
             decisions.append(calling)
         refusal = next((decision.refusal() for decision in decisions if not decision.allowed), None)
-        return Candidate(executor, model, decisions, refusal or _unfit(task, executor, model, needs_workspace))
+        refusal = refusal or _unfit(task, executor, model, needs_workspace)
+        if problem and not refusal:
+            refusal = BrokerError(503, "executor_unavailable", f"Executor {name!r} is unavailable. {problem}")
+        return Candidate(executor, model, decisions, refusal)
 
     def _model(self, scope: CallScope, task: Task, executor: Executor) -> tuple[Deployment | None, Decision | None]:
         """The task's own choice, or else its playbook's where that is allowed, or else the executor's."""
@@ -145,6 +156,4 @@ def _unfit(task: Task, executor: Executor, model: Deployment | None, needs_works
         )
     if spec.model_is_required and (model is None or model.info.name != spec.model):
         return BrokerError(422, "model_unsupported", f"{name} cannot work with model {spec.model!r}.")
-    if executor.problem:
-        return BrokerError(503, "executor_unavailable", f"{name} is unavailable. {executor.problem}")
     return None

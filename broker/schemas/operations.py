@@ -1,10 +1,10 @@
-"""What operators see and do: erasures, schedules and undelivered messages."""
+"""What operators see and do: erasures, nodes, schedules and undelivered messages."""
 
-from typing import Self
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field, model_validator
 
-from broker.schemas import Incoming, Outgoing
+from broker.schemas import Incoming, Outgoing, Page
 
 
 class ErasureRequest(Incoming):
@@ -23,6 +23,31 @@ class ErasureView(BaseModel):
     erased: list[str]
     unfinished: list[str]
     """These match too. Cancel them or let them end, then ask again."""
+
+
+class NodeView(Outgoing):
+    id: str
+    name: str
+    """Its host and process id."""
+    status: Literal["alive", "silent"]
+    """A node that has gone silent is listed for five minutes."""
+    release: str
+    started_at: str
+    seen_at: str
+    config_version: str
+    """A hash of the config, policy, playbooks and skills in force, without secrets and settings for one node."""
+    policy_version: str
+    executors: list[str]
+    """Those whose tasks it takes."""
+    unavailable: dict[str, str]
+    """Those that it is meant to run and cannot, each with the reason."""
+    has_sandbox: bool
+    reload_error: str | None
+
+
+class NodeList(Page[NodeView]):
+    warnings: list[str]
+    """How the living nodes differ, and what none of them runs."""
 
 
 class ScheduleView(Outgoing):

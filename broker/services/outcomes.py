@@ -100,14 +100,15 @@ class Outcomes:
 
     def _executor_view(self, executor: Executor) -> ExecutorView:
         is_healthy = self._router.health.is_healthy(executor.name)
+        problem = self._router.nodes.problem(executor)
         return ExecutorView(
             name=executor.name,
             adapter=executor.adapter_name,
             model=executor.adapter.model,
             cost_usd=None if executor.flat_cost is None else to_usd(executor.flat_cost),
             guarantees=asdict(executor.guarantees),
-            health="unavailable" if executor.problem else "healthy" if is_healthy else "unhealthy",
-            problem=executor.problem,
+            health="unavailable" if problem else "healthy" if is_healthy else "unhealthy",
+            problem=problem,
             running=self._router.capacity.running[executor.name],
             max_running=executor.max_running,
         )

@@ -34,7 +34,8 @@ log = logging.getLogger(__name__)
 MAX_BATCH = 256
 LINGER_S = 0.005
 IN_DOUBT = "in_doubt"
-"""The topic for a batch that failed. If only its answer was lost, so were its notices."""
+"""The topic that says notices may have been lost, with the answer to a commit or with the line to other nodes."""
+CHECK_TIMEOUT_S = 2
 
 
 class Signal(asyncio.Event):
@@ -50,6 +51,8 @@ class Signal(asyncio.Event):
 class Store:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
+        self.is_shared = False
+        """Whether other nodes write to it too."""
         self._queue: list[tuple[Unit, asyncio.Future[Any]]] = []
         self._committer: asyncio.Task[None] | None = None
         self._lingering: asyncio.TimerHandle | None = None
@@ -114,6 +117,7 @@ class Store:
     async def join(self, *, alone: bool) -> None:
         """Counts as a server from now on, and hears the others. Raises `SetupError` if one cannot be alone."""
         await self._driver.join(self, alone=alone)
+        self.is_shared = not alone
 
     def hear(self, notice: Notice) -> None:
         self._deliver(notice, self._subscribers_to_others)
@@ -122,6 +126,11 @@ class Store:
         for signals in self._signals.values():
             for signal in signals:
                 signal.set()
+        self._deliver((IN_DOUBT, ""), self._subscribers)
+
+    def stop_waiting(self) -> None:
+        """For a server that is stopping, which an outage must not hold up."""
+        self._driver.stop_waiting()
 
     async def check(self) -> None:
         """Raises `StoreUnavailable`. A full disk still reads, so after a failed write it takes a write to pass."""
@@ -136,7 +145,11 @@ class Store:
         if self._write_failed:
             await self.write(_rewrite_head)
             self._write_failed = False
-        await self.read(lambda db: db.all("SELECT seq FROM chain_head"))
+        try:
+            async with asyncio.timeout(CHECK_TIMEOUT_S):
+                await self.read(lambda db: db.all("SELECT seq FROM chain_head"))
+        except TimeoutError as error:
+            raise StoreUnavailable(error) from error
 
     async def empty_log(self) -> None:
         await self._driver.empty_log()
@@ -154,6 +167,7 @@ class Store:
             listener(notice[1])
 
     async def close(self) -> None:
+        self.stop_waiting()
         self._start_committing()
         if self._committer:
             await self._committer

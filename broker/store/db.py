@@ -53,6 +53,8 @@ class Db(ABC):
     def __init__(self) -> None:
         self._deferred: list[tuple[Flush, Any]] = []
         self._notices: list[Notice] = []
+        self.cache: dict[object, Any] = {}
+        """For what units that write have read. It is emptied whenever another node may have written."""
 
     @abstractmethod
     def run(self, sql: str, *params: Any) -> int:
@@ -156,6 +158,9 @@ class Driver(Protocol):
 
     async def join(self, listener: Listener, *, alone: bool) -> None:
         """Counts as a server until closed. Raises `SetupError` if this one or another has to be alone and is not."""
+
+    def stop_waiting(self) -> None:
+        """From now on, an outage is an error at once. A server's driver may otherwise wait a short one out."""
 
     async def close(self) -> None: ...
 

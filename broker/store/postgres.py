@@ -1,13 +1,16 @@
 """The PostgreSQL driver.
 
 Units run on threads. A batch holds one advisory lock, so writers on all nodes take turns as they do on SQLite. A batch
-whose connection is lost counts as failed, though it may have committed: its callers go on as after a crash.
+whose connection is lost counts as failed, though it may have committed: its callers go on as after a crash. Work
+that has not begun waits for a server that is away, so that a restart costs the other tasks nothing.
 """
 
 import asyncio
+import logging
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import time
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from itertools import count
@@ -23,6 +26,10 @@ from broker.store import postgres_notices
 from broker.store.db import Batch, Db, Listener, Row, StoreDamaged, StoreUnavailable, T, Unit
 from broker.util.ids import new_id
 
+log = logging.getLogger(__name__)
+
+OUTAGE_TIMEOUT_S = 30
+RECONNECT_S = 0.2
 WRITE_LOCK = 0x62726F6B6572
 CONNECTING: dict[str, Any] = {
     "autocommit": True,
@@ -133,16 +140,45 @@ class PostgresDb(Db):
         return self._cursors[sql]
 
 
+class _Unreachable(StoreUnavailable):
+    """There is no connection, and the work can safely be tried again."""
+
+
+class _Outage:
+    """How long the server has been away. Once that is too long, nothing waits for it until it has answered again."""
+
+    def __init__(self) -> None:
+        self.timeout_s = 0.0
+        self._since: float | None = None
+
+    async def waited_out(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        while True:
+            try:
+                result = await attempt()
+            except _Unreachable as error:
+                if self._since is None:
+                    self._since = time.monotonic()
+                    if self.timeout_s:
+                        log.warning("the database is away", extra={"error": str(error.cause)})
+                if time.monotonic() - self._since >= self.timeout_s:
+                    raise
+                await asyncio.sleep(RECONNECT_S)
+            else:
+                self._since = None
+                return result
+
+
 class _Pool:
     """Threads with a connection each."""
 
-    def __init__(self, url: str, settings: str, size: int, name: str) -> None:
-        self._url, self._settings = url, settings
+    def __init__(self, url: str, settings: str, size: int, name: str, outage: _Outage) -> None:
+        self._url, self._settings, self._outage = url, settings, outage
         self._threads = ThreadPoolExecutor(size, name)
         self._open: dict[int, PostgresDb] = {}
 
     async def run(self, opening: str | None, work: Callable[[PostgresDb], T]) -> T:
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._run, opening, work)
+        in_thread = asyncio.get_running_loop().run_in_executor
+        return await self._outage.waited_out(lambda: in_thread(self._threads, self._run, opening, work))
 
     def _run(self, opening: str | None, work: Callable[[PostgresDb], T]) -> T:
         thread, repeatable = threading.get_ident(), True
@@ -154,16 +190,18 @@ class _Pool:
                 repeatable = False
             return work(db)
         except Exception as error:
-            is_outage = isinstance(error, OUTAGES)
+            is_outage, is_cut_off = isinstance(error, OUTAGES), True
             # Closing is the one sure way out of a transaction in any state.
             if (is_outage or opening) and (used := self._open.pop(thread, None)):
-                was_open &= used.connection.broken
+                is_cut_off = used.connection.broken
                 used.connection.close()
             if not is_outage:
                 raise
-            # The server may have restarted since this connection was last used.
-            if was_open and repeatable:
-                return self._run(opening, work)
+            if is_cut_off and repeatable:
+                # The server may have restarted since this connection was last used.
+                if was_open:
+                    return self._run(opening, work)
+                raise _Unreachable(error) from error
             raise (StoreDamaged if isinstance(error, DAMAGE) else StoreUnavailable)(error) from error
 
     def close(self) -> None:
@@ -181,13 +219,16 @@ class PostgresDriver:
             fix = "Check its options, and percent-encode the password or give it as PGPASSWORD."
             raise SetupError(f"`database` is not an address that PostgreSQL reads. {fix}") from None
         self._url, self._node = url, new_id("node")
-        self._writer = _Pool(url, WRITING, 1, "commit")
-        self._readers = _Pool(url, READING, 4, "read")
-        self._reporters = _Pool(url, READING, 4, "report")
+        self._outage, self._is_shared = _Outage(), False
+        self._writer = _Pool(url, WRITING, 1, "commit", self._outage)
+        self._readers = _Pool(url, READING, 4, "read", self._outage)
+        self._reporters = _Pool(url, READING, 4, "report", self._outage)
         self._listening: asyncio.Task[None] | None = None
 
     async def commit(self, units: Sequence[Unit]) -> Batch:
         def apply(db: PostgresDb) -> Batch:
+            if self._is_shared:
+                db.cache.clear()
             batch = db.apply(units)
             db.script(*postgres_notices.statements(db.connection, self._node, batch.notices), "COMMIT")
             return batch
@@ -214,6 +255,10 @@ class PostgresDriver:
     async def join(self, listener: Listener, *, alone: bool) -> None:
         line = postgres_notices.Line(self._url, CONNECTING, self._node, alone)
         self._listening = asyncio.create_task(line.keep_listening(await line.connect(), listener))
+        self._outage.timeout_s, self._is_shared = OUTAGE_TIMEOUT_S, not alone
+
+    def stop_waiting(self) -> None:
+        self._outage.timeout_s = 0
 
     async def close(self) -> None:
         if self._listening:

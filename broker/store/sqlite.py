@@ -146,6 +146,9 @@ class SqliteDriver:
             folder = self._path.parent
             raise SetupError(f"Another broker is serving {folder}. Stop it, or use another data_dir.") from None
 
+    def stop_waiting(self) -> None:
+        """A file has no outage that is worth waiting for."""
+
     async def close(self) -> None:
         self._commits.shutdown()
         self._reports.shutdown(wait=False, cancel_futures=True)

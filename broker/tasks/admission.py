@@ -141,11 +141,13 @@ class Admission:
             raise denial.refusal()
         if any(decision.effect == "ask" for decision in submitting):
             task.state = task.state._replace(phase="approval")
+        needs_sandbox = None
         if needs_workspace := drafting.needs_workspace(payload):
             await environments.check_request(self._store, scope, request)
-            if any(check.command for check in checks.of_request(payload)):
-                environments.require_sandbox("A `command` check")
-        candidates = await self._router.candidates(scope, task, request.executor, needs_workspace)
+            needs_sandbox = drafting.needs_sandbox(scope.runtime.config, payload)
+        if self._router.nodes.is_cluster:
+            task.spec.tools_version = self._router.nodes.profile.tools_version
+        candidates = await self._router.candidates(scope, task, request.executor, needs_workspace, needs_sandbox)
         return Plan(scope, task, payload, submitting, candidates)
 
     def _accept(self, db: Db, plan: Plan, key: "_Idempotency", parent: TaskWriter | None) -> str | BrokerError:

@@ -68,6 +68,15 @@ def needs_workspace(payload: Json) -> bool:
     return looks_at_files or "files" in payload or "workspace" in payload
 
 
+def needs_sandbox(config: Config, payload: Json) -> str | None:
+    """What does, whichever executor gets the task."""
+    source = payload.get("workspace", {})
+    environment = config.environments.get(source.get("environment", ""))
+    if source.get("git") or (environment and environment.setup):
+        return "A clone or a setup command"
+    return "A `command` check" if any(check.command for check in checks.of_request(payload)) else None
+
+
 def _limits(config: Config, *layers: TaskLimits) -> Limits:
     asked = {name: value for layer in layers for name, value in layer if value is not None}
     for name, value in asked.items():

@@ -65,6 +65,8 @@ class TaskSpec:
     on_behalf_of: str = ""
     person_groups: list[str] = field(default_factory=list)
     has_webhook: bool = False
+    tools_version: str = ""
+    """In a cluster, that of the node which admitted it."""
 
 
 class TaskState(NamedTuple):

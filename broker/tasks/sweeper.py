@@ -8,8 +8,8 @@ from broker.errors import BrokerError
 from broker.events import TaskWaiting
 from broker.executor import Failed
 from broker.journal import events, tasks
-from broker.ledger import balances, holds
-from broker.ledger.budgets import FOREVER_MS, MINUTE_MS, Account
+from broker.ledger import balances, holds, terms
+from broker.ledger.budgets import FOREVER_MS, MINUTE_MS, Account, Budgets
 from broker.runtime import RuntimeRef
 from broker.scope import CallScope
 from broker.store import Db, Row, Store
@@ -28,6 +28,8 @@ async def keep_sweeping(store: Store, runtime_ref: RuntimeRef) -> None:
     while True:
         try:
             await balances.ensure_open(store, runtime_ref.current.budgets)
+            if store.is_shared:
+                store.write_behind(balances.open_all, runtime_ref.current.budgets, is_shared=True, is_renewal=True)
             await _expire(store, runtime_ref)
             for task_id in await store.report(waiters.affordable_again):
                 store.write_behind(tasks.wake, task_id)
@@ -65,22 +67,24 @@ class _BudgetWaiters:
     def affordable_again(self, db: Db) -> list[str]:
         """The tasks, oldest first, whose next call the money now covers."""
         now = clock.now_ms()
+        stored = terms.stored(db)
         # Windows turn on the minute.
-        seen = self._runtime_ref.current.budgets, now // MINUTE_MS, tasks.budget_waiters_mark(db)
+        seen = self._runtime_ref.current.budgets, stored, now // MINUTE_MS, tasks.budget_waiters_mark(db)
         rooms = (room for account in self._lacking for room in holds.rooms(db, [account]))
         if seen == self._seen and all(room.free < self._lacking[room.account] for room in rooms):
             return []
         self._seen = ()
-        ready = self._go_through(db, now)
+        ready = self._go_through(db, stored, now)
         self._seen = () if ready else seen
         return ready
 
-    def _go_through(self, db: Db, now_ms: int) -> list[str]:
+    def _go_through(self, db: Db, stored: Budgets, now_ms: int) -> list[str]:
         ready, self._lacking = [], {}
         free: dict[Account, int] = {}
         for row in tasks.budget_waiters(db, MAX_PER_SWEEP):
             needed = _needed(db, row)
-            accounts = CallScope.of_task(self._runtime_ref, tasks.from_row(row)).budgets(now_ms)
+            scope = CallScope.of_task(self._runtime_ref, tasks.from_row(row))
+            accounts = terms.corrected(scope.budgets(now_ms), stored, scope.row("model", "estimated"))
             if unseen := [account for account in accounts if account not in free]:
                 free |= {room.account: room.free for room in holds.rooms(db, unseen)}
             if short := next((account for account in accounts if free[account] < needed), None):

@@ -13,7 +13,7 @@ from broker.events import WorkspaceReady
 from broker.executor import ProcessError
 from broker.ledger import audit
 from broker.outbound import parse_url, permitted_addresses
-from broker.sandbox import bubblewrap, proxy
+from broker.sandbox import proxy
 from broker.sandbox.process import Confined, ProtocolFactory, confine, run_script
 from broker.schemas.tasks import TaskRequest
 from broker.scope import CallScope
@@ -38,9 +38,7 @@ async def check_request(store: Store, scope: CallScope, request: TaskRequest) ->
         _check_files(list(request.files))
     if source := request.workspace:
         _clean_paths("workspace", [*source.read_only, *source.hidden])
-        environment = _environment(scope.runtime.config, source.environment)
-        if source.git or environment.setup:
-            require_sandbox("A clone or a setup command")
+        _environment(scope.runtime.config, source.environment)
         if source.git:
             url = parse_url(source.git)
             host = {"name": (url.raw_host or "").rstrip("."), "port": url.port, "private": False}
@@ -48,11 +46,6 @@ async def check_request(store: Store, scope: CallScope, request: TaskRequest) ->
             if not deciding.allowed:
                 await store.write(audit.record_decisions, "", deciding)
                 raise deciding.refusal()
-
-
-def require_sandbox(what: str) -> None:
-    if problem := bubblewrap.problem():
-        raise BrokerError(503, "sandbox_unavailable", f"{what} needs the sandbox. {problem}")
 
 
 async def lay_out(store: Store, scope: CallScope, workspace: Workspace) -> None:

@@ -34,6 +34,7 @@ ACCESS = {
     "GET /readyz": Access(EVERYONE),
     "GET /openapi.json": Access(EVERYONE),
     "GET /metrics": Access(ADMIN),
+    "GET /v1/nodes": Access(ADMIN),
     "POST /agent/mcp": Access(AGENT, {"jsonrpc": "2.0", "id": 1, "method": "ping"}),
     # Tasks
     "POST /v1/tasks": Access(WORKERS, {"input": "x", "kind": "held"}),

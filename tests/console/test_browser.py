@@ -255,6 +255,16 @@ def test_an_admin_questions_the_policy_and_manages_keys_and_memory(start, provid
     check(page)
 
 
+def test_an_operator_sees_that_the_nodes_differ(start, backend, page):
+    shared = backend("cluster")
+    broker, _ = start(**shared), start("p, app, read, metrics, allow\n", **shared)
+    sign_in(page, broker, "admin", "/admin/executors")
+    press(page, "Nodes", "link")
+    expect(page.get_by_text("The nodes' configs differ")).to_be_visible()
+    expect(page.get_by_role("row").filter(has_text="loop")).to_have_count(2)
+    check(page)
+
+
 def test_markup_stays_text_and_an_agents_file_never_runs(start, provider, page):
     name, html = "<img src=x onerror=alert(3)>#?.html", "<script>alert(4)</script>"
     provider.script = [

@@ -30,6 +30,9 @@ from tests.support import OPEN_POLICY, PRICE, agents, assert_nothing_held, event
 HEARTBEAT_TIMEOUT_S = 3
 CALL_NANO = 100 * 1000 + 20 * 5000
 TIGHT_EVERY = 4
+NEW_MODEL_EVERY = 3
+ROLLOUT_TASKS = 12
+DATABASE_OUTAGE_S, TEMPORAL_OUTAGE_S, ROLLOUT_S = 2.5, 10, 6
 
 
 @contextmanager
@@ -48,6 +51,8 @@ class FaultRun:
         self.folder, self.size, self.fault_count, self.seed = folder, tasks, faults, seed
         self.postgres, self.temporal, self.s3 = postgres, temporal, s3
         self.chance, self.asked, self.seen = random.Random(seed), Counter(), Counter()
+        self.extra = []
+        """The tasks that faults submit for themselves."""
         # It has room for the worst case of a few calls, and for well under what its tasks would like to spend.
         self.tight_nano = 15_000_000 + tasks // TIGHT_EVERY * CALL_NANO
 
@@ -62,7 +67,7 @@ class FaultRun:
                 for n in range(3 if self.temporal else 1)
             ]
             self.http.headers["Authorization"] = f"Bearer {self.nodes[0].key('app')}"
-            kinds = [self.kill, self.freeze, self.restart_postgres, self.restart_temporal]
+            kinds = [self.kill, self.freeze, self.stop_postgres, self.stop_temporal, self.roll_out]
             plan = list(islice(cycle(kinds), self.fault_count)) if self.temporal else [self.kill] * self.fault_count
             plan += [] if self.temporal else [self.fill_disk]
             self.chance.shuffle(plan)
@@ -79,7 +84,7 @@ class FaultRun:
                     self.seen[fault.__name__] += 1
                 accepted = [submission.result() for submission in submissions]
             self.wait_for_the_end()
-            return self.check(accepted)
+            return self.check([*accepted, *self.extra])
 
     def config(self):
         config = {
@@ -94,6 +99,10 @@ class FaultRun:
             cluster = {"temporal": self.temporal.address, "name": new_id("faults"), "storage": self.s3.config()}
             config["cluster"] = cluster | {"heartbeat_timeout_s": HEARTBEAT_TIMEOUT_S}
             config["database"] = self.postgres.new_database()
+            config["models"]["new"] = config["models"]["fast"]
+            sleep = ["sleep", str(TEMPORAL_OUTAGE_S)]
+            config["executors"]["command"] = {"adapter": "command", "command": sleep, "cost_usd": 0}
+            config["routes"] = [{"executors": ["loop"]}]
         return config
 
     def script(self, asked):
@@ -115,11 +124,13 @@ class FaultRun:
         """As a careful caller does: again under the same key, at any node, until one says yes."""
         labels = {"tight": "yes" if order % TIGHT_EVERY == 1 else "no"}
         body = {"input": f"order-{order}", "files": {"log": "|"}, "labels": labels}
+        if self.temporal and order % NEW_MODEL_EVERY == 0:
+            body["model"] = "new"
         for attempt in range(order, order + 2000):
             url = f"{self.nodes[attempt % len(self.nodes)].url}/v1/tasks"
             with suppress(httpx2.TransportError):
                 reply = self.http.post(url, json=body, headers={"Idempotency-Key": str(order)})
-                if reply.status_code != 503:
+                if reply.status_code != 503 and reply.json().get("code") != "unknown_model":
                     assert reply.status_code in (201, 402), reply.text
                     return reply.json()["id"] if reply.status_code == 201 else None
             time.sleep(0.1)
@@ -136,13 +147,43 @@ class FaultRun:
         time.sleep(HEARTBEAT_TIMEOUT_S + 4)
         node.process.send_signal(signal.SIGCONT)
 
-    def restart_postgres(self):
-        self.postgres.stop()
-        self.postgres.start()
+    def stop_postgres(self):
+        self.outage(self.postgres, DATABASE_OUTAGE_S)
 
-    def restart_temporal(self):
-        self.temporal.stop()
-        self.temporal.start()
+    def stop_temporal(self):
+        self.outage(self.temporal, TEMPORAL_OUTAGE_S)
+
+    def outage(self, server, seconds):
+        """A task that cannot resume is at work throughout, and has to succeed."""
+        node, body = self.chance.choice(self.nodes), {"input": "Sleep.", "executor": "command"}
+        self.extra.append(task_id := self.http.post(f"{node.url}/v1/tasks", json=body, timeout=60).json()["id"])
+
+        def status():
+            return self.http.get(f"{node.url}/v1/tasks/{task_id}", timeout=60).json()["status"]
+
+        eventually(lambda: status() != "queued")
+        time.sleep(1)
+        server.stop()
+        time.sleep(seconds)
+        server.start()
+        eventually(lambda: status() not in ("queued", "running"))
+        assert status() == "succeeded"
+
+    def roll_out(self):
+        """Some nodes go back to a config without the tight budget and the new model, and then catch up."""
+        behind = self.chance.sample(self.nodes, self.chance.randint(1, len(self.nodes) - 1))
+        current = self.nodes[0].config_path.read_text()
+        older = (config := json.loads(current)) | {"budgets": {}, "models": {"fast": config["models"]["fast"]}}
+        for node in behind:
+            node.config_path.write_text(json.dumps(older))
+        admin = behind[0].client("admin")
+        eventually(lambda: any("configs differ" in warning for warning in admin.get("/v1/nodes").json()["warnings"]))
+        with ThreadPoolExecutor(4) as callers:
+            first = self.size + len(self.extra)
+            self.extra += callers.map(self.submit, range(first, first + ROLLOUT_TASKS))
+        time.sleep(ROLLOUT_S)
+        for node in behind:
+            node.config_path.write_text(current)
 
     def fill_disk(self):
         [node] = self.nodes
@@ -184,6 +225,9 @@ class FaultRun:
 
         endings = Counter(task["stop_reason"] for task in tasks.values())
         assert endings["done"] > self.size / 2, endings
+        assert not endings.keys() & {"denied", "interrupted"}, endings
+        results = sql(node, "SELECT data FROM events WHERE type = 'task.ended'")
+        assert [row["data"] for row in results if "model 'new'" in str(row["data"])] == []
         resumed = sql(node, "SELECT COUNT(*) AS n FROM events WHERE type = 'attempt.resumed'")[0]["n"]
         return {
             "faults": dict(self.seen),

@@ -332,6 +332,36 @@ def test_verify_names_the_first_bad_row(broker, change, problem):
     assert broker.client("app").get("/v1/ledger/verify").status_code == 403
 
 
+@pytest.mark.parametrize(
+    ("change", "problem"),
+    [
+        ("UPDATE balances SET spent = 0 WHERE budget = 'all'", "Budget 'all' shows $0.00 spent"),
+        ("DELETE FROM balances WHERE budget = 'each'", "Budget 'each' for 'app' shows $0.00 spent"),
+        ("UPDATE balances SET held = 1000000000 WHERE budget = 'all'", "Budget 'all' shows $1.00 held"),
+        ("UPDATE balances SET spent = 1000000000 WHERE budget IS NULL", "shows $1.00 spent"),
+        ("UPDATE balances SET held = 1000000000 WHERE budget IS NULL", "shows $1.00 held"),
+    ],
+)
+def test_verify_names_a_balance_that_is_not_the_sum_of_its_rows(start, change, problem):
+    terms = {"for": "*", "limit_usd": 50}
+    broker = start(budgets={"all": terms, "each": terms | {"each": "principal"}})
+    submit(broker)
+    finance = broker.client("finance")
+    assert finance.get("/v1/ledger/verify").json()["ok"]
+    sql(broker, change)
+    assert problem in finance.get("/v1/ledger/verify").json()["fault"]["problem"]
+
+
+def test_a_balance_that_an_earlier_release_left_short_is_counted_anew(start):
+    broker = start(budgets={"all": {"for": "*", "limit_usd": 50}})
+    cost = submit(broker)["cost_usd"]
+    broker.stop()
+    sql(broker, "UPDATE balances SET spent = 0 WHERE budget = 'all'")
+    sql(broker, "UPDATE budget_terms SET limit_usd = NULL")
+    broker.start()
+    assert broker.client("admin").get("/v1/budgets").json()["items"][0]["spent_usd"] == cost
+
+
 def test_an_earlier_head_shows_a_chain_that_was_rewritten_whole(start, tmp_path):
     honest, rewritten = start(), start()
     submit(honest), submit(rewritten), submit(rewritten)

@@ -110,7 +110,8 @@ class Postgres(Server):
 class Temporal(Server):
     program = "temporal"
 
-    def __init__(self, *, in_memory=False):
+    def __init__(self, *, in_memory=False, fairness=True):
+        self.fairness = fairness
         self.kept_in = [] if in_memory else ["--db-filename", "temporal.db"]
 
     @property
@@ -121,7 +122,11 @@ class Temporal(Server):
         place = ["--ip", "127.0.0.1", "--port", self.port, *self.kept_in]
         # Fairness holds within a partition, and one is enough for a small cluster.
         partitions = (f"matching.numTaskqueue{use}Partitions=1" for use in ("Read", "Write"))
-        settings = ("history.transferProcessorMaxPollRPS=1000", "matching.enableFairness=true", *partitions)
+        settings = (
+            "history.transferProcessorMaxPollRPS=1000",
+            f"matching.enableFairness={str(self.fairness).lower()}",
+            *partitions,
+        )
         tuning = [f"--dynamic-config-value={setting}" for setting in settings]
         return ["server", "start-dev", "--headless", "--log-level", "error", *place, *tuning]
 

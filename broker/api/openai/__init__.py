@@ -35,6 +35,8 @@ ROUTES: dict[str, Handler] = {
 
 
 def routes(services: Services) -> list[Route]:
+    retries.answer_other_nodes(services.store)
+
     def route(methods: str, path: str, handler: Handler) -> Route:
         async def respond(request: Request) -> Response:
             try:

@@ -4,12 +4,13 @@ So a task gets a key of the broker's making: the request's hash, the time, and t
 task. A retry takes over such a task by raising that number, and a delivered reply takes the key away.
 """
 
+import asyncio
 import hashlib
 import os
 import re
 import time
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Collection, Sequence
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 from starlette.requests import Request
@@ -19,7 +20,7 @@ from broker.api.http import idempotency_key
 from broker.errors import BrokerError
 from broker.journal import tasks
 from broker.schemas.tasks import TaskRequest
-from broker.store import Db, Row
+from broker.store import Db, Row, Store
 from broker.util import clock
 from broker.util.jsontext import encode
 
@@ -27,6 +28,9 @@ from broker.util.jsontext import encode
 TRY_S, PAUSE_S = 600, 120
 PASSING = (429, 503)
 TRY_MARK = "t"
+# Topics of notices: a node asks whose callers still wait, and the others answer with the keys.
+ASKING, AWAITED = "try_asking", "try_awaited"
+ANSWER_TIMEOUT_S = 1.0
 
 
 @dataclass(eq=False, slots=True)
@@ -64,8 +68,13 @@ async def submit_once(context: RequestContext, request: TaskRequest) -> str:
     context.request.state.this_try = this = Try(context.request, prefix, key, time.monotonic() + timeout_s)
     _open.setdefault(prefix, set()).add(this)
     if number:
-        twins = {other.key for other in list(_open[prefix]) if await other.is_awaited()}
-        if joined := await services.store.write(_take_over, caller.principal, prefix, number, timeout_s, twins):
+        rows = await services.store.write(_unanswered, caller.principal, prefix, number, timeout_s)
+        keys = [row["idempotency_key"] for row in rows]
+        twins = await _awaited_here(prefix)
+        if services.store.is_shared and (unclear := set(keys) - twins):
+            twins |= await _awaited_elsewhere(services.store, prefix, unclear)
+        free = [key for key in keys if key not in twins]
+        if free and (joined := await services.store.write(_take_over, caller.principal, free, number)):
             this.task_id, this.key = joined
             return this.task_id
     try:
@@ -94,15 +103,42 @@ async def replying(context: RequestContext) -> AsyncIterator[None]:
                 del _open[this.prefix]
 
 
-def _take_over(
-    db: Db, principal: str, prefix: str, number: int, timeout_s: float, twins: Collection[str]
-) -> tuple[str, str] | None:
-    """Returns the task and its new key. `twins` are the keys of tasks whose callers still wait for them."""
-    for row in _unanswered(db, principal, prefix, number, timeout_s):
-        if row["idempotency_key"] not in twins:
-            key = f"{row['idempotency_key'].partition(TRY_MARK)[0]}{TRY_MARK}{number}"
-            tasks.set_idempotency_key(db, row["id"], key)
-            return row["id"], key
+def answer_other_nodes(store: Store) -> None:
+    """Only the node that holds a request's connection knows whether its caller is still there."""
+    answering: set[asyncio.Task[None]] = set()
+
+    async def answer(prefix: str) -> None:
+        for key in await _awaited_here(prefix):
+            store.write_behind(Db.announce, AWAITED, key)
+
+    def on_asked(prefix: str) -> None:
+        if prefix in _open:
+            answering.add(started := asyncio.create_task(answer(prefix)))
+            started.add_done_callback(answering.discard)
+
+    store.subscribe(ASKING, on_asked)
+
+
+async def _awaited_here(prefix: str) -> set[str]:
+    return {each.key for each in list(_open.get(prefix, ())) if await each.is_awaited()}
+
+
+async def _awaited_elsewhere(store: Store, prefix: str, keys: Collection[str]) -> set[str]:
+    """A node that has died gives no answer, so its callers' retries find their tasks."""
+    with ExitStack() as stack:
+        answers = {key: stack.enter_context(store.watch(AWAITED, key)) for key in keys}
+        await store.write(Db.announce, ASKING, prefix)
+        await asyncio.sleep(ANSWER_TIMEOUT_S)
+        return {key for key, answer in answers.items() if answer.is_set()}
+
+
+def _take_over(db: Db, principal: str, keys: Sequence[str], number: int) -> tuple[str, str] | None:
+    """Returns the first task that still has one of these keys, and its new key."""
+    for key in keys:
+        if row := tasks.by_idempotency_key(db, principal, key):
+            raised = f"{key.partition(TRY_MARK)[0]}{TRY_MARK}{number}"
+            tasks.set_idempotency_key(db, row["id"], raised)
+            return row["id"], raised
     return None
 
 

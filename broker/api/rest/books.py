@@ -53,7 +53,7 @@ async def get_chain_head(context: RequestContext) -> ChainHead:
 
 @endpoint("GET /v1/ledger/verify", Verification, query=VerifyQuery)
 async def verify_ledger(context: RequestContext) -> Verification:
-    """Check the hash chain, the roll-ups and an earlier head."""
+    """Check the hash chain, the roll-ups, the balances and an earlier head."""
     return await context.services.books.verify(context.caller, context.query.head)
 
 

@@ -1,4 +1,4 @@
-"""Erasure, restored tasks, metrics and notifications."""
+"""Erasure, restored tasks, nodes, metrics and notifications."""
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.responses import Response
@@ -6,9 +6,9 @@ from starlette.responses import Response
 from broker.api.context import RequestContext
 from broker.api.rest.endpoint import endpoint
 from broker.schemas import Page, PageQuery
-from broker.schemas.operations import ErasureRequest, ErasureView, UndeliveredView, WebhookSecret
+from broker.schemas.operations import ErasureRequest, ErasureView, NodeList, UndeliveredView, WebhookSecret
 from broker.schemas.tasks import TaskView
-from broker.services import monitoring, operations
+from broker.services import monitoring, nodes, operations
 
 
 @endpoint("POST /v1/erasures", ErasureView, body=ErasureRequest)
@@ -21,6 +21,12 @@ async def erase_tasks(context: RequestContext) -> ErasureView:
 async def resume_task(context: RequestContext) -> TaskView:
     """Let a task that was restored from a backup go on."""
     return await operations.resume(context.services, context.caller, context["id"])
+
+
+@endpoint("GET /v1/nodes", NodeList)
+async def list_nodes(context: RequestContext) -> NodeList:
+    """List the nodes with their config versions and executors, and say how they differ. Needs `read metrics`."""
+    return await nodes.listing(context.services, context.caller)
 
 
 @endpoint("GET /metrics")

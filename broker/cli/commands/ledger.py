@@ -55,7 +55,7 @@ def verify(
     config: ConfigFile = DEFAULT_CONFIG,
     as_json: AsJson = False,
 ) -> None:
-    """Check the hash chain and the roll-ups. It reads the store, or asks the server if there is no config here."""
+    """Check the hash chain, roll-ups and balances. It reads the store or, with no config here, asks the server."""
     from broker.cli import local
     from broker.ledger.verify import verify
 

@@ -1,4 +1,4 @@
-"""Workers, backups and erasure."""
+"""Workers, nodes, backups and erasure."""
 
 import asyncio
 import getpass
@@ -9,7 +9,7 @@ import typer
 
 from broker.cli.connection import connect, route
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
-from broker.cli.output import print_json, say
+from broker.cli.output import print_json, print_table, say
 from broker.errors import SetupError
 
 app = typer.Typer()
@@ -30,6 +30,19 @@ def worker(
 
     names = None if executors is None else [name.strip() for name in executors.split(",")]
     server.serve(config, host, port, log_level, executors=names, needs_cluster=True)
+
+
+@app.command()
+def nodes(as_json: AsJson = False) -> None:
+    """List the nodes with their config versions and executors, and say how they differ."""
+    found = connect().get("/v1/nodes")
+    if as_json:
+        print_json(found)
+        return
+    rows = [node | {"executors": ", ".join(node["executors"])} for node in found["items"]]
+    print_table(rows, ("name", "status", "config_version", "release", "executors", "seen_at"))
+    for warning in found["warnings"]:
+        say(f"Warning: {warning}")
 
 
 @app.command()

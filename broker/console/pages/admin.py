@@ -1,4 +1,4 @@
-"""Executors, keys, schedules, memory, undelivered messages and the audit log."""
+"""Executors, nodes, keys, schedules, memory, undelivered messages and the audit log."""
 
 from starlette.responses import Response
 
@@ -6,11 +6,17 @@ from broker.console.context import PageContext, page, redirect
 from broker.schemas import PageQuery
 from broker.schemas.identity import KeyQuery, KeyRequest, NewKey, Rotation
 from broker.schemas.policy import AuditQuery
+from broker.services.nodes import listing
 
 
 @page("GET /admin/executors")
 async def executors(context: PageContext) -> Response:
     return await context.render("executors", executors=context.services.outcomes.executors(context.caller))
+
+
+@page("GET /admin/nodes")
+async def nodes(context: PageContext) -> Response:
+    return await context.render("nodes", nodes=await listing(context.services, context.caller))
 
 
 @page("GET /admin/keys")

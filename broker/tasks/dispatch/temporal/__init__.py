@@ -8,7 +8,6 @@ import asyncio
 import hashlib
 import logging
 import time
-from collections.abc import Collection
 from contextlib import suppress
 from datetime import timedelta
 from functools import cache
@@ -26,7 +25,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from broker.config.operations import ClusterConfig
 from broker.errors import SetupError
 from broker.journal import tasks
-from broker.routing.capacity import Capacity
+from broker.routing.router import Router
 from broker.runtime import Runtime, RuntimeRef
 from broker.store import Row, Store, StoreUnavailable
 from broker.tasks.dispatch import Worker
@@ -50,16 +49,9 @@ POLLER_SILENCE_S = 90
 class TemporalDispatcher:
     """Starts a workflow for each queued task, and runs this node's share of them."""
 
-    def __init__(
-        self,
-        store: Store,
-        runtime_ref: RuntimeRef,
-        capacity: Capacity,
-        cluster: ClusterConfig,
-        only: Collection[str] | None,
-    ) -> None:
-        self._store, self._runtime_ref, self._cluster = store, runtime_ref, cluster
-        self._pools = Pools(runtime_ref, capacity, cluster, only)
+    def __init__(self, store: Store, runtime_ref: RuntimeRef, router: Router, cluster: ClusterConfig) -> None:
+        self._store, self._cluster = store, cluster
+        self._pools = Pools(runtime_ref, router, cluster)
         self._arrived: asyncio.Queue[tuple[str, int]] = asyncio.Queue()
         self._checks: dict[tuple[str, int], tuple[float, float]] = {}
         """When to ask about each unfinished task again, and the interval that led there."""
@@ -113,6 +105,9 @@ class TemporalDispatcher:
         now = time.monotonic()
         rows = {(row["id"], row["epoch"]): row for row in await self._store.report(tasks.runnable)}
         self._checks = {key: self._checks.get(key, (now + REVIEW_S, REVIEW_S)) for key in rows}
+        if rows and await self._has_forgotten(rows):
+            log.warning("Temporal has lost workflows, so all unfinished tasks are dispatched again")
+            self._checks = dict.fromkeys(rows, (now, REVIEW_S))
         due = [key for key, (due_at, _) in self._checks.items() if due_at <= now]
         for start in range(0, len(due), AT_ONCE):
             some = due[start : start + AT_ONCE]
@@ -123,9 +118,17 @@ class TemporalDispatcher:
                 interval = min(2 * self._checks[key][1], LONGEST_RECHECK_S)
                 self._checks[key] = (time.monotonic() + interval, interval)
 
+    async def _has_forgotten(self, rows: dict[tuple[str, int], Row]) -> bool:
+        """Tasks are asked about ever more rarely. So that a loss shows at once, the one known longest is a sample."""
+        key = max(rows, key=lambda key: self._checks[key][1])
+        if self._checks[key][1] <= REVIEW_S or not await self._start(rows[key]):
+            return False
+        # Its workflow may just have closed, with the run.
+        return any((row["id"], row["epoch"]) == key for row in await self._store.read(tasks.runnable, [key[0]]))
+
     async def _end_orphans(self, rows: list[Row]) -> None:
-        """Ends the attempts whose executor has left the config, and that no node would take up."""
-        unknown = {row["executor"] for row in rows} - self._runtime_ref.current.executors.keys()
+        """Ends the attempts whose executor has left the config or is unavailable, and that no node would take up."""
+        unknown = {row["executor"] for row in rows if not self._worker.can_be_run(row["executor"])}
         gone = {executor for executor in unknown if not await self._is_served(executor)}
         await asyncio.gather(*(self._give_up(row) for row in rows if row["executor"] in gone))
 
