@@ -13,6 +13,8 @@ Unit = Callable[["Db"], Any]
 Flush = Callable[["Db", list[Any]], None]
 Notice = tuple[str, str]
 
+REPORTS_PER_LANE = 2
+
 
 class StoreUnavailable(BrokerError):
     """The database or the bucket cannot do its work."""

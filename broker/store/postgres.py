@@ -23,8 +23,9 @@ from psycopg.types.numeric import Int8Dumper, IntLoader
 
 from broker.errors import BrokerError, SetupError
 from broker.store import postgres_notices
-from broker.store.db import Batch, Db, Listener, Row, StoreDamaged, StoreUnavailable, T, Unit
+from broker.store.db import REPORTS_PER_LANE, Batch, Db, Listener, Row, StoreDamaged, StoreUnavailable, T, Unit
 from broker.util.ids import new_id
+from broker.util.lanes import FairPool
 
 log = logging.getLogger(__name__)
 
@@ -171,9 +172,9 @@ class _Outage:
 class _Pool:
     """Threads with a connection each."""
 
-    def __init__(self, url: str, settings: str, size: int, name: str, outage: _Outage) -> None:
+    def __init__(self, url: str, settings: str, threads: ThreadPoolExecutor, outage: _Outage) -> None:
         self._url, self._settings, self._outage = url, settings, outage
-        self._threads = ThreadPoolExecutor(size, name)
+        self._threads = threads
         self._open: dict[int, PostgresDb] = {}
 
     async def run(self, opening: str | None, work: Callable[[PostgresDb], T]) -> T:
@@ -220,9 +221,9 @@ class PostgresDriver:
             raise SetupError(f"`database` is not an address that PostgreSQL reads. {fix}") from None
         self._url, self._node = url, new_id("node")
         self._outage, self._is_shared = _Outage(), False
-        self._writer = _Pool(url, WRITING, 1, "commit", self._outage)
-        self._readers = _Pool(url, READING, 4, "read", self._outage)
-        self._reporters = _Pool(url, READING, 4, "report", self._outage)
+        self._writer = _Pool(url, WRITING, ThreadPoolExecutor(1, "commit"), self._outage)
+        self._readers = _Pool(url, READING, ThreadPoolExecutor(4, "read"), self._outage)
+        self._reporters = _Pool(url, READING, FairPool(REPORTS_PER_LANE, "report"), self._outage)
         self._listening: asyncio.Task[None] | None = None
 
     async def commit(self, units: Sequence[Unit]) -> Batch:

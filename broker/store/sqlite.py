@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from broker.errors import SetupError
-from broker.store.db import Batch, Db, Listener, Row, StoreDamaged, StoreUnavailable, T, Unit
+from broker.store.db import REPORTS_PER_LANE, Batch, Db, Listener, Row, StoreDamaged, StoreUnavailable, T, Unit
 from broker.util.lanes import FairPool
 
-REPORTS_PER_LANE = 2
 BUSY_WAIT_S = 10
 BUSY_POLL_S = 0.005
 WAL_BYTES = 32 * 2**20
