@@ -12,6 +12,7 @@ from broker.ledger.rows import LedgerRow
 from broker.meter.hold import HeldCall
 from broker.meter.send import MALFORMED, Exchange
 from broker.providers.deployments import USUAL_CAP, Deployment
+from broker.providers.formats.base import objects
 from broker.providers.prices import Usage, without_date
 from broker.store import Db
 from broker.util.jsontext import dumps, encode
@@ -71,15 +72,20 @@ def record_settlement(db: Db, call: HeldCall, settlement: Settlement | None, err
     outcome: Json = {"call_id": call.id, "cost_usd": to_usd(settlement.row.cost if settlement else 0)}
     if settlement:
         row = settlement.row
-        outcome.update(
-            basis=row.basis, input_tokens=row.input_tokens, output_tokens=row.output_tokens, reply=settlement.reply
-        )
+        reply = _without_errors(settlement.reply) if error else settlement.reply
+        outcome.update(basis=row.basis, input_tokens=row.input_tokens, output_tokens=row.output_tokens, reply=reply)
         if kept := settlement.stored_ids:
             stored_ids.record(db, row.provider, row.principal, kept, row.input_tokens + row.output_tokens)
     if writer := call.scope.writer:
         # The money stands even if the journal cannot take the event.
         with suppress(BrokerError):
             writer.record(db, ModelFailed(error=error, **outcome) if error else ModelReplied(**outcome))
+
+
+def _without_errors(reply: Json) -> Json:
+    """The provider's words may hold its key. The event has them, masked, as its own `error`."""
+    kept = {name: value for name, value in reply.items() if name != "error"}
+    return kept | {"choices": [*map(_without_errors, objects(kept["choices"]))]} if "choices" in kept else kept
 
 
 def _named(call: HeldCall, name: str) -> Deployment:

@@ -13,7 +13,7 @@ from broker.testing import Turn, fails, out_of_credit, overflows, says
 from broker.testing.provider import API_KEY
 from broker.testing.vendors import VENDORS
 from tests.meter.test_pricing import BODIES, PATHS
-from tests.support import PRICE, assert_nothing_held, billed, ledger, total
+from tests.support import PRICE, assert_nothing_held, billed, events_of, ledger, submit, total
 
 MODEL = {"provider": "scripted", "price": PRICE}
 VARIATIONS = [*(("plain", api) for api in PATHS), *((v, "openai-chat") for v in ("openrouter", "groq", "mistral"))]
@@ -68,6 +68,14 @@ def test_half_an_answer_is_an_error_and_is_paid_for(start, provider, vendor, api
     assert "Half" not in str(call(broker, api, stream=True).body)
     assert len(rows := ledger(broker)) == 3
     assert total(rows) >= billed(provider)
+
+
+@pytest.mark.parametrize(("vendor", "api"), [("openrouter", "openai-chat"), ("openai", "openai-responses")])
+def test_half_an_answer_fails_its_task_and_the_journal_has_no_key(start, provider, vendor, api):
+    provider.vendor, provider.script = vendor, [fails(503, f"Broke with {API_KEY}", inside_200=True, text="Half")]
+    task = submit(broker := start(api=api))
+    assert (task["status"], "Broke with [redacted]" in task["error"]) == ("failed", True)
+    assert API_KEY not in str(events_of(broker, task))
 
 
 @pytest.mark.parametrize(("vendor", "api"), [(v.name, api) for v in VENDORS.values() for api in v.apis])

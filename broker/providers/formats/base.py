@@ -153,8 +153,10 @@ def positive(request: Json, key: str) -> int | None:
 def count(usage: Any, *path: str) -> int:
     """A token count from a provider, or 0 where it gave none."""
     for key in path:
-        usage = usage.get(key) if isinstance(usage, dict) else None
-    return int(usage) if isinstance(usage, int | float) and 0 < usage < 2**40 else 0
+        if type(usage) is not dict or key not in usage:
+            return 0
+        usage = usage[key]
+    return int(usage) if type(usage) in (int, float) and 0 < usage < 2**40 else 0
 
 
 def reported_cost(usage: Any) -> int | None:

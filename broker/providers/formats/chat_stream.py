@@ -42,20 +42,19 @@ class ChatAssembler(Assembler):
             return True
         chunk = orjson.loads(data)
         self._chunks.append(chunk)
-        # Looking for a failure in every chunk would cost more than the rest of this method.
-        may_have_failed = "error" in chunk or not (choices := chunk.get("choices"))
-        for choice in () if may_have_failed else choices:
+        choices = chunk.get("choices") or ()
+        may_have_failed = "error" in chunk or not choices
+        for choice in choices:
             may_have_failed = may_have_failed or choice.get("finish_reason") or "error" in choice
-        if may_have_failed:
-            self.failure = failure_in(chunk)
-        if self._on_text or not self.has_output:
-            for choice in objects(chunk.get("choices")):
+            if self._on_text or not self.has_output:
                 delta = choice.get("delta") or {}
                 self.has_output = self.has_output or has_output(delta)
                 if self._on_text and not choice.get("index") and (text := _text(delta.get("content"))):
                     self._on_text(text)
+        if may_have_failed:
+            self.failure = failure_in(chunk)
         # A caller that did not ask for the usage chunk may stumble on its empty `choices`.
-        return self._wants_usage or bool(chunk.get("choices")) or not chunk.get("usage")
+        return self._wants_usage or bool(choices) or not chunk.get("usage")
 
     def is_whole(self) -> bool:
         """Not every server sends `[DONE]`."""
@@ -68,7 +67,7 @@ class ChatAssembler(Assembler):
         reply: Json = {}
         choices: dict[int, Json] = {}
         for chunk in self._chunks:
-            reply.update((name, value) for name, value in chunk.items() if value is not None)
+            reply |= {name: value for name, value in chunk.items() if value is not None}
             for part in objects(chunk.get("choices")):
                 choice = choices.setdefault(part.get("index", 0), {"index": part.get("index", 0), "message": {}})
                 _merge(choice["message"], part.get("delta") or {})
@@ -93,7 +92,9 @@ def _text(content: Any) -> str:
 def _merge(whole: Json, delta: Json) -> None:
     for name, value in delta.items():
         known: Any = whole.get(name)
-        if isinstance(value, dict):
+        if name == "content" and type(value) is type(known) is str:
+            whole[name] = known + value
+        elif isinstance(value, dict):
             whole[name] = known = known or {}
             _merge(known, value)
         elif name == "tool_calls":

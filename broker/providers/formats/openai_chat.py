@@ -150,7 +150,7 @@ class OpenAiChat:
 
 
 def provider_features(request: Json) -> list[str]:
-    return [tool for name, tool in PROVIDER_FEATURES.items() if request.get(name) not in (None, False)]
+    return [tool for name, tool in PROVIDER_FEATURES.items() if name in request and request[name] not in (None, False)]
 
 
 def error_body(error: BrokerError) -> Json:
