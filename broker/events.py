@@ -126,6 +126,8 @@ class TodosSet(BaseEvent):
 
 @dataclass
 class ChildSpawned(BaseEvent):
+    """The task has started a child."""
+
     type = "task.spawned"
     task_id: str
 
@@ -140,6 +142,8 @@ class TaskFollowed(BaseEvent):
 
 @dataclass
 class FeedbackGiven(BaseEvent):
+    """What a person thought of the result."""
+
     type = "task.feedback"
     accepted: bool
     label: str | None
@@ -178,6 +182,8 @@ class TaskErased(BaseEvent):
 
 @dataclass
 class AttemptStarted(BaseEvent):
+    """An executor begins its try at the task."""
+
     type = "attempt.started"
     attempt: int
     executor: str
@@ -256,6 +262,8 @@ class ModelText(BaseEvent):
 
 @dataclass
 class ModelReplied(BaseEvent):
+    """A whole reply, with what it cost."""
+
     type = "model.replied"
     call_id: str
     cost_usd: str
@@ -301,6 +309,8 @@ class ToolOutput(BaseEvent):
 
 @dataclass(frozen=True, slots=True)
 class Image:
+    """A picture in a tool's result."""
+
     media_type: str
     base64: str
 
@@ -321,6 +331,8 @@ class ToolResult:
 
 @dataclass
 class ToolFinished(BaseEvent):
+    """The result of a tool call, or its refusal."""
+
     type = "tool.finished"
     call_id: str
     result: ToolResult
@@ -345,6 +357,8 @@ class ApprovalRequested(BaseEvent):
 
 @dataclass
 class ApprovalDecided(BaseEvent):
+    """A person's answer to a request for approval."""
+
     type = "approval.decided"
     approval_id: str
     decision: str

@@ -54,6 +54,8 @@ ConfigPath = Annotated[Path, AfterValidator(_beside_config)]
 
 @dataclass(frozen=True, slots=True)
 class Done:
+    """The executor's answer. The broker's checks come after it."""
+
     output: str
     detail: Json = field(default_factory=dict)
     """Shown with the result, such as an exit code."""
@@ -63,6 +65,8 @@ class Done:
 
 @dataclass(frozen=True, slots=True)
 class Failed:
+    """The attempt is over, with no answer."""
+
     error: str
     stop_reason: StopReason = "error"
     detail: Json = field(default_factory=dict)
@@ -105,6 +109,8 @@ class ProcessError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Guarantees:
+    """What an adapter promises. The conformance suite tries each claim."""
+
     metered: bool = False
     """Every model call passes the meter. Otherwise the executor needs a `cost_usd`."""
     gated: bool = False
@@ -123,6 +129,8 @@ class Guarantees:
 
 @dataclass(frozen=True, slots=True)
 class TaskInfo:
+    """The task, as its executor is told of it."""
+
     id: str
     input: str
     kind: str
@@ -140,6 +148,8 @@ class TaskInfo:
 
 @dataclass(frozen=True, slots=True)
 class ModelInfo:
+    """One of the configured models."""
+
     name: str
     """The name in the broker's config."""
     provider_name: str
@@ -151,6 +161,8 @@ class ModelInfo:
 
 @dataclass(frozen=True, slots=True)
 class Reply:
+    """A model's answer to one call."""
+
     id: str
     """Unique to this call and stable across a resume, so that tool call ids can be made from it."""
     body: Json
@@ -166,6 +178,8 @@ class Reply:
 
 @dataclass(frozen=True, slots=True)
 class ToolSpec:
+    """A tool, as a model is shown it."""
+
     name: str
     description: str
     parameters: Json
@@ -192,6 +206,8 @@ class Earlier:
 
 @dataclass(frozen=True, slots=True)
 class Child:
+    """A child task, with its result once it has ended."""
+
     id: str
     status: str
     has_ended: bool

@@ -115,12 +115,16 @@ def _labels(header: str) -> dict[str, str]:
 
 
 class CountRoute(MeterRoute):
+    """Counts a request's tokens."""
+
     async def _answer(self, request: Request, send: Send) -> Response:
         scope, _, asked = await self._open(request)
         return Response(await self._meter.count_tokens(scope, asked), media_type=JSON)
 
 
 class ListRoute(MeterRoute):
+    """Lists the models that the caller may call."""
+
     async def _answer(self, request: Request, send: Send) -> Response:
         scope, _, _ = await self._open(request)
         # Three vendors list models at one path, and only the headers tell their SDKs apart.
@@ -131,6 +135,8 @@ class ListRoute(MeterRoute):
 
 
 class CallRoute(MeterRoute):
+    """Makes a model call, plain or streamed."""
+
     async def _answer(self, request: Request, send: Send) -> Response | None:
         scope, channel, asked = await self._open(request)
 

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True, slots=True)
 class Caller:
+    """Who has sent a request, as its credential shows."""
+
     principal: str
     groups: tuple[str, ...] = ()
     """Roles that came with the credential, beside those that the policy gives."""

@@ -5,7 +5,7 @@ import logging
 import re
 from typing import Any
 
-import aiohttp
+import httpx2
 import jwt
 
 from broker.config.oidc import OidcConfig, is_secure
@@ -27,10 +27,12 @@ FRESH_MS = 300_000
 STALE_MS = 3_600_000
 # A token that names an unknown key makes the broker look again, but no more often than this.
 RETRY_MS = 10_000
-FETCH_FAULTS = (aiohttp.ClientError, TimeoutError, ValueError, jwt.PyJWTError)
+FETCH_FAULTS = (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError, ValueError, jwt.PyJWTError)
 
 
 class OidcProvider:
+    """The company's identity provider: its published keys, and the check of its tokens."""
+
     def __init__(self, config: OidcConfig) -> None:
         self.config = config
         self._document: Json = {}
@@ -114,21 +116,28 @@ class OidcProvider:
 
     async def _fetch(self) -> tuple[Json, dict[str | None, jwt.PyJWK]]:
         issuer = self.config.issuer
-        async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT_S), raise_for_status=True) as session:
-            document = await _get(session, f"{issuer.rstrip('/')}/.well-known/openid-configuration")
-            if document.get("issuer") != issuer:
-                raise ValueError(f"it calls itself {document.get('issuer')!r}. Set oidc.issuer to exactly that.")
-            if not is_secure(str(document.get("jwks_uri"))):
-                raise ValueError("its jwks_uri is not an https:// address")
-            listed = jwt.PyJWKSet.from_dict(await _get(session, document["jwks_uri"])).keys
+        document = await _get(f"{issuer.rstrip('/')}/.well-known/openid-configuration")
+        if document.get("issuer") != issuer:
+            raise ValueError(f"it calls itself {document.get('issuer')!r}. Set oidc.issuer to exactly that.")
+        if not is_secure(str(document.get("jwks_uri"))):
+            raise ValueError("its jwks_uri is not an https:// address")
+        listed = jwt.PyJWKSet.from_dict(await _get(document["jwks_uri"])).keys
         signing = [key for key in listed if key.public_key_use in (None, "sig") and key.key_type != "oct"]
         keys = {key.key_id: key for key in signing}
         return document, keys | {None: signing[0]} if len(signing) == 1 else keys
 
 
-async def _get(session: aiohttp.ClientSession, url: str) -> Json:
-    async with session.get(url, allow_redirects=False, proxy=proxy_for(url)) as reply:
-        found = await reply.json(content_type=None)
+async def call_provider(method: str, url: str, **options: Any) -> httpx2.Response:
+    """Follows no redirect. Raises one of `FETCH_FAULTS`."""
+    client = httpx2.AsyncClient(
+        transport=httpx2.AsyncHTTPTransport(proxy=proxy_for(url)), timeout=None, trust_env=False
+    )
+    async with asyncio.timeout(TIMEOUT_S), client:
+        return await client.request(method, url, **options)
+
+
+async def _get(url: str) -> Json:
+    found = (await call_provider("GET", url)).raise_for_status().json()
     if not isinstance(found, dict):
         raise ValueError(f"{url} did not give a JSON object")
     return found

@@ -5,15 +5,13 @@ import hashlib
 import logging
 from urllib.parse import quote
 
-import aiohttp
 from yarl import URL
 
 from broker.config.oidc import is_secure
-from broker.config.proxies import proxy_for
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.identity import digest
-from broker.identity.oidc import TIMEOUT_S, OidcProvider
+from broker.identity.oidc import FETCH_FAULTS, OidcProvider, call_provider
 
 log = logging.getLogger(__name__)
 
@@ -51,17 +49,11 @@ class SignIn:
             headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
         address = await self._endpoint("token_endpoint")
         try:
-            async with (
-                aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(TIMEOUT_S)) as session,
-                session.post(
-                    address, data=form, headers=headers, allow_redirects=False, proxy=proxy_for(address)
-                ) as reply,
-            ):
-                answer = await reply.json(content_type=None)
+            answer = (await call_provider("POST", address, data=form, headers=headers)).json()
             if "id_token" in answer:
                 return str(answer["id_token"])
             cause = ": ".join(str(answer[part])[:300] for part in ("error", "error_description") if part in answer)
-        except (aiohttp.ClientError, TimeoutError, ValueError, TypeError, AttributeError) as error:
+        except (*FETCH_FAULTS, TypeError, AttributeError) as error:
             cause = repr(error)
         log.error("a sign-in failed at the identity provider", extra={"issuer": self._config.issuer, "error": cause})
         detail = "The identity provider did not confirm the sign-in. Try again; the broker's log has the cause."

@@ -15,12 +15,16 @@ BUSY_RETRY_S = 2
 
 
 class Party(NamedTuple):
+    """Someone whose rate limits a piece of work counts against."""
+
     principal: str
     teams: tuple[str, ...]
     subjects: frozenset[str]
 
 
 class Allowance(NamedTuple):
+    """One setting of one rate limit, for one team or principal, or for all."""
+
     name: str
     setting: str
     member: str

@@ -19,6 +19,8 @@ _ASKING = "JOIN events ON events.task_id = approvals.task_id AND events.seq = ap
 
 
 class Approval(NamedTuple):
+    """Where the approval of one call stands."""
+
     id: str
     status: Literal["pending", "approved", "denied"]
     refusal: str = ""

@@ -80,6 +80,8 @@ def rebuild(requested: Sequence[ModelRequested], call_id: str) -> Json:
 
 
 class LastCall(NamedTuple):
+    """A whole request, and its reply if one came."""
+
     api: Api
     request: Json
     reply: Reply | None

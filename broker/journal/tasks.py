@@ -45,6 +45,8 @@ OF_PRINCIPALS = "SELECT id FROM tasks WHERE principal IN ({})"
 
 
 class Erased(IntEnum):
+    """How much of an ended task has been removed."""
+
     NOTHING = 0
     WORKSPACE = 1
     ALL = 2

@@ -21,6 +21,8 @@ LEASE_MS = 10_000
 
 
 class Balance(NamedTuple):
+    """One member's share of a budget's window."""
+
     member: str
     spent: int = 0
     held: int = 0

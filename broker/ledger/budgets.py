@@ -17,6 +17,8 @@ MINUTE_MS = 60_000
 
 
 class Account(NamedTuple):
+    """A limit that money is held in and spent from."""
+
     key: str
     limit: int
     budget: str | None = None

@@ -13,6 +13,8 @@ from broker.store import Db, marks
 
 @dataclass(frozen=True)
 class Table:
+    """A table whose rows are links of the hash chain."""
+
     name: str
     hashed: Sequence[str]
     erasable: Sequence[str] = ()

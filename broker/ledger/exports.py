@@ -28,6 +28,8 @@ Cursor = tuple[int, int]
 
 @dataclass(frozen=True)
 class Export:
+    """One download of ledger rows, written a page at a time."""
+
     selection: Selection
     last_seq: int
     """Rows written after the export began are left out, so that it shows one moment."""

@@ -54,6 +54,8 @@ class Hold:
 
 
 class Room(NamedTuple):
+    """What is left in an account, and how much of that is held."""
+
     account: Account
     unspent: int
     held: int

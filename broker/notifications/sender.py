@@ -29,6 +29,8 @@ DescribeTask = Callable[[str, str], Awaitable[Json]]
 
 
 class WebhookSender:
+    """Delivers the outbox's messages, and tries again those that fail."""
+
     def __init__(self, store: Store, runtime_ref: RuntimeRef, describe_task: DescribeTask) -> None:
         self._store, self._runtime_ref, self._describe_task = store, runtime_ref, describe_task
         self._sending = Counter[str]()

@@ -11,6 +11,8 @@ ACTIONS: tuple[str, ...] = get_args(Action)
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Rule:
+    """One `p` line of the policy."""
+
     subject: str
     action: str
     object: str

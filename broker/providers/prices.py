@@ -68,6 +68,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class Rates:
+    """What each kind of token costs in one call."""
+
     input: int
     cache_read: int
     cache_write: int

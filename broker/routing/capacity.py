@@ -6,6 +6,8 @@ from broker.routing.executors import Executor
 
 
 class Capacity:
+    """Says whether an executor has a free slot."""
+
     def __init__(self) -> None:
         self.running: Counter[str] = Counter()
 

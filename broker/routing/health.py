@@ -12,6 +12,8 @@ PROBE_INTERVAL_MS = 30_000
 
 
 class Health:
+    """Which executors' latest attempts have failed."""
+
     def __init__(self) -> None:
         self._failures: Counter[str] = Counter()
         self._next_probe_ms: dict[str, int] = {}

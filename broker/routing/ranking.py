@@ -19,6 +19,8 @@ IDLE_FADE = 0.998
 
 
 class Record(NamedTuple):
+    """An executor's attempts, successes and cost for one kind of task."""
+
     attempts: float
     successes: float
     cost: float

@@ -28,6 +28,8 @@ class OutOfDisk(ProcessError):
 
 
 class DiskWatch:
+    """Samples free space while confined processes run."""
+
     def __init__(self, folders: Sequence[Path], limits: SandboxConfig) -> None:
         self._folders, self._limits = folders, limits
         self._taken = _taken(os.statvfs(folders[0]))

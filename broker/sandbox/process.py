@@ -25,6 +25,8 @@ SHORTEST_INTERVAL_S = 0.005
 
 
 class Confined:
+    """A running process in the sandbox."""
+
     def __init__(self, process: asyncio.subprocess.Process, limits: SandboxConfig, disk: DiskWatch) -> None:
         assert process.stdin and process.stdout and process.stderr
         self._process, self._limits, self._disk = process, limits, disk

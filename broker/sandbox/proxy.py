@@ -27,6 +27,8 @@ _REPLACED_HEADERS = (b"host:", b"connection:", b"proxy-")
 
 
 class Proxy:
+    """Serves one sandbox's connections to other hosts."""
+
     def __init__(self, permit: Permit) -> None:
         self.last_refusal: str | None = None
         self._permit = permit

@@ -84,6 +84,8 @@ class Approver:
 
 
 class Approvals:
+    """Approvals, as far as a caller may see and decide them."""
+
     def __init__(self, store: Store, runtime_ref: RuntimeRef, storage: Storage) -> None:
         self._store, self._runtime_ref, self._storage = store, runtime_ref, storage
 

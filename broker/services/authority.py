@@ -21,6 +21,8 @@ NO_CREDENTIAL = "Send a valid key as `Authorization: Bearer KEY`. An admin makes
 
 
 class Authority:
+    """Authenticates callers, and asks policy about what they do outside a task."""
+
     def __init__(self, store: Store, runtime_ref: RuntimeRef) -> None:
         self._store = store
         self._runtime_ref = runtime_ref

@@ -46,6 +46,8 @@ _SHOWN_AS = [f"{name}_usd" if name in ("cost", *reports.BASES) else name for nam
 
 
 class Books:
+    """The ledger, its reports and its exports."""
+
     def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority) -> None:
         self._store, self._runtime_ref, self._authority = store, runtime_ref, authority
         self.budgets = BudgetDesk(store, runtime_ref, authority)

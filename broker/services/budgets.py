@@ -18,6 +18,8 @@ from broker.util.money import to_nano, to_usd
 
 
 class BudgetDesk:
+    """Budgets' standings and top-ups."""
+
     def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority) -> None:
         self._store, self._runtime_ref, self._authority = store, runtime_ref, authority
 

@@ -8,6 +8,8 @@ from broker.store import Store
 
 
 class Keys:
+    """Makes, lists, rotates and revokes API keys."""
+
     def __init__(self, store: Store, authority: Authority) -> None:
         self._store, self._authority = store, authority
 

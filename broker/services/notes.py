@@ -23,6 +23,8 @@ from broker.util.jsontext import dumps
 
 
 class Notes:
+    """Todos and memories, as far as a caller may see and edit them."""
+
     def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority, tasks: Tasks) -> None:
         self._store, self._runtime_ref, self._authority, self._tasks = store, runtime_ref, authority, tasks
 

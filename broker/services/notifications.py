@@ -11,6 +11,8 @@ from broker.util import clock
 
 
 class Notifications:
+    """A caller's webhook secret, and the messages that were not delivered."""
+
     def __init__(self, store: Store, authority: Authority) -> None:
         self._store, self._authority = store, authority
 

@@ -31,6 +31,8 @@ from broker.util.redaction import refuse_secrets
 
 
 class Outcomes:
+    """Reports on how work has gone, and on where it would go."""
+
     def __init__(
         self,
         store: Store,

@@ -22,6 +22,8 @@ from broker.util import clock
 
 
 class Policies:
+    """The policy in force, questions about it, and the audit."""
+
     def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority) -> None:
         self._store, self._runtime_ref, self._authority = store, runtime_ref, authority
 

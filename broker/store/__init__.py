@@ -39,6 +39,8 @@ CHECK_TIMEOUT_S = 2
 
 
 class Signal(asyncio.Event):
+    """One waiter's view of the notices on a topic."""
+
     async def next(self, timeout_s: float) -> None:
         """Waits for a notice since the last call, but no longer than the timeout."""
         if not self.is_set():
@@ -49,6 +51,8 @@ class Signal(asyncio.Event):
 
 
 class Store:
+    """Runs units of work on the database, and passes their notices on."""
+
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self.is_shared = False

@@ -141,10 +141,14 @@ class Approved(NamedTuple):
 
 
 class ChoseModel(NamedTuple):
+    """The model that this run will use."""
+
     name: str
 
 
 class RunBegan(NamedTuple):
+    """The task has been claimed and cleared, at this event."""
+
     seq: int
     is_gated: bool
 
@@ -158,6 +162,8 @@ class MetRateLimit(NamedTuple):
 
 
 class Worked(NamedTuple):
+    """Time on the task's clock. A wait takes some back."""
+
     ms: int
 
 
@@ -175,18 +181,26 @@ class NeverStarted(NamedTuple):
 
 
 class ReadInbox(NamedTuple):
+    """The executor has taken the messages up to this event."""
+
     seq: int
 
 
 class ShowedMessages(NamedTuple):
+    """The gate has shown the agent the messages up to this event."""
+
     seq: int
 
 
 class SavedSnapshot(NamedTuple):
+    """The workspace is in the bucket under this name."""
+
     name: str
 
 
 class FlatCost(NamedTuple):
+    """Whether the next run finds the executor's `cost_usd` paid."""
+
     is_paid: bool
 
 

@@ -26,6 +26,8 @@ _DESCRIPTION = re.compile(r"^description:(.*(?:\n(?:[ \t].*|$))*)", re.MULTILINE
 
 @dataclass(frozen=True, slots=True)
 class Skill:
+    """One folder with a SKILL.md."""
+
     description: str
     body: str
     files: Mapping[str, Path]

@@ -31,6 +31,8 @@ Listing = dict[str, tuple[int, int]]
 
 
 class Change(NamedTuple):
+    """A path that differs from the start, with its modes as git has them."""
+
     path: str
     kind: Literal["added", "changed", "deleted"]
     old_mode: int | None

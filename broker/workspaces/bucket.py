@@ -15,6 +15,8 @@ from broker.util.ids import new_id
 
 
 class S3Bucket:
+    """A `Bucket` on any S3-compatible store."""
+
     def __init__(self, config: StorageConfig) -> None:
         settings: Any = config.model_dump(exclude={"url"}, exclude_none=True)
         if config.secret_access_key:

@@ -9,6 +9,8 @@ from broker.executor import WORKSPACE
 
 
 class Patterns:
+    """A set of paths, given as globs."""
+
     def __init__(self, patterns: Sequence[str]) -> None:
         globs = []
         for pattern in patterns:

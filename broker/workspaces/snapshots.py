@@ -25,6 +25,8 @@ UNSETTLED_NS = 20_000_000
 
 
 class Bucket(Protocol):
+    """Where a cluster keeps workspaces."""
+
     def put(self, key: str, content: IO[bytes] | bytes) -> None: ...
     def get(self, key: str) -> Iterator[bytes]: ...
     def remove(self, prefix: str) -> None: ...
@@ -40,6 +42,8 @@ class Entry(NamedTuple):
 
 
 class Snapshots:
+    """Saves and restores one task's folders."""
+
     def __init__(self, bucket: Bucket, workspace: Workspace) -> None:
         self._bucket, self._workspace = bucket, workspace
         self._trees = {"root": Tree(workspace.root), "home": Tree(workspace.home), "baseline": Tree(workspace.baseline)}

@@ -30,6 +30,8 @@ RETRY_S = 0.5
 
 
 class WorkspaceLost(BrokerError):
+    """The snapshot that a task names is not in the bucket."""
+
     def __init__(self) -> None:
         detail = "The task's workspace is not in the bucket. Check cluster.storage and the bucket's lifecycle rules."
         super().__init__(410, "workspace_removed", detail)

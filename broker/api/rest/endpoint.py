@@ -22,6 +22,8 @@ Handler = Callable[[RequestContext], Awaitable[BaseModel | Response]]
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A handler with its method, path and schemas."""
+
     handler: Handler
     method: str
     path: str
