@@ -9,13 +9,12 @@ from typing import BinaryIO
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from broker.api.http import CHUNK_BYTES, read_body
+from broker.api.http import CHUNK_BYTES, LARGE_BYTES, read_body
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.util.jsontext import parse_object
 from broker.util.lanes import Pace, Turns
 
-LARGE_BYTES = 2**20
 # A sender that has vanished would keep its turn for good.
 SILENCE_TIMEOUT_S = 60
 

@@ -1,5 +1,6 @@
 """What every HTTP API needs: credentials, bounded bodies, errors and downloads."""
 
+import asyncio
 import io
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from http import HTTPStatus
@@ -12,10 +13,14 @@ from starlette.responses import Response, StreamingResponse
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.util.jsontext import dumps, parse_object
+from broker.util.lanes import Pace
 from broker.util.redaction import redact
 
 MAX_BODY_BYTES = 32 * 2**20
+LARGE_BYTES = 2**20
 CHUNK_BYTES = 2**18
+
+_parsing = Pace()
 
 
 def credential(headers: Mapping[str, str]) -> str:
@@ -50,7 +55,11 @@ async def read_body(
 
 
 async def read_json(request: Request, *, from_agent: bool = False) -> Json:
-    return parse_object(await read_body(request), from_agent=from_agent)
+    body = await read_body(request)
+    if len(body) <= LARGE_BYTES:
+        return parse_object(body, from_agent=from_agent)
+    async with _parsing.turn():
+        return await asyncio.to_thread(parse_object, body, from_agent=from_agent)
 
 
 def error_response(error: BrokerError, body: str, media_type: str = "application/json") -> Response:

@@ -20,7 +20,7 @@ from broker.store import Store
 from broker.tasks.playbooks import load_playbooks
 from broker.telemetry import metrics
 from broker.tools.skills import load_skills
-from broker.util import clock
+from broker.util import clock, lanes
 from broker.util.redaction import redact
 
 log = logging.getLogger(__name__)
@@ -53,6 +53,7 @@ class Reloader:
         self._path, self._tried = runtime_ref.current.path, runtime_ref.current.files
 
     async def keep_current(self) -> None:
+        lanes.enter("reloading the files")
         metrics.reload_failing.set(0)
         last, checked = self._tried, None
         while True:

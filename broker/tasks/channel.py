@@ -22,7 +22,7 @@ from broker.tasks.control import RunControl
 from broker.tasks.state import MetRateLimit, UsedStep
 from broker.tools.gate import ApprovalNeeded, Gate
 from broker.tools.tool import ToolContext
-from broker.util import clock
+from broker.util import clock, lanes
 from broker.util.ids import new_id
 
 T = TypeVar("T")
@@ -44,7 +44,7 @@ class AgentChannel:
     def __init__(
         self, meter: Meter, gate: Gate, context: ToolContext, control: RunControl, guarantees: Guarantees
     ) -> None:
-        self.scope = context.scope
+        self.scope, self.lane = context.scope, tasks.lane(context.writer.task)
         self.hook: Hook | None = None
         self._meter, self._gate, self._context, self._control = meter, gate, context, control
         self._writer, self._guarantees = context.writer, guarantees
@@ -217,4 +217,7 @@ class TaskTokens:
         self._channels.pop(digest(token), None)
 
     def channel_for(self, token: str) -> AgentChannel | None:
-        return self._channels.get(digest(token))
+        """The request that has the token enters its task's lane."""
+        if channel := self._channels.get(digest(token)):
+            lanes.enter(channel.lane)
+        return channel
