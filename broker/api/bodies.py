@@ -9,7 +9,7 @@ from typing import BinaryIO
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
-from broker.api.http import CHUNK_BYTES, LARGE_BYTES, read_body
+from broker.api.http import CHUNK_BYTES, LARGE_BYTES, body_chunks
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.util.jsontext import parse_object
@@ -18,32 +18,37 @@ from broker.util.lanes import Pace, Turns
 # A sender that has vanished would keep its turn for good.
 SILENCE_TIMEOUT_S = 60
 
-# Several may arrive at once, so that a slow sender does not hold up its team.
-_arriving, _handled = Turns(3), Pace()
+# Several may arrive at once, onto disk, so that a slow sender does not hold up its team.
+_arriving, _handled = Turns(8), Pace()
 
 
 async def read_in_turn(request: Request, turns: AsyncExitStack) -> Json:
-    """A large body waits, unread, for its lane's turn. Close `turns` when its content is no longer held."""
-    has_turn = False
+    """A lane has one large body in memory at a time. Close `turns` when its content is no longer held."""
+    start, rest = bytearray(), body_chunks(request)
+    async for chunk in rest:
+        start += chunk
+        if len(start) > LARGE_BYTES:
+            break
+    else:
+        return parse_object(bytes(start))
+    async with _arriving.of_lane():
+        with TemporaryFile() as file:
+            file.write(start)
+            while chunk := await _next_chunk(rest):
+                file.write(chunk)
+            await turns.enter_async_context(_handled.turn())
+            file.seek(0)
+            return await asyncio.to_thread(lambda: parse_object(file.read()))
 
-    async def on_progress(size: int) -> None:
-        nonlocal has_turn
-        if size > LARGE_BYTES:
-            if not has_turn:
-                await turns.enter_async_context(_arriving.of_lane())
-                has_turn = True
-            silence.reschedule(asyncio.get_running_loop().time() + SILENCE_TIMEOUT_S)
 
+async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes:
+    """Empty at the end."""
     try:
-        async with asyncio.timeout(None) as silence:
-            body = await read_body(request, on_progress=on_progress)
+        async with asyncio.timeout(SILENCE_TIMEOUT_S):
+            return await anext(chunks, b"")
     except TimeoutError:
         detail = f"Nothing more of the body came for {SILENCE_TIMEOUT_S} s. Send it again."
         raise BrokerError(408, "body_stalled", detail) from None
-    if len(body) > LARGE_BYTES:
-        await turns.enter_async_context(_handled.turn())
-        return await asyncio.to_thread(parse_object, body)
-    return parse_object(body)
 
 
 async def json_response(body: bytes, status: int) -> Response:

@@ -1,8 +1,7 @@
 """What every HTTP API needs: credentials, bounded bodies, errors and downloads."""
 
 import asyncio
-import io
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from http import HTTPStatus
 from typing import BinaryIO
 from urllib.parse import quote
@@ -33,22 +32,20 @@ def idempotency_key(headers: Mapping[str, str]) -> str | None:
     return key and key.strip('"')
 
 
-async def read_body(
-    request: Request, max_bytes: int = MAX_BODY_BYTES, on_progress: Callable[[int], Awaitable[None]] | None = None
-) -> bytes:
-    """`on_progress` is told the size so far, and no more is read until it returns."""
-    declared = request.headers.get("content-length", "")
-    body, size = io.BytesIO(), 0
+async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
+    return b"".join([chunk async for chunk in body_chunks(request, max_bytes)])
+
+
+async def body_chunks(request: Request, max_bytes: int = MAX_BODY_BYTES) -> AsyncIterator[bytes]:
+    declared, size = request.headers.get("content-length", ""), 0
     try:
         if not (declared.isdecimal() and int(declared) > max_bytes):
             async for chunk in request.stream():
-                body.write(chunk)
                 if (size := size + len(chunk)) > max_bytes:
                     break
-                if on_progress:
-                    await on_progress(size)
+                yield chunk
             else:
-                return body.getvalue()
+                return
     except ClientDisconnect:
         raise BrokerError(400, "body_cut_off", "The connection closed before the body had arrived.") from None
     raise BrokerError(413, "body_too_large", f"The body is over {max_bytes // 2**20} MB. Send less at a time.")

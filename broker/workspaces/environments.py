@@ -19,6 +19,7 @@ from broker.schemas.tasks import TaskRequest
 from broker.scope import CallScope
 from broker.store import Store
 from broker.tasks.state import Touched
+from broker.util.lanes import Pace
 from broker.workspaces import baseline
 from broker.workspaces.clone import clone
 from broker.workspaces.tree import PathError, Tree, in_git, relative_path, unlock_tree
@@ -28,6 +29,8 @@ from broker.workspaces.workspace import Workspace
 # Up to this many files are written only when needed, and faster than a thread could be woken for them.
 FEW_FILES = 8
 NO_ENVIRONMENT = EnvironmentConfig()
+
+_decoding = Pace()
 
 
 async def check_request(store: Store, scope: CallScope, request: TaskRequest) -> None:
@@ -125,7 +128,9 @@ async def _build(store: Store, scope: CallScope, workspace: Workspace) -> None:
                 config, url, source.get("ref", "HEAD"), staged.root, _credential(scope, url), permit
             )
         elif source.get("archive"):
-            if (file := await store.report(uploaded_archive, workspace.task_id)) is None:
+            async with _decoding.turn():
+                file = await store.report(uploaded_archive, workspace.task_id)
+            if file is None:
                 raise PathError("The task's archive is no longer stored. Submit it again.")
             with file:
                 await _to_the_end(unpack, file, staged, config.sandbox)

@@ -69,7 +69,7 @@ def test_a_task_that_is_waited_for_gives_up_its_large_bodys_turn(broker, provide
 def test_a_sender_that_falls_silent_loses_its_turn(broker, monkeypatch):
     monkeypatch.setattr(bodies, "SILENCE_TIMEOUT_S", 0.05)
     head = f"POST /v1/tasks HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer {broker.key('app')}\r\n"
-    for _ in range(4):
+    for _ in range(9):
         with socket.create_connection(("127.0.0.1", broker.port), timeout=60) as sender:
             sender.sendall(f"{head}Content-Length: 9000000\r\n\r\n".encode() + b" " * (bodies.LARGE_BYTES + 1))
             assert sender.recv(100).startswith(b"HTTP/1.1 408")
