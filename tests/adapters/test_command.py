@@ -1,3 +1,4 @@
+import base64
 from decimal import Decimal
 from pathlib import Path
 
@@ -40,14 +41,14 @@ def test_an_agent_that_ignores_refusals_still_stops_at_its_limit(start, provider
 
 
 def test_the_task_token_opens_only_the_meter_and_dies_with_the_task(start):
-    # A download masks a secret that is written out whole.
-    script = "env | tr - ' ' > env; echo -n $BROKER_TOKEN | tail -c 48 > token; sleep 600"
+    # A file with a secret that is written out whole is withheld.
+    script = "env | base64 > env; echo -n $BROKER_TOKEN | tail -c 48 > token; sleep 600"
     broker = start(executors={"spy": agents.shell_agent(script, model="fast")})
     task = submit(broker, wait=0)
     token = "hbt_" + eventually(lambda: file_of(broker, task, "token")).strip()
     client = httpx2.Client(base_url=broker.url, headers={"Authorization": f"Bearer {token}"})
     body = {"model": "fast", "messages": [{"role": "user", "content": "Hi"}]}
-    assert API_KEY not in file_of(broker, task, "env").replace(" ", "-")
+    assert API_KEY not in base64.b64decode(file_of(broker, task, "env")).decode()
     assert client.post("/llm/v1/chat/completions", json=body).status_code == 200
     assert client.get(f"/v1/tasks/{task['id']}").status_code == 401
     assert broker.client("app").post(f"/v1/tasks/{task['id']}/cancel").json()["cost_usd"] == "0.0002"
