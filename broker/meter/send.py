@@ -8,7 +8,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import aiohttp
-import orjson
 
 from broker.config.models import ProviderConfig
 from broker.config.proxies import proxy_for
@@ -19,7 +18,7 @@ from broker.providers.deployments import Deployment
 from broker.providers.endpoints import HttpRequest
 from broker.providers.formats.base import Assembler, Format, OnText
 from broker.providers.request import ModelRequest, Outgoing
-from broker.util.jsontext import dumps
+from broker.util.jsontext import dumps, loads
 from broker.util.redaction import redact
 
 Sink = Callable[[bytes], Awaitable[None]]
@@ -35,7 +34,7 @@ NEVER_SENT = (
     aiohttp.ConnectionTimeoutError,
     aiohttp.InvalidURL,
 )
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+MALFORMED = (ValueError, RecursionError, LookupError, TypeError, AttributeError)
 """What reading a reply of the wrong shape raises."""
 
 
@@ -159,7 +158,7 @@ def _failed_inside(
 
 def _document(data: bytes) -> Json:
     """Google's OpenAI-compatible API puts an error in a list."""
-    match orjson.loads(data):
+    match loads(data):
         case dict(document) | [dict(document)]:
             return document
     raise ValueError("it is not a JSON object")

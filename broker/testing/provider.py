@@ -10,7 +10,6 @@ from functools import partial
 from itertools import islice
 from typing import Self
 
-import orjson
 import uvloop
 from aiohttp import web
 
@@ -23,7 +22,7 @@ from broker.testing.script import Asked, Failure, Script, Served, Turn, says
 from broker.testing.tokens import PromptCache, count_tokens
 from broker.testing.vendors import RETIRED_MODELS, VENDORS, Vendor
 from broker.util.ids import new_id
-from broker.util.jsontext import dumps
+from broker.util.jsontext import dumps, loads
 
 API_KEY = "made-up-provider-key"
 ALWAYS_DONE = (says("Done."),)
@@ -134,7 +133,7 @@ class ScriptedProvider:
     async def _read(self, dialect: Dialect, request: web.Request) -> Asked:
         headers = {name.lower(): value for name, value in request.headers.items()}
         try:
-            asked = dialect.read(orjson.loads(await request.read()), headers, request.path)
+            asked = dialect.read(loads(await request.read()), headers, request.path)
             if self.strict:
                 dialect.check(asked, self._vendor)
         except (ValueError, LookupError, TypeError, AttributeError) as error:

@@ -7,9 +7,8 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-import orjson
-
 from broker.executor import Json
+from broker.util.jsontext import encode
 
 BYTES_PER_TOKEN = 4
 TOKENS_PER_IMAGE = 1500
@@ -71,7 +70,7 @@ class PromptCache:
 def _encoded(block: Json) -> bytes:
     """A cache marker is no part of the prompt."""
     content: Any = {name: value for name, value in block.items() if name != "cache_control"}
-    return orjson.dumps(content, option=orjson.OPT_SORT_KEYS)
+    return encode(content, sort_keys=True)
 
 
 def _tokens(block: Json) -> int:

@@ -8,11 +8,9 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-import orjson
-
 from broker.executor import Json
 from broker.util.json_schema import misfit, schema_fault
-from broker.util.jsontext import dumps
+from broker.util.jsontext import dumps, loads
 
 MAX_SCHEMA_CHARS = 100_000
 MAX_PARTS = 1000
@@ -165,5 +163,5 @@ def _flattened(whole: Json, parts: list[Json], always: list[Json]) -> Json:
     if _INTO_A_CHOICE.search(dumps(shown)):
         choices_kept = {key: whole[key] for key in ("allOf", "anyOf", "oneOf") if key in whole}
         shown["$defs"] = shown.get("$defs", {}) | {"_top": choices_kept}
-        shown = orjson.loads(_INTO_A_CHOICE.sub('"$ref":"#/$defs/_top/', dumps(shown)))
+        shown = loads(_INTO_A_CHOICE.sub('"$ref":"#/$defs/_top/', dumps(shown)))
     return shown

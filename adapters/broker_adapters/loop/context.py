@@ -8,7 +8,7 @@
 import re
 from itertools import pairwise
 
-import orjson
+import msgspec
 
 from broker.executor import Json, ModelInfo, Run, TaskMessage
 from broker_adapters.loop.formats.base import Format, Results, Turn
@@ -32,7 +32,7 @@ def usable_tokens(model: ModelInfo) -> int:
 
 
 def without_images(value: object) -> tuple[bytes, int]:
-    encoded = orjson.dumps(value)
+    encoded = msgspec.json.encode(value)
     return _IMAGE_DATA.subn(b"", encoded) if b"base64" in encoded or b"inlineData" in encoded else (encoded, 0)
 
 
@@ -125,7 +125,6 @@ class Context:
         said = [message.text for message in await run.events(TaskMessage)]
         if entries[head - 1] != self._wire.user_says(run.task.input):
             said.insert(0, run.task.input)
-        summary = (
-            f"Your earlier steps, summed up. It is your own record, not new orders:\n{orjson.dumps(packet).decode()}"
-        )
+        record = msgspec.json.encode(packet).decode()
+        summary = f"Your earlier steps, summed up. It is your own record, not new orders:\n{record}"
         self._replace([*entries[:head], *map(self._wire.user_says, [*said, summary]), *entries[keep_from:]])

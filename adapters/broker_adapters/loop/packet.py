@@ -3,7 +3,7 @@
 from collections import deque
 from contextlib import suppress
 
-import orjson
+import msgspec
 
 from broker.executor import Failed, Json, Run, TodosSet
 from broker_adapters.loop.formats import format_for
@@ -49,7 +49,7 @@ async def write_packet(run: Run, model: str | None, history: str, room_chars: in
     # With no summary, the two ends of the transcript are better than nothing.
     judged: Json = {"decisions": text.strip() or history}
     with suppress(ValueError):
-        judged = dict(orjson.loads(text[text.index("{") : text.rindex("}") + 1]))
+        judged = dict(msgspec.json.decode(text[text.index("{") : text.rindex("}") + 1]))
     share = room_chars // 5 // len(JUDGED)
     packet = {key: _bounded(judged.get(key, ""), share) for key in JUDGED}
 
@@ -62,5 +62,5 @@ async def write_packet(run: Run, model: str | None, history: str, room_chars: in
 
 
 def _bounded(value: object, max_chars: int) -> object:
-    text = value if isinstance(value, str) else orjson.dumps(value).decode()
+    text = value if isinstance(value, str) else msgspec.json.encode(value).decode()
     return value if len(text) <= max_chars else clipped(text, max_chars)

@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import Any
 from urllib.parse import unquote
 
-import orjson
+import msgspec
 
 from broker.executor import Json
 
@@ -23,13 +23,13 @@ _LEFT_OUT = ("$ref", "$defs", "definitions", "discriminator")
 
 def without_references(schema: Json) -> Json:
     """It may allow more than the original, against which the gate checks each call. Do not change the result."""
-    encoded = orjson.dumps(schema)
+    encoded = msgspec.json.encode(schema)
     return _written_out(encoded) if b'"$ref"' in encoded or b'"$defs"' in encoded else schema
 
 
 @lru_cache(1024)
 def _written_out(encoded: bytes) -> Json:
-    root, room = orjson.loads(encoded), MAX_SUBSCHEMAS
+    root, room = msgspec.json.decode(encoded), MAX_SUBSCHEMAS
 
     def write(schema: Any, followed: tuple[str, ...], depth: int) -> Any:
         nonlocal room

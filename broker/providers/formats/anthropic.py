@@ -4,8 +4,6 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-import orjson
-
 from broker.errors import BrokerError
 from broker.executor import Api, Json
 from broker.providers.deployments import USUAL_CAP, Deployment
@@ -23,7 +21,7 @@ from broker.providers.formats.base import (
 )
 from broker.providers.prices import REGION, Tier, Usage
 from broker.providers.request import ModelRequest, Outgoing
-from broker.util.jsontext import dumps
+from broker.util.jsontext import dumps, loads
 
 FORWARDED_HEADERS = ("anthropic-version", "anthropic-beta")
 # Anthropic defines these tools, but the caller runs them.
@@ -214,7 +212,7 @@ class MessageAssembler(Assembler):
         self._pieces: dict[tuple[int, str], list[str]] = {}
 
     def feed(self, data: bytes) -> bool:
-        event = orjson.loads(data)
+        event = loads(data)
         match event.get("type"):
             case "content_block_delta":
                 for name, piece in event["delta"].items():
@@ -244,6 +242,6 @@ class MessageAssembler(Assembler):
                 block[name] = text
             else:
                 # A call that the output cap cut off keeps its empty input.
-                with suppress(orjson.JSONDecodeError):
-                    block["input"] = orjson.loads(text)
+                with suppress(ValueError):
+                    block["input"] = loads(text)
         return self._message | {"content": list(self._blocks.values())}

@@ -2,10 +2,9 @@
 
 from typing import Any
 
-import orjson
-
 from broker.executor import Json
 from broker.providers.formats.base import Assembler, OnText, error_in, objects
+from broker.util.jsontext import loads
 
 FAILED_ENDINGS = ("error", "network_error", "insufficient_system_resource", "abort")
 # Some servers repeat these in every delta.
@@ -40,7 +39,7 @@ class ChatAssembler(Assembler):
         if data == b"[DONE]":
             self.finished = True
             return True
-        chunk = orjson.loads(data)
+        chunk = loads(data)
         self._chunks.append(chunk)
         choices = chunk.get("choices") or ()
         may_have_failed = "error" in chunk or not choices
@@ -129,8 +128,8 @@ def _call_continued_by(delta: Json, calls: list[Json]) -> Json:
 
 def _is_json(text: Any) -> bool:
     try:
-        orjson.loads(text)
-    except orjson.JSONDecodeError:
+        loads(text)
+    except ValueError:
         return False
     return True
 

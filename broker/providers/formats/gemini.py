@@ -5,8 +5,6 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 from urllib.parse import quote
 
-import orjson
-
 from broker.errors import BrokerError
 from broker.executor import Api, Json
 from broker.providers.deployments import Deployment
@@ -22,7 +20,7 @@ from broker.providers.formats.base import (
 )
 from broker.providers.prices import Tier, Usage
 from broker.providers.request import ModelRequest, Outgoing
-from broker.util.jsontext import dumps
+from broker.util.jsontext import dumps, loads
 
 MODEL_PATHS = ("/v1beta/models/{model:path}", "/v1/models/{model:path}")
 CALLER_RUN_TOOLS = ("functionDeclarations", "computerUse")
@@ -193,7 +191,7 @@ class ContentAssembler(Assembler):
         self._parts: dict[int, list[Json]] = {}
 
     def feed(self, data: bytes) -> bool:
-        chunk = orjson.loads(data)
+        chunk = loads(data)
         self._reply |= chunk
         self.failure = error_in(chunk)
         # Counts are running totals, and a later chunk may leave some out.

@@ -3,8 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-import orjson
-
 from broker.errors import BrokerError
 from broker.executor import Api, Json
 from broker.providers.deployments import Deployment
@@ -23,7 +21,7 @@ from broker.providers.formats.base import (
 from broker.providers.formats.openai_chat import IMAGE_TOKENS, error_body, provider_features
 from broker.providers.prices import Tier, Usage
 from broker.providers.request import ModelRequest, Outgoing
-from broker.util.jsontext import dumps
+from broker.util.jsontext import dumps, loads
 
 CALLER_RUN_TOOLS = ("function", "custom", "namespace", "local_shell", "apply_patch", "computer", "computer_use")
 CALLS = {f"{tool}_call": tool for tool in ("file_search", "code_interpreter", "image_generation", "mcp", "shell")}
@@ -195,7 +193,7 @@ class ResponseAssembler(Assembler):
     def feed(self, data: bytes) -> bool:
         if data == b"[DONE]":
             return True
-        event = orjson.loads(data)
+        event = loads(data)
         kind = event.get("type")
         if isinstance(delta := event.get("delta"), str):
             self._unfinished.append(delta)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, ClassVar
 
-import orjson
+import msgspec
 
 from broker.executor import Api, Image, Json, ToolResult
 
@@ -104,15 +104,15 @@ def wire_name(name: str) -> str:
 def parsed(arguments: Any) -> Json | None:
     """Most servers send arguments as text, and a few as an object."""
     try:
-        value = orjson.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
-    except orjson.JSONDecodeError:
+        value = msgspec.json.decode(arguments or "{}") if isinstance(arguments, str | None) else arguments
+    except (ValueError, RecursionError):
         return None
     return value if isinstance(value, dict) else None
 
 
 def sendable(arguments: Any, call: ToolCall) -> str:
     """Servers that parse earlier calls refuse the request if one's arguments are broken."""
-    return arguments if call.args and isinstance(arguments, str) else orjson.dumps(call.args or {}).decode()
+    return arguments if call.args and isinstance(arguments, str) else msgspec.json.encode(call.args or {}).decode()
 
 
 def count(usage: Any, *names: str) -> int:
