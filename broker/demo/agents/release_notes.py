@@ -26,7 +26,7 @@ def ask(api: str, prompt: str) -> str:
         parts = reply["candidates"][0]["content"]["parts"]
     else:
         parts = post(f"{url}/messages", {"model": model, "messages": messages})["content"]
-    return "".join(part.get("text", "") for part in parts)
+    return "".join(part.get("text", "") for part in parts if not part.get("thought"))
 
 
 if __name__ == "__main__":
