@@ -202,5 +202,5 @@ def _profile(stored: str) -> Profile:
 
 
 def _digest(*parts: object) -> str:
-    """A secret prints as stars, so a version says nothing of it."""
+    """A `Secret` prints as stars, so a version says nothing of it."""
     return hashlib.sha256(orjson.dumps(parts, default=str, option=orjson.OPT_NON_STR_KEYS)).hexdigest()[:12]

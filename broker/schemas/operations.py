@@ -35,7 +35,7 @@ class NodeView(Outgoing):
     started_at: str
     seen_at: str
     config_version: str
-    """A hash of the config, policy, playbooks and skills in force, without secrets and settings for one node."""
+    """A hash of the config, policy, playbooks and skills in force, without API keys and settings for one node."""
     policy_version: str
     executors: list[str]
     """Those whose tasks it takes."""

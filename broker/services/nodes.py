@@ -16,6 +16,10 @@ async def listing(services: Services, caller: Caller) -> NodeList:
     views = [_view(Node(nodes.id, clock.now_ms(), False, nodes.profile), is_alive=True)]
     views += [_view(node, is_alive=nodes.is_alive(node)) for node in others if not node.has_stopped]
     views.sort(key=lambda view: (view.status, view.name, view.id))
+    if not services.authority.decide(caller, "admin", "policy").allowed:
+        # The reason may quote the files.
+        for view in views:
+            view.reload_error = view.reload_error and "It takes `admin policy` to see why."
     alive = [view for view in views if view.status == "alive"]
     return NodeList(items=views, warnings=list(_warnings(alive, list(services.runtime.executors))))
 

@@ -227,12 +227,15 @@ class FaultRun:
         assert endings["done"] > self.size / 2, endings
         assert not endings.keys() & {"denied", "interrupted"}, endings
         results = sql(node, "SELECT data FROM events WHERE type = 'task.ended'")
-        assert [row["data"] for row in results if "model 'new'" in str(row["data"])] == []
+        ends = [json.loads(row["data"]) for row in results]
+        errors = Counter(end["error"] for end in ends if end["stop_reason"] == "error")
+        assert [error for error in errors if "model 'new'" in error] == []
         resumed = sql(node, "SELECT COUNT(*) AS n FROM events WHERE type = 'attempt.resumed'")[0]["n"]
         return {
             "faults": dict(self.seen),
             "accepted": len(tasks),
             "endings": dict(endings),
+            "errors": dict(errors),
             "resumed": resumed,
             "refunds": len(paid),
             "provider_calls": len(self.provider.served),

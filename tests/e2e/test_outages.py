@@ -113,7 +113,8 @@ def test_an_answer_is_kept_when_the_commit_of_its_ending_is_lost(start, backend,
 def test_a_node_that_thaws_stops_the_task_that_was_taken_from_it(start, provider, shared):
     turns = [says("Never.", wait_for=threading.Event()), says("Taken over.")]
     provider.script = lambda asked: turns.pop(0)
-    frozen = start(own_process=True, **shared)
+    # With no free slot it has no open poll, in which Temporal's offers of the task would be lost for a while.
+    frozen = start(own_process=True, max_running_tasks=1, **shared)
     task, admin = submit(frozen, wait=0), frozen.client("admin")
     eventually(lambda: provider.asked)
     other = start(**shared)

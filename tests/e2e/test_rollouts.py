@@ -181,8 +181,9 @@ def test_a_task_fails_once_all_nodes_refuse_it_or_it_has_waited_too_long(start, 
 
 def test_an_operator_sees_which_nodes_run_what_and_which_have_gone(start, shared):
     options = {"executors": {"a": LOOP, "b": LOOP}, **shared}
-    front = start(**FRONT, **options)
-    pool = start(own_process=True, command=("worker", "--executors", "a"), **options)
+    rule = "p, finance, read, metrics, allow\n"
+    front = start(rule, **FRONT, **options)
+    pool = start(rule, own_process=True, command=("worker", "--executors", "a"), **options)
     listed = nodes(front)
     assert sorted(node["executors"] for node in listed["items"]) == [[], ["a"]]
     assert len({node["config_version"] for node in listed["items"]}) == 1
@@ -194,6 +195,8 @@ def test_an_operator_sees_which_nodes_run_what_and_which_have_gone(start, shared
 
     pool.config_path.write_text(json.dumps(json.loads(pool.config_path.read_text()) | {"mistake": 1}))
     eventually(lambda: "has refused an edit" in nodes(front)["warnings"][0])
+    assert "mistake" in nodes(front)["warnings"][0]
+    assert "mistake" not in front.client("finance").get("/v1/nodes").raise_for_status().text
     pool.kill()
     eventually(lambda: [node["status"] for node in nodes(front)["items"]] == ["alive", "silent"])
     start(**options).stop()
