@@ -64,6 +64,7 @@ def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
         *("spend", "spend --costliest 3", "budgets top-up all 1", "webhook-secret", "webhook-secret --rotate"),
         *("ledger rows", "ledger head", "ledger verify", "ledger reconcile invoice.csv", "keys list"),
         *("policy show", "policy explain app submit kind/general", f"policy diff {broker.policy_path.parent}"),
+        "nodes",
     ]
     for line in lines:
         assert cli(line, by="admin")
