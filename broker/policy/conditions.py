@@ -1,7 +1,7 @@
 """A rule's condition: CEL, checked and compiled once."""
 
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 from typing import Any
@@ -55,7 +55,9 @@ class Condition:
             raise ValueError("the condition is only text. Take away the quotes round it.")
         self.names = frozenset(variables).intersection(context.NAMES)
         self._reads_data = "task" in self.names and "data" in text
-        if (folded := data_classes.in_condition(text)) != text:
+        folded = data_classes.in_condition(text)
+        self._spell = data_classes.in_lower_case if folded else partial(data_classes.as_spelled_in, text)
+        if folded and folded != text:
             self._program = _cel().compile(folded)
             called = self._program.functions()
         self._functions = {name: _ADDED[name] for name in called if name in _ADDED}
@@ -64,7 +66,7 @@ class Condition:
         """Raises ValueError if it fails, or gives something else than true or false."""
         known: dict[str, Any] = {name: facts[name] for name in self.names if name in facts} | self._functions
         if self._reads_data and "data" in known.get("task", ()):
-            known["task"] = data_classes.in_facts(known["task"])
+            known["task"] = {**known["task"], "data": self._spell(known["task"]["data"])}
         if "now" in self.names and "now" not in facts:
             known["now"] = clock.to_datetime(clock.now_ms())
         try:
