@@ -4,6 +4,7 @@ import signal
 import socket
 import subprocess
 import sys
+import tarfile
 from urllib.parse import unquote
 
 import pytest
@@ -77,6 +78,9 @@ def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
     cli(f"resume {done}", by="admin", exits=1)
     assert cli(f"tasks download {done} 'notes/a b.txt'") == "red"
     assert "+red" in cli(f"tasks patch {done}")
+    cli(f"tasks archive {cli('run x --repo . --json')['id']} -o ../sent.tgz")
+    with tarfile.open("../sent.tgz") as sent_archive:
+        assert sent_archive.getnames() == ["invoice.csv"]
     assert "cost_usd" in cli("export")
     assert "broker_" in cli("metrics", by="admin")
     assert '"principal": "app"' in cli("api get /v1/me")
@@ -84,6 +88,19 @@ def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
     routes = [(e.method, e.path, compile_path(e.path)[0]) for e in endpoints()]
     reached = {next((m, p) for m, p, pattern in routes if m == method and pattern.match(path)) for method, path in sent}
     assert {(method, path) for method, path, _ in routes} - reached == set(), "Give each a command, and run it here."
+
+
+@pytest.mark.parametrize(("own", "outcome"), [({}, "verified"), ({"checks": []}, "unverified")])
+def test_a_follow_up_is_replayed_with_the_checks_that_it_had(cli, own, outcome):
+    with open("a.txt", "w") as file:
+        file.write("red")
+    first = cli("run x --repo . --file-exists a.txt --json")["id"]
+    second = cli("run --request - --json", input=json.dumps({"input": "y", "follows": first} | own))
+    assert second["outcome"] == outcome
+    assert cli(f"replay {second['id']} --executor loop --json")["outcome"] == outcome
+    assert cli(f"replay {first} --executor loop --json")["outcome"] == "verified"
+    cli(f"case {second['id']} suite.yaml")
+    cli("eval suite.yaml")
 
 
 def test_run_sends_what_its_options_say(broker, cli, provider):

@@ -46,11 +46,14 @@ def replay(
 
 
 def submitted_request(client: "Client", task_id: str) -> dict[str, Any]:
-    """Without the playbook that was recorded with it, and without its webhook, whose owner expects no second task."""
+    """Without what admission added to it, and without its webhook, whose owner expects no second task."""
     [submitted] = client.get(route("tasks", task_id, "events"), limit=1)["items"]
-    if "archive" in (workspace := submitted["data"].get("workspace", {})):
+    request = submitted["data"]
+    if "follows" in request and "inherited" not in request:
+        request.setdefault("checks", [])  # It had dropped the earlier task's, and an empty list is not recorded.
+    if "archive" in (workspace := request.get("workspace", {})):
         workspace["archive"] = base64.b64encode(b"".join(client.chunks(route("tasks", task_id, "archive")))).decode()
-    return {name: value for name, value in submitted["data"].items() if name not in ("playbook", "webhook")}
+    return {name: value for name, value in request.items() if name not in ("playbook", "inherited", "webhook")}
 
 
 def _show_rerun(rerun: dict[str, Any], as_json: bool) -> None:

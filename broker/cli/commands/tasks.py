@@ -136,6 +136,12 @@ def download_file(task_id: str, path: str, output: Output = None) -> None:
 
 
 @group.command()
+def archive(task_id: str, output: Output = None) -> None:
+    """Get the zip or tar file that a task was submitted with."""
+    download(route("tasks", task_id, "archive"), output)
+
+
+@group.command()
 def changes(task_id: str, as_json: AsJson = False) -> None:
     """List the files that a task has added, changed or deleted."""
     found = connect().items(route("tasks", task_id, "changes"), limit=1000)
