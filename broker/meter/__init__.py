@@ -19,6 +19,7 @@ from broker.providers.deployments import Deployment
 from broker.providers.failures import cap_that_fits
 from broker.providers.formats.base import OnText
 from broker.providers.request import ModelRequest
+from broker.providers.translation import UNTRANSLATABLE, for_deployment
 from broker.scope import CallScope
 from broker.store import Store
 from broker.telemetry import metrics, traces
@@ -62,27 +63,31 @@ class Meter:
             return await self._call(scope, model, request, sink, on_text)
         except ProviderError as first:
             for name in model.config.fallbacks if first.can_fall_back else ():
-                if request.format.api in (fallback := scope.runtime.models[name]).info.apis:
-                    try:
-                        return await self._call(scope, fallback, request, sink, on_text)
-                    except ProviderError as error:
-                        if not error.can_fall_back:
-                            raise
-                    except BrokerError as error:
-                        # A fallback that policy or money rules out is passed over like one that is down.
-                        if error.status not in (402, 403, 429):
-                            raise
+                try:
+                    return await self._call(scope, scope.runtime.models[name], request, sink, on_text)
+                except ProviderError as error:
+                    if not error.can_fall_back:
+                        raise
+                except BrokerError as error:
+                    # A fallback that policy, money or its format rules out is passed over like one that is down.
+                    if error.status not in (402, 403, 429) and error.code != UNTRANSLATABLE:
+                        raise
             raise
 
     async def count_tokens(self, scope: CallScope, request: ModelRequest) -> bytes:
         """Providers do this for nothing, but the text still leaves, so policy judges it like a call."""
         model, exchange = _deployment_for(scope, request), Exchange()
+        request = for_deployment(request, model)
         authorization = await authorize(self._store, scope, model, request.bounds)
         await self._store.write(audit.record_decisions, scope.task_id, *authorization.decisions)
-        await self._upstream.send(
-            model, request, request.format.counting(request, model), exchange, Retries(model.provider)
-        )
-        return exchange.unsent
+        format, translation = request.format, request.translation
+        if outgoing := format.counting_of_call(request, model) if translation else format.counting(request, model):
+            try:
+                await self._upstream.send(model, request, outgoing, exchange, Retries(model.provider))
+            except ProviderError as error:
+                _put_in_callers_format(error, request)
+                raise
+        return translation.count(exchange.body) if translation else exchange.unsent
 
     async def offered(self, scope: CallScope) -> list[Deployment]:
         """The models that policy lets this caller use now."""
@@ -94,13 +99,16 @@ class Meter:
         self, scope: CallScope, model: Deployment, request: ModelRequest, sink: Sink | None, on_text: OnText | None
     ) -> Answer:
         """A failure that may be billed is settled before the next try, which has a hold of its own."""
-        retries = Retries(model.provider)
+        retries, request = Retries(model.provider), for_deployment(request, model)
+        if request.translation and sink:
+            sink = request.translation.relaying(sink)
         while True:
             exchange = Exchange(request.is_streamed, sink, on_text)
             try:
                 return await self._held_call(scope, model, request, exchange, retries)
             except ProviderError as error:
                 if not (exchange.may_be_billed and await retries.wait_after(error)):
+                    _put_in_callers_format(error, request)
                     raise
 
     async def _held_call(
@@ -115,6 +123,8 @@ class Meter:
             started, failure = time.monotonic(), None
             try:
                 await self._send(call, exchange, retries)
+                if request.translation:
+                    exchange.unsent = request.translation.finish(exchange.reply(), exchange.unsent)
             except BaseException as error:
                 failure = error.detail if isinstance(error, BrokerError) else "The call was broken off."
                 raise
@@ -125,8 +135,9 @@ class Meter:
             assert settlement
             if settlement.row.basis == "metered":
                 call.remember_count(settlement.row.input_tokens)
-            traces.capture_messages(span, request.body, settlement.reply)
-            return Answer(call.id, settlement.reply, exchange.unsent, call.cap)
+            reply = request.translation.reply if request.translation else settlement.reply
+            traces.capture_messages(span, request.original.body, reply)
+            return Answer(call.id, reply, exchange.unsent, call.cap)
 
     async def _send(self, call: HeldCall, exchange: Exchange, retries: Retries) -> None:
         """A provider that refuses the output cap, and says which it would take, gets that one."""
@@ -145,11 +156,12 @@ class Meter:
 
 def _deployment_for(scope: CallScope, request: ModelRequest) -> Deployment:
     """An agent asks for its vendor's models by habit, so in a task a name that is not ours means the task's model."""
-    model = scope.runtime.models.find(request.body.get("model"), scope.task.state.model if scope.task else None)
-    if (api := request.format.api) not in model.info.apis:
-        detail = f"Model {model.info.name!r} speaks {' and '.join(model.info.apis)}, not {api}."
-        raise BrokerError(400, "wrong_format", detail)
-    return model
+    return scope.runtime.models.find(request.body.get("model"), scope.task.state.model if scope.task else None)
+
+
+def _put_in_callers_format(error: ProviderError, request: ModelRequest) -> None:
+    if request.translation and isinstance(error, ProviderRefusal):
+        error.body, error.events = request.translation.refusal(error)
 
 
 def _observe(span: Span, model: Deployment, settlement: Settlement | None, seconds: float) -> None:

@@ -83,7 +83,7 @@ class HeldCall:
 
     async def place(self, store: Store, queue: HoldQueue) -> None:
         """Makes the hold durable, with the decisions and the task's intent. Raises `BrokerError`."""
-        scope, request, allowed = self.scope, self.request, self.authorization.decisions[0]
+        scope, request, allowed = self.scope, self.request.original, self.authorization.decisions[0]
         encoded = Encoded.of(self.id, request.body, request.format.turns_key) if scope.writer else None
         delta = scope.conversations.delta(encoded) if encoded else {}
 
@@ -114,7 +114,8 @@ class HeldCall:
 
     def set_cap(self, cap: int) -> None:
         self.cap = cap
-        self.request.lowered_cap = cap if cap < (self.request.bounds.cap or self.model.info.max_output_tokens) else None
+        asked = self.request.bounds.cap or self.model.info.max_output_tokens
+        self.request.original.lowered_cap = cap if cap < asked else None
 
     def remember_count(self, input_tokens: int) -> None:
         bounds = self.request.bounds

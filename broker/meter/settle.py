@@ -47,6 +47,8 @@ def price(call: HeldCall, exchange: Exchange) -> Settlement:
     served = _named(call, usage.model or _printable(reply.get("model")))
     rates = served.price.rates(usage.all_input, tier)
     detail: Json = {"call_id": call.id, "purpose": request.purpose, "usd_per_million": rates.in_usd, **tier}
+    if request.translation:
+        detail |= request.translation.detail
     cost = rates.cost(usage) + _side_costs(call, usage, is_metered, detail)
     if is_metered and usage.cost is not None:
         detail["cost_by_price_usd"], cost = to_usd(cost), usage.cost
@@ -72,7 +74,8 @@ def record_settlement(db: Db, call: HeldCall, settlement: Settlement | None, err
     outcome: Json = {"call_id": call.id, "cost_usd": to_usd(settlement.row.cost if settlement else 0)}
     if settlement:
         row = settlement.row
-        reply = _without_errors(settlement.reply) if error else settlement.reply
+        reply = call.request.translation.reply if call.request.translation else settlement.reply
+        reply = _without_errors(reply) if error else reply
         outcome.update(basis=row.basis, input_tokens=row.input_tokens, output_tokens=row.output_tokens, reply=reply)
         if kept := settlement.stored_ids:
             stored_ids.record(db, row.provider, row.principal, kept, row.input_tokens + row.output_tokens)

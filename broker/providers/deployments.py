@@ -92,6 +92,3 @@ def _check_fallbacks(model: Deployment, models: Mapping[str, Deployment]) -> Non
     for name in model.config.fallbacks:
         if name not in models:
             raise SetupError(f"{place}: {name!r} is not defined. {suggest(name, models)}")
-        if not set(model.info.apis) & set(models[name].info.apis):
-            formats = " or ".join(model.info.apis)
-            raise SetupError(f"{place}: {name!r} does not speak {formats}, and requests are not translated. Remove it.")

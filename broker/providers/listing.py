@@ -8,10 +8,9 @@ from broker.providers.deployments import Deployment
 
 
 def listing(models: Iterable[Deployment], api: Api, name: str | None) -> Json:
-    """All that the SDK for this format can call, or the one that is named."""
-    formats = {"openai-chat", "openai-responses"} if api.startswith("openai") else {api}
+    """All of them, or the one that is named."""
     describe = _gemini_entry if api == "gemini" else _entry
-    entries = {model.info.name: describe(model) for model in models if formats.intersection(model.info.apis)}
+    entries = {model.info.name: describe(model) for model in models}
     if name is not None:
         if name not in entries:
             raise BrokerError(404, "model_not_found", f"There is no model {name[:100]!r}. {suggest(name, entries)}")

@@ -12,6 +12,7 @@ from broker.util.jsontext import encode, encode_compactly
 
 if TYPE_CHECKING:
     from broker.providers.formats.base import Format, RequestBounds
+    from broker.providers.translation.call import Translation
 
 # With the turns, these make up nearly all of an agent's request.
 BULKY_FIELDS = ("tools", "system", "instructions")
@@ -27,6 +28,13 @@ class ModelRequest:
     purpose: str = "main"
     lowered_cap: int | None = None
     """Set by the meter, before any of the reply comes, if it sends a lower output cap than the caller asked for."""
+    source: "ModelRequest | None" = None
+    """The caller's request, where this one was made from it for one deployment."""
+    translation: "Translation | None" = None
+
+    @property
+    def original(self) -> "ModelRequest":
+        return self.source or self
 
     @property
     def is_streamed(self) -> bool:

@@ -62,7 +62,7 @@ def load_executors(config: Config) -> dict[str, Executor]:
         except ValueError as error:
             raise SetupError(str(error)) from None
         max_running = entry.max_running or (MAX_RUNNING_SANDBOXED if adapter.guarantees.sandboxed else None)
-        problem = _wrong_format(config, adapter) or _problem(adapter)
+        problem = _problem(adapter)
         executors[name] = Executor(name, entry.adapter, adapter, adapter.guarantees, problem, max_running)
     return executors
 
@@ -73,21 +73,7 @@ def _check(config: Config, place: str, adapter: Adapter) -> None:
     if adapter.model:
         require(f"{place}.model", adapter.model, config.models)
     elif adapter.apis:
-        raise ValueError(f"{place}.model: name a model whose provider's api is {' or '.join(adapter.apis)}.")
-
-
-def _wrong_format(config: Config, adapter: Adapter) -> str | None:
-    if not (adapter.model and adapter.apis):
-        return None
-    provider = config.models[adapter.model].provider
-    if set(adapter.apis) & set(config.providers[provider].api):
-        return None
-    # OpenAI's two formats share a base_url. The others' have no /v1 at the end, so one entry cannot serve both kinds.
-    if any(all(api.startswith("openai") for api in (own, *config.providers[provider].api)) for own in adapter.apis):
-        fix = f"List that in providers.{provider}.api if the provider serves it, or name another model."
-    else:
-        fix = "Name a model of a provider that has that api, with the base_url which its SDK takes."
-    return f"It speaks {' or '.join(adapter.apis)}. {fix}"
+        raise ValueError(f"{place}.model: name a model.")
 
 
 def _problem(adapter: Adapter) -> str | None:

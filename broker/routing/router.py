@@ -77,12 +77,11 @@ class Router:
 
     def _model(self, scope: CallScope, task: Task, executor: Executor) -> tuple[Deployment | None, Decision | None]:
         """The task's own choice, or else its playbook's where that is allowed, or else the executor's."""
-        usual, apis = scope.runtime.models.get(executor.adapter.model or ""), executor.adapter.apis
+        usual = scope.runtime.models.get(executor.adapter.model or "")
         if usual is None:
             return None, None
         preferred = scope.runtime.models.get(task.spec.model or "")
-        speaks = preferred and set(preferred.info.apis) & set(apis or usual.info.apis)
-        for model in (preferred, usual) if preferred and speaks else (usual,):
+        for model in (preferred, usual) if preferred else (usual,):
             calling = scope.decide("call", f"model/{model.info.name}", executor=executor.facts, model=model.facts)
             if calling.allowed or task.spec.model_is_required:
                 break

@@ -3,7 +3,6 @@ import pytest
 from broker.errors import SetupError
 from broker.ops.reload import load_runtime
 from broker.starter import PRESETS, write_starter
-from tests.support import submit
 
 
 @pytest.fixture
@@ -34,7 +33,7 @@ def test_each_starter_loads_with_a_price(tmp_path, monkeypatch, preset):
         ("adapter: loop", "adapter: lopo", "Did you mean 'loop'"),
         ("adapter: loop,", "adapter: loop, modle: x,", "executors.loop.modle: unknown key"),
         ("adapter: loop, model: fast", "adapter: mcp, command: [x]", "executors.loop.cost_usd"),
-        ("adapter: loop, model: fast", "adapter: claude-code", "api is anthropic"),
+        ("adapter: loop, model: fast", "adapter: claude-code", "model: name a model"),
         ("timezone: UTC", "timezone: Mars/Base", "budgets.company.timezone"),
         ("\nlimits:", "\ncost_centres: {apps: 0042}\nlimits:", "cost_centres.apps: put quotes"),
         ("\nlimits:", "\nrate_limits: {x: {for: 'team:*', tasks_per_minute: 1}}\nlimits:", "rate_limits.x.for"),
@@ -66,10 +65,3 @@ def test_a_key_can_come_from_a_file(config):
     (config.parent / "key").write_text("made-up-file-key\n")
     config.write_text(config.read_text().replace("OPENAI_API_KEY", "file:key"))
     assert load_runtime(config).models["fast"].provider.api_key.get_secret_value() == "made-up-file-key"
-
-
-def test_an_agent_whose_format_is_not_served_is_passed_over_with_the_fix(start):
-    executors = {name: {"adapter": name, "model": "fast"} for name in ("codex", "loop")}
-    task = submit(start(executors=executors, routes=[{"executors": ["codex", "loop"]}]))
-    assert (task["status"], task["executor"]) == ("succeeded", "loop")
-    assert "speaks openai-responses. List that in providers.scripted.api" in task["route"][0]["reason"]

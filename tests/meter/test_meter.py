@@ -214,8 +214,8 @@ def test_sdks_count_tokens_and_list_the_models_that_policy_allows(start, provide
     )
     gpt = openai.OpenAI(base_url=f"{broker.url}/llm/v1", api_key=broker.key("app"))
     claude, gemini = anthropic.Anthropic(base_url=f"{broker.url}/llm", api_key=broker.key("app")), gemini_client(broker)
-    assert [model.id for client in (gpt, claude) for model in client.models.list()] == apis[:2]
-    assert [model.name for model in gemini.models.list()] == ["models/gemini"]
+    assert [model.id for client in (gpt, claude) for model in client.models.list()] == apis * 2
+    assert [model.name for model in gemini.models.list()] == [f"models/{api}" for api in apis]
     assert gpt.responses.input_tokens.count(model=apis[0], input="Hello").input_tokens
     assert claude.messages.count_tokens(model="anthropic", messages=HELLO).input_tokens
     assert gemini.models.count_tokens(model="gemini", contents="Hello").total_tokens

@@ -190,7 +190,8 @@ class CliAgent(SessionAgent):
         return self.speaks
 
     def api(self, run: Run) -> Api:
-        return next(api for api in run.model_info().apis if api in self.speaks)
+        """The model's own if the agent speaks that, so that nothing has to be translated."""
+        return next((api for api in run.model_info().apis if api in self.speaks), self.speaks[0])
 
     def problem(self) -> str | None:
         return self.package.problem()

@@ -65,7 +65,7 @@ def _conformance(path: Path, name: str) -> Iterator[tuple[str, str, str]]:
     options: dict[str, str] = {}
     # An agent's tools, and so its ways past the gate, depend on the model that it believes it has.
     if model := setup.models.get(executor.adapter.model or ""):
-        api = next(api for api in model.info.apis if api in (executor.adapter.apis or model.info.apis))
+        api = next((api for api in model.info.apis if api in (executor.adapter.apis or ())), model.info.apis[0])
         options = {"api": api, "model": model.info.provider_name}
     for finding in examine(entry, folder=config.folder, **options):
         yield finding.claim, "failed" if finding.fault else "ok", finding.fault or ""

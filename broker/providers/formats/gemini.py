@@ -51,25 +51,25 @@ class Gemini:
         return {"x-goog-api-key": key}
 
     def bounds(self, request: Json) -> RequestBounds:
-        request = _fields(request)
-        config = _fields(request.get("generationConfig"))
+        request = fields_of(request)
+        config = fields_of(request.get("generationConfig"))
         bounds = RequestBounds(
             cap=positive(config, "maxOutputTokens"),
-            thinking_budget=count(_fields(config.get("thinkingConfig")), "thinkingBudget"),
+            thinking_budget=count(fields_of(config.get("thinkingConfig")), "thinkingBudget"),
             choices=positive(config, "candidateCount") or 1,
             tier=_tier(request),
         )
         bounds.provider_tools = [
             "web_search" if name in SEARCH_TOOLS else tool_name(_CAMEL.sub("_", name).lower())
-            for tool in _each(request.get("tools"))
+            for tool in each(request.get("tools"))
             for name, value in tool.items()
             if value is not None and name not in CALLER_RUN_TOOLS
         ]
-        for tool in _each(request.get("tools")):
-            bounds.refer_to(_fields(tool.get("fileSearch")).get("fileSearchStoreNames"))
+        for tool in each(request.get("tools")):
+            bounds.refer_to(fields_of(tool.get("fileSearch")).get("fileSearchStoreNames"))
         bounds.refer_to(request.get("cachedContent"))
-        for part in _parts(_each(request.get("contents")) + _each(request.get("systemInstruction"))):
-            inline = _fields(part.get("inlineData"))
+        for part in _parts(each(request.get("contents")) + each(request.get("systemInstruction"))):
+            inline = fields_of(part.get("inlineData"))
             if str(inline.get("mimeType")).startswith("image/"):
                 bounds.add_image(inline.get("data"))
             elif str(inline.get("mimeType")).startswith("audio/"):
@@ -77,26 +77,26 @@ class Gemini:
             elif inline and not str(inline.get("mimeType")).startswith("text/"):
                 bounds.add_document(inline.get("data"))
                 bounds.has_audio = bounds.has_audio or inline.get("mimeType") != "application/pdf"
-            bounds.refer_to(_fields(part.get("fileData")).get("fileUri"))
-        if inner := _fields(request.get("generateContentRequest")):
+            bounds.refer_to(fields_of(part.get("fileData")).get("fileUri"))
+        if inner := fields_of(request.get("generateContentRequest")):
             bounds.stored_ids += self.bounds(inner | {"generateContentRequest": None}).stored_ids
         return bounds
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
-        body = _fields(request.body)
+        body = fields_of(request.body)
         if body.get("tools"):
-            body["tools"] = _each(body["tools"])
-        body["generationConfig"] = _fields(body.get("generationConfig")) | {"maxOutputTokens": cap}
+            body["tools"] = each(body["tools"])
+        body["generationConfig"] = fields_of(body.get("generationConfig")) | {"maxOutputTokens": cap}
         return _to(model, "streamGenerateContent?alt=sse" if request.is_streamed else "generateContent", body)
 
     def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
-        body = _fields(request.body)
-        if inner := _fields(body.get("generateContentRequest")):
+        body = fields_of(request.body)
+        if inner := fields_of(body.get("generateContentRequest")):
             body["generateContentRequest"] = inner | {"model": f"models/{model.info.provider_name}"}
         return _to(model, "countTokens", body)
 
     def counting_of_call(self, request: ModelRequest, model: Deployment) -> Outgoing | None:
-        whole = {name: value for name, value in _fields(request.body).items() if name != "stream"}
+        whole = {name: value for name, value in fields_of(request.body).items() if name != "stream"}
         return _to(
             model, "countTokens", {"generateContentRequest": whole | {"model": f"models/{model.info.provider_name}"}}
         )
@@ -105,7 +105,7 @@ class Gemini:
         return error_in(reply)
 
     def has_output(self, reply: Json) -> bool:
-        return any(_fields(candidate.get("content")).get("parts") for candidate in objects(reply.get("candidates")))
+        return any(fields_of(candidate.get("content")).get("parts") for candidate in objects(reply.get("candidates")))
 
     def usage(self, reply: Json) -> Usage | None:
         usage = reply.get("usageMetadata")
@@ -134,7 +134,7 @@ class Gemini:
         )
 
     def tier(self, reply: Json) -> Tier:
-        return _tier(_fields(reply.get("usageMetadata")))
+        return _tier(fields_of(reply.get("usageMetadata")))
 
     def stored_ids(self, request: Json, reply: Json) -> list[str]:
         return []
@@ -150,23 +150,23 @@ class Gemini:
         return f"data: {dumps(self.error(error))}\n\n"
 
 
-def _fields(value: Any) -> Json:
+def fields_of(value: Any) -> Json:
     """The API takes each field's name in snake_case too, so a limit or a tool could hide under either."""
     if not isinstance(value, dict):
         return {}
     return {_SNAKE.sub(lambda m: m[1].upper(), name) if "_" in name else name: v for name, v in value.items()}
 
 
-def _each(value: Any) -> list[Json]:
+def each(value: Any) -> list[Json]:
     """The API takes one object in place of a list."""
-    return [_fields(item) for item in objects([value] if isinstance(value, dict) else value)]
+    return [fields_of(item) for item in objects([value] if isinstance(value, dict) else value)]
 
 
 def _parts(holders: list[Json]) -> Iterator[Json]:
     for holder in holders:
-        for part in _each(holder.get("parts")):
+        for part in each(holder.get("parts")):
             yield part
-            yield from _parts(_each(part.get("functionResponse")))
+            yield from _parts(each(part.get("functionResponse")))
 
 
 def _tier(source: Json) -> Tier:
