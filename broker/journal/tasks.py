@@ -2,10 +2,9 @@
 
 import logging
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import fields
 from enum import IntEnum
 
-import orjson
+import msgspec
 
 from broker.errors import BrokerError
 from broker.events import Event, TaskEnded, TaskMessage, TaskSubmitted, TaskWaiting
@@ -15,7 +14,7 @@ from broker.journal import archives, events, index, outbox
 from broker.store import Db, Row, marks
 from broker.tasks.state import Task, TaskSpec, TaskState
 from broker.util import clock
-from broker.util.jsontext import dumps
+from broker.util.jsontext import dumps, loads
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +32,7 @@ ABANDONED = "abandoned"
 
 TITLE_CHARS = 120
 IDS_AT_ONCE = 500
-_SPEC_FIELDS = {field.name for field in fields(TaskSpec)}
+_read_spec = msgspec.json.Decoder(TaskSpec).decode
 _NOT_WAITING = "waiting_for = NULL, waiting_seq = NULL, expires_ms = NULL"
 
 FAMILY = (
@@ -65,8 +64,9 @@ class OwnershipLost(BrokerError):
 def from_row(row: Row) -> Task:
     """Passes over fields that it does not know. A row that makes no sense gives a task that can only fail."""
     try:
-        spec = TaskSpec(**{name: v for name, v in orjson.loads(row["spec"]).items() if name in _SPEC_FIELDS})
-        state = TaskState(**{name: v for name, v in orjson.loads(row["state"]).items() if name in TaskState._fields})
+        spec = _read_spec(row["spec"])
+        known = {name: value for name, value in loads(row["state"]).items() if name in TaskState._fields}
+        state = msgspec.convert(tuple(TaskState(**known)), TaskState)
     except (ValueError, TypeError, AttributeError):
         log.error("a task's stored state cannot be read", extra={"task_id": row["id"]})
         spec, state = TaskSpec(groups=[], labels={}, max_cost=0, max_steps=0, timeout_s=0), TaskState("damaged")

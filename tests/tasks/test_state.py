@@ -89,7 +89,7 @@ def test_no_history_gives_back_a_step_or_a_data_class_or_runs_for_ever(history):
 
 @pytest.mark.parametrize(
     "damage",
-    ["""'{"from_a_later_release":1,' || SUBSTR(state, 2)""", "'{not json'"],
+    ["""'{"from_a_later_release":1,' || SUBSTR(state, 2)""", "'{not json'", """'{"steps":"many"}'""", "'[]'"],
 )
 def test_one_tasks_odd_state_keeps_no_other_wait_from_expiring(broker, provider, monkeypatch, damage):
     provider.script = [calls("ask_user", {"question": "Which?"})]
