@@ -201,6 +201,9 @@ class Attempt:
     async def _run_checks(self, checker: CheckRunner, ending: Ending) -> Result:
         forbidden = await checker.policy_fault() if self._task.state.ran_processes else None
         forbidden = forbidden or await checker.secret_fault()
+        if forbidden and self._task.state.phase != "checking":
+            # On record as checked, so that a repair replaces this answer and is not added to it.
+            await self._writer.write(AttemptAnswered(ending.output or "", ending.result.detail))
         ending.checks = [forbidden] if forbidden else await checker.run(self._checks)
         ending.parsed = checker.parsed
         failed = next((check for check in ending.checks if not check.passed), None)

@@ -155,11 +155,12 @@ def test_a_secret_in_the_changed_files_is_a_failed_check(start, provider, repair
     need_sandbox()
     broker = start(environments=DEPLOYING)
     leak, mend = (calls("shell", {"command": f"echo {text} > .env"}) for text in ("$DEPLOY_TOKEN", "later"))
-    provider.script = [leak, says("ok"), mend, says("ok")]
+    provider.script = [leak, says("Saved."), mend, says("Mended.")]
     task = submit(broker, workspace={"environment": "deploy"}, repairs=repairs)
     file, patch = (broker.client("app").get(f"/v1/tasks/{task['id']}/{part}") for part in ("files/.env", "patch"))
     if repairs:
         assert (task["status"], file.text, patch.status_code) == ("succeeded", "later\n", 200)
+        assert task["output"] == "Mended."
     else:
         assert (task["outcome"], task["checks"][0]["kind"]) == ("rejected", "secret")
         assert (file.status_code, patch.status_code) == (409, 409)
