@@ -22,7 +22,7 @@ from broker.tasks import endings
 from broker.util import clock, lanes
 from broker.util.jsontext import loads
 from broker.util.money import to_usd
-from broker.util.redaction import refuse_secrets
+from broker.util.redaction import redact, refuse_secrets
 from broker.workspaces import leaks
 from broker.workspaces.storage import Storage
 from broker.workspaces.tree import PathError
@@ -126,7 +126,7 @@ class Tasks:
             return list(islice(workspace.files(), query.cursor, end + 1))
 
         found = await lanes.run_long(paths)
-        items = [FileView(path=path) for path in found[: query.limit]]
+        items = [FileView(path=redact(path)) for path in found[: query.limit]]
         return Page(items=items, next=str(end) if len(found) > query.limit else None)
 
     async def file(self, caller: Caller, task_id: str, path: str) -> BinaryIO:

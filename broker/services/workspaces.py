@@ -10,6 +10,7 @@ from broker.schemas import NumberedPageQuery, Page
 from broker.schemas.workspaces import ChangeView, PatchQuery
 from broker.services.tasks import Tasks
 from broker.util import lanes
+from broker.util.redaction import redact
 from broker.workspaces import baseline
 from broker.workspaces import patch as patches
 from broker.workspaces.tree import PathError, printable
@@ -20,7 +21,7 @@ T = TypeVar("T")
 
 async def changes(workspace: Workspace, query: NumberedPageQuery) -> Page[ChangeView]:
     found, end = await _compared(lambda: baseline.changes(workspace)), query.cursor + query.limit
-    items = [ChangeView(path=printable(change.path), change=change.kind) for change in found[query.cursor : end]]
+    items = [ChangeView(path=redact(printable(each.path)), change=each.kind) for each in found[query.cursor : end]]
     return Page(items=items, next=str(end) if len(found) > end else None)
 
 

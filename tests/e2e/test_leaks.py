@@ -168,6 +168,17 @@ def test_a_secret_in_the_changed_files_is_a_failed_check(start, provider, repair
         assert file_of(broker, submit(broker, follows=task["id"]), ".env") is None
 
 
+@pytest.mark.parametrize("command", ["touch $DEPLOY_TOKEN.log", "ln -s /run/$DEPLOY_TOKEN link"])
+def test_a_secret_in_a_files_name_or_in_a_link_is_withheld_too(start, provider, command):
+    need_sandbox()
+    broker = start(environments=DEPLOYING)
+    provider.script = [calls("shell", {"command": command}), says("ok")]
+    task = submit(broker, workspace={"environment": "deploy"})
+    assert (task["outcome"], task["checks"][0]["kind"]) == ("rejected", "secret")
+    for part in ("", "/patch", "/files", "/changes", "/events"):
+        assert TOKEN not in broker.client("app").get(f"/v1/tasks/{task['id']}{part}").text
+
+
 @pytest.mark.parametrize(
     ("turn", "outcome"),
     [

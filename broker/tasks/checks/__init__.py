@@ -107,7 +107,7 @@ class CheckRunner:
 
     @cached_property
     def changed_paths(self) -> list[str]:
-        return [printable(change.path) for change in self.changes if not change.is_incidental]
+        return [redact(printable(change.path)) for change in self.changes if not change.is_incidental]
 
     async def policy_fault(self) -> CheckResult | None:
         if found := await anext(forbidden_writes(self.scope, self.workspace, self.changes), None):
