@@ -25,6 +25,10 @@ _SECRET_NAME = re.compile(
     r"(?i:(?<![a-z])(api)?key|token|secret|password|(?<![a-z])auth|authorization|cookie)$|[a-z]Key$"
 )
 _RANDOM = re.compile(r"(?=[a-z]*\d)(?=\d*[a-z])[a-z\d]{12}", re.IGNORECASE)
+# As in SORT_KEY: created_at. Such a word is in many prompts, all of which would be refused.
+_DATA_KEY = re.compile(
+    r"(?<![a-z])(?:sort|partition|range|shard|routing|cache|foreign|object|project)[_-]?key$", re.IGNORECASE
+)
 _IN_ADDRESS = re.compile(r"://[^/@:\s]*:([^/@\s]+)@|[?&][\w-]*(?:key|token|secret|password)=([^&\s]+)", re.IGNORECASE)
 
 
@@ -81,7 +85,9 @@ def _filled(value: Any, folder: Path, place: str, needs_secrets: bool) -> Any:
             if needs_secrets or not (is_target or _SECRET_NAME.search(place) or re.search(r"\.(headers|env)\.", place)):
                 raise
             return "https://unset.invalid" if is_target else "unset" * 8
-        if _SECRET_NAME.search(place) or (".headers." in place and _RANDOM.search(value)):
+        if (_SECRET_NAME.search(place) and not _is_data_key(place, value)) or (
+            ".headers." in place and _RANDOM.search(value)
+        ):
             protect(value)
         for password, parameter in _IN_ADDRESS.findall(value):
             protect(password or parameter)
@@ -96,8 +102,13 @@ def _look_up(reference: re.Match[str], folder: Path, place: str) -> str:
         raise SetupError(f"{place} needs the environment variable {name}, which is not set.") from None
     except (OSError, UnicodeError) as error:
         raise SetupError(f"{place} needs the file {name}, which cannot be read: {error}") from None
-    is_named_so = _SECRET_SOURCE.match(Path(name).name) or _SECRET_SOURCE.match(place.rpartition(".")[2])
+    names = Path(name).name, place.rpartition(".")[2]
+    is_named_so = any(_SECRET_SOURCE.match(each) and not _is_data_key(each, text) for each in names)
     is_secret = (is_named_so and not place.endswith("_tokens")) or (".env." in place and _GENERATED.search(text))
     if is_secret and not os.path.exists(text.partition(os.pathsep)[0]):
         protect(text)
     return text
+
+
+def _is_data_key(name: str, value: str) -> bool:
+    return bool(_DATA_KEY.search(name)) and not _RANDOM.search(value)
