@@ -85,7 +85,10 @@ def _request(context: ToolContext, handoff: Handoff) -> Json:
     for path in map(context.workspace.resolve, handoff.files):
         if not context.may_read(path):
             raise ToolError(f"Policy does not let you read {path}, so you cannot hand it on. Leave it out.")
-        files[path] = read_bytes(context.workspace, path).decode(errors="replace")
+        try:
+            files[path] = read_bytes(context.workspace, path).decode()
+        except UnicodeDecodeError:
+            raise ToolError(f"{path} is not UTF-8 text, so it cannot be handed on. Convert or encode it.") from None
     limits = {"max_cost_usd": str(handoff.max_cost_usd)} if handoff.max_cost_usd else {}
     request = {"input": handoff.input, "executor": handoff.executor, "kind": handoff.kind, "limits": limits}
     return {name: value for name, value in (request | {"files": files}).items() if value}
