@@ -7,6 +7,7 @@ from broker.executor import Json, StopReason
 from broker.journal import events
 from broker.store import Db
 from broker.tasks.state import Ending, Task
+from broker.tools.gate import MESSAGES_FIRST
 
 MAX_LISTED = 20
 MAX_NEXT_STEPS = 5
@@ -39,7 +40,7 @@ def unresolved_errors(db: Db, task: Task) -> list[Json]:
         if isinstance(event, ToolRequested):
             target = event.args.get("path") or event.args.get("command") or event.args.get("url") or ""
             calls[event.call_id] = event.tool, str(target)[:ERROR_CHARS]
-        elif call := calls.get(event.call_id):
+        elif (call := calls.get(event.call_id)) and MESSAGES_FIRST not in event.result.text:
             if event.result.is_error:
                 standing[call] = event.result.text[-ERROR_CHARS:]
             else:

@@ -76,6 +76,7 @@ def test_a_call_that_waits_for_approval_does_not_run_past_a_message(start, provi
     approval_id = task["waiting"]["approval_id"]
     tell(broker, task, "do not deploy")
     assert (ended(broker, task)["output"], file_of(broker, task, "deployed")) == ("Not deployed.", None)
+    assert (refresh(broker, task)["unresolved_errors"], refresh(broker, task)["next_steps"]) == ([], [])
     shown = broker.client("lead").get(f"/v1/approvals/{approval_id}").json()
     assert [(message["by"], message["text"]) for message in shown["messages"]] == [("app", "do not deploy")]
     assert (shown["status"], decide(broker, approval_id).status_code) == ("withdrawn", 409)
