@@ -1,6 +1,7 @@
 """People's side of what agents write down: a task's todos, and long-term memory."""
 
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 
 import orjson
 
@@ -75,22 +76,31 @@ class Notes:
 
 
 def _merged(edited: Todos, history: Sequence[TodosSet]) -> list[Json]:
-    """The edit, with what the agent has changed since the editor read the list. A todo is known by its text."""
-    now = {todo["text"]: todo["status"] for todo in history[-1].todos} if history else {}
+    """The edit, with what the agent has changed since the editor read the list."""
+    wanted = _statuses(todo.model_dump() for todo in edited.todos)
+    now = _statuses(history[-1].todos if history else ())
     if edited.version is None:
         # Nothing says what the editor saw, so only what is certain is kept: work that is done.
-        return [{"text": t.text, "status": "done" if now.get(t.text) == "done" else t.status} for t in edited.todos]
-    read = next((version.todos for version in history if version.seq == edited.version), [])
-    then = {todo["text"]: todo["status"] for todo in read}
-    merged = []
-    for todo in edited.todos:
-        if then.get(todo.text) != todo.status:
-            merged.append({"text": todo.text, "status": todo.status})
-        elif todo.text in now:
-            merged.append({"text": todo.text, "status": now[todo.text]})
-    known = {*then, *(todo.text for todo in edited.todos)}
-    added = [{"text": text, "status": status} for text, status in now.items() if text not in known]
-    return (merged + added)[:MAX_TODOS]
+        merged = {key: "done" if now.get(key) == "done" else status for key, status in wanted.items()}
+    else:
+        then = _statuses(next((version.todos for version in history if version.seq == edited.version), ()))
+        merged = {}
+        for key, status in wanted.items():
+            if then.get(key) != status:
+                merged[key] = status
+            elif key in now:
+                merged[key] = now[key]
+        merged |= {key: status for key, status in now.items() if key not in then and key not in wanted}
+    return [{"text": text, "status": status} for (text, _), status in merged.items()][:MAX_TODOS]
+
+
+def _statuses(todos: Iterable[Json]) -> dict[tuple[str, int], str]:
+    """A todo is known by its text and, since a step can come twice, by how often that has come so far."""
+    seen, statuses = Counter[str](), {}
+    for todo in todos:
+        seen[todo["text"]] += 1
+        statuses[todo["text"], seen[todo["text"]]] = todo["status"]
+    return statuses
 
 
 def _view(row: Row) -> MemoryView:

@@ -128,3 +128,17 @@ def test_an_edit_of_the_todos_keeps_what_the_agent_has_finished_since(broker, pr
     assert saved["todos"] == (merged if sends_version else todos(a="done", b="done", c="open", e="open"))
     saved["todos"][0]["status"] = "open"
     assert client.put(path, json=saved).json()["todos"] == client.get(path).json()["todos"] == saved["todos"]
+
+
+@pytest.mark.parametrize("sends_version", [True, False])
+def test_an_edit_tells_two_todos_with_one_text_apart(broker, provider, sends_version):
+    def tests(*statuses):
+        return [{"text": "Run the tests", "status": status} for status in statuses]
+
+    lists, ask = (tests("open", "open"), tests("done", "open")), calls("ask_user", {"question": "Go on?"})
+    provider.script = [turn for listed in lists for turn in (calls("write_todos", {"todos": listed}), ask)]
+    task, client = submit(broker), broker.client("app")
+    read = client.get(path := f"/v1/tasks/{task['id']}/todos").json()
+    tell(broker, task, "Yes.")
+    eventually(lambda: len(events_of(broker, task, "task.waiting")) == 2)
+    assert client.put(path, json=read if sends_version else {"todos": read["todos"]}).json()["todos"] == lists[1]
