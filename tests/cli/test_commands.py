@@ -103,6 +103,15 @@ def test_a_follow_up_is_replayed_with_the_checks_that_it_had(cli, own, outcome):
     cli("eval suite.yaml")
 
 
+def test_an_approver_is_shown_a_late_message_before_the_call_is_approved(cli):
+    held = cli("run x --kind held --unattended --json", exits=3)
+    approval = held["waiting"]["approval_id"]
+    cli(f"tasks tell {held['id']} 'do not deploy'")
+    assert "app: do not deploy" in cli(f"approvals approve {approval}", by="lead", exits=1)
+    assert cli(f"approvals show {approval} --json", by="lead")["status"] == "pending"
+    assert "Approved" in cli(f"approvals approve {approval}", by="lead", input="y\n")
+
+
 def test_run_sends_what_its_options_say(broker, cli, provider):
     with open("order.txt", "wb") as file:
         file.write(b"\xef\xbb\xbf4417\r\n")

@@ -50,7 +50,7 @@ def show(approval_id: str, as_json: AsJson = False) -> None:
         if approval[field]:
             print(f"{field:<13}{plain(approval[field])}")
     for message in approval["messages"]:
-        print(f"{'message':<13}{plain(message['by'])}: {plain(message['text'])}")
+        print(f"{'message':<13}{_said(message)}")
     print_json(approval["args"])
     if approval["diff"]:
         print(plain(approval["diff"]), end="")
@@ -59,25 +59,35 @@ def show(approval_id: str, as_json: AsJson = False) -> None:
 @group.command()
 def approve(approval_id: str, reason: Reason = "", as_json: AsJson = False) -> None:
     """Let this one call run."""
-    _decide(approval_id, "approve", reason, as_json)
+    approval = connect().get(route("approvals", approval_id))
+    late = [message for message in approval["messages"] if message["at"] >= approval["requested_at"]]
+    if late and approval["status"] == "pending":
+        say("\n".join(["Said to the task since it asked:", *map(_said, late)]))
+        typer.confirm("Approve all the same?", abort=True, err=True)
+    _decide(approval_id, as_json, decision="approve", reason=reason, messages_seen=len(approval["messages"]))
 
 
 @group.command()
 def deny(approval_id: str, reason: Reason = "", as_json: AsJson = False) -> None:
     """Refuse it."""
-    _decide(approval_id, "deny", reason, as_json)
+    _decide(approval_id, as_json, decision="deny", reason=reason)
 
 
-def _decide(approval_id: str, decision: str, reason: str, as_json: bool) -> None:
-    approval = connect().post(route("approvals", approval_id), {"decision": decision, "reason": reason})
+def _decide(approval_id: str, as_json: bool, **answer: object) -> None:
+    approval = connect().post(route("approvals", approval_id), answer)
     if as_json:
         print_json(approval)
     else:
         say(f"{approval['status'].capitalize()}: {_summary(approval)}")
 
 
+def _said(message: dict[str, str]) -> str:
+    return f"{plain(message['by'])}: {plain(message['text'])}"
+
+
 def _summary(approval: dict[str, Any]) -> str:
     call = f"{approval['tool']} {json.dumps(approval['args'])}"
     text = call if approval["tool"] else f"submit {approval['kind']}: {json.dumps(approval['title'])}"
     text = text if len(text) <= SUMMARY_CHARS else text[:SUMMARY_CHARS] + "…"
-    return f"{text} (there are messages: see `broker approvals show`)" if approval["messages"] else text
+    is_news = approval["messages"] and approval["status"] == "pending"
+    return f"{text} (there are messages: see `broker approvals show`)" if is_news else text
