@@ -257,3 +257,12 @@ def test_no_download_or_diff_shows_a_token_or_a_configured_secret(start):
     assert (task["outcome"], task["checks"][0]["kind"]) == ("rejected", "secret")
     for text in shown:
         assert "withheld" in text and "hbt_" not in text and "made-up" not in text
+
+
+def test_a_withheld_patch_leaves_the_other_files_in_reach(start, provider):
+    need_sandbox()
+    broker = start(environments={"e": {"env": {"NPM_TOKEN": "made-up-npm-token"}}})
+    provider.script = [calls("shell", {"command": "echo $NPM_TOKEN > .npmrc; echo 1 > fine.txt"}), says("ok")]
+    task = submit(broker, workspace={"environment": "e"}, repairs=0)
+    shown = browser(broker, "app").get(f"/tasks/{task['id']}/workspace").text
+    assert "The patch is withheld" in shown and "/files/fine.txt" in shown and "made-up-npm-token" not in shown

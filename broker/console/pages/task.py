@@ -80,13 +80,20 @@ async def show_step(context: PageContext) -> Response:
 async def show_workspace(context: PageContext) -> Response:
     tasks, query = context.services.tasks, NumberedPageQuery.model_validate(context.filled("cursor"))
     workspace = await tasks.workspace(context.caller, context["id"])
-    with await workspaces.patch(tasks, context.caller, context["id"], PatchQuery()) as patch:
-        diff = (await asyncio.to_thread(patch.read, 5 * formats.MAX_CHARS)).decode(errors="replace")
+    diff = no_patch = ""
+    try:
+        with await workspaces.patch(tasks, context.caller, context["id"], PatchQuery()) as patch:
+            diff = (await asyncio.to_thread(patch.read, 5 * formats.MAX_CHARS)).decode(errors="replace")
+    except BrokerError as error:
+        if error.status != 409:
+            raise
+        no_patch = error.detail  # The files can still be had one by one.
     files = await tasks.files(context.caller, context["id"], query)
     return await context.render(
         "workspace",
         diff=diff[: formats.MAX_CHARS],
         is_cut=len(diff) > formats.MAX_CHARS,
+        no_patch=no_patch,
         files=files,
         is_follow_up=bool(workspace.follows),
         images=[file.path for file in files.items if timeline.image_type(file.path)][:12],
