@@ -31,6 +31,8 @@ LOADS = {
     "200 KB": (request(200), 1200, 300),
     "streamed in 100 chunks": (request(2, stream=True), 1000, 150),
 }
+# Anthropic's format to a chat provider.
+TRANSLATED = request(200, stream=True) | {"max_tokens": 1000}
 
 
 def measure() -> Iterator[Figure]:
@@ -47,9 +49,14 @@ def measure() -> Iterator[Figure]:
             broker.start()
             ours = {"ready": time.perf_counter() - started, "idle": resident_mb(broker.process.pid)}
             ours |= _costs(f"{broker.url}/llm", broker.process.pid, {"Authorization": f"Bearer {key}"}, LOADS, 1)
+            ours["translated"] = _translated_cost(f"{broker.url}/llm", broker.process.pid, key, 600)
 
         upstream = {"model": "openai/gpt-5-mini", "api_base": provider, "api_key": "made-up"}
-        config = {"model_list": [{"model_name": "fast", "litellm_params": upstream}]}
+        config = {
+            "model_list": [{"model_name": "fast", "litellm_params": upstream}],
+            # Or else it would translate to Responses, where the broker translates to chat.
+            "litellm_settings": {"use_chat_completions_url_for_anthropic_messages": True},
+        }
         (litellm / "config.yaml").write_text(json.dumps(config))
         command = [
             litellm / "bin/litellm",
@@ -64,6 +71,7 @@ def measure() -> Iterator[Figure]:
         with stage.peer(command, OFFLINE | {"LITELLM_MASTER_KEY": KEY}) as (url, pid):
             theirs = {"ready": time.perf_counter() - started, "idle": resident_mb(pid)}
             theirs |= _costs(url, pid, {"Authorization": f"Bearer {KEY}"}, LOADS, 2)
+            theirs["translated"] = _translated_cost(url, pid, KEY, 100)
 
         routing = {"Authorization": f"Bearer {KEY}", "x-portkey-provider": "openai", "x-portkey-custom-host": provider}
         with stage.peer(["node", portkey, "--headless", "--port={port}"]) as (url, pid):
@@ -74,6 +82,8 @@ def measure() -> Iterator[Figure]:
         yield Figure(work, ours[load], "ms", ("LiteLLM", theirs[load]), times_less=10 if load in gateway else 20)
         if load in gateway:
             yield Figure(work, ours[load], "ms", ("Portkey's gateway", gateway[load]), times_less=1)
+    work = "Translated model call, 200 KB, streamed in 100 chunks, CPU"
+    yield Figure(work, ours["translated"], "ms", ("LiteLLM", theirs["translated"]), times_less=10)
     yield Figure("Ready to serve", ours["ready"], "s", ("LiteLLM", theirs["ready"]), times_less=5)
     yield Figure("Idle memory", ours["idle"], "MB", ("LiteLLM", theirs["idle"]), times_less=3)
     yield Figure("Installed size", _megabytes(installed), "MB", ("LiteLLM", _megabytes(litellm)), times_less=3)
@@ -86,6 +96,11 @@ def _costs(base_url: str, pid: int, headers: dict[str, str], loads, count_at: in
         )
 
     return {load: cpu_ms_each(target(LOADS[load][0]), LOADS[load][count_at]) for load in loads}
+
+
+def _translated_cost(base_url: str, pid: int, key: str, count: int) -> float:
+    headers = {"Authorization": f"Bearer {key}", "anthropic-version": "2023-06-01"}
+    return cpu_ms_each(Target(f"{base_url}/v1/messages", pid, TRANSLATED, b'"end_turn"', headers), count)
 
 
 def _install_portkey() -> Path:

@@ -55,7 +55,8 @@ def evaluate(
     if as_json:
         print_json(whole)
     else:
-        print_table(rows, list(rows[0]))
+        table = report.harness_by_model(trials) or rows
+        print_table(table, list(table[0]))
         for line in worse:
             say(line, "red")
     raise typer.Exit(int(bool(worse)))

@@ -34,6 +34,21 @@ def comparison(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     return rows
 
 
+def harness_by_model(trials: Sequence[Trial]) -> list[dict[str, Any]]:
+    """A row for each executor and a column for each model, where there are several of both."""
+    pairs = _grouped(trials, lambda trial: (trial.executor or "", trial.model or ""))
+    executors, models = (sorted({pair[side] for pair in pairs}) for side in (0, 1))
+    if len(executors) < 2 or len(models) < 2:
+        return []
+
+    def cell(own: Sequence[Trial]) -> str:
+        [row] = comparison(own)
+        cost = f"${row['cost_per_pass_usd']} a pass" if row["cost_per_pass_usd"] else f"${row['cost_usd']} spent"
+        return f"{row['passed']} ({row['interval_95']}), {cost}"
+
+    return [{"executor": name} | {f"on {model}": cell(pairs[name, model]) for model in models} for name in executors]
+
+
 def regressions(trials: Sequence[Trial], baseline: Sequence[Trial]) -> list[str]:
     """The cases that pass less often on a contender than they did. One that is new has to pass."""
     before = _grouped(baseline, lambda trial: (trial.case, trial.contender))

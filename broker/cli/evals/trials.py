@@ -27,6 +27,8 @@ class Trial:
     cost_usd: str = "0"
     steps: int = 0
     seconds: float = 0
+    executor: str | None = None
+    model: str | None = None
 
 
 def plan(suite: Suite) -> list[tuple[Case, str | None, str | None]]:
@@ -47,7 +49,8 @@ def run_all(client: Client, suite: Suite, parallel: int) -> Iterator[Trial]:
 
 def _run(client: Client, stopping: Event, case: Case, executor: str | None, model: str | None) -> Trial:
     choices = {name: value for name, value in {"executor": executor, "model": model}.items() if value}
-    trial, started = Trial(case.name, " on ".join(choices.values()) or "routed"), time.monotonic()
+    trial = Trial(case.name, " on ".join(choices.values()) or "routed", executor=executor, model=model)
+    started = time.monotonic()
     while True:
         try:
             task_id = client.submit(case.task.model_copy(update=choices)).id

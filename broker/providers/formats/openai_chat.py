@@ -64,7 +64,8 @@ class OpenAiChat:
         bounds.choices = max(
             positive(request, "n") or 1, positive(request, "best_of") or 1, positive(request, "n_cmpl") or 1
         )
-        kinds = (tool.get("type") for tool in objects(request.get("tools")))
+        # Mistral's SDK leaves out a function's type.
+        kinds = (tool.get("type") for tool in objects(request.get("tools")) if tool.keys() != {"function"})
         bounds.provider_tools = [tool_name(kind) for kind in kinds if kind not in ("function", "custom")]
         bounds.provider_tools += provider_features(request)
         match request.get("extra_body"):

@@ -49,7 +49,7 @@ class Translation:
             _refuse_what_the_provider_keeps(asked)
             prompt = CALLERS[asked.format.api].read(asked.body)
             prompt.cap = asked.bounds.cap
-            prompt.turns = [turn for turn in prompt.turns if turn.content or turn.calls or turn.results]
+            history.tidy_turns(prompt)
             history.pair_calls(prompt.turns)
             history.restore_reasoning(prompt, self._author)
             body = self._target.write(prompt, model.info) | {"model": model.info.name}
@@ -148,6 +148,6 @@ def _refuse_what_the_provider_keeps(asked: ModelRequest) -> None:
     if tools := [tool for tool in bounds.provider_tools if not tool.startswith("tool_search")]:
         raise Untranslatable(f"the provider's tool {tools[0]!r}")
     if bounds.stored_ids:
-        raise Untranslatable(f"{bounds.stored_ids[0]!r}, which is stored at a provider")
+        raise Untranslatable(f"the reference {bounds.stored_ids[0][:100]!r}, which only its own provider can follow")
     if bounds.choices > 1:
         raise Untranslatable("a request for several answers")

@@ -6,7 +6,7 @@ from collections import defaultdict, deque
 from typing import Any
 
 from broker.providers.translation import MARK
-from broker.providers.translation.neutral import Call, Prompt, Result, Turn, digest
+from broker.providers.translation.neutral import Call, Prompt, Result, Text, Turn, digest
 from broker.util.jsontext import encode, loads
 
 NO_SIGNATURE = b64encode(b"skip_thought_signature_validator").decode()
@@ -33,6 +33,25 @@ def restore_reasoning(prompt: Prompt, author: str) -> None:
                 turn.reasoning = reasoning
             else:
                 prompt.dropped.add("another model's reasoning")
+
+
+def tidy_turns(prompt: Prompt) -> None:
+    """Anthropic and Gemini refuse an empty turn or conversation, and Gemini one that opens with a call."""
+    turns, prompt.turns = prompt.turns, []
+    for turn in turns:
+        if not (turn.content or turn.calls or turn.results):
+            continue
+        if prompt.turns and (last := prompt.turns[-1]).role == turn.role:
+            last.content += turn.content
+            last.calls += turn.calls
+            last.results += turn.results
+            last.signatures += turn.signatures
+        else:
+            prompt.turns.append(turn)
+    if not prompt.turns:
+        prompt.turns, prompt.system = [Turn("user", [*prompt.system])] if prompt.system else [], []
+    elif prompt.turns[0].calls:
+        prompt.turns.insert(0, Turn("user", [Text("Go on.")]))
 
 
 def pair_calls(turns: list[Turn]) -> None:

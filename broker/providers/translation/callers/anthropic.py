@@ -181,7 +181,10 @@ def _content(content: Any, prompt: Prompt) -> list[Text | Media]:
             }:
                 for piece in (block.get("title"), block.get("context"), inner):
                     parts += _content(piece, prompt)
-            case {"type": "tool_reference", "tool_name": name}:
+            case {"type": "tool_reference", "tool_name": name} | {
+                "type": "tool_addition",
+                "tool": {"type": "tool_reference", "name": name},
+            }:
                 parts.append(Text(f"The tool {portable_name(name)} is available."))
             case _:
                 raise Untranslatable(f"a block of the type {block['type']!r}")

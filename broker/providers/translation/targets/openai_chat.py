@@ -131,7 +131,7 @@ def read(answer: Json) -> Reply:
         match call.get("extra_content"):
             case {"google": {"thought_signature": signature}}:
                 reply.reasoning["signature"] = signature
-    if message.get("audio") or message.get("images"):
+    if (message.get("audio") or {}).get("data") or message.get("images"):
         reply.failure = "it answered with sound or an image, which translation cannot carry"
     return reply
 
