@@ -97,7 +97,7 @@ def test_an_answer_is_kept_when_the_commit_of_its_ending_is_lost(start, backend,
     def cut(db):
         if not lost and db.all("SELECT id FROM tasks WHERE ended_ms IS NOT NULL"):
             lost.append(True)
-            db.connection.close()
+            db.db.connection.close()
             db.all("SELECT 1")
 
     async def commit_and_lose_the_connection(units):
