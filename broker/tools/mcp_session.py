@@ -16,6 +16,7 @@ from pydantic import ValidationError
 from broker.config.tools import ConnectorConfig
 from broker.executor import Json
 from broker.tools.tool import ToolError
+from broker.util.stderr_log import StderrLog
 
 if TYPE_CHECKING:
     import httpx2
@@ -138,14 +139,16 @@ class McpSession:
 
     async def _connect(self, stack: AsyncExitStack) -> "Client":
         import httpx2
-        from mcp import Client, StdioServerParameters
+        from mcp import Client, StdioServerParameters, stdio_client
         from mcp.client.streamable_http import streamable_http_client
 
         config = self._config
         server: Any
+        stderr = StderrLog(f"Connector {self._name}")
         if self._command:
             program, *args = self._command
-            server = StdioServerParameters(command=program, args=args, env=config.env, cwd=self._folder)
+            process = StdioServerParameters(command=program, args=args, env=config.env, cwd=self._folder)
+            server = stdio_client(process, stack.enter_context(stderr).file)
         else:
             headers = {name: value.get_secret_value() for name, value in config.headers.items()}
             http = await stack.enter_async_context(
@@ -155,7 +158,9 @@ class McpSession:
                 config.url or "", http_client=http, max_sse_event_size=MAX_EVENT_BYTES, keep_open_on_network_error=True
             )
         client = Client(server, validate_tool_results=False, cache=None, middleware=[_shield_listing])
-        return await stack.enter_async_context(client)
+        await stack.enter_async_context(client)
+        stderr.has_started = True
+        return client
 
     async def _read_status(self, response: "httpx2.Response") -> None:
         """The SDK reports every HTTP error but 404 alike, as if the server had refused the request's content."""

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 from pydantic import Field, model_validator
 
-from broker.executor import ConfigPath, Done, Failed, Json, Result, Run
+from broker.executor import ConfigPath, Done, Failed, Json, Result, Run, StderrLog
 from broker_adapters.briefs import brief
 from broker_adapters.mcp import inner_broker, questions
 from broker_adapters.mcp.open_call import OpenCall
@@ -163,7 +163,7 @@ class McpAgent(RemoteAgent):
     @asynccontextmanager
     async def _client(self, call: OpenCall | None) -> AsyncIterator["Client"]:
         import httpx2
-        from mcp import Client, StdioServerParameters
+        from mcp import Client, StdioServerParameters, stdio_client
         from mcp.client.streamable_http import streamable_http_client
         from mcp.types import ElicitResult
 
@@ -174,19 +174,23 @@ class McpAgent(RemoteAgent):
 
         async with AsyncExitStack() as stack:
             server: Any
+            stderr = StderrLog("An MCP agent")
             if self.command:
-                server = StdioServerParameters(
+                process = StdioServerParameters(
                     command=self.command[0], args=self.command[1:], env=self.env, cwd=self.cwd
                 )
+                server = stdio_client(process, stack.enter_context(stderr).file)
             else:
                 # The task's own timeout is the only one on a call.
                 http = await stack.enter_async_context(httpx2.AsyncClient(headers=self.headers, timeout=None))
                 server = streamable_http_client(
                     self.url or "", http_client=http, max_sse_event_size=16 * 2**20, keep_open_on_network_error=True
                 )
-            yield await stack.enter_async_context(
+            client = await stack.enter_async_context(
                 Client(server, elicitation_callback=ask_in_call, validate_tool_results=False)
             )
+            stderr.has_started = True
+            yield client
 
     def _read(self, reply: "CallToolResult") -> Result:
         text = "\n".join(block.text for block in reply.content if block.type == "text")
