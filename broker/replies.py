@@ -15,6 +15,7 @@ _REASONS: dict[Kind, str] = {
 }
 # The formats share one table, because gateways pass on one vendor's word in another's format.
 _KINDS = {reason: kind for kind, reasons in _REASONS.items() for reason in reasons.split()}
+_UNTELLING = ("complete", "failed")
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +36,11 @@ def ending_of(reply: Mapping[str, Any], cap: int | None = None) -> Ending:
             return _failed(error)
         case {"choices": [{"message": {"refusal": str(refusal)}}, *_]} if refusal:
             return Ending("withheld", refusal)
+        # OpenRouter says `stop` for an ending that it has no word for.
+        case {"choices": [{"native_finish_reason": str(reason)}, *_]} if _named(reason).kind not in _UNTELLING:
+            return _named(reason)
+        case {"choices": [{"finish_reason": "tool_calls", "message": dict(said)}, *_]} if not said.get("tool_calls"):
+            return Ending("faulty", "tool_calls, but no call")
         case {"choices": [{"finish_reason": str(reason)}, *_]} if reason:
             return _named(reason)
         case {"choices": [{"message": dict()}, *_], "usage": {"completion_tokens": int(tokens)}}:
@@ -56,6 +62,8 @@ def _of_response(reply: Mapping[str, Any], status: str, items: list[Any], cap: i
         match item:
             case {"type": "message", "content": [*_, {"type": "refusal", "refusal": str(refusal)}]}:
                 return Ending("withheld", refusal)
+            case {"type": "message" | "function_call", "status": "incomplete"} if status == "completed":
+                return _named("max_output_tokens")
     match reply:
         # llama.cpp has no `incomplete_details`, and calls every reply completed.
         case {"status": "completed", "usage": {"output_tokens": int(tokens)}} if "incomplete_details" not in reply:

@@ -152,6 +152,9 @@ def _failed_inside(
     """The error that this failure inside a 200 would have been, had it come by itself."""
     assembler = exchange.assembler
     exchange.may_be_billed = assembler.has_output if assembler else format.has_output(exchange.body)
+    # Reasoning is billed unseen. An early count of output proves nothing: Anthropic's first event has one.
+    if usage := format.usage(exchange.reply()):
+        exchange.may_be_billed |= bool(usage.cost or usage.reasoning or (exchange.complete and usage.all_output))
     body = dumps(({"type": "error"} if format.api == "anthropic" else {}) | {"error": failure})
     return refusal(provider, failures.status_of(failure), body, response.headers, exchange.unsent if assembler else b"")
 

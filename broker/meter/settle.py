@@ -52,6 +52,7 @@ def price(call: HeldCall, exchange: Exchange) -> Settlement:
     cost = rates.cost(usage) + _side_costs(call, usage, is_metered, detail)
     if is_metered and usage.cost is not None:
         detail["cost_by_price_usd"], cost = to_usd(cost), usage.cost
+    cost = max(cost, usage.cost or 0)
     passes = [usage, *(side for _, side in usage.side_passes)]
     row = call.hold.fallback._replace(
         basis="metered" if is_metered else "estimated",

@@ -15,7 +15,8 @@ def failure_in(reply: Json) -> Json | None:
     """Of a plain reply or of one chunk."""
     if error := error_in(reply):
         return error
-    if reply.get("object") == "error":
+    # The data of an `error` event can be the error itself.
+    if reply.get("object") == "error" or (isinstance(reply.get("message"), str) and "choices" not in reply):
         return reply
     for choice in objects(reply.get("choices")):
         if (ending := choice.get("finish_reason")) in FAILED_ENDINGS or choice.get("error"):
@@ -70,7 +71,11 @@ class ChatAssembler(Assembler):
             for part in objects(chunk.get("choices")):
                 choice = choices.setdefault(part.get("index", 0), {"index": part.get("index", 0), "message": {}})
                 _merge(choice["message"], part.get("delta") or {})
-                choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
+                # Gateways add a last `stop` of their own, which must not hide a cut.
+                if choice.get("finish_reason") in (None, "stop"):
+                    choice["finish_reason"] = part.get("finish_reason") or choice.get("finish_reason")
+                if native := part.get("native_finish_reason"):
+                    choice.setdefault("native_finish_reason", native)
                 # Kimi counts in the choice.
                 if part.get("usage") and not chunk.get("usage"):
                     reply["usage"] = part["usage"]
