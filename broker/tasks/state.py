@@ -158,6 +158,8 @@ class UsedStep(NamedTuple):
 
 
 class MetRateLimit(NamedTuple):
+    """A provider's rate limit has held the task up since this time."""
+
     since_ms: int
 
 

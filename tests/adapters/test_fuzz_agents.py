@@ -110,7 +110,7 @@ def play(name, steps, refusal=None):
         for step in pending:
             if not (isinstance(step, dict) and isinstance(step.get("hook"), dict)):
                 return json.dumps(step).encode()
-            # The door answers these with an error, and the hook then blocks its call.
+            # The gate answers these with an error, and the hook then blocks its call.
             with suppress(*UNREADABLE):
                 answers.append(await agent.hook(session, step["hook"]))
         return b""

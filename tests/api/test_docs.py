@@ -10,11 +10,11 @@ from tests.api.clients import run_examples
 from tests.support import need
 
 
-@pytest.mark.parametrize("door", ["rest", "python", "openai", "mcp", "a2a", "cli"])
-def test_a_pages_example_runs(broker, tmp_path, door):
-    need(door == "rest" and not shutil.which("curl") and "curl is missing.")
-    language = "sh" if door in ("rest", "cli") else "python"
-    assert "It is red." in run_examples(tables.DOCS / f"{door}.md", language, broker, tmp_path)
+@pytest.mark.parametrize("api", ["rest", "python", "openai", "mcp", "a2a", "cli"])
+def test_a_pages_example_runs(broker, tmp_path, api):
+    need(api == "rest" and not shutil.which("curl") and "curl is missing.")
+    language = "sh" if api in ("rest", "cli") else "python"
+    assert "It is red." in run_examples(tables.DOCS / f"{api}.md", language, broker, tmp_path)
 
 
 def test_the_tables_of_routes_and_commands_are_current():

@@ -89,17 +89,17 @@ async def a2a(broker, by, act, id):
     return None
 
 
-@pytest.mark.parametrize("door", [rest, python, cli, responses, chat, mcp, a2a])
-async def test_every_door_refuses_the_same_callers_and_hides_anothers_task(open_broker, provider, door):
+@pytest.mark.parametrize("api", [rest, python, cli, responses, chat, mcp, a2a])
+async def test_every_api_refuses_the_same_callers_and_hides_anothers_task(open_broker, provider, api):
     broker = open_broker(POOR, budgets={"none": {"for": "poor", "limit_usd": "0.000001"}})
     for by, reason in {"unknown": "valid key", "finance": "kind/general", "poor": "Budget 'none'"}.items():
-        assert reason in await door(broker, by, "run", "x")
+        assert reason in await api(broker, by, "run", "x")
     assert (provider.served, items(broker.client("admin"), "/v1/tasks")) == ([], [])
-    assert await door(broker, "app", "run", "x") is None
+    assert await api(broker, "app", "run", "x") is None
 
     task = submit(broker, kind="held")
     for act in ("get", "cancel"):
-        assert "There is no task" in await door(broker, "other", act, task["id"])
+        assert "There is no task" in await api(broker, "other", act, task["id"])
     assert refresh(broker, task)["status"] == "waiting"
 
 

@@ -13,10 +13,10 @@ from tests.support import ended, events_of, eventually, items, submit
 def brokers(request, start, provider):
     inner = start("p, *, call, tool/write_file, ask")
     entry = {"adapter": request.param, "cost_usd": "0.05", "headers": {"Authorization": f"Bearer {inner.key('app')}"}}
-    door = {"url": f"{inner.url}/mcp", "tool": "run_task", "argument": "input"} if request.param == "mcp" else {}
+    api = {"url": f"{inner.url}/mcp", "tool": "run_task", "argument": "input"} if request.param == "mcp" else {}
     write, ask = calls("write_file", {"path": "a", "content": ""}), calls("ask_user", {"question": "Which?"})
     provider.script = lambda asked: [write, ask, says(str(asked.tool_results))][asked.step]
-    return inner, start(executors={"inner": entry | {"url": inner.url} | door})
+    return inner, start(executors={"inner": entry | {"url": inner.url} | api})
 
 
 def is_held_up(broker, task):

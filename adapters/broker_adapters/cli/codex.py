@@ -40,7 +40,7 @@ url = "{mcp_url}"
 bearer_token_env_var = "BROKER_TOKEN"
 required = true
 omit_tools_from = ["deferred"]
-tool_timeout_sec = {patience_s}
+tool_timeout_sec = {timeout_s}
 default_tools_approval_mode = "approve"
 """
 # Its events show a command quoted, after `sh -c` or the like.
@@ -64,7 +64,7 @@ class Codex(CliAgent):
             workspace=WORKSPACE,
             url=run.access.url,
             mcp_url=self.mcp_url(run),
-            patience_s=HOOK_TIMEOUT_S,
+            timeout_s=HOOK_TIMEOUT_S,
         )
         hook = [{"matcher": ".*", "hooks": [{"type": "command", "command": f"bash {HOOK}", "timeout": HOOK_TIMEOUT_S}]}]
         hooks = json.dumps({"hooks": {"PreToolUse": hook, "PostToolUse": hook}})
