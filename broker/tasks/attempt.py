@@ -79,8 +79,12 @@ class Attempt:
         # Before the checks, so that what they pass is what the caller gets.
         if isinstance(result, Done) and self._executor.can_see_secrets:
             result = replace(result, output=redact(result.output))
-        if self._workspace.keep:
-            await self._workspace.keep()
+        state, workspace = self._task.state, self._workspace
+        if workspace.keep:
+            await workspace.keep()
+        # The file tools sync their own writes, but not the copy of a repository that they write into.
+        elif state.ran_processes or (state.touched_workspace and (workspace.source or workspace.follows)):
+            await self._storage.force_to_disk()
         if isinstance(result, Failed) and result.never_started and not self._run.task.resumed:
             self._writer.note(NeverStarted())
         if isinstance(result, Done) and self._checks:

@@ -54,6 +54,12 @@ class Storage:
         place = self.data_dir / "stretches" / f"{task.id}.{task.epoch}" if self.bucket else self.data_dir
         return Workspace(place, task.id, request)
 
+    async def force_to_disk(self) -> None:
+        """Processes do not sync what they write. One call for the file system is far quicker than one for each file."""
+        syncing = await asyncio.create_subprocess_exec("sync", "-f", self.data_dir)
+        if await syncing.wait():
+            raise StoreUnavailable(OSError(f"The files under {self.data_dir} cannot be written to disk."))
+
     @asynccontextmanager
     async def holding(self, writer: TaskWriter, workspace: Workspace) -> AsyncIterator[None]:
         """Has the workspace on this node for one run. Raises `StoreUnavailable` and `WorkspaceLost`."""
