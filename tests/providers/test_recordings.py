@@ -106,7 +106,7 @@ def test_no_recorded_input_is_over_its_bound(answers):
         if usage.all_input > bound * bounds.passes:
             over.append((exchange["conversation"], exchange["model"], usage.all_input, bound))
     assert over == []
-    assert checked == 599
+    assert checked == 617
 
 
 def test_the_meter_refuses_no_recorded_request_but_background_ones(exchanges):

@@ -127,6 +127,14 @@ def test_parallel_calls_and_reasoning_go_round_between_all_formats(serve, provid
     assert_nothing_held(broker)
 
 
+def test_a_caller_may_change_its_instructions_after_claude_has_thought(serve, provider):
+    broker = serve()
+    provider.script = lambda asked: says("Done.") if asked.step else calls("add", {"n": 1}, thinking="Hm.")
+    first = answer(RESPONSES, post(broker, RESPONSES, ANTHROPIC))
+    answer(RESPONSES, post(broker, RESPONSES, ANTHROPIC, instructions="Be brief.", **with_results(RESPONSES, first)))
+    assert provider.asked[1].headers["anthropic-beta"].startswith("thinking-binding")
+
+
 def test_a_fallback_crosses_formats_and_the_conversation_goes_back(serve, provider):
     broker = serve(fallbacks={api: [target] for api, target in RING})
     for api, target in RING:
@@ -294,6 +302,8 @@ def test_structured_output_and_effort_are_put_as_each_model_takes_them():
     assert body["output_config"] == {"effort": "medium", "format": {"type": "json_schema", "schema": closed}}
     assert translated(GEMINI, ANTHROPIC, "claude-haiku-4-5", **asked).body["thinking"]["budget_tokens"] == 3000
     assert translated(GEMINI, CHAT, "gpt-6.1-terra", **asked).body["reasoning_effort"] == "none"
+    unthinking = {"thinking": {"type": "disabled"}, "output_config": {"effort": "high"}}
+    assert translated(ANTHROPIC, RESPONSES, **unthinking).body["reasoning"] == {"effort": "low"}
     shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": SCHEMA}}
     config = translated(CHAT, GEMINI, response_format=shape, reasoning_effort="minimal").body["generationConfig"]
     assert (config["responseJsonSchema"], config["thinkingConfig"]["thinkingLevel"]) == (SCHEMA, "LOW")

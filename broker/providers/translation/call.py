@@ -63,7 +63,7 @@ class Translation:
             raise BrokerError(400, "invalid_request", detail) from error
         if asked.is_streamed:
             body |= self._target.STREAMED
-        self.request = ModelRequest(FORMATS[api], body, purpose=asked.purpose, source=asked, translation=self)
+        self.request = ModelRequest(FORMATS[api], body, prompt.headers, asked.purpose, source=asked, translation=self)
         dropped = [name[:MAX_NOTED_CHARS] for name in sorted(prompt.dropped)[:MAX_NOTED]]
         self.detail: Json = {"translated_from": asked.format.api} | ({"dropped": dropped} if dropped else {})
         """For the ledger's row."""

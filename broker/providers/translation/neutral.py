@@ -152,6 +152,8 @@ class Prompt:
     wants_json: bool = False
     schema: Json | None = None
     dropped: set[str] = field(default_factory=set)
+    headers: dict[str, str] = field(default_factory=dict)
+    """Those that the target needs. None of the caller's go on."""
 
     def turn(self, role: Role) -> Turn:
         """The last turn if it is this side's, or else a new one."""

@@ -52,8 +52,9 @@ class AnthropicCaller(Caller):
         _read_tools(request, prompt)
         thinking, output = request.get("thinking") or {}, request.get("output_config") or {}
         prompt.note_unread(output, ("effort", "format"))
-        usual_effort = {"disabled": "none", "adaptive": "medium"}.get(thinking.get("type", ""))
-        prompt.effort, prompt.thinking_budget = output.get("effort") or usual_effort, thinking.get("budget_tokens")
+        prompt.thinking_budget = thinking.get("budget_tokens")
+        usual_effort = "medium" if thinking.get("type") == "adaptive" else None
+        prompt.effort = "none" if thinking.get("type") == "disabled" else output.get("effort") or usual_effort
         if shape := output.get("format") or request.get("output_format"):
             prompt.wants_json, prompt.schema = True, shape["schema"]
         return prompt

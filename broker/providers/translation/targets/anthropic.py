@@ -32,9 +32,16 @@ STOPS: dict[str | None, Stop] = {
 }
 # Later Claude models think adaptively, and refuse a budget and sampling settings.
 _ADAPTIVE = re.compile(r"claude-(?!3|[a-z]+-4(-[0-6](?!\d)|-\d{8}|@|$))")
+# Later ones still refuse their own thinking once anything before it has changed, such as the tools.
+_BINDS_THINKING = re.compile(r"claude-[a-z]+-(5-\d(?!\d)|[6-9])")
+BINDING_BETA = "thinking-binding-controls-2026-08-01"
 
 
 def write(prompt: Prompt, model: ModelInfo) -> Json:
+    if prompt.tools and prompt.choice == "required":
+        # A call cannot be forced while the model thinks.
+        for turn in prompt.turns:
+            turn.reasoning = None
     messages = [{"role": turn.role, "content": content} for turn in prompt.turns if (content := _turn(turn))]
     body: Json = {"messages": messages, "max_tokens": prompt.cap or model.max_output_tokens}
     if system := _blocks(prompt.system):
@@ -45,6 +52,10 @@ def write(prompt: Prompt, model: ModelInfo) -> Json:
         body |= _tools(prompt)
     is_adaptive = bool(_ADAPTIVE.search(model.provider_name))
     body |= _thinking(prompt, body["max_tokens"], is_adaptive=is_adaptive)
+    if _BINDS_THINKING.search(model.provider_name) and any(turn.reasoning for turn in prompt.turns):
+        # The caller knows nothing of that rule, and may change what it likes.
+        body["thinking"] = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+        prompt.headers["anthropic-beta"] = BINDING_BETA
     if is_adaptive or "thinking" in body:
         prompt.sampled()
     elif "temperature" in prompt.sampling:
