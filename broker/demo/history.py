@@ -99,8 +99,11 @@ def _write_task(db: Db, work: Work, way: Way, at_ms: int, chance: random.Random)
     for entry in (*charges, ending):
         rows.append(db, entry)
     holds.add(db, [task_account(task_id, spec.max_cost)], "spent", cost)
+    estimated = sum(charge.cost for charge in charges if charge.basis == "estimated")
+    if estimated:
+        db.run("UPDATE balances SET estimated = ? WHERE account = ?", estimated, task_id)
     amounts = {"attempts": 1, outcome: 1, "cost": cost, "failed_cost": 0 if succeeded else cost}
-    outcomes.add(db, task, at_ms, amounts | {"duration_ms": duration_ms})
+    outcomes.add(db, task, at_ms, amounts | {"duration_ms": duration_ms, "estimated": estimated})
     _write_journal(db, task, f"{work.title} {chance.randrange(1000, 9999)} (sample)", ending, at_ms + duration_ms)
 
 

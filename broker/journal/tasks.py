@@ -125,9 +125,11 @@ def workspace_source(db: Db, task_id: str) -> tuple[Json, str]:
     return request, from_row(row).state.snapshot
 
 
-def message_seq_and_spent(db: Db, task_id: str) -> tuple[int, int]:
-    [row] = db.all("SELECT message_seq, spent FROM tasks LEFT JOIN balances ON account = id WHERE id = ?", task_id)
-    return row["message_seq"], row["spent"] or 0
+def message_seq_and_spent(db: Db, task_id: str) -> tuple[int, int, int]:
+    """The third is the estimated part of the second."""
+    query = "SELECT message_seq, spent, estimated FROM tasks LEFT JOIN balances ON account = id WHERE id = ?"
+    [row] = db.all(query, task_id)
+    return row["message_seq"], row["spent"] or 0, row["estimated"] or 0
 
 
 def messages_from_people(db: Db, task_id: str, after: int = 0) -> list[TaskMessage]:
@@ -135,8 +137,9 @@ def messages_from_people(db: Db, task_id: str, after: int = 0) -> list[TaskMessa
 
 
 def children(db: Db, task_id: str) -> list[Row]:
-    """Each with what it has `spent`."""
-    return db.all("SELECT tasks.*, spent FROM tasks LEFT JOIN balances ON account = id WHERE parent_id = ?", task_id)
+    """Each with what it has `spent`, and the part of that which is `estimated`."""
+    query = "SELECT tasks.*, spent, estimated FROM tasks LEFT JOIN balances ON account = id WHERE parent_id = ?"
+    return db.all(query, task_id)
 
 
 def count_queued(db: Db) -> int:

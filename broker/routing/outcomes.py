@@ -12,7 +12,7 @@ DIMENSIONS = ("kind", "executor", "model", "team")
 KEY = ("grain", "start_ms", "team", "principal", "kind", "executor", "model")
 SUMS = (
     *("attempts", "verified", "unverified", "rejected", "cost", "failed_cost", "duration_ms"),
-    *("feedback_accepted", "feedback_refused"),
+    *("feedback_accepted", "feedback_refused", "estimated"),
 )
 _UPSERT = (
     f"INSERT INTO outcomes ({', '.join(KEY + SUMS)}) VALUES ({marks(KEY + SUMS)}) ON CONFLICT ({', '.join(KEY)}) "

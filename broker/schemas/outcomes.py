@@ -53,6 +53,8 @@ class OutcomeRow(Outgoing):
     success_rate: float | None
     """Verified and unverified successes, among all attempts."""
     cost_usd: UsdText
+    estimated_usd: UsdText
+    """The part of `cost_usd` that was estimated when the attempts ended."""
     failed_cost_usd: UsdText
     mean_cost_usd: UsdText | None
     cost_per_success_usd: UsdText | None

@@ -25,6 +25,8 @@ class Step(Outgoing):
     output_cap: int | None = None
     """What the meter set in the request."""
     cost_usd: UsdText | None = None
+    basis: str | None = None
+    """How the cost is known, as in the ledger."""
     effect: str | None = None
     rule: str | None = None
 

@@ -144,6 +144,7 @@ def _outcome_row(row: Row, by: list[str]) -> OutcomeRow:
         **{name: row[name] for name in counts},
         success_rate=round(successes / attempts, 4) if attempts else None,
         cost_usd=to_usd(row["cost"]),
+        estimated_usd=to_usd(row["estimated"]),
         failed_cost_usd=to_usd(row["failed_cost"]),
         mean_cost_usd=cost_for_each(attempts),
         cost_per_success_usd=cost_for_each(successes),

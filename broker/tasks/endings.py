@@ -45,10 +45,10 @@ def conclude(db: Db, scope: CallScope, result: Parked | Ending) -> Move:
     assert scope.writer
     writer, task = scope.writer, scope.writer.task
     writer.active_ms()
-    message_seq, spent = tasks.message_seq_and_spent(db, task.id)
+    message_seq, spent, estimated = tasks.message_seq_and_spent(db, task.id)
     read_to = task.state.inbox_seq
     has_unread = message_seq > read_to and bool(tasks.messages_from_people(db, task.id, read_to))
-    move, state = advance(task.spec, task.state, result, has_unread=has_unread, spent=spent)
+    move, state = advance(task.spec, task.state, result, has_unread=has_unread, spent=spent, estimated=estimated)
     match move, result:
         case "wait", Parked(waiting_for, detail):
             waiting = TaskWaiting(waiting_for, detail)
@@ -62,11 +62,11 @@ def conclude(db: Db, scope: CallScope, result: Parked | Ending) -> Move:
         case "recall", Ending(result=Done(output)):
             writer.requeue(db, state, AnswerKept(output))
         case "fall_back", Ending():
-            _close_attempt(db, scope, result, spent)
+            _close_attempt(db, scope, result, spent, estimated)
             task.executor = task.spec.executors[state.attempt - 1]
             writer.requeue(db, state, AttemptEnded(**_verdict(result), next_executor=task.executor))
         case "end", Ending():
-            _close_attempt(db, scope, result, spent)
+            _close_attempt(db, scope, result, spent, estimated)
             _end_task(db, scope, result, has_unread)
     return move
 
@@ -131,22 +131,22 @@ def _end_task(db: Db, scope: CallScope, ending: Ending, has_unread: bool) -> Non
             cancel(db, writer.store, scope.runtime_ref, child)
 
 
-def _close_attempt(db: Db, scope: CallScope, ending: Ending, spent: int) -> None:
+def _close_attempt(db: Db, scope: CallScope, ending: Ending, spent: int, estimated: int) -> None:
     assert scope.task
     task, stop_reason, outcome = scope.task, ending.stop_reason, ending.outcome or ""
     state = task.state
     approvals.close_all(db, task.id)
     whole_cost, duration_ms = spent - state.spent_before, state.active_ms - state.active_before_ms
     # Each child has an outcome of its own, with its own cost.
-    cost = whole_cost - sum(
-        child["spent"] or 0 for child in (tasks.children(db, task.id) if state.changed_outside else ())
-    )
+    children = tasks.children(db, task.id) if state.changed_outside else []
+    cost = whole_cost - sum(child["spent"] or 0 for child in children)
+    estimated -= state.estimated_before + sum(child["estimated"] or 0 for child in children)
     detail = {"duration_ms": duration_ms, "attempt_cost_usd": to_usd(cost), "playbook": task.spec.playbook}
     if any(check.model_judged for check in ending.checks):
         detail["model_judged"] = True
     row = scope.row("outcome", "metered", model=state.model, outcome=outcome, stop_reason=stop_reason)
     rows.append(db, row._replace(detail=dumps(detail)))
-    amounts = {"cost": cost, "failed_cost": 0 if stop_reason == "done" else cost}
+    amounts = {"cost": cost, "estimated": estimated, "failed_cost": 0 if stop_reason == "done" else cost}
     if stop_reason != "cancelled":
         amounts |= {"attempts": 1, "duration_ms": duration_ms} | ({outcome: 1} if outcome else {})
     outcomes.add(db, task, row.at_ms, amounts)

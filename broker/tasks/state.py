@@ -89,6 +89,7 @@ class TaskState(NamedTuple):
     model: str = ""
     repairs: int = 0
     spent_before: int = 0
+    estimated_before: int = 0
     active_before_ms: int = 0
     charged: bool = False
     """The executor's flat cost is paid."""
@@ -292,7 +293,7 @@ class Ending:
 
 
 def advance(
-    spec: TaskSpec, state: TaskState, result: Parked | Ending, *, has_unread: bool, spent: int
+    spec: TaskSpec, state: TaskState, result: Parked | Ending, *, has_unread: bool, spent: int, estimated: int = 0
 ) -> tuple[Move, TaskState]:
     """What follows a run that came to this result, and the state in which that begins."""
     if isinstance(result, Parked):
@@ -312,6 +313,7 @@ def advance(
             data=state.data,
             attempt=state.attempt + 1,
             spent_before=spent,
+            estimated_before=estimated,
             active_before_ms=state.active_ms,
         )
     return "end", state

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from broker.testing import calls, says
+from broker.testing import Turn, calls, says
 from broker.util import clock
 from tests.cli.test_cli import broker_command
 from tests.support import PRICE, eventually, items, submit
@@ -48,6 +48,20 @@ def test_cost_per_success_includes_failed_attempts_and_feedback_stands_beside_it
     ]
     assert rows[0]["feedback_accepted"] == 0
     assert items(broker.client("other"), "/v1/outcomes") == []
+
+
+def test_an_estimate_shows_in_the_report_under_its_own_attempt_and_in_an_eval(broker, provider, command, tmp_path):
+    uncounted = Turn(recorded='{"choices": [{"message": {"content": "weak"}, "finish_reason": "stop"}]}')
+    provider.script = lambda asked: uncounted if asked.model == "weak" else says("strong")
+    task = submit(broker, checks=[{"contains": "strong"}], repairs=0)
+    rows = items(broker.client("finance"), "/v1/outcomes", by="executor")
+    assert [row["estimated_usd"] for row in rows] == ["0.00", task["estimated_usd"]] and float(task["estimated_usd"])
+    assert command("outcomes").stdout.split()[-2:] == [task["estimated_usd"]] * 2
+    assert command("replay", task["id"]).stdout.count(f"${task['estimated_usd']} (estimated)") == 1
+
+    (tmp_path / "suite.yaml").write_text("{executors: [strong, weak], cases: [{name: a, task: {input: b}}]}")
+    strong, weak = json.loads(command("eval", "suite.yaml", "--json").stdout)["comparison"]
+    assert float(strong["estimated_usd"]) == 0 < float(weak["estimated_usd"]) == float(weak["cost_usd"])
 
 
 def test_replay_shows_exact_steps_and_reruns_for_nothing(broker, provider, command):

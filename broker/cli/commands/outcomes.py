@@ -23,7 +23,8 @@ def outcomes(
     """Show what succeeds, and what a success costs."""
     rows = list(connect().items("/v1/outcomes", by=by, **{"from": start, "to": end}))
     figures = ("attempts", "verified", "success_rate", "cost_per_success_usd", "failed_cost_usd", "mean_duration_s")
-    print_table(rows, (*(name.strip() for name in by.split(",")), *figures), as_json=as_json)
+    estimates = ["cost_usd", "estimated_usd"] if any(float(row["estimated_usd"]) for row in rows) else []
+    print_table(rows, (*(name.strip() for name in by.split(",")), *figures, *estimates), as_json=as_json)
 
 
 @app.command()

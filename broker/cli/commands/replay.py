@@ -41,6 +41,7 @@ def replay(
     else:
         for step in client.items(route("tasks", task_id, "steps")):
             note = step["rule"] or (f"${step['cost_usd']}" if step["cost_usd"] else "")
+            note += " (estimated)" if step["basis"] == "estimated" else ""
             print_text(f"--- {step['seq']}: {step['type']} {step['name']}  {note}")
             print_text(f"> {_one_line(step['request'])}\n< {_one_line(step['error'] or step['result'])}")
 

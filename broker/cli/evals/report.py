@@ -26,6 +26,7 @@ def comparison(trials: Sequence[Trial]) -> list[dict[str, Any]]:
                 "rate": f"{passed / len(own):.0%}",
                 "interval_95": f"{low:.0%} to {high:.0%}",
                 "cost_usd": f"{cost:f}",
+                "estimated_usd": f"{sum(Decimal(trial.estimated_usd) for trial in own):f}",
                 "cost_per_pass_usd": f"{cost / passed:.6f}" if passed else None,
                 "mean_steps": round(fmean(trial.steps for trial in own), 1),
                 "mean_seconds": round(fmean(trial.seconds for trial in own), 2),
@@ -44,7 +45,8 @@ def harness_by_model(trials: Sequence[Trial]) -> list[dict[str, Any]]:
     def cell(own: Sequence[Trial]) -> str:
         [row] = comparison(own)
         cost = f"${row['cost_per_pass_usd']} a pass" if row["cost_per_pass_usd"] else f"${row['cost_usd']} spent"
-        return f"{row['passed']} ({row['interval_95']}), {cost}"
+        estimate = f" (${row['estimated_usd']} in all estimated)" if Decimal(row["estimated_usd"]) else ""
+        return f"{row['passed']} ({row['interval_95']}), {cost}{estimate}"
 
     return [{"executor": name} | {f"on {model}": cell(pairs[name, model]) for model in models} for name in executors]
 

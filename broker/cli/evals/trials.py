@@ -25,6 +25,7 @@ class Trial:
     faults: list[str] = field(default_factory=list)
     task_id: str | None = None
     cost_usd: str = "0"
+    estimated_usd: str = "0"
     steps: int = 0
     seconds: float = 0
     executor: str | None = None
@@ -64,6 +65,7 @@ def _run(client: Client, stopping: Event, case: Case, executor: str | None, mode
     task = _ended(client, stopping, task_id)
     trial.faults = case.expect.faults(task, tools_called(client, task["id"]))
     trial.task_id, trial.cost_usd, trial.steps = task["id"], task["cost_usd"], task["steps"]
+    trial.estimated_usd = task["estimated_usd"]
     trial.seconds = round(time.monotonic() - started, 3)
     return trial
 

@@ -25,7 +25,7 @@ async def show(context: PageContext) -> Response:
         row["colour"] = min(executors.index(row["executor"]), charts.COLOURS)
         row["successes"] = row["verified"] + row["unverified"]
         row["range"] = row["attempts"] and [100 * end for end in likely_range(row["successes"], row["attempts"])]
-    sums = ("attempts", "successes", "verified", "rejected", "cost_usd", "failed_cost_usd")
+    sums = ("attempts", "successes", "verified", "rejected", "cost_usd", "failed_cost_usd", "estimated_usd")
     total = {name: sum(Decimal(row[name]) for row in rows) for name in sums}
     kinds = [_plot(kind, list(of_kind)) for kind, of_kind in groupby(rows, lambda row: row["kind"])]
     plots = sorted((plot for plot in kinds if plot["points"]), key=lambda plot: -plot["cost"])[:MAX_CHARTS]

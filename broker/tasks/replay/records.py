@@ -52,4 +52,5 @@ class Records:
             purpose=begun.purpose,
             output_cap=begun.output_cap,
             cost_usd=settled.cost_usd if settled else None,
+            basis=settled.basis if settled else None,
         )
