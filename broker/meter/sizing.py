@@ -1,6 +1,7 @@
 """Upper bounds on a request's input. The cheap one serves while there is room, and evidence tightens it."""
 
 import asyncio
+import re
 from collections import deque
 from contextlib import suppress
 from typing import NamedTuple
@@ -20,6 +21,8 @@ COUNT_MARGIN_TOKENS = 100
 MIN_TOKENS_TO_TIGHTEN = 2000
 MAX_KNOWN_BYTES = 32 * 2**20
 MAX_KNOWN_REQUESTS = 1000
+# An agent moves this mark to the end of its conversation with every call.
+_CACHE_MARK = re.compile(rb',"cache_control":\{[^{}]{0,60}\}')
 
 
 def visible_tokens(model: Deployment, request: ModelRequest, size: int) -> int:
@@ -64,7 +67,8 @@ class Evidence:
 
     def excess(self, model: Deployment, request: ModelRequest, principal: str) -> int:
         """What comes off the cheap bound, because the provider has counted a byte-identical start of this request."""
-        owner, bulk, turns = _owner(model, request, principal), request.bulk, request.format.turns_key
+        owner, turns = _owner(model, request, principal), request.format.turns_key
+        bulk = {name: _CACHE_MARK.sub(b"", data) for name, data in request.bulk.items()}
         for known in reversed(self._known):
             if known.owner == owner and known.bulk.keys() == bulk.keys():
                 # Without its closing bracket, the earlier list of turns is how this one starts.
@@ -80,8 +84,10 @@ class Evidence:
         size = sum(map(len, request.bulk.values()))
         if size < MIN_TOKENS_TO_TIGHTEN:
             return
+        bulk = {name: _CACHE_MARK.sub(b"", data) for name, data in request.bulk.items()}
+        size = sum(map(len, bulk.values()))
         excess = visible_tokens(model, request, size) - ADDED_INPUT_TOKENS - request.bounds.added_tokens - input_tokens
-        self._known.append(_Known(_owner(model, request, principal), request.bulk, max(excess, 0)))
+        self._known.append(_Known(_owner(model, request, principal), bulk, max(excess, 0)))
         self._known_bytes += size
         while self._known_bytes > MAX_KNOWN_BYTES or len(self._known) > MAX_KNOWN_REQUESTS:
             self._known_bytes -= sum(map(len, self._known.popleft().bulk.values()))

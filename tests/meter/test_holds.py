@@ -48,6 +48,21 @@ def test_a_growing_cached_conversation_can_use_its_cap_to_the_end(start, provide
     assert_nothing_held(broker)
 
 
+def test_a_cache_mark_that_moves_does_not_lose_what_the_provider_has_billed(start, provider):
+    provider.counts_tokens, provider.script = True, [says("Go on.", output_tokens=300)]
+    broker = start(executors={}, models={"fast": OPUS}, budgets={"all": {"for": "*", "limit_usd": 1}})
+    earlier, part = [], {"type": "text", "text": "Start. " * 8000}
+    while True:
+        marked = {"role": "user", "content": [part | {"cache_control": {"type": "ephemeral"}}]}
+        if (reply := post(broker, "openai-chat", messages=[*earlier, marked])).status_code != 200:
+            break
+        earlier += [{"role": "user", "content": [part]}, {"role": "assistant", "content": "Go on."}]
+        part = {"type": "text", "text": "Result. " * 500}
+    worst_case = ((provider.served[-1].all_input_tokens + 1000) * Decimal("6.25") + 1024 * 25) / 10**6
+    assert reply.status_code == 402 and 0 <= 1 - total(rows := ledger(broker)) <= Decimal("1.25") * worst_case
+    assert not any("overrun_usd" in row["detail"] for row in rows)
+
+
 def test_nothing_is_counted_while_there_is_room(start, provider):
     broker = start(api="anthropic", budgets={"all": {"for": "*", "limit_usd": 100}})
     assert post(broker, "anthropic", **conversation("anthropic", ["word " * 9000])).status_code == 200
