@@ -198,6 +198,8 @@ def test_a_call_that_is_cut_off_or_malformed_is_not_passed_on_as_whole(serve, pr
     assert post(broker, ANTHROPIC, CHAT).json()["content"][0]["input"] == {"INVALID_JSON": '{"n": '}
     malformed = post(broker, ANTHROPIC, GEMINI)
     assert malformed.status_code == 502 and "MALFORMED_FUNCTION_CALL" in malformed.text
+    provider.script = [says("Half", finish="some_new_reason")]
+    assert {post(broker, api, target).status_code for api, target in RING if target != RESPONSES} == {502}
     assert total(ledger(broker)) == billed(provider)
 
 

@@ -16,15 +16,17 @@ from broker.providers.formats.base import count
 from broker.providers.request import ModelRequest
 from broker.providers.translation import UNTRANSLATABLE, history
 from broker.providers.translation.callers import CALLERS
-from broker.providers.translation.neutral import Piece, Reply, Untranslatable
+from broker.providers.translation.neutral import Piece, Reply, Stop, Untranslatable
 from broker.providers.translation.targets import TARGETS
 from broker.providers.translation.targets.openai import REASONING_MODEL
+from broker.replies import Kind, ending_of
 from broker.util.jsontext import dumps, encode
 
 MAX_NOTED = 32
 MAX_NOTED_CHARS = 64
 BYTES_PER_TOKEN = 4
 TOKENS_PER_FILE = 1500
+STOPS: dict[Kind, Stop] = {"complete": "end", "cut_off": "length", "withheld": "refused"}
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
@@ -44,6 +46,7 @@ class Translation:
     def __init__(self, asked: ModelRequest, model: Deployment) -> None:
         api = _format_for(model)
         self._asked, self._target, self._model = asked, TARGETS[api], model.info.name
+        self._usual_cap = model.info.max_output_tokens
         self._author, self._id = f"{api}/{model.info.name}", secrets.token_hex(12)
         try:
             _refuse_what_the_provider_keeps(asked)
@@ -110,7 +113,11 @@ class Translation:
     def _read(self, answer: Json) -> Reply:
         reply = self._target.read(answer)
         reply.usage = self.request.format.usage(answer) or reply.usage
-        if reply.stop == "length":
+        ending = ending_of(answer, self._asked.lowered_cap or self.request.bounds.cap or self._usual_cap)
+        reply.stop = STOPS.get(ending.kind, "end")
+        if ending.kind not in STOPS:
+            reply.failure = f"it ended with {ending.reason[:100]}"
+        elif reply.stop == "length":
             # The last call may be cut short, and in another format it could look whole.
             del reply.calls[-1:]
         elif reply.stop == "refused":

@@ -201,7 +201,7 @@ class Reply:
     calls: list[Call] = field(default_factory=list)
     stop: Stop = "end"
     failure: str | None = None
-    """Why it is no answer, where the provider says so only in its stop reason."""
+    """Why it is no answer, although the provider sent no error."""
     reasoning: Any = None
     signature: str = ""
     """Carries `reasoning` to the caller and back."""

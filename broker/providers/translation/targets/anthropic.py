@@ -14,7 +14,6 @@ from broker.providers.translation.neutral import (
     Piece,
     Prompt,
     Reply,
-    Stop,
     Text,
     Turn,
     Untranslatable,
@@ -25,11 +24,6 @@ from broker.providers.translation.targets import effort
 STREAMED: Json = {"stream": True}
 THINKING = ("thinking", "redacted_thinking")
 MAX_CACHE_MARKS = 4
-STOPS: dict[str | None, Stop] = {
-    **dict.fromkeys((None, "end_turn", "tool_use", "stop_sequence"), "end"),
-    **dict.fromkeys(("max_tokens", "model_context_window_exceeded"), "length"),
-    "refusal": "refused",
-}
 # Later Claude models think adaptively, and refuse a budget and sampling settings.
 _ADAPTIVE = re.compile(r"claude-(?!3|[a-z]+-4(-[0-6](?!\d)|-\d{8}|@|$))")
 # Later ones still refuse their own thinking once anything before it has changed, such as the tools.
@@ -155,13 +149,11 @@ def _media(part: Media) -> Json:
 
 
 def read(answer: Json) -> Reply:
-    blocks, reason = objects(answer["content"]), answer.get("stop_reason")
+    blocks = objects(answer["content"])
     return Reply(
         text="".join(block["text"] for block in blocks if block["type"] == "text"),
         thinking="".join(block["thinking"] for block in blocks if block["type"] == "thinking"),
         calls=[Call(block["id"], block["name"], block["input"]) for block in blocks if block["type"] == "tool_use"],
-        stop=STOPS.get(reason, "end"),
-        failure=None if reason in STOPS else f"it stopped with {str(reason)[:100]}",
         reasoning=[block for block in blocks if block["type"] in THINKING],
     )
 

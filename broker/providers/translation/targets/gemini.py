@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from broker.executor import Json, ModelInfo
 from broker.providers.formats.base import objects
 from broker.providers.translation.history import NO_SIGNATURE
-from broker.providers.translation.neutral import Call, Media, Piece, Prompt, Reply, Stop, Text, Turn, joined
+from broker.providers.translation.neutral import Call, Media, Piece, Prompt, Reply, Text, Turn, joined
 from broker.providers.translation.targets import effort
 
 STREAMED: Json = {"stream": True}
@@ -17,22 +17,6 @@ SAMPLING = {
     "seed": "seed",
     "frequency_penalty": "frequencyPenalty",
     "presence_penalty": "presencePenalty",
-}
-REFUSALS = (
-    "SAFETY",
-    "RECITATION",
-    "BLOCKLIST",
-    "PROHIBITED_CONTENT",
-    "SPII",
-    "MODEL_ARMOR",
-    "IMAGE_SAFETY",
-    "LANGUAGE",
-)
-STOPS: dict[str | None, Stop] = {
-    None: "end",
-    "STOP": "end",
-    "MAX_TOKENS": "length",
-    **dict.fromkeys(REFUSALS, "refused"),
 }
 MODES = {"auto": "AUTO", "none": "NONE", "required": "ANY"}
 _TAKES_BUDGET = re.compile(r"gemini-2\.5")
@@ -99,16 +83,12 @@ def _part(part: Text | Media) -> Json:
 
 
 def read(answer: Json) -> Reply:
-    if (answer.get("promptFeedback") or {}).get("blockReason"):
-        return Reply(stop="refused")
-    reason, parts, said = answer["candidates"][0].get("finishReason"), _parts(answer), list(pieces(answer))
+    parts, said = _parts(answer), list(pieces(answer))
     calls = [part for part in parts if "functionCall" in part]
     reply = Reply(
         text="".join(text for kind, text in said if kind == "text"),
         thinking="".join(text for kind, text in said if kind == "thinking"),
         calls=[Call(c.get("id") or "", c["name"], c.get("args") or {}) for c in (p["functionCall"] for p in calls)],
-        stop=STOPS.get(reason, "end"),
-        failure=None if reason in STOPS else f"it stopped with {str(reason)[:100]}",
         reasoning=calls[0].get("thoughtSignature") if calls else None,
     )
     if any("inlineData" in part for part in parts):

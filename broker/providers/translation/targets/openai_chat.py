@@ -14,7 +14,6 @@ from broker.providers.translation.neutral import (
     Piece,
     Prompt,
     Reply,
-    Stop,
     Text,
     Turn,
     digest,
@@ -24,7 +23,6 @@ from broker.providers.translation.neutral import (
 from broker.providers.translation.targets import openai
 
 STREAMED: Json = {"stream": True, "stream_options": {"include_usage": True}}
-STOPS: dict[str, Stop] = {"length": "length", "model_length": "length", "content_filter": "refused"}
 REASONING_FIELDS = ("reasoning_content", "reasoning", "reasoning_details")
 AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mp3": "mp3", "audio/mpeg": "mp3"}
 _NO_TOOLS_WHILE_REASONING = re.compile(r"gpt-(5\.[6-9]|[6-9])")
@@ -116,12 +114,11 @@ def _part(part: Text | Media) -> Json:
 
 
 def read(answer: Json) -> Reply:
-    choice = answer["choices"][0]
-    message, said = choice["message"], list(_said(choice["message"]))
+    message = answer["choices"][0]["message"]
+    said = list(_said(message))
     reply = Reply(
         text="".join(text for kind, text in said if kind == "text"),
         thinking="".join(text for kind, text in said if kind == "thinking"),
-        stop="refused" if message.get("refusal") else STOPS.get(choice.get("finish_reason"), "end"),
         reasoning=given(message, *REASONING_FIELDS),
     )
     for call in objects(message.get("tool_calls")):

@@ -81,17 +81,12 @@ def read(answer: Json) -> Reply:
         text = "".join(part.get("text") or part.get("refusal") or "" for part in parts)
         if item["type"] == "message":
             reply.text += text
-            reply.stop = "refused" if any(part.get("refusal") for part in parts) else reply.stop
         elif item["type"] == "function_call":
             reply.calls.append(Call(item["call_id"], item["name"], item["arguments"]))
         elif item["type"] == "reasoning":
             reply.thinking += text
             if item.get("encrypted_content") or item.get("content"):
                 reply.reasoning.append(given(item, *REASONING_FIELDS))
-    if answer.get("status") == "incomplete":
-        reply.stop = (
-            "refused" if (answer.get("incomplete_details") or {}).get("reason") == "content_filter" else "length"
-        )
     return reply
 
 
