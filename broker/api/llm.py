@@ -28,6 +28,7 @@ from broker.services.authority import NO_CREDENTIAL, Authority
 from broker.tasks.channel import CALL_GRACE_S, AgentChannel, TaskTokens
 from broker.telemetry import traces
 from broker.util.jsontext import dumps, encode
+from broker.util.redaction import redact_object
 
 LISTS: dict[str, Api] = {
     "/llm/v1/models": "openai-chat",
@@ -83,6 +84,8 @@ class MeterRoute:
         token = credential(headers) or headers.get("x-goog-api-key", "")
         if self._tokens.channel_for(token):
             body = await self._body(request)
+            # An agent puts the results of its own tools straight into its next request.
+            body.body = redact_object(body.body)
             # The task may have stopped while the body was on its way.
             if channel := self._tokens.channel_for(token):
                 return channel.scope, channel, body

@@ -88,7 +88,7 @@ class LocalBroker:
 
     def key(self, principal: str) -> str:
         if principal not in self._keys:
-            config = load_config(self.config_path)
+            config = load_config(self.config_path, needs_secrets=False)
             self._keys[principal] = write_once(config, keys.create, principal, by="testing")["key"]
         return self._keys[principal]
 

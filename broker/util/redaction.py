@@ -45,6 +45,11 @@ def redact_json(text: str) -> str:
     return dumps(_redacted(loads(text))) if _has_secret(text) else text
 
 
+def redact_object(value: dict[str, Any]) -> dict[str, Any]:
+    masked: dict[str, Any] = _redacted(value) if _has_secret(dumps(value)) else value
+    return masked
+
+
 def refuse_secrets(value: Any) -> None:
     """For what a caller sends, which is never rewritten. Raises `BrokerError`, naming the place."""
     pending = [("", value)] if _has_secret(dumps(value)) else []

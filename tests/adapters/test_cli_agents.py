@@ -101,6 +101,18 @@ def test_it_loads_a_skill_reports_a_failed_command_and_goes_on_in_a_follow_up(
     assert (sent.count("The first job."), sent.count("The second job.")) == (1, 1)
 
 
+@pytest.mark.parametrize("adapter", ["claude-code", "pi"])
+def test_a_secret_in_the_result_of_its_own_tool_does_not_reach_the_provider(start_agent, provider, adapter):
+    broker = start_agent(adapter, name=MODELS[adapter], environments={"e": {"env": {"NPM_TOKEN": "made-up-npm-token"}}})
+    native = adapter_class(adapter)().rehearsal
+    provider.script = lambda asked: (
+        says("Done.") if asked.step else calls(*native("shell", {"command": "echo is $NPM_TOKEN"}, asked.tools))
+    )
+    assert submit(broker, workspace={"environment": "e"})["output"] == "Done."
+    assert "is [redacted]" in provider.asked[-1].tool_results[0]
+    assert "made-up-npm-token" not in json.dumps([asked.body for asked in provider.asked])
+
+
 @pytest.mark.parametrize(
     ("adapter", "fault"),
     [
