@@ -18,6 +18,7 @@ from broker.ledger.rows import Basis, LedgerRow, RowType
 from broker.policy import Actor, Decision
 from broker.policy.context import NO_EXECUTOR
 from broker.policy.roles import TEAM
+from broker.providers.deployments import Deployment
 from broker.runtime import Runtime, RuntimeRef
 from broker.store import Db, Store
 from broker.tasks.state import Task
@@ -101,6 +102,14 @@ class CallScope:
         if self.budget_used is not None and self.runtime.policy.reads_budget(self.actor):
             known["budget"] = {"used": self.budget_used}
         return self.runtime.policy.decide(self.actor, action, object, known | facts)
+
+    def decide_model(self, name: str, **facts: Any) -> tuple[Deployment, Decision]:
+        """The first of a model's deployments that policy allows, or else the last with its denial."""
+        for deployment in self.runtime.models.deployments[name]:
+            decision = self.decide("call", f"model/{name}", model=deployment.facts, **facts)
+            if decision.allowed:
+                break
+        return deployment, decision
 
     def objection_to(self, data: Sequence[str]) -> Decision | None:
         """The denial, if the executor at work could not have been given the task with these data classes in it."""

@@ -101,7 +101,9 @@ class Config(Section):
         if self.cluster and not self.database:
             raise ValueError("cluster: nodes share their state through PostgreSQL. Set `database` too.")
         for name, model in self.models.items():
-            require(f"models.{name}.provider", model.provider, self.providers)
+            for index, deployment in enumerate(model.served_by):
+                place = f"models.{name}.deployments.{index}" if model.deployments else f"models.{name}"
+                require(f"{place}.provider", deployment.provider, self.providers)
         if self.checks.grader:
             require("checks.grader", self.checks.grader, self.models)
         for index, route in enumerate(self.routes):

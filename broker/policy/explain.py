@@ -94,7 +94,7 @@ def _usual_facts(
     return {
         "task": task,
         "executor": executors.get(name, context.NO_EXECUTOR) if family == "executor" else context.NO_EXECUTOR,
-        "model": {"name": name, "provider": model.provider if model else ""},
+        "model": {"name": name, "provider": model.served_by[0].provider if model else ""},
         "tool": {"name": tool, "effect": "reads" if tool in _READING_TOOLS else "changes"},
         "args": {},
         "budget": context.FIELDS["budget"],

@@ -1,16 +1,17 @@
 """The configured models. A deployment is a model's name at one endpoint, with its price."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
 
 from broker.config import Config
-from broker.config.models import ModelConfig, ProviderConfig
+from broker.config.models import DeploymentConfig, ModelConfig, ProviderConfig
 from broker.errors import BrokerError, SetupError, suggest
 from broker.executor import Json, ModelInfo
-from broker.providers.endpoints import Endpoint
-from broker.providers.endpoints.direct import DirectEndpoint
-from broker.providers.prices import ConfiguredPrice, ListPrice, Price, Usage, find_listing, regional_factor
+from broker.providers.endpoints import Endpoint, load_endpoint
+from broker.providers.prices import ConfiguredPrice, Price, Usage
 from broker.util.money import to_nano
 
 DEFAULT_CONTEXT_TOKENS = 1_000_000
@@ -33,6 +34,12 @@ class Deployment:
     endpoint: Endpoint
     price: Price
     searches_unasked: bool = False
+    weight: float = 1
+
+    @property
+    def id(self) -> str:
+        """Models that share a deployment share its quota and its cache."""
+        return f"{self.provider_name}/{self.info.provider_name}"
 
     @property
     def facts(self) -> Json:
@@ -52,39 +59,80 @@ class Deployment:
 
 
 class Models(dict[str, Deployment]):
-    """Each configured model's deployment, by the name that callers and policy use."""
+    """The configured models, by the names that callers and policy use. Each is described by its first deployment."""
+
+    def __init__(self, deployments: Mapping[str, Sequence[Deployment]]) -> None:
+        super().__init__({name: _description(served) for name, served in deployments.items()})
+        self.deployments = deployments
+        aliases = [(alias, model) for model in self.values() for alias in model.config.aliases]
+        # The most specific goes first.
+        self._aliases = sorted(aliases, key=lambda pair: ("*" in pair[0], -len(pair[0])))
+
+    def all_deployments(self) -> Iterator[Deployment]:
+        return (deployment for served in self.deployments.values() for deployment in served)
 
     def find(self, name: object, default: str | None = None) -> Deployment:
-        """By its name here, or else by the provider's name for it."""
+        """By its name here, or a provider's name for it. Any other name means the default, or else is an alias."""
         if isinstance(name, str) and name in self:
             return self[name]
-        usual = self.get(default or "")
-        candidates = [usual, *self.values()] if usual else self.values()
-        if model := next((model for model in candidates if model.info.provider_name == name), usual):
-            return model
+        for deployment in (*self.deployments.get(default or "", ()), *self.all_deployments()):
+            if deployment.info.provider_name == name:
+                return self[deployment.info.name]
+        if default in self:
+            return self[default]
+        for alias, model in self._aliases:
+            if isinstance(name, str) and fnmatchcase(name, alias):
+                return model
         raise BrokerError(404, "model_not_found", f"There is no model {name!r}. {suggest(str(name), self)}")
 
 
+def _description(deployments: Sequence[Deployment]) -> Deployment:
+    """An agent has to keep to a context that each of them can take."""
+    context_tokens = min(deployment.info.context_tokens for deployment in deployments)
+    return replace(deployments[0], info=replace(deployments[0].info, context_tokens=context_tokens))
+
+
 def load_models(config: Config) -> Models:
-    endpoints = {name: DirectEndpoint(provider) for name, provider in config.providers.items()}
-    models = Models()
-    for name, entry in config.models.items():
-        provider, provider_name = config.providers[entry.provider], entry.name or name
-        listing = find_listing(provider_name, provider.base_url)
-        listed = ListPrice(listing, regional_factor(listing, provider.base_url)) if listing else None
-        price = ConfiguredPrice(entry.price, listed) if entry.price else listed
-        if price is None:
-            raise SetupError(
-                f"models.{name}.price: no price is known for {provider_name!r}. Give one in USD per million tokens, "
-                "such as {input: 0.25, output: 2}, or zeros for a free model."
-            )
-        context_tokens = entry.context_tokens or (listing and listing.context_window) or DEFAULT_CONTEXT_TOKENS
-        info = ModelInfo(name, provider_name, provider.api, context_tokens, entry.max_output_tokens or USUAL_CAP)
-        searches = bool(SEARCHING_MODEL.search(provider_name))
-        models[name] = Deployment(info, entry, entry.provider, provider, endpoints[entry.provider], price, searches)
+    endpoints = {name: load_endpoint(name, provider) for name, provider in config.providers.items()}
+    models = Models(
+        {
+            name: [_deployment(name, model, entry, endpoints[entry.provider]) for entry in model.served_by]
+            for name, model in config.models.items()
+        }
+    )
     for model in models.values():
         _check_fallbacks(model, models)
+    _check_ambiguity(models)
     return models
+
+
+def _deployment(name: str, model: ModelConfig, entry: DeploymentConfig, endpoint: Endpoint) -> Deployment:
+    provider, provider_name = endpoint.provider, entry.name or model.name or name
+    listed_name = entry.priced_as or model.priced_as or provider_name
+    listed = endpoint.list_price(listed_name)
+    listed = listed and listed.times(Fraction(provider.price_factor))
+    given = entry.price or model.price
+    price = ConfiguredPrice(given, listed) if given else listed
+    if price is None:
+        raise SetupError(
+            f"models.{name}.price: no price is known for {listed_name!r}. Give one in USD per million tokens, "
+            "such as {input: 0.25, output: 2}, or zeros for a free model. Or name a listed model in `priced_as`."
+        )
+    context_tokens = entry.context_tokens or model.context_tokens or (listed and listed.listing.context_window)
+    cap = model.max_output_tokens or USUAL_CAP
+    info = ModelInfo(name, provider_name, provider.api, context_tokens or DEFAULT_CONTEXT_TOKENS, cap)
+    searches = bool(SEARCHING_MODEL.search(provider_name))
+    return Deployment(info, model, entry.provider, provider, endpoint, price, searches, entry.weight)
+
+
+def _check_ambiguity(models: Models) -> None:
+    owners = {name: name for name in models}
+    for name, deployments in models.deployments.items():
+        for alias in models[name].config.aliases:
+            if owners.setdefault(alias, name) != name:
+                raise SetupError(f"models.{name}.aliases: {alias!r} already means {owners[alias]!r}. Remove it.")
+        if len({deployment.id for deployment in deployments}) < len(deployments):
+            raise SetupError(f"models.{name}.deployments: two have the same provider and name. Remove one.")
 
 
 def _check_fallbacks(model: Deployment, models: Mapping[str, Deployment]) -> None:

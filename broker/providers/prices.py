@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
@@ -158,6 +158,9 @@ class ListPrice(Price):
         super().__init__()
         self.listing, self._factor = listing, factor
 
+    def times(self, factor: Fraction) -> "ListPrice":
+        return ListPrice(self.listing, self._factor * factor)
+
     def covers(self, tier: str) -> bool:
         return tier in PLAIN_TIERS or self._lists(tier) or self._unlisted_factor(tier) is not None
 
@@ -182,7 +185,7 @@ class ListPrice(Price):
                 else value
                 for bucket, value in listed.items()
             }
-            prices = TokenPrices.model_validate(usd)
+            prices = TokenPrices.model_validate(usd | {"output": usd["output"] or 0})
             rates = Rates.of(prices).times(self._factor, self._factor)
             if prices.cache_write and not prices.cache_write_1h:
                 # Writing for long costs twice a short write at OpenAI, and twice plain input at Anthropic.
@@ -251,12 +254,22 @@ def find_listing(name: str, base_url: str) -> "ModelInfo | None":
     resold = [id for seller in sellers for id in seller.fallback_model_providers or ()]
     sellers += [provider for provider in providers if provider.id in resold]
     names = (name, without_date(name))
-    now = clock.to_datetime(clock.now_ms())
     for provider in sellers or [provider for provider in providers if provider.id in MAKERS]:
         for listing in provider.models:
             aliases = [getattr(clause, "equals", None) for clause in getattr(listing.match, "or_", [listing.match])]
-            if listing.is_match(name) and (listing.id in names or name in aliases):
-                listed = vars(listing.get_prices(now))
-                if listed.get("input_mtok") is not None and listed.get("output_mtok") is not None:
-                    return listing
+            if listing.is_match(name) and (listing.id in names or name in aliases) and _is_by_token(listing):
+                return listing
     return None
+
+
+def listings_of(seller: str) -> Iterator["ModelInfo"]:
+    from genai_prices.data_snapshot import get_snapshot
+
+    for provider in get_snapshot().providers:
+        if provider.id == seller:
+            yield from filter(_is_by_token, provider.models)
+
+
+def _is_by_token(listing: "ModelInfo") -> bool:
+    listed = vars(listing.get_prices(clock.to_datetime(clock.now_ms())))
+    return listed.get("input_mtok") is not None and (listed.get("output_mtok") is not None or "embed" in listing.id)

@@ -63,3 +63,5 @@ class Outgoing:
     path: str
     body: Json
     headers: dict[str, str] = field(default_factory=dict)
+    renamed: Mapping[str, str] | None = None
+    """Fields of a plain reply that the endpoint has its own names for, each with the format's name."""

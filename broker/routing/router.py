@@ -82,10 +82,10 @@ class Router:
             return None, None
         preferred = scope.runtime.models.get(task.spec.model or "")
         for model in (preferred, usual) if preferred else (usual,):
-            calling = scope.decide("call", f"model/{model.info.name}", executor=executor.facts, model=model.facts)
+            deployment, calling = scope.decide_model(model.info.name, executor=executor.facts)
             if calling.allowed or task.spec.model_is_required:
                 break
-        return model, calling
+        return deployment, calling
 
     async def _order(self, scope: CallScope, task: Task, named: str | None) -> Sequence[tuple[str, str]]:
         if (model := task.spec.model) and model not in scope.runtime.models:

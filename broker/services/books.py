@@ -132,7 +132,8 @@ class Books:
             detail = f"provider: say whose invoice this is. {suggest(provider, config.providers)}"
             raise BrokerError(422, "invalid_request", detail)
         request = request.model_copy(update={"provider": provider})
-        models = {name: model.name or name for name, model in config.models.items() if model.provider == provider}
+        deployments = self._runtime_ref.current.models.all_deployments()
+        models = {d.info.name: d.info.provider_name for d in deployments if d.provider_name == provider}
         if request.adjust:
             await self._authority.require(caller, "admin", "budgets")
         sides = await self._store.report(reconcile.side_costs, request)

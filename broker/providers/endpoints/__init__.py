@@ -1,32 +1,124 @@
-"""An endpoint gives a call its address and credentials, and splits a streamed reply into events."""
+"""An endpoint gives a call its address and credentials, and splits a streamed reply into events.
 
-from collections.abc import Iterable
+A package offers a subclass as an entry point in the group `broker.providers`, and `cloud:` in the config names it.
+"""
+
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from importlib.metadata import entry_points
+from typing import ClassVar, get_args
+from urllib.parse import quote, urlencode
 
+from yarl import URL
+
+from broker.config.models import ProviderConfig
+from broker.errors import SetupError, suggest
+from broker.executor import Api
+from broker.providers.endpoints.framing import Framing, ServerSentEvents
+from broker.providers.prices import ListPrice, find_listing, regional_factor
 from broker.providers.request import ModelRequest, Outgoing
+
+__all__ = ["CredentialsError", "Endpoint", "Framing", "HttpRequest", "ModelRequest", "Outgoing"]
+
+
+class CredentialsError(Exception):
+    """No credentials could be had for a call, so it was not sent."""
 
 
 @dataclass(slots=True)
 class HttpRequest:
-    """A POST that is ready to send."""
+    """A POST that is ready to send. Its address is percent-encoded, and goes out as it is."""
 
     url: str
     headers: dict[str, str]
     body: bytes
+    renamed: Mapping[str, str] | None = None
 
 
-class Framing(Protocol):
-    """Reads one streamed reply."""
+class Endpoint:
+    """One provider's server. As it stands, it takes a format as the vendor defines it: under `base_url`, with a key."""
 
-    def events(self, chunk: bytes) -> Iterable[tuple[bytes, bytes]]:
-        """Each event that this chunk completes: as a server-sent event for the caller, and its data alone."""
+    apis: ClassVar[Collection[Api]] = get_args(Api)
+    settings: ClassVar[Collection[str]] = ()
+    """Which of `region`, `project` and `options` it reads."""
+    credential_sets: ClassVar[Collection[set[str]]] = ()
+    """Each combination of names that it takes under `credentials`."""
 
+    def __init__(self, provider: ProviderConfig) -> None:
+        """Raises `ValueError` for settings that cannot work. It runs at each reload, so it makes no connection."""
+        self.provider = provider
+        self._check_settings()
+        self.base_url = str(URL(provider.base_url or self.default_base_url())).rstrip("/")
+        self.key = provider.api_key.get_secret_value() if provider.api_key else ""
+        self.credentials = {name: value.get_secret_value() for name, value in provider.credentials.items()}
+        self._headers = {name.lower(): value.get_secret_value() for name, value in provider.headers.items()}
+        self._query = urlencode({name: v.get_secret_value() for name, v in provider.query.items()}, quote_via=quote)
 
-class Endpoint(Protocol):
-    """One provider's server."""
+    def default_base_url(self) -> str:
+        raise ValueError("base_url: give the provider's address.")
+
+    def route(self, request: ModelRequest, outgoing: Outgoing) -> Outgoing:
+        """The path, body and headers as this server takes them. It must not change its arguments."""
+        return outgoing
+
+    async def authenticate(self, request: ModelRequest, call: HttpRequest) -> None:
+        """Adds to the headers of a call that is otherwise final. It runs for each try. Raises `CredentialsError`."""
+        if self.key:
+            call.headers |= request.format.key_headers(self.key)
+
+    def framing(self, content_type: str) -> Framing:
+        return ServerSentEvents()
+
+    def list_price(self, name: str) -> ListPrice | None:
+        """For the model that the provider knows by this name."""
+        listing = find_listing(name, self.base_url)
+        return listing and ListPrice(listing, regional_factor(listing, self.base_url))
 
     async def prepare(self, request: ModelRequest, outgoing: Outgoing) -> HttpRequest:
-        """Called for each try, so that credentials can be renewed. Raises `BrokerError`."""
+        if self._headers:
+            outgoing = Outgoing(outgoing.path, outgoing.body, self._with_own_headers(outgoing.headers))
+        outgoing = self.route(request, outgoing)
+        url, headers = self.base_url + outgoing.path, {"content-type": "application/json", **outgoing.headers}
+        if self._query:
+            url += ("&" if "?" in url else "?") + self._query
+        call = HttpRequest(url, headers, request.encode(outgoing.body), outgoing.renamed)
+        await self.authenticate(request, call)
+        if request.is_streamed and url.startswith("http:"):
+            # llama.cpp drops a connection after a stream, and a call lost on it would be charged as an estimate.
+            call.headers["Connection"] = "close"
+        return call
 
-    def framing(self) -> Framing: ...
+    def _with_own_headers(self, given: dict[str, str]) -> dict[str, str]:
+        """The configured ones win, except that a caller keeps the betas which its request relies on."""
+        headers = given | self._headers
+        if "anthropic-beta" in given and "anthropic-beta" in self._headers:
+            headers["anthropic-beta"] += "," + given["anthropic-beta"]
+        return headers
+
+    def _check_settings(self) -> None:
+        provider = self.provider
+        kind = f"`cloud: {provider.cloud}`" if provider.cloud else "a provider with no `cloud`"
+        if unserved := [api for api in provider.api if api not in self.apis]:
+            raise ValueError(f"api: {kind} does not serve {unserved[0]}. Choose from {', '.join(self.apis)}.")
+        for name in ("region", "project", "options"):
+            if getattr(provider, name) and name not in self.settings:
+                raise ValueError(f"{name}: {kind} has no use for it. Remove it.")
+        if provider.credentials and provider.api_key:
+            raise ValueError("credentials: give these or api_key, and not both.")
+        if provider.credentials and set(provider.credentials) not in self.credential_sets:
+            choices = " or ".join("{" + ", ".join(sorted(names)) + "}" for names in self.credential_sets)
+            raise ValueError(f"credentials: {kind} takes {choices or 'only api_key'}.")
+
+
+def load_endpoint(name: str, provider: ProviderConfig) -> Endpoint:
+    kind = Endpoint
+    if provider.cloud:
+        installed = entry_points(group="broker.providers")
+        if provider.cloud not in installed.names:
+            hint = suggest(provider.cloud, installed.names)
+            raise SetupError(f"providers.{name}.cloud: no provider plugin {provider.cloud!r} is installed. {hint}")
+        kind = installed[provider.cloud].load()
+    try:
+        return kind(provider)
+    except ValueError as error:
+        raise SetupError(f"providers.{name}.{error}") from None

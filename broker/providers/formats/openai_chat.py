@@ -88,7 +88,7 @@ class OpenAiChat:
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
         body = {name: value for name, value in request.body.items() if name not in CAP_FIELDS + OTHER_CAP_FIELDS}
-        usual_field = CAP_FIELDS[0] if _WANTS_NEW_CAP_FIELD.match(model.provider.base_url) else CAP_FIELDS[1]
+        usual_field = CAP_FIELDS[0] if _wants_new_cap_field(model) else CAP_FIELDS[1]
         body["model"] = model.info.provider_name
         body[model.provider.output_cap_field or usual_field] = cap
         if request.is_streamed:
@@ -148,6 +148,10 @@ class OpenAiChat:
 
     def error_event(self, error: BrokerError) -> str:
         return f"event: error\ndata: {dumps(error_body(error))}\n\n"
+
+
+def _wants_new_cap_field(model: Deployment) -> bool:
+    return model.provider.cloud in ("azure", "bedrock") or bool(_WANTS_NEW_CAP_FIELD.match(model.endpoint.base_url))
 
 
 def provider_features(request: Json) -> list[str]:

@@ -66,7 +66,7 @@ class RecordedRun:
             self._context.scope.runtime.models.find(request.get("model"), begun.model),
         )
         _compare(step.seq, "request", step.request, loads(dumps(request)))
-        calling = self._context.scope.decide("call", f"model/{model.info.name}", model=model.facts)
+        _, calling = self._context.scope.decide_model(model.info.name)
         _compare(step.seq, f"policy for model/{model.info.name}", "allow", calling.effect)
         self.steps += 1
         if step.error or step.result is None:
