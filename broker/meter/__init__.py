@@ -115,7 +115,7 @@ class Meter:
         self, scope: CallScope, model: Deployment, request: ModelRequest, exchange: Exchange, retries: Retries
     ) -> Answer:
         with traces.model_span(
-            model.info.provider_name, model.provider_name, model.provider.base_url, scope.trace
+            model.info.provider_name, model.provider_name, model.endpoint.base_url, scope.trace
         ) as span:
             authorization = await authorize(self._store, scope, model, request.bounds)
             call = HeldCall(scope, model, request, authorization, self._evidence, traces.trace_id(span))

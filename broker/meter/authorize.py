@@ -30,7 +30,7 @@ async def authorize(store: Store, scope: CallScope, model: Deployment, bounds: R
     for name in (*bounds.other_models, *(name for name, _ in bounds.fallbacks)):
         same = (
             m
-            for m in scope.runtime.models.values()
+            for m in scope.runtime.models.all_deployments()
             if (m.provider_name, m.info.provider_name) == (model.provider_name, name)
         )
         if (helper := next(same, None)) is None:

@@ -1,5 +1,6 @@
 """The ways in which a call fails once the broker has let it through."""
 
+import logging
 import math
 from collections.abc import Mapping
 
@@ -8,6 +9,7 @@ from broker.providers import failures
 from broker.util.redaction import redact
 
 MAX_QUOTED_CHARS = 2000
+logger = logging.getLogger(__name__)
 
 
 class ProviderError(BrokerError):
@@ -30,6 +32,17 @@ class ProviderUnreachable(ProviderError):
     def __init__(self, provider: str, cause: Exception) -> None:
         detail = f"Provider {provider!r} cannot be reached ({cause}). Check that it is up, and its base_url."
         super().__init__(502, "provider_unreachable", redact(detail))
+
+
+class NoCredentials(ProviderError):
+    """A cloud's library gave no credentials. Its words name files and accounts, so they go only to the log."""
+
+    can_retry = can_fall_back = True
+
+    def __init__(self, provider: str, cause: Exception) -> None:
+        logger.warning("No credentials for provider %r: %s", provider, redact(str(cause)))
+        detail = f"The broker has no credentials for provider {provider!r}. `broker doctor` and its log say why."
+        super().__init__(424, "provider_key_refused", detail)
 
 
 class ProviderRefusal(ProviderError):
@@ -57,8 +70,12 @@ class ProviderRefusal(ProviderError):
 
 
 def refusal(provider: str, status: int, body: str, headers: Mapping[str, str], events: bytes = b"") -> ProviderError:
+    aws_error = headers.get("x-amzn-errortype", "").partition(":")[0]
+    status = failures.AWS_STATUSES.get(aws_error, status)
     if failures.is_wrong_key(status, body):
         # Passed on, it would tell the caller that its own key is wrong, and show a part of this one.
-        detail = f"Provider {provider!r} refused the broker's key. Check providers.{provider}.api_key."
+        detail = (
+            f"Provider {provider!r} refused the broker's key. Check providers.{provider}.api_key, or its credentials."
+        )
         return ProviderError(424, "provider_key_refused", detail)
     return ProviderRefusal(provider, status, body, headers, events)

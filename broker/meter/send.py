@@ -8,17 +8,18 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 
 import aiohttp
+from yarl import URL
 
 from broker.config.models import ProviderConfig
 from broker.config.proxies import proxy_for
 from broker.executor import Json
-from broker.meter.errors import ProviderError, ProviderUnreachable, refusal
+from broker.meter.errors import NoCredentials, ProviderError, ProviderUnreachable, refusal
 from broker.providers import failures
 from broker.providers.deployments import Deployment
-from broker.providers.endpoints import HttpRequest
+from broker.providers.endpoints import CredentialsError, HttpRequest
 from broker.providers.formats.base import Assembler, Format, OnText
 from broker.providers.request import ModelRequest, Outgoing
-from broker.util.jsontext import dumps, loads
+from broker.util.jsontext import dumps, encode, loads
 from broker.util.redaction import redact
 
 Sink = Callable[[bytes], Awaitable[None]]
@@ -28,6 +29,7 @@ FIRST_RETRY_S = 0.5
 # The events before a stream's first output are kept back for this long, so that the call can still be tried again.
 OPENING_S = 10
 MAX_REPLY_BYTES = 64 * 2**20
+REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 NEVER_SENT = (
     aiohttp.ClientConnectorError,
     aiohttp.ClientHttpProxyError,
@@ -99,7 +101,7 @@ class Upstream:
     ) -> None:
         while True:
             try:
-                call = await model.endpoint.prepare(request, outgoing)
+                call = await _prepare(model, request, outgoing)
                 return await self._try(model, request, call, retries.timeout_s, exchange)
             except ProviderError as error:
                 if exchange.has_relayed:
@@ -117,14 +119,14 @@ class Upstream:
             exchange.assembler = request.format.assembler(request.body, exchange.on_text)
         try:
             async with self._session.post(
-                call.url,
+                URL(call.url, encoded=True),
                 data=call.body,
                 headers=call.headers,
                 proxy=proxy_for(call.url),
                 timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=CONNECT_TIMEOUT_S),
                 allow_redirects=False,
             ) as response:
-                exchange.request_id = response.headers.get("x-request-id") or response.headers.get("request-id", "")
+                exchange.request_id = next(filter(None, map(response.headers.get, REQUEST_ID_HEADERS)), "")
                 if response.status >= 300:
                     exchange.may_be_billed = False
                     body = (await _whole(response)).decode(errors="replace")
@@ -134,6 +136,9 @@ class Upstream:
                 else:
                     exchange.unsent = await _whole(response)
                     exchange.body, exchange.complete = _document(exchange.unsent), True
+                    if call.renamed:
+                        exchange.body = {call.renamed.get(name, name): value for name, value in exchange.body.items()}
+                        exchange.unsent = encode(exchange.body)
                     failure = request.format.failure(exchange.body)
                 if failure:
                     raise _failed_inside(response, provider, request.format, exchange, failure)
@@ -144,6 +149,13 @@ class Upstream:
             cause = f"no answer in {timeout_s:g} s" if isinstance(error, TimeoutError) else str(error)
             detail = f"The reply of provider {provider!r} was lost or unreadable ({cause})."
             raise ProviderError(502, "reply_lost", redact(detail)) from error
+
+
+async def _prepare(model: Deployment, request: ModelRequest, outgoing: Outgoing) -> HttpRequest:
+    try:
+        return await model.endpoint.prepare(request, outgoing)
+    except CredentialsError as error:
+        raise NoCredentials(model.provider_name, error) from error
 
 
 def _failed_inside(
@@ -185,7 +197,7 @@ async def _relay(
     response: aiohttp.ClientResponse, model: Deployment, format: Format, exchange: Exchange, assembler: Assembler
 ) -> Json | None:
     """Passes on whole events as they arrive. Returns the provider's error, if the stream has one."""
-    framing, first, kept = model.endpoint.framing(), b"", bytearray()
+    framing, first, kept = model.endpoint.framing(response.content_type), b"", bytearray()
     while chunk := await _next_chunk(response):
         first = first or chunk
         for event, data in framing.events(chunk):

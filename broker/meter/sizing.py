@@ -94,4 +94,4 @@ class Evidence:
 
 
 def _owner(model: Deployment, request: ModelRequest, principal: str) -> tuple[str, str, str]:
-    return principal, f"{model.provider_name}/{model.info.provider_name}", request.format.api
+    return principal, model.id, request.format.api

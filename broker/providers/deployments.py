@@ -1,9 +1,9 @@
 """The configured models. A deployment is a model's name at one endpoint, with its price."""
 
 import re
-from fnmatch import fnmatchcase
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from fnmatch import fnmatchcase
 from fractions import Fraction
 
 from broker.config import Config

@@ -28,9 +28,18 @@ _NO_CREDIT = re.compile(
 # A request that is larger than a whole minute's quota, and a model for which the key has no quota at all.
 _NEVER_WITHIN_QUOTA = re.compile(r"Request too large for|limit: 0\b")
 _WRONG_KEY = re.compile(r"API_KEY_INVALID|Incorrect API key provided")
+_WRONG_BEDROCK_KEY = re.compile(r"API Key is valid|Invalid API Key format|Bearer Token has expired", re.IGNORECASE)
 _RETRY_DELAY = re.compile(r'"retryDelay":\s*"([\d.]+)s"')
 _TRY_AGAIN = re.compile(r"(?:try again|retry) (?:in|after) (?:(\d+)h)?(?:(\d+)m(?!s))?(?:([\d.]+) ?(ms|s))?")
 
+# AWS answers a full quota with 400, and bad credentials with a 403 that can quote the session's token.
+AWS_STATUSES = {
+    "ServiceQuotaExceededException": 429,
+    "ExpiredTokenException": 401,
+    "IncompleteSignatureException": 401,
+    "InvalidSignatureException": 401,
+    "UnrecognizedClientException": 401,
+}
 _STATUSES = {
     400: ("invalid_request", "invalid_prompt", "invalid_argument", "context_length", "invalid_image", "_policy"),
     401: ("authentication", "invalid_api_key"),
@@ -74,8 +83,9 @@ def is_never_within_quota(text: str) -> bool:
 
 
 def is_wrong_key(status: int, text: str) -> bool:
-    """Google and xAI answer a wrong key with 400."""
-    return status == 401 or (status == 400 and bool(_WRONG_KEY.search(text)))
+    """Google and xAI answer a wrong key with 400, and Bedrock with 403."""
+    words = {400: _WRONG_KEY, 403: _WRONG_BEDROCK_KEY}.get(status)
+    return status == 401 or bool(words and words.search(text))
 
 
 def status_of(error: Json) -> int:

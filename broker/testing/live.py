@@ -3,17 +3,21 @@
 import os
 import secrets
 from collections.abc import Iterator
+from itertools import count
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from pydantic import SecretStr
+
 from broker.config import Config
+from broker.config.models import ProviderConfig
 from broker.executor import Json
 from broker.ops.doctor import Finding
 from broker.testing.local import LocalBroker
 
 LIMITS = {"max_cost_usd": "0.25", "max_steps": 5, "timeout_s": 300}
 MAX_OUTPUT_TOKENS = 2000
-KEY_VARIABLE = "BROKER_LIVE_PROVIDER_KEY"
+SECRET_VARIABLE = "BROKER_LIVE_SECRET"
 POLICY = """\
 p, doctor, submit, kind/*, allow
 p, doctor, run, executor/loop, allow
@@ -25,8 +29,6 @@ p, doctor, read, spend/*, allow
 
 def try_model(config: Config, name: str) -> Iterator[Finding]:
     """A streamed task that needs a tool, and then a follow-up that is not streamed."""
-    key = config.providers[config.models[name].provider].api_key
-    os.environ[KEY_VARIABLE] = key.get_secret_value() if key else ""
     code = str(1000 + secrets.randbelow(9000))
     with (
         TemporaryDirectory() as folder,
@@ -42,20 +44,30 @@ def try_model(config: Config, name: str) -> Iterator[Finding]:
 
 def _trial_config(config: Config, name: str) -> Json:
     model = config.models[name]
-    provider = config.providers[model.provider]
-    entry = provider.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude={"api_key", "owners"})
-    # The config is written to a file, so the key goes by the environment.
-    entry |= {"api_key": f"${{{KEY_VARIABLE}}}"} if provider.api_key else {}
     settings = model.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude={"fallbacks"})
     settings["max_output_tokens"] = min(model.max_output_tokens or MAX_OUTPUT_TOKENS, MAX_OUTPUT_TOKENS)
     loops = (executor.model_extra or {} for executor in config.executors.values() if executor.adapter == "loop")
     parameters: Json = next((loop.get("parameters", {}) for loop in loops if loop.get("model") == name), {})
     return {
-        "providers": {model.provider: entry},
+        "providers": {entry.provider: _provider(config.providers[entry.provider]) for entry in model.served_by},
         "models": {name: settings},
         "executors": {"loop": {"adapter": "loop", "model": name, "parameters": parameters}},
         "limits": LIMITS,
     }
+
+
+def _provider(provider: ProviderConfig) -> Json:
+    entry = provider.model_dump(mode="json", by_alias=True, exclude_unset=True, exclude={"api_key", "owners"})
+    for field in ("credentials", "headers", "query"):
+        entry[field] = {name: _by_environment(value) for name, value in getattr(provider, field).items()}
+    return entry | ({"api_key": _by_environment(provider.api_key)} if provider.api_key else {})
+
+
+def _by_environment(secret: SecretStr) -> str:
+    """The config is written to a file, which is no place for a secret."""
+    variable = next(name for number in count() if (name := f"{SECRET_VARIABLE}_{number}") not in os.environ)
+    os.environ[variable] = secret.get_secret_value()
+    return f"${{{variable}}}"
 
 
 def _run(broker: LocalBroker, **request: object) -> Json:
