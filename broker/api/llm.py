@@ -20,6 +20,7 @@ from broker.meter.errors import ProviderRefusal
 from broker.meter.send import Sink
 from broker.providers.formats import FORMATS
 from broker.providers.formats.base import Format
+from broker.providers.formats.embeddings import EMBEDDINGS
 from broker.providers.listing import listing
 from broker.providers.request import ModelRequest
 from broker.schemas import Name, ShortText
@@ -48,13 +49,29 @@ def routes(meter: Meter, tokens: TaskTokens, authority: Authority | None) -> lis
     """Without an authority, only task tokens are taken."""
     posts = [
         Route("/llm" + path, kind(format, meter, tokens, authority), methods=["POST"])
-        for format in FORMATS.values()
+        for format in (*FORMATS.values(), EMBEDDINGS)
         for kind, paths in ((CallRoute, format.call_paths), (CountRoute, format.count_paths))
         for path in paths
     ]
-    return posts + [
+    lists = [
         Route(path, ListRoute(FORMATS[api], meter, tokens, authority), methods=["GET"]) for path, api in LISTS.items()
     ]
+    served = ", ".join(f"POST {route.path}" for route in posts if "{" not in route.path)
+
+    async def not_served(request: Request) -> Response:
+        detail = (
+            f"The broker does not serve {request.method} {request.url.path[:200]}. It serves {served}, "
+            "Gemini's generateContent, streamGenerateContent and countTokens, and GET /llm/v1/models."
+        )
+        error = BrokerError(404, "no_such_route", detail)
+        return error_response(error, dumps(FORMATS[_sdk_format(request, "openai-chat")].error(error)))
+
+    return [*posts, *lists, Route("/llm/{rest:path}", not_served, methods=["GET", "POST", "PUT", "PATCH", "DELETE"])]
+
+
+def _sdk_format(request: Request, default: Api) -> Api:
+    """Where vendors share a path, only the headers tell their SDKs apart."""
+    return next((api for header, api in SDK_HEADERS.items() if header in request.headers), default)
 
 
 class MeterRoute:
@@ -104,7 +121,7 @@ class MeterRoute:
             if streamed and request.query_params.get("alt") != "sse":
                 raise BrokerError(400, "invalid_request", "Streams are served as events. Add `?alt=sse`.")
             body.update(model=request.path_params.get("model"), stream=streamed)
-        return ModelRequest(self._format, body, request.headers)
+        return ModelRequest(self._format, body, request.headers, "embeddings" if self._format is EMBEDDINGS else "main")
 
 
 def _labels(header: str) -> dict[str, str]:
@@ -130,8 +147,7 @@ class ListRoute(MeterRoute):
 
     async def _answer(self, request: Request, send: Send) -> Response:
         scope, _, _ = await self._open(request)
-        # Three vendors list models at one path, and only the headers tell their SDKs apart.
-        api = next((api for header, api in SDK_HEADERS.items() if header in request.headers), self._format.api)
+        api = _sdk_format(request, self._format.api)
         return Response(
             encode(listing(await self._meter.offered(scope), api, request.path_params.get("model"))), media_type=JSON
         )

@@ -1,7 +1,10 @@
 """The one way to a model: authorize, hold, send, settle."""
 
 import time
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
 
 from opentelemetry.trace import Span
 
@@ -11,6 +14,7 @@ from broker.ledger import audit
 from broker.ledger.queue import HoldQueue
 from broker.meter.authorize import authorize
 from broker.meter.errors import ProviderError, ProviderRefusal
+from broker.meter.failover import Failover, conversation_key
 from broker.meter.hold import HeldCall
 from broker.meter.send import Exchange, Retries, Sink, Upstream
 from broker.meter.settle import Settlement, price, record_settlement
@@ -18,6 +22,7 @@ from broker.meter.sizing import Evidence
 from broker.providers.deployments import Deployment
 from broker.providers.failures import cap_that_fits
 from broker.providers.formats.base import OnText
+from broker.providers.formats.embeddings import EMBEDDINGS
 from broker.providers.request import ModelRequest
 from broker.providers.translation import UNTRANSLATABLE, for_deployment
 from broker.scope import CallScope
@@ -27,6 +32,8 @@ from broker.util.money import to_usd
 
 # One for the model's limit on output, and one for its context.
 MAX_REFITS = 2
+
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -46,6 +53,7 @@ class Meter:
     def __init__(self, store: Store, holds: HoldQueue) -> None:
         self._store, self._holds, self._upstream = store, holds, Upstream()
         self._evidence = Evidence(self._upstream)
+        self._failover = Failover()
 
     async def close(self) -> None:
         await self._upstream.close()
@@ -58,13 +66,13 @@ class Meter:
         A streamed call gives `sink` the provider's events, and `on_text` each piece of the assistant's text.
         """
         scope = scope.pinned()
-        model = _deployment_for(scope, request)
+        model, attempt = _model_for(scope, request), partial(self._call, scope, request, sink, on_text)
         try:
-            return await self._call(scope, model, request, sink, on_text)
+            return await self._on_a_deployment(scope, model.info.name, request, attempt)
         except ProviderError as first:
             for name in model.config.fallbacks if first.can_fall_back else ():
                 try:
-                    return await self._call(scope, scope.runtime.models[name], request, sink, on_text)
+                    return await self._on_a_deployment(scope, name, request, attempt)
                 except ProviderError as error:
                     if not error.can_fall_back:
                         raise
@@ -76,14 +84,18 @@ class Meter:
 
     async def count_tokens(self, scope: CallScope, request: ModelRequest) -> bytes:
         """Providers do this for nothing, but the text still leaves, so policy judges it like a call."""
-        model, exchange = _deployment_for(scope, request), Exchange()
-        request = for_deployment(request, model)
+        scope = scope.pinned()
+        name = _model_for(scope, request).info.name
+        return await self._on_a_deployment(scope, name, request, partial(self._count, scope, request))
+
+    async def _count(self, scope: CallScope, request: ModelRequest, model: Deployment, retries: Retries) -> bytes:
+        request, exchange = for_deployment(request, model), Exchange()
         authorization = await authorize(self._store, scope, model, request.bounds)
         await self._store.write(audit.record_decisions, scope.task_id, *authorization.decisions)
         format, translation = request.format, request.translation
         if outgoing := format.counting_of_call(request, model) if translation else format.counting(request, model):
             try:
-                await self._upstream.send(model, request, outgoing, exchange, Retries(model.provider))
+                await self._upstream.send(model, request, outgoing, exchange, retries)
             except ProviderError as error:
                 _put_in_callers_format(error, request)
                 raise
@@ -92,14 +104,44 @@ class Meter:
     async def offered(self, scope: CallScope) -> list[Deployment]:
         """The models that policy lets this caller use now."""
         await scope.read_budget(self._store)
-        models = scope.runtime.models.values()
-        return [m for m in models if scope.decide("call", f"model/{m.info.name}", model=m.facts).allowed]
+        return [model for model, decision in map(scope.decide_model, scope.runtime.models) if decision.allowed]
+
+    def _on_a_deployment(
+        self, scope: CallScope, name: str, request: ModelRequest, attempt: Callable[[Deployment, Retries], Awaitable[T]]
+    ) -> Awaitable[T]:
+        deployments = scope.runtime.models.deployments[name]
+        if len(deployments) == 1:
+            return attempt(deployments[0], Retries(deployments[0].provider))
+        return self._on_one_of(scope, deployments, request, attempt)
+
+    async def _on_one_of(
+        self,
+        scope: CallScope,
+        deployments: Sequence[Deployment],
+        request: ModelRequest,
+        attempt: Callable[[Deployment, Retries], Awaitable[T]],
+    ) -> T:
+        """Policy takes deployments out. If it leaves none, the first is tried, so that its denial is on record."""
+        await scope.read_budget(self._store)
+        allowed = [d for d in deployments if scope.decide("call", f"model/{d.info.name}", model=d.facts).allowed]
+        conversation = conversation_key(scope.actor.principal, request)
+        return await self._failover.call(allowed or deployments[:1], conversation, attempt)
 
     async def _call(
-        self, scope: CallScope, model: Deployment, request: ModelRequest, sink: Sink | None, on_text: OnText | None
+        self,
+        scope: CallScope,
+        request: ModelRequest,
+        sink: Sink | None,
+        on_text: OnText | None,
+        model: Deployment,
+        retries: Retries,
     ) -> Answer:
         """A failure that may be billed is settled before the next try, which has a hold of its own."""
-        retries, request = Retries(model.provider), for_deployment(request, model)
+        if request.format is not EMBEDDINGS:
+            request = for_deployment(request, model)
+        elif not any(api.startswith("openai") for api in model.info.apis):
+            detail = f"Embeddings need a provider with one of OpenAI's formats, and {model.provider_name!r} has none."
+            raise BrokerError(400, UNTRANSLATABLE, detail)
         if request.translation and sink:
             sink = request.translation.relaying(sink)
         while True:
@@ -154,9 +196,10 @@ class Meter:
                 call.set_cap(cap)
 
 
-def _deployment_for(scope: CallScope, request: ModelRequest) -> Deployment:
+def _model_for(scope: CallScope, request: ModelRequest) -> Deployment:
     """An agent asks for its vendor's models by habit, so in a task a name that is not ours means the task's model."""
-    return scope.runtime.models.find(request.body.get("model"), scope.task.state.model if scope.task else None)
+    default = scope.task.state.model if scope.task and request.format is not EMBEDDINGS else None
+    return scope.runtime.models.find(request.body.get("model"), default)
 
 
 def _put_in_callers_format(error: ProviderError, request: ModelRequest) -> None:

@@ -34,6 +34,17 @@ class ProviderUnreachable(ProviderError):
         super().__init__(502, "provider_unreachable", redact(detail))
 
 
+class CoolingDown(ProviderError):
+    """The provider has asked an earlier call for a pause, which is not over."""
+
+    can_retry = can_fall_back = True
+
+    def __init__(self, provider: str, wait_s: float, is_rate_limit: bool) -> None:
+        self.wait_s, self.is_rate_limit = wait_s, is_rate_limit
+        detail = f"Provider {provider!r} is busy, and has asked for no calls in the next {math.ceil(wait_s)} s."
+        super().__init__(429 if is_rate_limit else 503, "provider_error", detail, retry_after_s=math.ceil(wait_s))
+
+
 class NoCredentials(ProviderError):
     """A cloud's library gave no credentials. Its words name files and accounts, so they go only to the log."""
 

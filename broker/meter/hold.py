@@ -66,7 +66,7 @@ class HeldCall:
 
     @property
     def max_input_tokens(self) -> int:
-        context = self.model.info.context_tokens
+        context = self.model.info.context_tokens * self.request.bounds.sequences
         return context if self._is_open_ended or self._has_unsized_documents else min(self._known_tokens, context)
 
     @property
@@ -79,7 +79,7 @@ class HeldCall:
             tokens += UNSEEN_TOKENS
         if bounds.provider_tools:
             tokens += TOOL_USE_TOKENS * self.model.config.max_tool_uses
-        return min(tokens, context)
+        return min(tokens, context * bounds.sequences)
 
     async def place(self, store: Store, queue: HoldQueue) -> None:
         """Makes the hold durable, with the decisions and the task's intent. Raises `BrokerError`."""
@@ -114,7 +114,7 @@ class HeldCall:
 
     def set_cap(self, cap: int) -> None:
         self.cap = cap
-        asked = self.request.bounds.cap or self.model.info.max_output_tokens
+        asked = self.model.info.max_output_tokens if self.request.bounds.cap is None else self.request.bounds.cap
         self.request.original.lowered_cap = cap if cap < asked else None
 
     def remember_count(self, input_tokens: int) -> None:

@@ -13,6 +13,7 @@ from broker.meter.hold import HeldCall
 from broker.meter.send import MALFORMED, Exchange
 from broker.providers.deployments import USUAL_CAP, Deployment
 from broker.providers.formats.base import objects
+from broker.providers.formats.embeddings import EMBEDDINGS
 from broker.providers.prices import Usage, without_date
 from broker.store import Db
 from broker.util.jsontext import dumps, encode
@@ -77,6 +78,9 @@ def record_settlement(db: Db, call: HeldCall, settlement: Settlement | None, err
         row = settlement.row
         reply = call.request.translation.reply if call.request.translation else settlement.reply
         reply = _without_errors(reply) if error else reply
+        if call.request.format is EMBEDDINGS:
+            # Vectors run to megabytes, and tell a reader nothing.
+            reply = {name: value for name, value in reply.items() if name != "data"}
         outcome.update(basis=row.basis, input_tokens=row.input_tokens, output_tokens=row.output_tokens, reply=reply)
         if kept := settlement.stored_ids:
             stored_ids.record(db, row.provider, row.principal, kept, row.input_tokens + row.output_tokens)

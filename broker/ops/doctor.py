@@ -89,9 +89,9 @@ def _store(runtime: Runtime) -> Iterator[Finding]:
 def _provider(runtime: Runtime, name: str) -> Iterator[Finding]:
     """The provider in each of its formats, and then its models."""
     provider = runtime.config.providers[name]
-    models = [model for model in runtime.models.values() if model.provider_name == name]
+    models = [model for model in runtime.models.all_deployments() if model.provider_name == name]
     key = provider.api_key.get_secret_value() if provider.api_key else ""
-    servers = [Discovery(api, provider.base_url, key) for api in provider.api]
+    servers = [Discovery(api, runtime.models.endpoints[name].base_url, key) for api in provider.api]
 
     def use() -> str:
         for server in servers:
@@ -111,7 +111,7 @@ def _provider(runtime: Runtime, name: str) -> Iterator[Finding]:
 def _model(model: Deployment, server: Discovery) -> tuple[Status, str]:
     info, place = model.info, f"models.{model.info.name}"
     # Azure lists the models that could be deployed, and is called by the names of deployments.
-    if server.models is None or ".azure.com" in model.provider.base_url:
+    if server.models is None or ".azure.com" in model.endpoint.base_url:
         return (
             "warning",
             f"Its provider does not list it, so only `broker doctor --live` can find {info.provider_name}.",

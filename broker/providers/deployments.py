@@ -61,9 +61,9 @@ class Deployment:
 class Models(dict[str, Deployment]):
     """The configured models, by the names that callers and policy use. Each is described by its first deployment."""
 
-    def __init__(self, deployments: Mapping[str, Sequence[Deployment]]) -> None:
+    def __init__(self, deployments: Mapping[str, Sequence[Deployment]], endpoints: Mapping[str, Endpoint]) -> None:
         super().__init__({name: _description(served) for name, served in deployments.items()})
-        self.deployments = deployments
+        self.deployments, self.endpoints = deployments, endpoints
         aliases = [(alias, model) for model in self.values() for alias in model.config.aliases]
         # The most specific goes first.
         self._aliases = sorted(aliases, key=lambda pair: ("*" in pair[0], -len(pair[0])))
@@ -78,7 +78,7 @@ class Models(dict[str, Deployment]):
         for deployment in (*self.deployments.get(default or "", ()), *self.all_deployments()):
             if deployment.info.provider_name == name:
                 return self[deployment.info.name]
-        if default in self:
+        if default and default in self:
             return self[default]
         for alias, model in self._aliases:
             if isinstance(name, str) and fnmatchcase(name, alias):
@@ -98,7 +98,8 @@ def load_models(config: Config) -> Models:
         {
             name: [_deployment(name, model, entry, endpoints[entry.provider]) for entry in model.served_by]
             for name, model in config.models.items()
-        }
+        },
+        endpoints,
     )
     for model in models.values():
         _check_fallbacks(model, models)
@@ -120,7 +121,7 @@ def _deployment(name: str, model: ModelConfig, entry: DeploymentConfig, endpoint
         )
     context_tokens = entry.context_tokens or model.context_tokens or (listed and listed.listing.context_window)
     cap = model.max_output_tokens or USUAL_CAP
-    info = ModelInfo(name, provider_name, provider.api, context_tokens or DEFAULT_CONTEXT_TOKENS, cap)
+    info = ModelInfo(name, provider_name, endpoint.apis_of(listed_name), context_tokens or DEFAULT_CONTEXT_TOKENS, cap)
     searches = bool(SEARCHING_MODEL.search(provider_name))
     return Deployment(info, model, entry.provider, provider, endpoint, price, searches, entry.weight)
 

@@ -14,7 +14,7 @@ import uvloop
 from aiohttp import web
 
 from broker.executor import Api, Json
-from broker.testing import catalogue
+from broker.testing import catalogue, embeddings
 from broker.testing.dialects import COUNTING, DIALECTS
 from broker.testing.dialects.base import Dialect
 from broker.testing.errors import Refused, on_the_wire, overflow_message, require
@@ -57,6 +57,8 @@ class ScriptedProvider:
         self.asked: list[Asked] = []
         self.served: list[Served] = []
         self.counted: list[Json] = []
+        self.embedded: list[Json] = []
+        """Each reply to a request for embeddings."""
         self.refused: list[Failure] = []
         """What was wrong with each request that never reached the script."""
         self._keep_records = keep_records
@@ -102,6 +104,7 @@ class ScriptedProvider:
             *(web.post(path, guarded(d.api, partial(self._answer, d))) for path, d in DIALECTS.items()),
             *(web.post(path, guarded(d.api, partial(self._count, d))) for path, d in COUNTING.items()),
             *(web.get(path + one, guarded(None, self._list)) for path in MODEL_PATHS for one in ("", "/{name:.+}")),
+            web.post("/v1/embeddings", guarded("openai-chat", self._embed)),
             web.get("/api/ps", self._loaded_in_ollama),
             web.post("/api/generate", self._loaded_in_ollama),
         ]
@@ -187,6 +190,13 @@ class ScriptedProvider:
         self.counted.append(asked.body)
         field = "totalTokens" if dialect.api == "gemini" else "input_tokens"
         return web.json_response({field: count_tokens(dialect.prompt(asked.body)[0])})
+
+    async def _embed(self, request: web.Request) -> web.Response:
+        body = loads(await request.read())
+        self._check_model(body.get("model"))
+        reply = embeddings.reply(body, self.context_tokens)
+        self.embedded += [reply] if self._keep_records else []
+        return web.json_response(reply)
 
     async def _answer(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
         asked = await self._read(dialect, request)

@@ -36,7 +36,6 @@ def load(provider, **models):
         (REGIONAL, "claude-sonnet-4-5@20250929", "3.3"),
         (REGIONAL, "claude-opus-5-6", "4.4"),
         (REGIONAL, "claude-sonnet-4@20250514", "3"),
-        (GLOBAL, "google/gemini-2.5-pro", "1.25"),
         (AZURE, "gpt-5.4", "2.5"),
         (AZURE, "claude-sonnet-4-6", "3"),
         (AZURE, "text-embedding-3-small", "0.02"),
@@ -124,3 +123,15 @@ def test_names_are_found_most_specific_first():
     assert models.find("claude-haiku-5", default="two").info.context_tokens == 8000
     with pytest.raises(BrokerError, match="There is no model"):
         models.find("gpt-5")
+
+
+def test_gemini_on_vertex_costs_what_it_does_at_google():
+    direct = {"api": "gemini", "base_url": "https://generativelanguage.googleapis.com"}
+    named = (direct, "gemini-2.5-pro"), (GLOBAL, "google/gemini-2.5-pro")
+    first, second = (load(provider, it={"provider": "it", "name": name})["it"].price for provider, name in named)
+    assert first.rates(1, {}) == second.rates(1, {})
+
+
+def test_a_cloud_serves_each_model_in_its_makers_format():
+    models = load(GLOBAL | {"api": ["anthropic", "gemini"]}, **{"claude-x": FREE, "gemini-x": FREE, "other": FREE})
+    assert [model.info.apis for model in models.values()] == [["anthropic"], ["gemini"], ["anthropic", "gemini"]]

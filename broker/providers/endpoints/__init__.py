@@ -20,6 +20,12 @@ from broker.providers.request import ModelRequest, Outgoing
 
 __all__ = ["CredentialsError", "Endpoint", "Framing", "HttpRequest", "ModelRequest", "Outgoing"]
 
+MAKERS_FORMATS = {
+    "claude": ("anthropic",),
+    "gemini": ("gemini", "openai-chat"),
+    "gpt": ("openai-chat", "openai-responses"),
+}
+
 
 class CredentialsError(Exception):
     """No credentials could be had for a call, so it was not sent."""
@@ -43,6 +49,8 @@ class Endpoint:
     """Which of `region`, `project` and `options` it reads."""
     credential_sets: ClassVar[Collection[set[str]]] = ()
     """Each combination of names that it takes under `credentials`."""
+    has_makers_formats: ClassVar[bool] = False
+    """It serves each maker's models only in that maker's formats."""
 
     def __init__(self, provider: ProviderConfig) -> None:
         """Raises `ValueError` for settings that cannot work. It runs at each reload, so it makes no connection."""
@@ -56,6 +64,14 @@ class Endpoint:
 
     def default_base_url(self) -> str:
         raise ValueError("base_url: give the provider's address.")
+
+    def apis_of(self, name: str) -> list[Api]:
+        """Those of the provider's formats that this model takes. A call in any other is translated."""
+        if self.has_makers_formats:
+            for family, apis in MAKERS_FORMATS.items():
+                if family in name.lower() and (served := [api for api in self.provider.api if api in apis]):
+                    return served
+        return self.provider.api
 
     def route(self, request: ModelRequest, outgoing: Outgoing) -> Outgoing:
         """The path, body and headers as this server takes them. It must not change its arguments."""
@@ -72,7 +88,7 @@ class Endpoint:
     def list_price(self, name: str) -> ListPrice | None:
         """For the model that the provider knows by this name."""
         listing = find_listing(name, self.base_url)
-        return listing and ListPrice(listing, regional_factor(listing, self.base_url))
+        return ListPrice(listing, regional_factor(listing, self.base_url)) if listing else None
 
     async def prepare(self, request: ModelRequest, outgoing: Outgoing) -> HttpRequest:
         if self._headers:

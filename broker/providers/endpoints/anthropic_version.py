@@ -5,6 +5,9 @@ from broker.providers.request import Outgoing
 FIRST_VERSION = "2023-06-01"
 
 
-def body_version(outgoing: Outgoing, first: str) -> str:
-    asked = outgoing.headers.get("anthropic-version", FIRST_VERSION)
-    return first if asked == FIRST_VERSION else asked
+def with_version_in_body(outgoing: Outgoing, first: str) -> Outgoing:
+    """A copy, which the caller may change."""
+    headers = dict(outgoing.headers)
+    asked = headers.pop("anthropic-version", FIRST_VERSION)
+    version = first if asked == FIRST_VERSION else asked
+    return Outgoing(outgoing.path, outgoing.body | {"anthropic_version": version}, headers)

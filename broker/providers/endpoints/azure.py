@@ -23,6 +23,7 @@ class AzureEndpoint(Endpoint):
     """`cloud: azure`."""
 
     apis = ("openai-chat", "openai-responses", "anthropic")
+    has_makers_formats = True
     credential_sets = (
         {"tenant_id", "client_id", "client_secret"},
         {"tenant_id", "client_id", "client_secret", "authority"},
@@ -57,7 +58,7 @@ class AzureEndpoint(Endpoint):
 
     def list_price(self, name: str) -> ListPrice | None:
         listing = find_listing(name, LISTED_URL)
-        return listing and ListPrice(listing)
+        return ListPrice(listing) if listing else None
 
     @cached_property
     def _source(self) -> "TokenCredential":

@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from broker.config.models import ProviderConfig
 from broker.providers.endpoints import Endpoint, HttpRequest, eventstream
-from broker.providers.endpoints.anthropic_version import body_version
+from broker.providers.endpoints.anthropic_version import with_version_in_body
 from broker.providers.endpoints.credentials import Renewed, require_library
 from broker.providers.endpoints.framing import Framing
 from broker.providers.formats.base import count
@@ -28,6 +28,7 @@ class BedrockEndpoint(Endpoint):
 
     apis = ("anthropic", "openai-chat", "openai-responses")
     settings = ("region",)
+    has_makers_formats = True
     credential_sets = (
         {"profile"},
         {"access_key_id", "secret_access_key"},
@@ -52,9 +53,9 @@ class BedrockEndpoint(Endpoint):
             return Outgoing("/openai/v1" + outgoing.path, outgoing.body, outgoing.headers)
         if self._is_mantle:
             return Outgoing("/anthropic" + outgoing.path, outgoing.body, outgoing.headers)
-        headers, body = dict(outgoing.headers), dict(outgoing.body)
+        outgoing = with_version_in_body(outgoing, "bedrock-2023-05-31")
+        headers, body = outgoing.headers, outgoing.body
         model, is_streamed = "/model/" + quote(body.pop("model"), safe=":"), body.pop("stream", False)
-        body["anthropic_version"] = body_version(outgoing, "bedrock-2023-05-31")
         if betas := headers.pop("anthropic-beta", "").replace(",", " ").split():
             body["anthropic_beta"] = list(dict.fromkeys(betas))
         if not outgoing.path.endswith("/count_tokens"):

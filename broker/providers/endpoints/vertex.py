@@ -8,7 +8,7 @@ from urllib.parse import quote
 
 from broker.config.models import ProviderConfig
 from broker.providers.endpoints import Endpoint, HttpRequest
-from broker.providers.endpoints.anthropic_version import body_version
+from broker.providers.endpoints.anthropic_version import with_version_in_body
 from broker.providers.endpoints.credentials import Renewed, require_library
 from broker.providers.prices import REGIONAL_FACTOR, ListPrice, find_listing
 from broker.providers.request import ModelRequest, Outgoing
@@ -25,6 +25,7 @@ class VertexEndpoint(Endpoint):
     """`cloud: vertex`."""
 
     settings = ("region", "project")
+    has_makers_formats = True
     credential_sets = ({"file"},)
 
     def __init__(self, provider: ProviderConfig) -> None:
@@ -49,7 +50,8 @@ class VertexEndpoint(Endpoint):
         body = outgoing.body
         match request.format.api:
             case "anthropic":
-                body = body | {"anthropic_version": body_version(outgoing, "vertex-2023-10-16")}
+                outgoing = with_version_in_body(outgoing, "vertex-2023-10-16")
+                body = outgoing.body
                 is_count = outgoing.path.endswith("/count_tokens")
                 model = "count-tokens" if is_count else quote(body.pop("model"), safe="@")
                 method = "streamRawPredict" if body.get("stream") and not is_count else "rawPredict"

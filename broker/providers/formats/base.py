@@ -25,6 +25,8 @@ class RequestBounds:
     cap: int | None
     thinking_budget: int = 0
     choices: int = 1
+    sequences: int = 1
+    """How many separate inputs it has, each of which may fill the context."""
     has_unseen_input: bool = False
     """Documents and video that the provider fetches, so that nothing in the request bounds them."""
     documents: list[str] = field(default_factory=list)

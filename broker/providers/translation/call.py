@@ -10,7 +10,7 @@ import orjson
 from broker.errors import BrokerError
 from broker.executor import Api, Json
 from broker.providers.deployments import Deployment
-from broker.providers.endpoints.direct import ServerSentEvents
+from broker.providers.endpoints.framing import ServerSentEvents
 from broker.providers.formats import FORMATS
 from broker.providers.formats.base import count
 from broker.providers.request import ModelRequest
