@@ -12,7 +12,7 @@ from broker.meter.sizing import visible_tokens
 from broker.providers import failures
 from broker.providers.deployments import SEARCHING_MODEL
 from broker.providers.documents import max_pdf_tokens
-from broker.providers.endpoints.direct import ServerSentEvents
+from broker.providers.endpoints.framing import ServerSentEvents
 from broker.providers.formats import FORMATS
 from broker.providers.request import ModelRequest
 from tests.support import SHARED, need
