@@ -10,6 +10,7 @@ from broker.cli.following import describe_ending
 from broker.cli.output import print_table, say
 from broker.demo import company, console
 from broker.demo.company import Errand
+from broker.errors import SetupError
 from broker.events import parse_event
 from broker.narration import describe_event
 from broker.ops.reload import load_runtime
@@ -19,6 +20,8 @@ from broker.testing import LocalBroker, ScriptedProvider
 
 def show_demo(provider: str | None, with_console: bool) -> None:
     preset = as_served(choose_preset(provider), None)[0] if provider else None
+    if preset and preset.cloud_settings:
+        raise SetupError(f"The demo does not run on a cloud. Run `broker init --provider {preset.name}` instead.")
     with TemporaryDirectory() as folder, ScriptedProvider(company.scripted_model) as scripted:
         broker = LocalBroker(Path(folder), company.config(scripted, preset), company.POLICY, own_process=True)
         for kind, text in company.PLAYBOOKS.items():

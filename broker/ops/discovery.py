@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
-from urllib.parse import quote, urlsplit
+from urllib.parse import quote, urlencode, urlsplit
 
 import httpx2
 
@@ -47,7 +47,9 @@ class ServedModel:
 class Discovery:
     """One provider, in one format."""
 
-    def __init__(self, api: Api, base_url: str, key: str = "") -> None:
+    def __init__(
+        self, api: Api, base_url: str, key: str = "", headers: Json | None = None, query: Json | None = None
+    ) -> None:
         self._api, self._base_url = api, base_url.rstrip("/")
         self._host = urlsplit(base_url).hostname
         if api == "anthropic":
@@ -56,6 +58,7 @@ class Discovery:
             self._headers = {"x-goog-api-key": key}
         else:
             self._headers = {"Authorization": f"Bearer {key}"} if key else {}
+        self._headers, self._query = (headers or {}) | self._headers, query
 
     @cached_property
     def models(self) -> dict[str, ServedModel] | None:
@@ -132,17 +135,23 @@ class Discovery:
         return "Check base_url and api."
 
     def _send(self, method: str, url: str, body: Json | None = None, timeout_s: float = TIMEOUT_S) -> httpx2.Response:
-        # The environment's proxies count, as they do for the meter, and so do its certificates.
-        transport = httpx2.HTTPTransport(proxy=proxy_for(url))
-        try:
-            with httpx2.Client(transport=transport, timeout=timeout_s) as client:
-                return client.request(method, url, json=body, headers=self._headers)
-        except (httpx2.LocalProtocolError, UnicodeError):
-            # The library's message would show the key.
-            raise SetupError("The key cannot be sent in a header. Check api_key for stray characters.") from None
-        except (httpx2.HTTPError, httpx2.InvalidURL) as error:
-            cause = redact(str(error) or type(error).__name__)
-            raise SetupError(f"{self._host} cannot be reached ({cause}). Check base_url and the network.") from None
+        if self._query:
+            url += ("&" if "?" in url else "?") + urlencode(self._query)
+        return send(method, url, timeout_s, json=body, headers=self._headers)
+
+
+def send(method: str, url: str, timeout_s: float = TIMEOUT_S, **request: Any) -> httpx2.Response:
+    # The environment's proxies count, as they do for the meter, and so do its certificates.
+    transport = httpx2.HTTPTransport(proxy=proxy_for(url))
+    try:
+        with httpx2.Client(transport=transport, timeout=timeout_s) as client:
+            return client.request(method, url, **request)
+    except (httpx2.LocalProtocolError, UnicodeError):
+        # The library's message would show the key.
+        raise SetupError("The key cannot be sent in a header. Check api_key for stray characters.") from None
+    except (httpx2.HTTPError, httpx2.InvalidURL) as error:
+        host, cause = urlsplit(url).hostname, redact(str(error) or type(error).__name__)
+        raise SetupError(f"{host} cannot be reached ({cause}). Check base_url and the network.") from None
 
 
 def _json(reply: httpx2.Response) -> Any:

@@ -13,6 +13,7 @@ from broker.errors import BrokerError, SetupError, needs_extra, suggest
 from broker.identity import keys
 from broker.identity.oidc import OidcProvider
 from broker.ops import policy_check
+from broker.ops.cloud_check import try_deployment
 from broker.ops.discovery import Discovery
 from broker.ops.reload import load_runtime
 from broker.providers.deployments import Deployment
@@ -90,8 +91,12 @@ def _provider(runtime: Runtime, name: str) -> Iterator[Finding]:
     """The provider in each of its formats, and then its models."""
     provider = runtime.config.providers[name]
     models = [model for model in runtime.models.all_deployments() if model.provider_name == name]
-    key = provider.api_key.get_secret_value() if provider.api_key else ""
-    servers = [Discovery(api, runtime.models.endpoints[name].base_url, key) for api in provider.api]
+    if provider.cloud:
+        yield from _cloud(name, models)
+        return
+    endpoint = runtime.models.endpoints[name]
+    key = endpoint.key
+    servers = [Discovery(api, endpoint.base_url, key, endpoint.headers, endpoint.query) for api in provider.api]
 
     def use() -> str:
         for server in servers:
@@ -100,12 +105,36 @@ def _provider(runtime: Runtime, name: str) -> Iterator[Finding]:
 
     yield (reached := _attempt(f"provider {name}", use))
     for model in models:
-        check = f"model {model.info.name}"
+        check = _check_of(model)
         try:
             is_reached = reached.status == "ok"
             yield Finding(check, *(_model(model, servers[0]) if is_reached else ("warning", "Its provider failed.")))
         except SetupError as error:
             yield Finding(check, "failed", str(error))
+
+
+def _cloud(name: str, models: list[Deployment]) -> Iterator[Finding]:
+    def use(model: Deployment) -> str:
+        try_deployment(model)
+        return _price_of(model)
+
+    tried = [_attempt(_check_of(model), partial(use, model)) for model in models]
+    if not tried:
+        yield Finding(f"provider {name}", "warning", "No model uses it, so it was not tried.")
+    elif any(finding.status == "ok" for finding in tried):
+        yield Finding(f"provider {name}", "ok", "takes the credentials")
+    else:
+        yield Finding(f"provider {name}", "failed", "None of its models could be called.")
+    yield from tried
+
+
+def _check_of(model: Deployment) -> str:
+    return f"model {model.info.name}" + (f" at {model.provider_name}" if model.config.deployments else "")
+
+
+def _price_of(model: Deployment) -> str:
+    rates = model.price.rates(0, {}).in_usd
+    return f"${rates['input']} in and ${rates['output']} out for a million tokens"
 
 
 def _model(model: Deployment, server: Discovery) -> tuple[Status, str]:
@@ -128,8 +157,7 @@ def _model(model: Deployment, server: Discovery) -> tuple[Status, str]:
         return ("failed", f"{fix} Ollama silently cuts a longer input.") if server.is_ollama else ("warning", fix)
     if served.retires_on:
         return "warning", f"{info.provider_name} will be shut down on {served.retires_on}. Change {place}.name by then."
-    rates = model.price.rates(0, {}).in_usd
-    return "ok", f"${rates['input']} in and ${rates['output']} out for a million tokens"
+    return "ok", _price_of(model)
 
 
 def _use_connector(name: str, config: ConnectorConfig, folder: Path) -> str:

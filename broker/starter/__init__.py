@@ -29,6 +29,13 @@ class Preset:
     model: str
     context_tokens: int | None = None
     """For a model that no catalogue lists."""
+    cloud_settings: tuple[str, ...] = ()
+    """For a cloud, the lines that stand in place of `base_url` and `api_key`."""
+
+    @property
+    def variables(self) -> list[str]:
+        """What its config reads from the environment."""
+        return re.findall(r"\$\{(\w+)", "\n".join(self.cloud_settings)) or list(filter(None, [self.key_variable]))
 
 
 PRESETS = {
@@ -46,7 +53,61 @@ PRESETS = {
         Preset(
             "gemini", ("gemini",), "https://generativelanguage.googleapis.com", "GEMINI_API_KEY", "gemini-3.8-flash"
         ),
+        Preset(
+            "openrouter",
+            ("openai-chat",),
+            "https://openrouter.ai/api/v1",
+            "OPENROUTER_API_KEY",
+            "anthropic/claude-haiku-5.5",
+        ),
+        Preset("vllm", ("openai-chat",), "http://127.0.0.1:8000/v1", None, "default", SMALLEST_USUAL_CONTEXT),
         Preset("ollama", ("openai-chat",), "http://127.0.0.1:11434/v1", None, "qwen3", SMALLEST_USUAL_CONTEXT),
+    )
+}
+
+
+def _cloud(name: str, apis: tuple[Api, ...], model: str, *settings: str) -> Preset:
+    preset = Preset(name, apis, "", None, model, cloud_settings=settings)
+    return replace(preset, key_variable=preset.variables[-1])
+
+
+# Only a name picks one of these, since a cloud's variables are often set for other work.
+CLOUD_PRESETS = {
+    preset.name: preset
+    for preset in (
+        _cloud(
+            "bedrock",
+            ("anthropic",),
+            "global.anthropic.claude-haiku-5-5",
+            "cloud: bedrock",
+            "region: ${AWS_REGION}",
+            "api_key: ${AWS_BEARER_TOKEN_BEDROCK}    # without this line, the machine's role or profile",
+        ),
+        _cloud(
+            "vertex",
+            ("gemini", "anthropic"),
+            "gemini-3.8-flash",
+            "cloud: vertex",
+            "project: ${GOOGLE_CLOUD_PROJECT}",
+            "region: global",
+            'credentials: {file: "${GOOGLE_APPLICATION_CREDENTIALS}"}    # without this line, the default ones',
+        ),
+        _cloud(
+            "azure",
+            ("openai-responses", "openai-chat"),
+            "gpt-6.1-terra",
+            "cloud: azure",
+            "base_url: ${AZURE_OPENAI_ENDPOINT}",
+            "api_key: ${AZURE_OPENAI_API_KEY}    # without this line, the machine's Entra identity",
+        ),
+        _cloud(
+            "foundry",
+            ("anthropic",),
+            "claude-haiku-5-5",
+            "cloud: azure",
+            "base_url: ${ANTHROPIC_FOUNDRY_BASE_URL}",
+            "api_key: ${ANTHROPIC_FOUNDRY_API_KEY}    # without this line, the machine's Entra identity",
+        ),
     )
 }
 
@@ -59,9 +120,12 @@ def choose_preset(provider: str | None) -> Preset:
     if provider.startswith(("http://", "https://")):
         base_url = provider.rstrip("/") + ("" if urlsplit(provider).path.strip("/") else "/v1")
         return Preset("local", ("openai-chat",), base_url, None, "default", SMALLEST_USUAL_CONTEXT)
-    if provider.lower() not in PRESETS:
-        raise SetupError(f"{provider!r} is neither a known provider nor a URL. {suggest(provider, PRESETS)}")
-    preset = PRESETS[provider.lower()]
+    presets = PRESETS | CLOUD_PRESETS
+    if provider.lower() not in presets:
+        raise SetupError(f"{provider!r} is neither a known provider nor a URL. {suggest(provider, presets)}")
+    preset = presets[provider.lower()]
+    if preset.name == "vllm":
+        return replace(preset, base_url=os.getenv("VLLM_BASE_URL") or preset.base_url)
     if preset.name == "ollama" and (host := os.getenv("OLLAMA_HOST", "").rstrip("/")):
         if "://" not in host:
             host = f"http://{host}" if re.search(r":\d+$", host) else f"http://{host}:11434"
@@ -113,6 +177,10 @@ def _fitted(config: str, preset: Preset) -> str:
         f"api_key: ${{{written.key_variable}}}": key,
         written.model: _scalar(preset.model),
     }
+    if preset.cloud_settings:
+        address_and_key = f"base_url: {written.base_url}\n    api_key: ${{{written.key_variable}}}"
+        del changes[written.base_url], changes[f"api_key: ${{{written.key_variable}}}"]
+        changes[address_and_key] = "\n    ".join(preset.cloud_settings)
     if not preset.key_variable:
         changes["# price:"] = "price:"
         changes["# context_tokens: 32000"] = f"context_tokens: {preset.context_tokens}"

@@ -36,8 +36,9 @@ def test_the_quick_start_works_with_a_tool_call_and_a_follow_up(tmp_path, provid
 
     provider.script, provider.vendor, provider.models, provider.counts_tokens = model, preset.name, [preset.model], True
     provider.context_tokens = preset.context_tokens or 1_050_000
-    env, options = ({preset.key_variable: API_KEY}, "") if preset.key_variable else ({}, "--provider ollama")
-    with quick_start(tmp_path, env | {"OLLAMA_HOST": provider.url}, options=options, edit=point_at_the_mock) as started:
+    env, options = ({preset.key_variable: API_KEY}, "") if preset.key_variable else ({}, f"--provider {preset.name}")
+    env |= {"OLLAMA_HOST": provider.url, "VLLM_BASE_URL": f"{provider.url}/v1"}
+    with quick_start(tmp_path, env, options=options, edit=point_at_the_mock) as started:
         run, (greeting, by_curl, _) = started
         assert (greeting, json.loads(by_curl)["output"]) == ("Hello.", "Hello.")
         for stream in (False, True):

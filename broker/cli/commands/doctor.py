@@ -45,7 +45,9 @@ def _findings(path: Path, live: bool) -> Iterator[tuple[str, str, str]]:
 
         config = load_config(path)
         for name, model in config.models.items():
-            if "failed" not in (statuses[f"provider {model.provider}"], statuses[f"model {name}"]):
+            checks = [f"model {name}", *(f"provider {entry.provider}" for entry in model.served_by)]
+            # The trial is a conversation, which a model for embeddings cannot hold.
+            if "failed" not in map(statuses.get, checks) and "embed" not in (model.name or name):
                 yield from try_model(config, name)
 
 

@@ -13,7 +13,10 @@ from broker.cli.output import print_json, print_table, say
 
 app = typer.Typer()
 
-PROVIDER_HELP = "openai, anthropic, gemini, ollama, or the URL of a local OpenAI-compatible server."
+PROVIDER_HELP = (
+    "openai, anthropic, gemini, bedrock, vertex, azure, foundry, openrouter, ollama, vllm, "
+    "or the URL of a local OpenAI-compatible server."
+)
 
 
 @app.command()
@@ -34,8 +37,7 @@ def init(
         print_json({"provider": preset.name, "model": preset.model, "files": [str(path) for path in written]})
         return
     steps = [f"cd {folder}"] if folder != Path() else []
-    if preset.key_variable and not os.getenv(preset.key_variable):
-        steps.append(f"export {preset.key_variable}=...")
+    steps += [f"export {variable}=..." for variable in preset.variables if not os.getenv(variable)]
     steps += [
         "export BROKER_KEY=$(broker keys create app)",
         "broker doctor",

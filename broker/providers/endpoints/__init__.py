@@ -59,8 +59,8 @@ class Endpoint:
         self.base_url = str(URL(provider.base_url or self.default_base_url())).rstrip("/")
         self.key = provider.api_key.get_secret_value() if provider.api_key else ""
         self.credentials = {name: value.get_secret_value() for name, value in provider.credentials.items()}
-        self._headers = {name.lower(): value.get_secret_value() for name, value in provider.headers.items()}
-        self._query = urlencode({name: v.get_secret_value() for name, v in provider.query.items()}, quote_via=quote)
+        self.headers = {name.lower(): value.get_secret_value() for name, value in provider.headers.items()}
+        self.query = {name: value.get_secret_value() for name, value in provider.query.items()}
 
     def default_base_url(self) -> str:
         raise ValueError("base_url: give the provider's address.")
@@ -91,12 +91,12 @@ class Endpoint:
         return ListPrice(listing, regional_factor(listing, self.base_url)) if listing else None
 
     async def prepare(self, request: ModelRequest, outgoing: Outgoing) -> HttpRequest:
-        if self._headers:
+        if self.headers:
             outgoing = Outgoing(outgoing.path, outgoing.body, self._with_own_headers(outgoing.headers))
         outgoing = self.route(request, outgoing)
         url, headers = self.base_url + outgoing.path, {"content-type": "application/json", **outgoing.headers}
-        if self._query:
-            url += ("&" if "?" in url else "?") + self._query
+        if self.query:
+            url += ("&" if "?" in url else "?") + urlencode(self.query, quote_via=quote)
         call = HttpRequest(url, headers, request.encode(outgoing.body), outgoing.renamed)
         await self.authenticate(request, call)
         if request.is_streamed and url.startswith("http:"):
@@ -106,8 +106,8 @@ class Endpoint:
 
     def _with_own_headers(self, given: dict[str, str]) -> dict[str, str]:
         """The configured ones win, except that a caller keeps the betas which its request relies on."""
-        headers = given | self._headers
-        if "anthropic-beta" in given and "anthropic-beta" in self._headers:
+        headers = given | self.headers
+        if "anthropic-beta" in given and "anthropic-beta" in self.headers:
             headers["anthropic-beta"] += "," + given["anthropic-beta"]
         return headers
 
