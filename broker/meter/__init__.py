@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -104,7 +104,8 @@ class Meter:
     async def offered(self, scope: CallScope) -> list[Deployment]:
         """The models that policy lets this caller use now."""
         await scope.read_budget(self._store)
-        return [model for model, decision in map(scope.decide_model, scope.runtime.models) if decision.allowed]
+        judged = ((model, *scope.decide_model(name)) for name, model in scope.runtime.models.items())
+        return [replace(serving, info=model.info) for model, serving, decision in judged if decision.allowed]
 
     def _on_a_deployment(
         self, scope: CallScope, name: str, request: ModelRequest, attempt: Callable[[Deployment, Retries], Awaitable[T]]

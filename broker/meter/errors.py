@@ -20,6 +20,8 @@ class ProviderError(BrokerError):
     can_fall_back = False
     """The fault is with the provider and not with the request."""
     is_rate_limit = False
+    is_key_refused = False
+    """Another deployment of the model may serve, but no other model should hide a fault of the setup."""
     wait_s: float | None = None
     """How long the provider has asked to be left alone."""
 
@@ -88,5 +90,7 @@ def refusal(provider: str, status: int, body: str, headers: Mapping[str, str], e
         detail = (
             f"Provider {provider!r} refused the broker's key. Check providers.{provider}.api_key, or its credentials."
         )
-        return ProviderError(424, "provider_key_refused", detail)
+        error = ProviderError(424, "provider_key_refused", detail)
+        error.is_key_refused = True
+        return error
     return ProviderRefusal(provider, status, body, headers, events)

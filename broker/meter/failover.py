@@ -62,7 +62,7 @@ class Failover:
                     result = await attempt(deployment, Retries(deployment.provider, deployment.provider.timeout_s))
                 except ProviderError as error:
                     self._note(deployment, error)
-                    if not (error.can_fall_back or error.code == "provider_key_refused"):
+                    if not (error.can_fall_back or error.is_key_refused):
                         raise
                     failures.append(error)
                 except BrokerError as error:
@@ -85,7 +85,7 @@ class Failover:
         return cool_down if cool_down and cool_down.until - time.monotonic() > 0.01 else None
 
     def _note(self, deployment: Deployment, error: ProviderError) -> None:
-        if error.can_retry or error.code in ("provider_key_refused", "reply_lost"):
+        if error.can_retry or error.is_key_refused or error.code == "reply_lost":
             wait_s = COOL_DOWN_S if error.wait_s is None else min(error.wait_s, MAX_COOL_DOWN_S)
             until = time.monotonic() + wait_s
             self._cool_downs[deployment.id] = _CoolDown(until, error.wait_s is not None, error.is_rate_limit)

@@ -105,7 +105,7 @@ class Upstream:
                 return await self._try(model, request, call, retries.timeout_s, exchange)
             except ProviderError as error:
                 if exchange.has_relayed:
-                    error.can_retry = error.can_fall_back = error.is_rate_limit = False
+                    error.can_retry = error.can_fall_back = error.is_rate_limit = error.is_key_refused = False
                 if exchange.may_be_billed or not await retries.wait_after(error):
                     raise
 

@@ -123,3 +123,10 @@ def test_a_stored_response_is_continued_where_it_is_stored(served, provider):
         answer = client.post("/llm/v1/responses", json={"model": "fast", "input": f"Turn {n}"} | previous)
         previous = {"previous_response_id": answer.json()["id"]}
     assert asked_of(provider) in ("a" * 10, "b" * 10)
+
+
+@pytest.mark.parametrize("status", [401, 503])
+def test_no_other_deployment_adds_to_half_an_answer(served, provider, status):
+    provider.script = [fails(status, "Broke.", inside_200=True, text="Half an ans", chunk_delay_s=0.02)]
+    assert "[DONE]" not in chat(served(weights=(1, 0)), "Hello", stream=True).text
+    assert asked_of(provider) == "a"
