@@ -33,6 +33,9 @@ def test_the_quick_start_works_with_a_tool_call_and_a_follow_up(tmp_path, provid
         path, real = folder / "config/broker.yaml", urlsplit(preset.base_url)
         path.write_text(path.read_text().replace(f"{real.scheme}://{real.netloc}", provider.url))
         assert provider.url in path.read_text()
+        if preset.name == "openrouter":
+            # Its list prices are found by its address, which the mock's is not.
+            path.write_text(path.read_text().replace("# price:", "priced_as: claude-haiku-5-5\n    # price:"))
 
     provider.script, provider.vendor, provider.models, provider.counts_tokens = model, preset.name, [preset.model], True
     provider.context_tokens = preset.context_tokens or 1_050_000
