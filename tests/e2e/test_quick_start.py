@@ -35,7 +35,8 @@ def test_the_quick_start_works_with_a_tool_call_and_a_follow_up(tmp_path, provid
         assert provider.url in path.read_text()
         if preset.name == "openrouter":
             # Its list prices are found by its address, which the mock's is not.
-            path.write_text(path.read_text().replace("# price:", "priced_as: claude-haiku-5-5\n    # price:"))
+            priced = path.read_text().replace("# price:", "priced_as: claude-haiku-5-5\n    # price:")
+            path.write_text(priced.replace("/api/v1", "/v1"))
 
     provider.script, provider.vendor, provider.models, provider.counts_tokens = model, preset.name, [preset.model], True
     provider.context_tokens = preset.context_tokens or 1_050_000
