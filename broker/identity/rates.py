@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from broker.config.limits import RateLimitConfig
 from broker.errors import BrokerError
-from broker.journal import tasks
+from broker.journal import workload
 from broker.store import Db
 from broker.util import clock
 
@@ -70,5 +70,5 @@ def take(db: Db, allowances: Iterable[Allowance]) -> None:
 
 def occupy(db: Db, allowances: Iterable[Allowance], task_id: str) -> None:
     for allowance in allowances:
-        if not tasks.take_slot(db, allowance.account, task_id, allowance.most):
+        if not workload.take_slot(db, allowance.account, task_id, allowance.most):
             raise allowance.refusal("too_many_tasks", BUSY_RETRY_S)

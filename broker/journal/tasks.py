@@ -1,7 +1,7 @@
-"""The tasks table. Only this package has SQL on it; `search` has the queries behind lists."""
+"""The tasks table. Only this package has SQL on it: `search` for lists, and `workload` for what is to be run."""
 
 import logging
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 
 import msgspec
@@ -31,7 +31,6 @@ ABANDONED = "abandoned"
 """It ended between two runs, so its executor has not heard of that."""
 
 TITLE_CHARS = 120
-IDS_AT_ONCE = 500
 _read_spec = msgspec.json.Decoder(TaskSpec).decode
 _NOT_WAITING = "waiting_for = NULL, waiting_seq = NULL, expires_ms = NULL"
 
@@ -140,60 +139,6 @@ def children(db: Db, task_id: str) -> list[Row]:
     """Each with what it has `spent`, and the part of that which is `estimated`."""
     query = "SELECT tasks.*, spent, estimated FROM tasks LEFT JOIN balances ON account = id WHERE parent_id = ?"
     return db.all(query, task_id)
-
-
-def count_queued(db: Db) -> int:
-    return int(db.all("SELECT COUNT(*) AS n FROM tasks WHERE status = 'queued'")[0]["n"])
-
-
-def runnable(db: Db, task_ids: Sequence[str] | None = None) -> list[Row]:
-    """The tasks that are queued or running: all of them, or those among these."""
-    sql = "SELECT id, status, executor, lane, epoch FROM tasks WHERE status IN ('queued', 'running')"
-    return db.all(sql) if task_ids is None else db.all(f"{sql} AND id IN ({marks(task_ids)})", *task_ids)
-
-
-def owners(db: Db, task_ids: Sequence[str]) -> list[Row]:
-    pages = (task_ids[start : start + IDS_AT_ONCE] for start in range(0, len(task_ids), IDS_AT_ONCE))
-    sql = "SELECT id, epoch, cancelling FROM tasks WHERE id IN ({})"
-    return [row for page in pages for row in db.all(sql.format(marks(page)), *page)]
-
-
-def running(db: Db) -> list[Row]:
-    return db.all("SELECT id, executor FROM tasks WHERE status = 'running' ORDER BY id")
-
-
-def queues(db: Db) -> list[tuple[str, str]]:
-    """Each executor and lane that has queued tasks, the one that has waited longest first."""
-    rows = db.all("SELECT executor, lane FROM tasks WHERE status = 'queued' GROUP BY executor, lane ORDER BY MIN(id)")
-    return [(row["executor"], row["lane"]) for row in rows]
-
-
-def queue_sizes(db: Db) -> dict[str, tuple[int, int]]:
-    """By executor, how many tasks are queued, and since when the oldest has been."""
-    since = "MIN(COALESCE(requeued_ms, created_ms))"
-    rows = db.all(f"SELECT executor, COUNT(*) AS n, {since} AS since_ms FROM tasks WHERE status = 'queued' GROUP BY 1")
-    return {row["executor"]: (row["n"], row["since_ms"]) for row in rows}
-
-
-def next_in_queue(db: Db, executor: str, lane: str, after: str) -> str | None:
-    sql = "SELECT id FROM tasks WHERE status = 'queued' AND executor = ? AND lane = ? AND id > ? ORDER BY id LIMIT 1"
-    row = db.one(sql, executor, lane, after)
-    return row["id"] if row else None
-
-
-def expired(db: Db, now_ms: int, limit: int) -> list[str]:
-    return [row["id"] for row in db.all("SELECT id FROM tasks WHERE expires_ms <= ? LIMIT ?", now_ms, limit)]
-
-
-def budget_waiters(db: Db, page: int) -> Iterator[Row]:
-    for rows in db.scan("SELECT * FROM tasks WHERE waiting_for = 'budget' ORDER BY id", page):
-        yield from rows
-
-
-def budget_waiters_mark(db: Db) -> tuple[int, str | None]:
-    """It changes whenever a task starts or stops waiting for a budget."""
-    [row] = db.all("SELECT COUNT(*) AS n, MAX(id) AS last FROM tasks WHERE waiting_for = 'budget'")
-    return row["n"], row["last"]
 
 
 def ended_before(db: Db, before_ms: int, states: Sequence[Erased], limit: int) -> list[str]:
@@ -396,21 +341,3 @@ def forget_payloads(db: Db, task_id: str, erased: Event) -> None:
 def mark_erased(db: Db, task_ids: Sequence[str], state: Erased) -> None:
     sql = f"UPDATE tasks SET erased = ? WHERE erased < ? AND id IN ({marks(task_ids)})"
     db.run(sql, int(state), int(state), *task_ids)
-
-
-# The tasks that count against a concurrency limit.
-
-
-def take_slot(db: Db, account: str, task_id: str, slots: int) -> bool:
-    """Says whether one was free. Those of tasks that have ended are cleared only when the account looks full."""
-    status = "account = ? AND (SELECT status FROM tasks WHERE id = task_id)"
-
-    def count(condition: str) -> int:
-        return int(db.all(f"SELECT COUNT(*) AS n FROM task_slots WHERE {condition}", account)[0]["n"])
-
-    if count("account = ?") >= slots:
-        if count(f"{status} IN ('queued', 'running')") >= slots:
-            return False
-        db.run(f"DELETE FROM task_slots WHERE {status} IN ('succeeded', 'failed', 'cancelled')", account)
-    db.run("INSERT INTO task_slots (account, task_id) VALUES (?, ?)", account, task_id)
-    return True

@@ -9,7 +9,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 
 from broker.executor import StopReason
 from broker.identity import Caller, teams
-from broker.journal import tasks
+from broker.journal import workload
 from broker.ledger import reports
 from broker.ledger.budgets import FOREVER_MS
 from broker.ledger.rollups import DAY_MS, month_of
@@ -77,7 +77,9 @@ def _attempts(db: Db, starts_ms: dict[str, int], end_ms: int) -> GaugeMetricFami
 def _queues(db: Db, runtime: Runtime, now_ms: int) -> Iterator[GaugeMetricFamily]:
     depth = GaugeMetricFamily("broker_tasks_queued", "Tasks that wait for a slot or a node", labels=["executor"])
     age = GaugeMetricFamily("broker_queue_age_seconds", "How long the oldest has been queued", labels=["executor"])
-    for executor, (queued, since_ms) in (dict.fromkeys(runtime.executors, (0, now_ms)) | tasks.queue_sizes(db)).items():
+    for executor, (queued, since_ms) in (
+        dict.fromkeys(runtime.executors, (0, now_ms)) | workload.queue_sizes(db)
+    ).items():
         depth.add_metric([executor], queued)
         age.add_metric([executor], max(now_ms - since_ms, 0) / 1000)
     yield from (depth, age)

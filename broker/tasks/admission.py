@@ -14,7 +14,7 @@ from broker.errors import BrokerError
 from broker.events import TaskFollowed
 from broker.executor import Json
 from broker.identity import Caller, keys, people, rates
-from broker.journal import archives, tasks
+from broker.journal import archives, tasks, workload
 from broker.journal.writer import TaskWriter
 from broker.ledger import audit, holds
 from broker.policy import Decision
@@ -212,7 +212,7 @@ class Intake:
         self.require_open()
         most = self._runtime_ref.current.config.max_queued_tasks
         if time.monotonic() >= self._recount_at or (self._queued >= most and not self._is_full):
-            self._queued = tasks.count_queued(db)
+            self._queued = workload.count_queued(db)
             self._recount_at, self._is_full = time.monotonic() + RECOUNT_S, self._queued >= most
         if self._queued >= most:
             detail = f"{most} tasks are queued. Try again later, or have an admin add nodes or raise max_queued_tasks."

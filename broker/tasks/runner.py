@@ -11,7 +11,7 @@ from opentelemetry import context
 
 from broker.events import AttemptResumed, AttemptStarted, Checkpoint
 from broker.executor import Failed, Json, Parked
-from broker.journal import events, tasks
+from broker.journal import events, tasks, workload
 from broker.ledger import audit
 from broker.ledger.queue import HoldQueue
 from broker.meter import Meter
@@ -251,7 +251,7 @@ class Runner:
 
         def look(db: Db) -> list[Row]:
             self._is_in_doubt = False
-            return tasks.owners(db, list(self._controls))
+            return workload.owners(db, list(self._controls))
 
         # As a write, it comes after any batch that is in doubt.
         rows: list[Row] = []

@@ -7,7 +7,7 @@ from decimal import Decimal
 from broker.errors import BrokerError
 from broker.events import TaskWaiting
 from broker.executor import Failed
-from broker.journal import events, tasks
+from broker.journal import events, tasks, workload
 from broker.ledger import balances, holds, terms
 from broker.ledger.budgets import FOREVER_MS, MINUTE_MS, Account, Budgets
 from broker.runtime import RuntimeRef
@@ -51,7 +51,7 @@ async def _expire(store: Store, runtime_ref: RuntimeRef) -> None:
             endings.end_idle(db, store, runtime_ref, task_id, Failed(error, "expired"))
 
     await store.write(holds.abandon, expired_by_ms=now)
-    for task_id in await store.read(tasks.expired, now, MAX_PER_SWEEP):
+    for task_id in await store.read(workload.expired, now, MAX_PER_SWEEP):
         store.write_behind(end, task_id)
 
 
@@ -69,7 +69,7 @@ class _BudgetWaiters:
         now = clock.now_ms()
         stored = terms.stored(db)
         # Windows turn on the minute.
-        seen = self._runtime_ref.current.budgets, stored, now // MINUTE_MS, tasks.budget_waiters_mark(db)
+        seen = self._runtime_ref.current.budgets, stored, now // MINUTE_MS, workload.budget_waiters_mark(db)
         rooms = (room for account in self._lacking for room in holds.rooms(db, [account]))
         if seen == self._seen and all(room.free < self._lacking[room.account] for room in rooms):
             return []
@@ -81,7 +81,7 @@ class _BudgetWaiters:
     def _go_through(self, db: Db, stored: Budgets, now_ms: int) -> list[str]:
         ready, self._lacking = [], {}
         free: dict[Account, int] = {}
-        for row in tasks.budget_waiters(db, MAX_PER_SWEEP):
+        for row in workload.budget_waiters(db, MAX_PER_SWEEP):
             needed = _needed(db, row)
             scope = CallScope.of_task(self._runtime_ref, tasks.from_row(row))
             accounts = terms.corrected(scope.budgets(now_ms), stored, scope.row("model", "estimated"))

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from itertools import islice
 
-from broker.journal import tasks
+from broker.journal import tasks, workload
 from broker.ledger import holds
 from broker.ledger.budgets import FOREVER_MS
 from broker.routing.capacity import Capacity
@@ -110,7 +110,7 @@ class EmbeddedDispatcher:
     async def _find_all(self) -> None:
         self._may_have_missed_notices = False
         # As a write, it comes after any batch that is in doubt.
-        running, queues = await self._store.write(lambda db: (tasks.running(db), tasks.queues(db)))
+        running, queues = await self._store.write(lambda db: (workload.running(db), workload.queues(db)))
         self._queues |= dict.fromkeys(queues, "")
         for row in running:
             self._resume(row["id"], row["executor"])
@@ -119,7 +119,7 @@ class EmbeddedDispatcher:
         task_ids = list(islice(self._announced, MAX_LOOKED_UP))
         for task_id in task_ids:
             del self._announced[task_id]
-        for row in await self._store.read(tasks.runnable, task_ids):
+        for row in await self._store.read(workload.runnable, task_ids):
             if row["status"] == "running":
                 self._resume(row["id"], row["executor"])
             else:
@@ -127,7 +127,7 @@ class EmbeddedDispatcher:
                 self._queues[row["executor"], row["lane"]] = ""
 
     async def _take_turn(self, queue: Queue) -> None:
-        task_id = await self._store.read(tasks.next_in_queue, *queue, self._queues[queue])
+        task_id = await self._store.read(workload.next_in_queue, *queue, self._queues[queue])
         if task_id in self._running:
             # Its claim is on its way, or its last run is just closing, and will announce it.
             self._queues[queue] = task_id

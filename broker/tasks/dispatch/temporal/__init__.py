@@ -24,7 +24,7 @@ from temporalio.service import RPCError, RPCStatusCode
 
 from broker.config.operations import ClusterConfig
 from broker.errors import SetupError
-from broker.journal import tasks
+from broker.journal import tasks, workload
 from broker.routing.router import Router
 from broker.runtime import Runtime, RuntimeRef
 from broker.store import Row, Store, StoreUnavailable
@@ -83,7 +83,7 @@ class TemporalDispatcher:
             tries = dict([await self._arrived.get()])
             tries |= (self._arrived.get_nowait() for _ in range(min(self._arrived.qsize(), AT_ONCE - 1)))
             try:
-                for task_id in await self._start_all(await self._store.read(tasks.runnable, list(tries))):
+                for task_id in await self._start_all(await self._store.read(workload.runnable, list(tries))):
                     if (tried := tries[task_id]) < len(CLOSING_WAITS_S):
                         again = (task_id, tried + 1)
                         asyncio.get_running_loop().call_later(CLOSING_WAITS_S[tried], self._arrived.put_nowait, again)
@@ -103,7 +103,7 @@ class TemporalDispatcher:
 
     async def _review(self) -> None:
         now = time.monotonic()
-        rows = {(row["id"], row["epoch"]): row for row in await self._store.report(tasks.runnable)}
+        rows = {(row["id"], row["epoch"]): row for row in await self._store.report(workload.runnable)}
         self._checks = {key: self._checks.get(key, (now + REVIEW_S, REVIEW_S)) for key in rows}
         if rows and await self._has_forgotten(rows):
             log.warning("Temporal has lost workflows, so all unfinished tasks are dispatched again")
@@ -124,7 +124,7 @@ class TemporalDispatcher:
         if self._checks[key][1] <= REVIEW_S or not await self._start(rows[key]):
             return False
         # Its workflow may just have closed, with the run.
-        return any((row["id"], row["epoch"]) == key for row in await self._store.read(tasks.runnable, [key[0]]))
+        return any((row["id"], row["epoch"]) == key for row in await self._store.read(workload.runnable, [key[0]]))
 
     async def _end_orphans(self, rows: list[Row]) -> None:
         """Ends the attempts whose executor has left the config or is unavailable, and that no node would take up."""
