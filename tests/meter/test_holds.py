@@ -176,7 +176,7 @@ def test_small_calls_cannot_take_the_room_that_a_large_one_waits_for(start, prov
         large = ask("large", 16_000)
         eventually(lambda: waiters(broker))
         calls += [ask("small", 1500) for _ in range(6)]
-        eventually(lambda: len(waiters(broker)) == 5)
+        eventually(lambda: len(waiters(broker)) == 5 and len(provider.asked) == 3)
         gates["first"].set()
         assert large.result().status_code == 200
         gates["small"].set()
