@@ -2,7 +2,6 @@
 
 import hashlib
 import random
-import re
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -25,22 +24,15 @@ PRICES = {"input": "1.00", "cache_read": "0.10", "cache_write": "1.25", "cache_w
 
 
 def data_dir(tasks: int = TASKS) -> Path:
-    """Only a change to the ledger's own schema builds it all again."""
-    folder = CACHE / f"ledger-{_version('020_ledger')}{'' if tasks == TASKS else f'-{tasks}'}"
+    """A change to the schema builds it again."""
+    version = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SCHEMA.glob("[0-9]*.*")))).hexdigest()[:12]
+    folder = CACHE / f"ledger-{version}-{tasks}"
     if not (folder / "broker.db").exists():
         folder.mkdir(parents=True, exist_ok=True)
         (draft := folder / "draft.db").unlink(missing_ok=True)
         _build(draft, tasks)
         draft.rename(folder / "broker.db")
-    stamp, version = folder / "schema.version", _version(*sorted(path.stem for path in SCHEMA.glob("*.sql")))
-    if not stamp.exists() or stamp.read_text() != version:
-        _renew_other_tables(folder / "broker.db")
-        stamp.write_text(version)
     return folder
-
-
-def _version(*schemas: str) -> str:
-    return hashlib.sha256(b"".join((SCHEMA / f"{name}.sql").read_bytes() for name in schemas)).hexdigest()[:12]
 
 
 def _build(path: Path, tasks: int) -> None:
@@ -54,19 +46,7 @@ def _build(path: Path, tasks: int) -> None:
         if error:
             raise error
         db.run("COMMIT")
-    db.close()
-
-
-def _renew_other_tables(path: Path) -> None:
-    kept = re.findall(r"CREATE TABLE (\w+)", (SCHEMA / "020_ledger.sql").read_text())
-    db = SqliteDb(path, *HASTY)
-    teams = [(row["team"],) for row in db.all("SELECT DISTINCT team FROM rollups WHERE grain = 'month'")]
-    for table in db.all("SELECT name FROM sqlite_master WHERE type = 'table'"):
-        if table["name"] not in (*kept, "migrations") and not table["name"].startswith("sqlite_"):
-            db.run(f"DROP TABLE IF EXISTS {table['name']}")
-    db.run("DELETE FROM migrations WHERE name <> '020_ledger'")
-    migrate(db)
-    db.many("INSERT INTO teams (name) VALUES (?)", teams)
+    db.run("INSERT INTO teams (name) SELECT DISTINCT team FROM rollups WHERE grain = 'month' ON CONFLICT DO NOTHING")
     sample_tasks.fill(db)
     db.close()
 

@@ -32,6 +32,6 @@ def fill(db: Db) -> None:
     db.run("COMMIT")
     db.run(
         "INSERT INTO outcomes SELECT grain, start_ms, team, principal, kind, executor, model, SUM(charges) / 3, 0, "
-        "SUM(charges) / 3, 0, SUM(cost), 0, SUM(charges) * 3000, 0, 0 FROM rollups "
+        "SUM(charges) / 3, 0, SUM(cost), 0, SUM(charges) * 3000, 0, 0, 0 FROM rollups "
         "WHERE grain <> 'hour' AND labelled = 0 GROUP BY 1, 2, 3, 4, 5, 6, 7"
     )
