@@ -2,13 +2,16 @@
 
 import json
 
+import openai
 import pytest
 
 from broker.testing import Turn, says
 from broker.testing.provider import API_KEY
 from tests.meter.test_failures import post
+from tests.providers.test_clouds import openai_at
 from tests.support import ledger, submit
 
+HELLO = [{"role": "user", "content": "Hello"}]
 USAGE = {"prompt_tokens": 1000, "completion_tokens": 100}
 HALF = {"type": "message", "role": "assistant", "content": [{"type": "output_text", "text": "Half"}]}
 
@@ -65,3 +68,10 @@ def test_a_failure_that_wrote_nothing_is_paid_for_if_the_provider_bills_it(start
     assert submit(broker, stream=True)["output"] == "Whole."
     failed, _ = ledger(broker, "model")
     assert (failed["basis"], failed["cost_usd"]) == booked
+
+
+@pytest.mark.parametrize("said", ['{"code": 500, "message": "Broke."}', '{"error": {"message": "Broke."}}', "Broke."])
+def test_an_error_field_in_place_of_data_is_an_error_for_the_sdk(broker, provider, said):
+    provider.script = [Turn(recorded=f"data: {json.dumps(chunk('Half'))}\n\nerror: {said}\n\ndata: [DONE]\n\n")]
+    with pytest.raises(openai.APIError, match="Broke"):
+        list(openai_at(broker).chat.completions.create(model="fast", stream=True, messages=HELLO))

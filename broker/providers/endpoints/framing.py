@@ -2,10 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Protocol
+
+from broker.util.jsontext import encode, loads
 
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
+_ERROR = re.compile(rb"^error: ?([^\r\n]*)", re.MULTILINE)
 
 
 class Framing(Protocol):
@@ -28,4 +32,20 @@ class ServerSentEvents:
             return []
         *events, rest = _EVENT_END.split(bytes(self._partial))
         self._partial = bytearray(rest)
-        return [(event + b"\n\n", b"\n".join(_DATA.findall(event))) for event in events]
+        return [
+            (event + b"\n\n", data) if (data := b"\n".join(_DATA.findall(event))) else _without_data(event)
+            for event in events
+        ]
+
+
+def _without_data(event: bytes) -> tuple[bytes, bytes]:
+    """llama.cpp sends an error in a field of its own, which SDKs pass over. It becomes an ordinary error event."""
+    said = b"\n".join(_ERROR.findall(event))
+    if not said:
+        return event + b"\n\n", b""
+    error = {"message": said.decode(errors="replace")}
+    with suppress(ValueError):
+        if isinstance(parsed := loads(said), dict) and parsed:
+            error = parsed.get("error") or parsed
+    data = encode({"type": "error", "error": error})
+    return b"event: error\ndata: " + data + b"\n\n", data
