@@ -13,7 +13,7 @@ from broker.util.money import Usd
 from broker.util.redaction import protect
 
 Factor = Annotated[Decimal, Field(gt=0, le=1000)]
-_SECRET_NAME = re.compile(r"key|token|secret|auth(?!ority)|passw|sig|cookie|credential|^code$", re.IGNORECASE)
+SECRET_NAME = re.compile(r"key|token|secret|auth(?!ority)|passw|sig|cookie|credential|^code$", re.IGNORECASE)
 
 
 def _as_text(value: object) -> object:
@@ -23,12 +23,18 @@ def _as_text(value: object) -> object:
     return str(value) if isinstance(value, date | int) else value
 
 
+def _web_address(url: str) -> str:
+    if not re.fullmatch(r"https?://[^\s/]+\S*", url):
+        raise ValueError("give a whole address that begins with https:// or http://, and has no spaces")
+    return url
+
+
 def _protected_by_name(values: dict[str, SecretStr]) -> dict[str, SecretStr]:
     """To mask a version or a tenant's name would garble ordinary text."""
     for name, value in values.items():
         if not value.get_secret_value().isprintable():
             raise ValueError(f"{name} has a line break or another control character. Remove it.")
-        if _SECRET_NAME.search(name):
+        if SECRET_NAME.search(name):
             protect(value.get_secret_value())
     return values
 
@@ -43,7 +49,7 @@ class ProviderConfig(Section):
     api: Annotated[list[Api], BeforeValidator(lambda api: [api] if isinstance(api, str) else api), Field(min_length=1)]
     cloud: Name | None = None
     """The provider plugin that reaches it: bedrock, vertex, azure, or one that is installed."""
-    base_url: str | None = Field(default=None, pattern=r"^https?://[^\s/]+\S*$")
+    base_url: Annotated[str, AfterValidator(_web_address)] | None = None
     """Bedrock and Vertex have a default, from `region`."""
     region: str | None = Field(default=None, pattern=r"^[a-z0-9-]+$")
     project: Annotated[str | None, BeforeValidator(_as_text)] = Field(default=None, pattern=r"^[a-z0-9][a-z0-9_.:-]*$")

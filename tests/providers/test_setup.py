@@ -51,3 +51,11 @@ def test_the_guides_plugin_runs_a_task(start, provider, monkeypatch, tmp_path):
     }
     broker = start(providers={"acme": acme}, models={"fast": {"provider": "acme", "price": PRICE}})
     assert submit(broker)["status"] == "succeeded"
+
+
+def test_an_address_with_no_scheme_gets_plain_words(monkeypatch, tmp_path):
+    write_starter(tmp_path, choose_preset("azure"))
+    monkeypatch.setenv("AZURE_OPENAI_ENDPOINT", "127.0.0.1")
+    monkeypatch.setenv("AZURE_OPENAI_API_KEY", KEY)
+    (found,) = examined(tmp_path / "config/broker.yaml").values()
+    assert "providers.azure.base_url: give a whole address that begins with https://" in found.detail
