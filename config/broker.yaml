@@ -22,7 +22,7 @@ models:
 
 executors:
   loop: {adapter: loop, model: fast}
-  # claude: {adapter: claude-code, model: fast}    # needs an Anthropic model, and `broker install claude-code`
+  # claude: {adapter: claude-code, model: fast}    # needs `broker install claude-code`
   # triage: {adapter: mcp, url: "https://triage.example.com/mcp", tool: run, argument: prompt, cost_usd: 0.05}
   # script: {adapter: command, command: [python3, /opt/agent/run.py], mounts: [/opt/agent], model: fast}
 
