@@ -86,7 +86,9 @@ class MeterRoute:
             if response is None:
                 return
         except ProviderRefusal as refusal:
-            response = error_response(refusal, refusal.body)
+            # A proxy in front of the provider answers with a page, or with nothing.
+            is_json = refusal.body.lstrip().startswith(("{", "["))
+            response = error_response(refusal, refusal.body if is_json else dumps(self._format.error(refusal)))
         except BrokerError as error:
             response = error_response(error, dumps(self._format.error(error)))
         await response(asgi, receive, send)

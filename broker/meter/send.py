@@ -20,7 +20,6 @@ from broker.providers.endpoints import CredentialsError, HttpRequest
 from broker.providers.formats.base import Assembler, Format, OnText
 from broker.providers.request import ModelRequest, Outgoing
 from broker.util.jsontext import dumps, encode, loads
-from broker.util.redaction import redact
 
 Sink = Callable[[bytes], Awaitable[None]]
 
@@ -130,7 +129,7 @@ class Upstream:
                 if response.status >= 300:
                     exchange.may_be_billed = False
                     body = (await _whole(response)).decode(errors="replace")
-                    raise refusal(provider, response.status, body, response.headers)
+                    raise refusal(provider, response.status, call.redact(body), response.headers)
                 if exchange.assembler:
                     failure = await _relay(response, model, request.format, exchange, exchange.assembler)
                 else:
@@ -141,14 +140,14 @@ class Upstream:
                         exchange.unsent = encode(exchange.body)
                     failure = request.format.failure(exchange.body)
                 if failure:
-                    raise _failed_inside(response, provider, request.format, exchange, failure)
+                    raise _failed_inside(call, response, provider, request.format, exchange, failure)
         except NEVER_SENT as error:
             exchange.may_be_billed = False
             raise ProviderUnreachable(provider, error) from error
         except (aiohttp.ClientError, TimeoutError, *MALFORMED) as error:
             cause = f"no answer in {timeout_s:g} s" if isinstance(error, TimeoutError) else str(error)
             detail = f"The reply of provider {provider!r} was lost or unreadable ({cause})."
-            raise ProviderError(502, "reply_lost", redact(detail)) from error
+            raise ProviderError(502, "reply_lost", call.redact(detail)) from error
 
 
 async def _prepare(model: Deployment, request: ModelRequest, outgoing: Outgoing) -> HttpRequest:
@@ -159,7 +158,12 @@ async def _prepare(model: Deployment, request: ModelRequest, outgoing: Outgoing)
 
 
 def _failed_inside(
-    response: aiohttp.ClientResponse, provider: str, format: Format, exchange: Exchange, failure: Json
+    call: HttpRequest,
+    response: aiohttp.ClientResponse,
+    provider: str,
+    format: Format,
+    exchange: Exchange,
+    failure: Json,
 ) -> ProviderError:
     """The error that this failure inside a 200 would have been, had it come by itself."""
     assembler = exchange.assembler
@@ -168,7 +172,8 @@ def _failed_inside(
     if usage := format.usage(exchange.reply()):
         exchange.may_be_billed |= bool(usage.cost or usage.reasoning or (exchange.complete and usage.all_output))
     body = dumps(({"type": "error"} if format.api == "anthropic" else {}) | {"error": failure})
-    return refusal(provider, failures.status_of(failure), body, response.headers, exchange.unsent if assembler else b"")
+    events = call.redact(exchange.unsent.decode(errors="replace")).encode() if assembler else b""
+    return refusal(provider, failures.status_of(failure), call.redact(body), response.headers, events)
 
 
 def _document(data: bytes) -> Json:

@@ -23,7 +23,8 @@ def try_deployment(model: Deployment) -> None:
     except CredentialsError as error:
         raise SetupError(f"No credentials were found ({error}). Set {place}.api_key or its credentials.") from None
     reply = send("POST", call.url, content=call.body, headers=call.headers)
-    status, said = refusal(model.provider_name, reply.status_code, reply.text, reply.headers).status, reply.text[:300]
+    status = refusal(model.provider_name, reply.status_code, reply.text, reply.headers).status
+    said = call.redact(reply.text)[:300]
     if status == 424:
         raise SetupError(f"The credentials were refused. Check {place}.api_key, or its credentials.")
     if status == 404 or any(words in said for words in UNKNOWN_MODEL):

@@ -1,7 +1,7 @@
 """Knows the config's secrets and the broker's own credentials, and finds or masks them in text."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 from urllib.parse import quote
 
@@ -26,16 +26,23 @@ _secrets: list[str] = []
 
 
 def protect(secret: str) -> None:
-    """Also knows it without its scheme, in an address, in JSON, and in JSON that is held as text in JSON."""
-    bare = _SCHEME.sub("", secret.strip())
-    if not (_ORDINARY.fullmatch(bare) or _PLACEHOLDER.fullmatch(bare)):
-        as_json = dumps(bare)[1:-1]
-        forms = {bare, quote(bare, safe=""), as_json, dumps(as_json)[1:-1]}
-        _secrets[:] = sorted({*_secrets, *forms}, key=len, reverse=True)
+    _secrets[:] = _known_with([secret])
 
 
-def redact(text: str) -> str:
-    for secret in _secrets:
+def _known_with(secrets: Iterable[str]) -> list[str]:
+    """Each is also known without its scheme, in an address, in JSON, and in JSON that is held as text in JSON."""
+    known = set(_secrets)
+    for secret in secrets:
+        bare = _SCHEME.sub("", secret.strip())
+        if not (_ORDINARY.fullmatch(bare) or _PLACEHOLDER.fullmatch(bare)):
+            as_json = dumps(bare)[1:-1]
+            known |= {bare, quote(bare, safe=""), as_json, dumps(as_json)[1:-1]}
+    return sorted(known, key=len, reverse=True)
+
+
+def redact(text: str, also: Collection[str] = ()) -> str:
+    """`also` is for short-lived secrets, which would pile up if each were protected."""
+    for secret in _known_with(also) if also else _secrets:
         text = text.replace(secret, MASK)
     return _CREDENTIAL.sub(MASK, text)
 

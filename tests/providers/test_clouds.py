@@ -194,6 +194,22 @@ def test_a_secret_header_is_masked_in_a_providers_error(on, cloud):
     assert post(broker).json()["message"] == "[redacted] on 2026-01-05"
 
 
+@pytest.mark.parametrize("page", ["<html>No such page</html>", ""])
+def test_a_proxys_error_page_reaches_the_caller_in_its_own_format(on, cloud, page):
+    broker = on("anthropic", cloud="azure", api_key=KEY)
+    cloud.refusal = 404, page.encode()
+    error = post(broker).json()["error"]
+    assert error["type"] == "not_found_error" and error["message"].endswith(f"answered 404: {page}")
+
+
+def test_a_fetched_token_is_masked_in_a_providers_error(on, cloud, account):
+    broker = on("anthropic", **VERTEX, credentials=account)
+    assert post(broker).is_success
+    token = cloud.received[0].headers["authorization"].removeprefix("Bearer ")
+    cloud.refusal = 403, {"message": f"{token} may not do that"}
+    assert post(broker).json()["message"] == "[redacted] may not do that"
+
+
 @pytest.mark.parametrize("name", ["vertex", "azure"])
 def test_a_token_is_kept_while_it_lasts_and_renewed_when_it_does_not(on, cloud, account, monkeypatch, tmp_path, name):
     monkeypatch.setattr("broker.providers.endpoints.credentials.REUSE_S", -1)

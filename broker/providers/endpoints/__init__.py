@@ -11,12 +11,13 @@ from urllib.parse import quote, urlencode
 
 from yarl import URL
 
-from broker.config.models import ProviderConfig
+from broker.config.models import SECRET_NAME, ProviderConfig
 from broker.errors import SetupError, suggest
 from broker.executor import Api
 from broker.providers.endpoints.framing import Framing, ServerSentEvents
 from broker.providers.prices import ListPrice, find_listing, regional_factor
 from broker.providers.request import ModelRequest, Outgoing
+from broker.util.redaction import redact
 
 __all__ = ["CredentialsError", "Endpoint", "Framing", "HttpRequest", "ModelRequest", "Outgoing"]
 
@@ -39,6 +40,10 @@ class HttpRequest:
     headers: dict[str, str]
     body: bytes
     renamed: Mapping[str, str] | None = None
+
+    def redact(self, text: str) -> str:
+        """Also masks a token that was fetched for this call, which the config does not know."""
+        return redact(text, [value for name, value in self.headers.items() if SECRET_NAME.search(name)])
 
 
 class Endpoint:
