@@ -70,7 +70,8 @@ class Meter:
         try:
             return await self._on_a_deployment(scope, model.info.name, request, attempt)
         except ProviderError as first:
-            for name in model.config.fallbacks if first.can_fall_back else ():
+            # Two models' vectors cannot be compared.
+            for name in model.config.fallbacks if first.can_fall_back and request.format is not EMBEDDINGS else ():
                 try:
                     return await self._on_a_deployment(scope, name, request, attempt)
                 except ProviderError as error:

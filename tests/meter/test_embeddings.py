@@ -1,3 +1,4 @@
+import socket
 from decimal import Decimal
 
 import openai
@@ -43,6 +44,19 @@ def test_what_cannot_be_served_is_refused_before_it_is_sent(start, provider):
     wrong = [{"model": "claude"}, {"input": []}, {"input": [{"image": "x"}]}, {"input": None}, {"stream": True}]
     assert [embed(broker, **fields).status_code for fields in ({"model": "no"}, *wrong)] == [403] + [400] * 5
     assert (provider.embedded, ledger(broker)) == ([], [])
+
+
+def test_an_outage_never_gives_another_models_vectors(start, provider, monkeypatch):
+    monkeypatch.setattr("broker.meter.send.FIRST_RETRY_S", 0)
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        down = provider.config("openai-chat") | {"base_url": f"http://127.0.0.1:{refusing.getsockname()[1]}/v1"}
+        models = {"vectors": {"provider": "down", "price": PRICE, "fallbacks": ["spare"]}, "spare": MODELS["vectors"]}
+        broker = start(
+            providers={"scripted": provider.config("openai-chat"), "down": down}, models=models, executors={}
+        )
+        assert (embed(broker).status_code, provider.embedded) == (502, [])
+    assert embed(broker, model="spare").status_code == 200
 
 
 def test_an_unknown_route_says_that_it_is_not_served(start):
