@@ -66,7 +66,7 @@ def routes(meter: Meter, tokens: TaskTokens, authority: Authority | None) -> lis
         error = BrokerError(404, "no_such_route", detail)
         return error_response(error, dumps(FORMATS[_sdk_format(request, "openai-chat")].error(error)))
 
-    return [*posts, *lists, Route("/llm/{rest:path}", not_served, methods=["GET", "POST", "PUT", "PATCH", "DELETE"])]
+    return [*posts, *lists, Route("/llm/{path:path}", not_served, methods=["GET", "POST", "PUT", "PATCH", "DELETE"])]
 
 
 def _sdk_format(request: Request, default: Api) -> Api:

@@ -114,6 +114,8 @@ ACCESS = {
     "POST /llm/v1/messages/count_tokens": Access(WORKERS | AGENT, {"model": "anthropic", "messages": CHAT["messages"]}),
     "POST /llm/v1/responses": Access(WORKERS | AGENT, RESPONSES),
     "POST /llm/v1/responses/input_tokens": Access(WORKERS | AGENT, RESPONSES),
+    "POST /llm/v1/embeddings": Access(WORKERS | AGENT, {"model": "fast", "input": "x"}),
+    **{f"{method} /llm/{{path:path}}": Access(set()) for method in ("GET", "POST", "PUT", "PATCH", "DELETE")},
     **{
         f"{method} /llm/{version}/models{rest}": access
         for version in ("v1", "v1beta")

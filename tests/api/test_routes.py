@@ -71,7 +71,7 @@ def filled(broker, path, access):
 
 
 def test_every_route_has_an_entry(broker):
-    assert set(routes_of(web_app(broker.services).routes)) == set(ACCESS), "Bring tests/route_access.py up to date."
+    assert set(routes_of(web_app(broker.services).routes)) == set(ACCESS), "Bring route_access.py up to date."
 
 
 def test_each_route_lets_through_only_its_callers(broker):
