@@ -26,6 +26,6 @@ def measure() -> Iterator[Figure]:
         loads = ((ours, 1500), (plain, 300), (durable, 200))
         cpu, plain_cpu, durable_cpu = in_turns(*(partial(cpu_ms_each, *load) for load in loads))
         latency, plain_latency = in_turns(partial(median_ms, ours, 150), partial(median_ms, plain, 75))
-    yield Figure("Reference task, CPU", cpu, "ms", ("pydantic-ai", plain_cpu), times_less=5)
+    yield Figure("Reference task, CPU", cpu, "ms", ("pydantic-ai", plain_cpu), times_less=7)
     yield Figure("Reference task, CPU", cpu, "ms", ("pydantic-ai with DBOS on SQLite", durable_cpu), times_less=15)
     yield Figure("Reference task, median latency", latency, "ms", ("pydantic-ai", plain_latency), times_less=2)
