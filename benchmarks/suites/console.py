@@ -61,8 +61,9 @@ LEFT_OUT = (
     "/spend/export",
     "/v1/ledger/export",
     "/v1/ledger/verify",
+    "/v1/tasks/{id}/archive",
 )
-"""Redirects, and the full scans that the books suite times."""
+"""Redirects, the full scans that the books suite times, and an archive, which the sample task lacks."""
 SUM = re.compile(r"(/v1)?/(spend|outcomes)(?!/tasks/)")
 """These read a row for each day or month, person, kind and model with any work, which is few on the small database."""
 A2A_LISTS = [
