@@ -46,6 +46,8 @@ def ending_of(reply: Mapping[str, Any], cap: int | None = None) -> Ending:
         case {"choices": [{"message": dict()}, *_], "usage": {"completion_tokens": int(tokens)}}:
             # Some servers, such as Snowflake's, never give a reason. Their usage shows that they came to an end.
             return _named("length" if cap and tokens >= cap else "stop")
+        case {"stop_reason": "tool_use", "content": list(blocks)} if not any(map(_is_tool_use, blocks)):
+            return Ending("faulty", "tool_use, but no call")
         case {"stop_reason": str(reason)} | {"candidates": [{"finishReason": str(reason)}, *_]}:
             return _named(reason)
         case {"promptFeedback": {"blockReason": str(reason)}}:
@@ -69,6 +71,10 @@ def _of_response(reply: Mapping[str, Any], status: str, items: list[Any], cap: i
         case {"status": "completed", "usage": {"output_tokens": int(tokens)}} if "incomplete_details" not in reply:
             return _named("max_output_tokens" if cap and tokens >= cap else status)
     return _named("max_output_tokens" if status == "incomplete" else status)
+
+
+def _is_tool_use(block: object) -> bool:
+    return isinstance(block, dict) and block.get("type") == "tool_use"
 
 
 def _named(reason: str) -> Ending:
