@@ -26,12 +26,16 @@ def explain(policy: Policy, config: Config, executors: Mapping[str, Facts], ques
         actor, object = _actor(policy, question), names.object(question.action, question.object)
         if not names.can_match(question.action, object):
             raise ValueError(f"the objects of {question.action} are {names.forms(question.action)}.")
-        usual = _usual_facts(policy, config, executors, actor, object)
+        model = config.models.get(object.partition("/")[2])
+        providers = [deployment.provider for deployment in model.served_by] if model else [""]
+        usual = (_usual_facts(policy, config, executors, actor, object, provider) for provider in providers)
         seen = context.seen_by(question.action, object) | {"executor"}
-        facts = _laid_over({name: value for name, value in usual.items() if name in seen}, question.context)
+        choices = [_laid_over({name: each[name] for name in each if name in seen}, question.context) for each in usual]
     except ValueError as error:
         raise BrokerError(422, "invalid_request", f"The question cannot be asked: {error}") from None
-    decision = policy.decide(actor, question.action, object, facts)
+    # As in the meter, a model can be called if one of its deployments can.
+    judged = [(facts, policy.decide(actor, question.action, object, facts)) for facts in choices]
+    facts, decision = next((pair for pair in judged if pair[1].allowed), judged[0])
     considered = [
         _finding(policy, party, rule, facts)
         for party in policy.parties(actor)
@@ -81,7 +85,7 @@ def _actor(policy: Policy, question: Question) -> Actor:
 
 
 def _usual_facts(
-    policy: Policy, config: Config, executors: Mapping[str, Facts], actor: Actor, object: str
+    policy: Policy, config: Config, executors: Mapping[str, Facts], actor: Actor, object: str, provider: str
 ) -> dict[str, Any]:
     """What a plain task would show to a condition."""
     family, _, name = object.partition("/")
@@ -89,12 +93,12 @@ def _usual_facts(
     task |= {"kind": name if family == "kind" else "general", "team": actor.team, "principal": actor.principal}
     task |= {"on_behalf_of": actor.on_behalf_of, "data": list(policy.data_classes(actor))}
     task["max_steps"] = config.limits.max_steps
-    address, model = hosts.as_address(name), config.models.get(name)
+    address = hosts.as_address(name)
     tool = name if family == "tool" else ""
     return {
         "task": task,
         "executor": executors.get(name, context.NO_EXECUTOR) if family == "executor" else context.NO_EXECUTOR,
-        "model": {"name": name, "provider": model.served_by[0].provider if model else ""},
+        "model": {"name": name, "provider": provider},
         "tool": {"name": tool, "effect": "reads" if tool in _READING_TOOLS else "changes"},
         "args": {},
         "budget": context.FIELDS["budget"],

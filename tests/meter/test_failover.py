@@ -130,3 +130,13 @@ def test_no_other_deployment_adds_to_half_an_answer(served, provider, status):
     provider.script = [fails(status, "Broke.", inside_200=True, text="Half an ans", chunk_delay_s=0.02)]
     assert "[DONE]" not in chat(served(weights=(1, 0)), "Hello", stream=True).text
     assert asked_of(provider) == "a"
+
+
+@pytest.mark.parametrize(
+    ("denied", "effect", "status"), [("a", "allow", 200), ("b", "allow", 200), ("ab", "deny", 403)]
+)
+def test_explain_agrees_with_the_meter_on_a_model_with_several_deployments(served, denied, effect, status):
+    broker = served("".join(f'p, *, call, model/*, deny, model.provider == "{name}"\n' for name in denied))
+    question = {"principal": "app", "action": "call", "object": "model/fast"}
+    assert broker.client("admin").post("/v1/policy/explain", json=question).json()["effect"] == effect
+    assert chat(broker, "Hello").status_code == status
