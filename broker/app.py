@@ -36,7 +36,7 @@ from broker.services.notifications import Notifications
 from broker.services.outcomes import Outcomes
 from broker.services.policies import Policies
 from broker.services.replays import Replays
-from broker.services.sessions import Sessions
+from broker.services.sign_ins import SignIns
 from broker.services.tasks import Tasks
 from broker.store import Store, open_store
 from broker.tasks.admission import Admission
@@ -113,7 +113,7 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             notes=Notes(store, runtime_ref, authority, tasks),
             approvals=Approvals(store, runtime_ref, storage),
             keys=Keys(store, authority),
-            sessions=Sessions(store, authority),
+            sign_ins=SignIns(store, authority),
             policies=Policies(store, runtime_ref, authority),
             notifications=Notifications(store, authority),
             books=Books(store, runtime_ref, authority),

@@ -144,7 +144,7 @@ class PageRoute(Route):
         if is_post and not _is_from_here(context):
             raise BrokerError(403, "cross_site", "That form was sent from another site, so nothing was done.")
         if not self.page.public:
-            context.signed_in = await self._services.sessions.holder(context.token) if context.token else None
+            context.signed_in = await self._services.sign_ins.holder(context.token) if context.token else None
             if context.signed_in is None and not is_post:
                 return redirect("/sign-in", next=context.link())
             if context.signed_in is None:
@@ -152,7 +152,7 @@ class PageRoute(Route):
                 raise BrokerError(401, "unauthenticated", detail)
             self._services.authority.enter_lane(context.caller)
             is_refresh = self.page.live and "broker-refresh" in context.request.headers
-            count = self._services.sessions.count_refresh if is_refresh else self._services.authority.count_request
+            count = self._services.sign_ins.count_refresh if is_refresh else self._services.authority.count_request
             await count(context.caller)
         if is_post:
             context.form = await _read_form(

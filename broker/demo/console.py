@@ -4,7 +4,7 @@ import json
 
 from broker.config.load import load_config
 from broker.demo import company, history
-from broker.identity import Caller, sessions
+from broker.identity import Caller, sign_ins
 from broker.ledger import reports
 from broker.ledger.rollups import month_of
 from broker.store import write_once
@@ -24,5 +24,5 @@ def prepare(broker: LocalBroker, is_real: bool) -> str:
     budgets = company.budgets(by_team, (now - start_ms) / (end_ms - start_ms), is_real)
     broker.config_path.write_text(json.dumps(json.loads(broker.config_path.read_text()) | {"budgets": budgets}))
     broker.start()
-    code = write_once(config, sessions.create, Caller(company.GUEST), is_link=True)
+    code = write_once(config, sign_ins.create, Caller(company.GUEST), is_link=True)
     return f"{broker.url}/sign-in/link?code={code}&next=/spend"

@@ -16,7 +16,7 @@ from broker.identity.oidc import FETCH_FAULTS, OidcProvider, call_provider
 log = logging.getLogger(__name__)
 
 
-class SignIn:
+class SignInAttempt:
     """One attempt. The browser keeps its random secret, from which the state, the nonce and the verifier all come."""
 
     def __init__(self, provider: OidcProvider, secret: str, redirect_uri: str) -> None:

@@ -14,7 +14,7 @@ from broker.services.notifications import Notifications
 from broker.services.outcomes import Outcomes
 from broker.services.policies import Policies
 from broker.services.replays import Replays
-from broker.services.sessions import Sessions
+from broker.services.sign_ins import SignIns
 from broker.services.tasks import Tasks
 from broker.store import Store
 from broker.tasks.admission import Admission
@@ -40,7 +40,7 @@ class Services:
     tasks: Tasks
     approvals: Approvals
     keys: Keys
-    sessions: Sessions
+    sign_ins: SignIns
     policies: Policies
     notifications: Notifications
     books: Books

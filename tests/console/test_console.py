@@ -237,7 +237,7 @@ def test_the_demo_leaves_a_console_with_sample_history_and_sound_books():
 
 
 def test_a_page_that_refreshes_itself_leaves_the_rate_limit_to_its_reader(start, monkeypatch):
-    monkeypatch.setattr("broker.services.sessions.REFRESHES_PER_MINUTE", 4)
+    monkeypatch.setattr("broker.services.sign_ins.REFRESHES_PER_MINUTE", 4)
     frozen = clock.now_ms()
     monkeypatch.setattr(clock, "now_ms", lambda: frozen)
     broker = start(rate_limits={"people": {"for": "*", "each": "principal", "requests_per_minute": 3}})

@@ -28,19 +28,19 @@ async def show(context: PageContext) -> Response:
 
 @page("POST /sign-in", public=True)
 async def with_key(context: PageContext) -> Response:
-    return await _enter(context, context.services.sessions.open_with_key(context.field("key")), context.field("next"))
+    return await _enter(context, context.services.sign_ins.open_with_key(context.field("key")), context.field("next"))
 
 
 @page("GET /sign-in/link", public=True)
 async def with_link(context: PageContext) -> Response:
-    opening = context.services.sessions.open_with_link(context.query.get("code", ""))
+    opening = context.services.sign_ins.open_with_link(context.query.get("code", ""))
     return await _enter(context, opening, context.query.get("next", ""))
 
 
 @page("GET /sign-in/provider", public=True)
 async def to_provider(context: PageContext) -> Response:
     secret, target = secrets.token_hex(32), _local(context.query.get("next", ""))
-    response = redirect(await context.services.sessions.provider_address(secret, context.origin + CALLBACK))
+    response = redirect(await context.services.sign_ins.provider_address(secret, context.origin + CALLBACK))
     context.set_cookie(response, ATTEMPT_COOKIE, f"{secret}.{quote(target, safe='')}", ATTEMPT_S)
     return response
 
@@ -50,7 +50,7 @@ async def from_provider(context: PageContext) -> Response:
     secret, _, target = context.cookie(ATTEMPT_COOKIE).partition(".")
     if code := context.query.get("code"):
         state = context.query.get("state", "")
-        opening = context.services.sessions.open_with_provider(secret, context.origin + CALLBACK, state, code)
+        opening = context.services.sign_ins.open_with_provider(secret, context.origin + CALLBACK, state, code)
         response = await _enter(context, opening, unquote(target))
     else:
         response = await _form(context, unquote(target), "The identity provider did not sign you in. Try again.")
@@ -60,7 +60,7 @@ async def from_provider(context: PageContext) -> Response:
 
 @page("POST /sign-out")
 async def sign_out(context: PageContext) -> Response:
-    await context.services.sessions.close(context.token)
+    await context.services.sign_ins.close(context.token)
     context.set_cookie(response := redirect("/sign-in"), SESSION_COOKIE, "", 0)
     return response
 

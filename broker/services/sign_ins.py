@@ -1,29 +1,29 @@
-"""Signing a browser in and out. A session lives in the database, and ends with the key that opened it."""
+"""Signing a browser in and out. A sign-in lives in the database, and ends with the key that opened it."""
 
 import hmac
 from typing import TYPE_CHECKING
 
 from broker.errors import BrokerError
-from broker.identity import Caller, keys, rates, sessions
+from broker.identity import Caller, keys, rates, sign_ins
 from broker.ledger import audit
 from broker.services.authority import Authority
 from broker.store import Db, Store
 
 if TYPE_CHECKING:
     from broker.identity.oidc import OidcProvider
-    from broker.identity.oidc_sign_in import SignIn
+    from broker.identity.oidc_sign_in import SignInAttempt
 
 REFRESHES_PER_MINUTE = 1200
 
 
-class Sessions:
-    """Each way in returns the new session's token."""
+class SignIns:
+    """Each way in returns the new sign-in's token."""
 
     def __init__(self, store: Store, authority: Authority) -> None:
         self._store, self._authority = store, authority
 
     async def holder(self, token: str) -> Caller | None:
-        caller = await self._store.read(sessions.holder, token)
+        caller = await self._store.read(sign_ins.holder, token)
         return caller if caller and await self._authority.is_current(caller) else None
 
     async def count_refresh(self, caller: Caller) -> None:
@@ -39,8 +39,8 @@ class Sessions:
         return await self._store.write(_open, Caller(row["principal"], key_id=row["id"]), "key")
 
     async def open_with_link(self, code: str) -> str:
-        if await self._store.read(sessions.has_link, code) and (
-            caller := await self._store.write(sessions.use_link, code)
+        if await self._store.read(sign_ins.has_link, code) and (
+            caller := await self._store.write(sign_ins.use_link, code)
         ):
             return await self._store.write(_open, caller, "link")
         raise BrokerError(401, "unauthenticated", "That link has been used, or has expired. Sign in with a key.")
@@ -59,7 +59,7 @@ class Sessions:
         return await self._store.write(_open, caller, "oidc", provider.config.session_s * 1000)
 
     async def close(self, token: str) -> None:
-        await self._store.write(sessions.end, token)
+        await self._store.write(sign_ins.end, token)
 
     def _provider(self) -> "OidcProvider":
         if (provider := self._authority.oidc) is None or not provider.config.client_id:
@@ -67,12 +67,12 @@ class Sessions:
         return provider
 
 
-def _sign_in(provider: "OidcProvider", secret: str, redirect_uri: str) -> "SignIn":
-    from broker.identity.oidc_sign_in import SignIn  # Slow to import.
+def _sign_in(provider: "OidcProvider", secret: str, redirect_uri: str) -> "SignInAttempt":
+    from broker.identity.oidc_sign_in import SignInAttempt  # Slow to import.
 
-    return SignIn(provider, secret, redirect_uri)
+    return SignInAttempt(provider, secret, redirect_uri)
 
 
-def _open(db: Db, caller: Caller, way: str, lifetime_ms: int = sessions.LIFETIME_MS) -> str:
+def _open(db: Db, caller: Caller, way: str, lifetime_ms: int = sign_ins.LIFETIME_MS) -> str:
     audit.record_admin(db, caller.principal, "sessions.open", caller.key_id or caller.principal, {"with": way})
-    return sessions.create(db, caller, lifetime_ms)
+    return sign_ins.create(db, caller, lifetime_ms)

@@ -1,4 +1,4 @@
-"""Console sessions and one-time sign-in links. Only their hashes are stored."""
+"""Console sign-ins and one-time sign-in links. Only their hashes are stored."""
 
 import orjson
 
