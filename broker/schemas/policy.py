@@ -4,6 +4,7 @@ from typing import Any, Literal
 from pydantic import Field
 
 from broker.schemas import Incoming, JsonObject, NumberedPageQuery, Outgoing, ShortText
+from broker.schemas.books import Moment
 
 Effect = Literal["allow", "deny", "ask"]
 Action = Literal["submit", "run", "delegate", "call", "connect", "approve", "read", "impersonate", "admin"]
@@ -91,6 +92,14 @@ class AuditQuery(NumberedPageQuery):
     task: ShortText | None = None
     action: ShortText | None = None
     effect: Effect | None = None
+    start: Moment | None = Field(default=None, alias="from")
+    """A month, a date or a time, in UTC unless it has an offset."""
+    end: Moment | None = Field(default=None, alias="to")
+    """Is not included."""
+    after: int | None = Field(default=None, ge=0, le=2**62)
+    """Reads onward from this `seq`, oldest first. 0 is the beginning."""
+    facts: bool = False
+    """Adds what was judged, such as a tool's arguments, for the teams whose tasks you may read."""
 
 
 class AuditEntry(Outgoing):
@@ -106,3 +115,4 @@ class AuditEntry(Outgoing):
     rule: str | None
     policy: str | None
     detail: dict[str, Any]
+    facts: dict[str, Any] | None = None

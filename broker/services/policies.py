@@ -1,6 +1,7 @@
 """The policy in force, questions to it, drafts of the next one, and the audit log."""
 
 import asyncio
+from datetime import UTC, datetime
 
 import orjson
 
@@ -17,8 +18,11 @@ from broker.runtime import RuntimeRef
 from broker.schemas import Page
 from broker.schemas.policy import AuditEntry, AuditQuery, Draft, Explanation, PolicyDiff, PolicyView, Question
 from broker.services.authority import Authority
-from broker.store import Row, Store, Where
+from broker.store import Db, Row, Store, Where
 from broker.util import clock
+from broker.util.jsontext import loads
+
+MAX_FACTS_CHARS = 8 * 2**20
 
 
 class Policies:
@@ -64,9 +68,13 @@ class Policies:
         return found
 
     async def audit(self, caller: Caller, query: AuditQuery) -> Page[AuditEntry]:
-        """Newest first. What conditions saw is left out, since it can hold a task's content."""
+        """What conditions saw can hold a task's content, so it is only for those who may read the task."""
         await self._authority.require(caller, "admin", "policy")
-        where = Where().add("seq < ?", query.cursor or None).add("type = ?", query.type)
+        if query.after is None:
+            where, order = Where().add("seq < ?", query.cursor or None), "DESC"
+        else:
+            where, order = Where().add("seq > ?", max(query.after, query.cursor)), "ASC"
+        where.add("at_ms >= ?", _ms(query.start)).add("at_ms < ?", _ms(query.end)).add("type = ?", query.type)
         where.add("principal = ?", query.principal).add("action = ?", query.action)
         # A partial index serves only a query that repeats its condition. Admin actions have no effect.
         where.add("task_id = ? AND task_id <> ''", query.task or None)
@@ -74,10 +82,33 @@ class Policies:
         if query.type == "admin" or query.action not in (None, *ACTIONS):
             where.add("effect = '' AND effect <> 'allow'")
         columns = "seq, at_ms, type, principal, team, task_id, action, object, effect, rule, policy, detail"
-        sql = f"SELECT {columns} FROM audit WHERE {where} ORDER BY seq DESC LIMIT ?"
+        sql = f"SELECT {columns} FROM audit WHERE {where} ORDER BY seq {order} LIMIT ?"
         rows = await self._store.report(lambda db: db.all(sql, *where.params, query.limit + 1))
         items = [_entry(row) for row in rows[: query.limit]]
-        return Page(items=items, next=str(items[-1].seq) if len(rows) > query.limit else None)
+        if query.facts:
+            items = await self._with_facts(caller, items)
+        return Page(items=items, next=str(items[-1].seq) if len(rows) > len(items) else None)
+
+    async def _with_facts(self, caller: Caller, entries: list[AuditEntry]) -> list[AuditEntry]:
+        """Arguments can be whole files, so the page ends early once it is large."""
+        teams = {entry.team or "" for entry in entries}
+        readable = {team for team in teams if self._authority.decide(caller, "read", f"tasks/{team}").allowed}
+
+        def fill(db: Db) -> list[AuditEntry]:
+            size = 0
+            for count, entry in enumerate(entries, 1):
+                if (entry.team or "") in readable or entry.principal == caller.principal:
+                    text = db.all("SELECT facts FROM audit WHERE seq = ?", entry.seq)[0]["facts"]
+                    entry.facts, size = loads(text) or None, size + len(text)
+                if size > MAX_FACTS_CHARS:
+                    return entries[:count]
+            return entries
+
+        return await self._store.report(fill)
+
+
+def _ms(moment: datetime | None) -> int | None:
+    return clock.to_ms(moment.replace(tzinfo=moment.tzinfo or UTC)) if moment else None
 
 
 def _entry(row: Row) -> AuditEntry:

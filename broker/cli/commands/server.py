@@ -1,5 +1,6 @@
 """Small questions for a running broker, and `broker api` for any other."""
 
+import json
 from itertools import islice
 from typing import Annotated
 
@@ -28,12 +29,24 @@ def audit(
     where: Annotated[
         list[str] | None, typer.Option(metavar="NAME=VALUE", help="Any of type, principal, task, action and effect.")
     ] = None,
-    limit: Annotated[int, typer.Option(min=1)] = 50,
+    start: Annotated[str | None, typer.Option("--from", help="A month, a date or a time, in UTC.")] = None,
+    end: Annotated[str | None, typer.Option("--to", help="Is not included.")] = None,
+    after: Annotated[
+        int | None, typer.Option(min=0, help="Print all since this `seq` as JSON lines, oldest first, with arguments.")
+    ] = None,
+    limit: Annotated[int | None, typer.Option(min=1, help="Default: 50, or all with --after.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """List policy decisions and admin actions, newest first."""
-    found = connect().items("/v1/audit", **inputs.pairs(where) | {"limit": min(limit, 1000)})
-    print_table(list(islice(found, limit)), ("at", "principal", "action", "object", "effect", "rule"), as_json=as_json)
+    query = inputs.pairs(where) | {"from": start, "to": end}
+    if after is not None:
+        for entry in islice(
+            connect().items("/v1/audit", **query | {"after": after, "facts": True, "limit": 1000}), limit
+        ):
+            print(json.dumps(entry))
+        return
+    rows = list(islice(connect().items("/v1/audit", **query | {"limit": min(limit or 50, 1000)}), limit or 50))
+    print_table(rows, ("at", "principal", "action", "object", "effect", "rule"), as_json=as_json)
 
 
 @app.command()
