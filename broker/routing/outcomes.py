@@ -49,3 +49,12 @@ def report(db: Db, where: Where, by: Sequence[str], start_ms: int, end_ms: int) 
         *(value for grain, *span in pieces for value in (grain, *sorted(span), *where.params)),
     )
     return [row for row in rows if any(row[name] for name in SUMS)]
+
+
+def endings_since(db: Db, start_ms: int) -> list[Row]:
+    """Read from the ledger's own rows, so keep the period short."""
+    return db.all(
+        "SELECT executor, stop_reason, outcome, COUNT(*) AS attempts FROM ledger "
+        "WHERE at_ms >= ? AND type = 'outcome' GROUP BY executor, stop_reason, outcome",
+        start_ms,
+    )

@@ -23,7 +23,8 @@ from broker.telemetry import metrics
 from broker.util import clock
 from broker.util.money import NANO
 
-HOUR_MS = 3_600_000
+MINUTE_MS = 60_000
+HOUR_MS = 60 * MINUTE_MS
 ENDINGS = (
     *(("done", "verified"), ("done", "unverified"), ("check_failed", "rejected")),
     *((reason, "") for reason in get_args(StopReason) if reason not in ("done", "check_failed")),
@@ -40,6 +41,7 @@ class StoreFigures:
         self._families = [
             _spend(db, {"1h": now - HOUR_MS, "24h": now - DAY_MS, **calendar}),
             _attempts(db, calendar, now - now % DAY_MS + DAY_MS),
+            _endings(db, {"1m": now - MINUTE_MS, "15m": now - 15 * MINUTE_MS, "1h": now - HOUR_MS}),
             *_queues(db, runtime, now),
         ]
 
@@ -71,6 +73,16 @@ def _attempts(db: Db, starts_ms: dict[str, int], end_ms: int) -> GaugeMetricFami
             succeeded = row["verified"] + row["unverified"]
             gauge.add_metric([window, row["executor"], "succeeded"], succeeded)
             gauge.add_metric([window, row["executor"], "failed"], row["attempts"] - succeeded)
+    return gauge
+
+
+def _endings(db: Db, starts_ms: dict[str, int]) -> GaugeMetricFamily:
+    """A node that restarts ends its interrupted attempts before its first scrape, where no counter shows a rise."""
+    labels = ["window", "executor", "stop_reason", "outcome"]
+    gauge = GaugeMetricFamily("broker_ledger_endings", "Attempts that have ended lately", labels=labels)
+    for window, start_ms in starts_ms.items():
+        for row in outcomes.endings_since(db, start_ms):
+            gauge.add_metric([window, row["executor"], row["stop_reason"], row["outcome"]], row["attempts"])
     return gauge
 
 

@@ -21,9 +21,9 @@ groups:
 
       - alert: BrokerExecutorFailing
         expr: >-
-          sum by (executor) (rate(broker_attempts_total{stop_reason=~"error|interrupted|timeout"}[15m]))
-          / sum by (executor) (rate(broker_attempts_total[15m])) > 0.25
-          and sum by (executor) (increase(broker_attempts_total[15m])) >= 10
+          sum by (executor) (max by (executor, stop_reason, outcome) (broker_ledger_endings{window="15m",stop_reason=~"error|interrupted|timeout"}))
+          / sum by (executor) (max by (executor, stop_reason, outcome) (broker_ledger_endings{window="15m"})) > 0.25
+          and sum by (executor) (max by (executor, stop_reason, outcome) (broker_ledger_endings{window="15m"})) >= 10
         for: 10m
         labels: {severity: warning}
         annotations:
@@ -32,9 +32,9 @@ groups:
 
       - alert: BrokerWorkRejected
         expr: >-
-          sum by (executor) (rate(broker_attempts_total{outcome="rejected"}[1h]))
-          / sum by (executor) (rate(broker_attempts_total[1h])) > 0.5
-          and sum by (executor) (increase(broker_attempts_total[1h])) >= 10
+          sum by (executor) (max by (executor, stop_reason, outcome) (broker_ledger_endings{window="1h",outcome="rejected"}))
+          / sum by (executor) (max by (executor, stop_reason, outcome) (broker_ledger_endings{window="1h"})) > 0.5
+          and sum by (executor) (max by (executor, stop_reason, outcome) (broker_ledger_endings{window="1h"})) >= 10
         for: 15m
         labels: {severity: warning}
         annotations:

@@ -13,7 +13,8 @@ from prometheus_client.parser import text_string_to_metric_families
 from ruamel.yaml import YAML
 
 from broker.testing import fails, says
-from tests.support import ROOT, eventually, ledger, need, submit, total
+from tests.support import ROOT, ended, events_of, eventually, ledger, need, need_sandbox, submit, total
+from tests.support.agents import shell_agent
 from tests.support.servers import free_ports
 
 ALERTS = ROOT / "deploy/prometheus/alerts.yml"
@@ -24,7 +25,8 @@ QUERIES = [target["expr"] for panel in PANELS for target in panel["targets"]]
 # Two hours of a healthy broker, a value a minute, and what makes each alert fire when it is added.
 HEALTHY = {
     'up{job="broker"}': "1x120",
-    'broker_attempts_total{executor="loop",stop_reason="done",outcome="verified"}': "0+5x120",
+    'broker_ledger_endings{window="15m",executor="loop",stop_reason="done",outcome="verified"}': "75x120",
+    'broker_ledger_endings{window="1h",executor="loop",stop_reason="done",outcome="verified"}': "300x120",
     'broker_model_calls_total{model="fast",result="metered"}': "0+10x120",
     'broker_ledger_spend_usd{window="1h",team="a",basis="metered"}': "30x120",
     'broker_ledger_spend_usd{window="24h",team="a",basis="metered"}': "700x120",
@@ -34,8 +36,8 @@ HEALTHY = {
 TROUBLE = {
     "BrokerDown": {'up{job="broker"}': "0x120"},
     "BrokerReloadFailing": {"broker_reload_failing": "1x120"},
-    "BrokerExecutorFailing": {'broker_attempts_total{executor="loop",stop_reason="error"}': "0+5x120"},
-    "BrokerWorkRejected": {'broker_attempts_total{executor="loop",outcome="rejected"}': "0+9x120"},
+    "BrokerExecutorFailing": {'broker_ledger_endings{window="15m",executor="loop",stop_reason="error"}': "75x120"},
+    "BrokerWorkRejected": {'broker_ledger_endings{window="1h",executor="loop",outcome="rejected"}': "540x120"},
     "BrokerModelCallsFailing": {'broker_model_calls_total{model="fast",result="released"}': "0+9x120"},
     "BrokerSpendEstimated": {'broker_ledger_spend_usd{window="1h",team="a",basis="estimated"}': "3x120"},
     "BrokerSpendSpike": {'broker_ledger_spend_usd{window="1h",team="a",basis="metered"}': "30x80 300x40"},
@@ -144,3 +146,16 @@ def test_the_dashboard_and_the_alerts_agree_with_the_ledger_on_a_real_prometheus
         assert query(panels["Longest time in the queue"])["loop"] > 0
         assert [title for title, expression in panels.items() if not query(expression)] == []
         hang.set()
+
+
+def test_attempts_that_a_restart_ends_before_the_first_scrape_raise_the_alert(start, tmp_path):
+    need_sandbox()
+    broker = start(executors={"sh": shell_agent("sleep 600")}, own_process=True)
+    running = [submit(broker, wait=0) for _ in range(10)]
+    eventually(lambda: all("attempt.started" in str(events_of(broker, task)) for task in running))
+    broker.kill()
+    broker.start()
+    assert {ended(broker, task)["stop_reason"] for task in running} == {"interrupted"}
+    [alert] = [rule["expr"] for rule in RULES if rule["alert"] == "BrokerExecutorFailing"]
+    with prometheus(broker, tmp_path) as query:
+        eventually(lambda: query(alert) == {"sh": 1})
