@@ -7,7 +7,7 @@ from enum import IntEnum
 import msgspec
 
 from broker.errors import BrokerError
-from broker.events import Event, TaskEnded, TaskMessage, TaskSubmitted, TaskWaiting
+from broker.events import Event, TaskEnded, TaskFollowed, TaskMessage, TaskSubmitted, TaskWaiting
 from broker.executor import Json
 from broker.identity import teams
 from broker.journal import archives, events, index, outbox
@@ -333,7 +333,8 @@ def release(db: Db, task_id: str) -> bool:
 
 
 def forget_payloads(db: Db, task_id: str, erased: Event) -> None:
-    db.run("DELETE FROM events WHERE task_id = ?", task_id)
+    """The ids of its follow-ups stay, so that an erasure can still reach their copies."""
+    db.run("DELETE FROM events WHERE task_id = ? AND type <> ?", task_id, TaskFollowed.type)
     archives.let_go_if_any(db, task_id)
     db.run("UPDATE tasks SET title = '', result_seq = ? WHERE id = ?", annotate(db, task_id, erased), task_id)
 

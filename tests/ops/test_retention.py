@@ -77,3 +77,15 @@ def test_erasure_reaches_the_copy_that_a_follow_up_holds(broker):
     submit(broker, "And on.", follows=second["id"])
     assert broker.client("admin").post("/v1/erasures", json={"task": first["id"]}).status_code == 200
     assert "Ulm" not in str(sql(broker, "SELECT data FROM events"))
+
+
+def test_erasure_reaches_a_follow_up_after_retention_has_emptied_the_first_task(broker):
+    first = submit(broker, "Kim lives in Ulm.", labels={"customer": "7"})
+    second = submit(broker, "Write to Ulm.", follows=first["id"], labels={"customer": "none"})
+    sql(broker, f"UPDATE tasks SET ended_ms = 1 WHERE id = '{first['id']}'")
+    services, periods = broker.services, RetentionConfig(payload_days=1)
+    broker.run(retention.prune(services.store, services.storage, periods))
+    assert (refresh(broker, first)["erased"], refresh(broker, second)["erased"]) == (True, False)
+    reply = broker.client("admin").post("/v1/erasures", json={"labels": {"customer": "7"}}).json()
+    assert reply["erased"] == [first["id"], second["id"]]
+    assert traces_of(broker, "Ulm") == []
