@@ -57,8 +57,8 @@ class Condition:
         self._reads_data = "task" in self.names and "data" in text
         folded = data_classes.in_condition(text)
         self._spell = data_classes.in_lower_case if folded else partial(data_classes.as_spelled_in, text)
-        if folded and folded != text:
-            self._program = _cel().compile(folded)
+        if (rewritten := folded or data_classes.with_caseless_patterns(text)) != text:
+            self._program = _cel().compile(rewritten)
             called = self._program.functions()
         self._functions = {name: _ADDED[name] for name in called if name in _ADDED}
 

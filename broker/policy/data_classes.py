@@ -63,6 +63,19 @@ def in_condition(text: str) -> str | None:
     return rewritten if understood.issuperset(_uses(text, loops)) else None
 
 
+def with_caseless_patterns(text: str) -> str:
+    """For a condition that `in_condition` cannot rewrite: a pattern ignores case if what it is tried on holds a class."""
+    code, uses = _blanked(text), list(_uses(text, _loops(text)))
+    for call in reversed(list(re.finditer(r"\.\s*matches\s*\(", code))):
+        start, depth = call.start(), 0
+        while start and (depth or code[start - 1] in ")]._" or code[start - 1].isalnum()):
+            start -= 1
+            depth += (code[start] in ")]") - (code[start] in "([")
+        if any(start <= use < call.start() for use in uses):
+            text = f"{text[: call.end()]}'(?i)' + {text[call.end() :]}"
+    return text
+
+
 def _uses(text: str, loops: Iterable[tuple[str, range]]) -> Iterator[int]:
     """Where the condition reads a class. A macro only hands them to its variable, but a filter also gives them back."""
     code = _blanked(text)

@@ -43,6 +43,8 @@ SPELLINGS = ("pii", "PII", "Pii")
         "!(!('NAME' in (task.data)))",
         "task.data.exists(d, d.trim() == 'NAME')",
         "task.data.exists(d, (d) == 'NAME')",
+        "task.data.exists(d, d.trim().matches('^[A-Z]{3}$'))",
+        "task.data.exists(d, (d + '-eu').matches('^[a-z]{3}-eu$')) && !task.kind.matches('^mixed$')",
         "task.data.exists(d, string(d).matches('^NAME$'))",
         "task.data.exists(d, (d + '-eu').startsWith('NAME-'))",
         "task.data.exists(d, 'NAME'.contains(d))",
