@@ -53,6 +53,8 @@ class CheckResult(Outgoing):
     passed: bool
     detail: str = ""
     model_judged: bool = False
+    needs_ignored: bool = False
+    """It passes only with new files that `.gitignore` names, so the patch has those too."""
 
 
 class ToolLists(Incoming):

@@ -32,7 +32,9 @@ async def patch(tasks: Tasks, caller: Caller, task_id: str, query: PatchQuery) -
     # A follow-up that was never laid out has changed nothing.
     while thread[1:] and not thread[-1].baseline.exists():
         thread.pop()
-    return await _compared(lambda: patches.patch(thread, with_ignored=query.ignored))
+    checks = [check for each in thread for check in (await tasks.get(caller, each.task_id)).checks]
+    needed = any(check.needs_ignored for check in checks)
+    return await _compared(lambda: patches.patch(thread, with_ignored=query.ignored, checks_need_ignored=needed))
 
 
 async def _compared(compare: Callable[[], T]) -> T:

@@ -3,6 +3,8 @@
 import re
 from codecs import BOM_UTF8
 from dataclasses import fields, is_dataclass
+from decimal import Decimal
+from math import isfinite
 from typing import Any
 
 import msgspec
@@ -13,12 +15,30 @@ from broker.errors import BrokerError
 # Each object or list takes some thirty times its text in memory.
 MAX_CONTAINERS = 1_000_000
 SLICE_BYTES = 2**16
+NEGLIGIBLE = Decimal("1e-9")
 _ESCAPE = re.compile(rb"(?P<whole>\\\\|\\ud[89ab]..\\ud[c-f]..)|\\ud[89a-f]..", re.IGNORECASE)
 
 
 # orjson would read an integer beyond 64 bits, such as a SIM card's number, as a float.
 loads = msgspec.json.Decoder().decode
 """Raises `ValueError`, or `RecursionError` for text that is nested too deeply."""
+
+
+class DigitsLost(Exception):
+    """A number that a float would change by more than rounding far behind the point."""
+
+
+def _exactly(text: str) -> float | int:
+    number, written = float(text), Decimal(text)
+    if isfinite(number) and abs(Decimal(repr(number)) - written) < NEGLIGIBLE:
+        return number
+    if isfinite(number) and written == int(written):
+        return int(written)
+    raise DigitsLost(text[:60])
+
+
+loads_exactly = msgspec.json.Decoder(float_hook=_exactly).decode
+"""`loads`, for a value that will be vouched for. Also raises `DigitsLost`."""
 
 
 def encode(value: Any, *, sort_keys: bool = False) -> bytes:

@@ -15,9 +15,11 @@ from broker.workspaces.tree import PathError, Tree
 from broker.workspaces.workspace import Workspace
 
 MAX_PATCHED_MB = 512
+# Whoever applies a patch installs these again.
+INSTALLED = {"node_modules", ".venv", "venv"}
 
 
-def patch(thread: Sequence[Workspace], *, with_ignored: bool = False) -> BinaryIO:
+def patch(thread: Sequence[Workspace], *, with_ignored: bool = False, checks_need_ignored: bool = False) -> BinaryIO:
     """Of one task, or of several that follow each other. Blocks. Raises `PathError`."""
     changes, holder = (
         baseline.thread_changes(thread) if thread[1:] else (baseline.changes(thread[0]), lambda _: thread[0])
@@ -32,6 +34,8 @@ def patch(thread: Sequence[Workspace], *, with_ignored: bool = False) -> BinaryI
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as stream:
         _git(scratch, "init", "-q", "--template=")
         ignored = set() if with_ignored else _ignored(scratch, start, made)
+        if checks_need_ignored:
+            ignored = set(filter(_is_installed, ignored))
         kept = [change for change in made if change.path not in ignored]
         for fault in leaks.faults(thread[-1], (change.path for change in kept if change.new_mode)).values():
             raise PathError(f"The patch is withheld. {fault}")
@@ -44,6 +48,20 @@ def patch(thread: Sequence[Workspace], *, with_ignored: bool = False) -> BinaryI
     return result
 
 
+def left_out(workspace: Workspace, changes: Sequence[Change]) -> set[str]:
+    """The new files that a patch would not have, apart from installed packages. Blocks. Raises `PathError`."""
+    added = [change for change in changes if change.kind == "added" and not _is_installed(change.path)]
+    if not (added and shutil.which("git")):
+        return set()
+    with tempfile.TemporaryDirectory() as scratch:
+        _git(scratch, "init", "-q", "--template=")
+        return _ignored(scratch, baseline.original(workspace), [change for change in added if not change.is_incidental])
+
+
+def _is_installed(path: str) -> bool:
+    return not INSTALLED.isdisjoint(path.split("/")[:-1])
+
+
 def _ignored(scratch: str, start: Tree, made: Sequence[Change]) -> set[str]:
     """New files that the `.gitignore` files named at the start, such as build output."""
     added, rules = [change.path for change in made if change.kind == "added"], Tree(Path(scratch))
@@ -52,7 +70,7 @@ def _ignored(scratch: str, start: Tree, made: Sequence[Change]) -> set[str]:
             shutil.copyfileobj(source, file)
     names = b"".join(os.fsencode(f"./{path}\0") for path in added)
     found = _git(scratch, "check-ignore", "--no-index", "--stdin", "-z", input=names, worst_code=1)
-    return {name.removeprefix("./") for name in os.fsdecode(found).split("\0")}
+    return {name.removeprefix("./") for name in os.fsdecode(found).split("\0") if name}
 
 
 def _commit(

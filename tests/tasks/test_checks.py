@@ -188,3 +188,20 @@ def test_checks_that_a_crash_interrupts_go_on_without_the_agent(start):
     broker.kill()
     broker.start()
     assert (verdict(ended(broker, task)), file_of(broker, task, "log")) == (VERIFIED, "ran\n")
+
+
+@pytest.mark.parametrize(
+    ("number", "parsed"),
+    [("3.14159265358979323846", 3.141592653589793), ("89014103211118510721.0", 89014103211118510721)],
+)
+def test_a_verified_number_keeps_its_value(broker, provider, number, parsed):
+    provider.script = [says(f'{{"n": {number}}}')]
+    assert submit(broker, checks=[{"json_schema": {}}])["parsed_output"] == {"n": parsed}
+
+
+@pytest.mark.parametrize("number", ["1234567890123456.78", "1e999999999"])
+def test_a_number_that_a_float_would_change_is_not_verified(broker, provider, number):
+    provider.script = lambda asked: says(f'{{"n": {number}}}')
+    task = submit(broker, checks=[{"json_schema": {}}])
+    assert (task["outcome"], task["parsed_output"]) == ("rejected", None)
+    assert f"{number} has more digits" in task["error"]

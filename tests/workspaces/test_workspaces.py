@@ -202,6 +202,16 @@ def test_no_change_can_be_hidden_and_only_the_starting_gitignore_trims_the_patch
     assert b"b/build/out" in patch(broker, task, ignored=True)
 
 
+def test_the_patch_has_the_ignored_files_that_a_check_needs(start):
+    broker = start(executors=SHELL)
+    work = "mkdir build node_modules; touch build/out node_modules/left-pad; echo 2 > a"
+    files = {"a": "1\n", ".gitignore": "build/\nnode_modules/\n"}
+    for command, is_needed in (("test -f node_modules/left-pad", False), ("test -f build/out", True)):
+        task = submit(broker, work, files=files, checks=[{"command": command}])
+        assert (task["outcome"], task["checks"][0]["needs_ignored"]) == ("verified", is_needed)
+        assert (b"b/build/out" in patch(broker, task), b"left-pad" in patch(broker, task)) == (is_needed, False)
+
+
 def test_read_only_and_hidden_bind_the_shell_downloads_and_the_patch(start, remote):
     broker = start(LOOPBACK, executors=SHELL)
     rules = {"read_only": ["src/tests/**", "*.lock", "conftest.py"], "hidden": ["secret.txt"]}

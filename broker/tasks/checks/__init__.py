@@ -2,7 +2,7 @@
 
 import asyncio
 import re
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -20,9 +20,9 @@ from broker.store import Store
 from broker.tasks.checks import grader, schemas
 from broker.tools.shell import SHELL
 from broker.util import json_schema, lanes
-from broker.util.jsontext import encode, loads
+from broker.util.jsontext import DigitsLost, encode, loads_exactly
 from broker.util.redaction import redact
-from broker.workspaces import baseline, environments, leaks
+from broker.workspaces import baseline, environments, leaks, patch
 from broker.workspaces.baseline import Change
 from broker.workspaces.patterns import Patterns
 from broker.workspaces.tree import PathError, printable, relative_path, remove_tree
@@ -125,14 +125,16 @@ class CheckRunner:
         results: list[CheckResult] = []
         for check in sorted(checks, key=lambda check: check.rubric is not None):
             if check.rubric is None or all(result.passed for result in results):
-                fault = redact(await self._fault(check))
-                judged = check.rubric is not None
-                results.append(CheckResult(kind=check.kind, passed=not fault, detail=fault, model_judged=judged))
+                results.append(await self._result(check))
         return results
 
+    async def _result(self, check: Check) -> CheckResult:
+        fault, needs_ignored = await self._command(check) if check.command else (await self._fault(check), False)
+        found = CheckResult(kind=check.kind, passed=not fault, detail=redact(fault), needs_ignored=needs_ignored)
+        found.model_judged = check.rubric is not None
+        return found
+
     async def _fault(self, check: Check) -> str:
-        if check.command:
-            return await self._command(check)
         if check.file_exists:
             with suppress(PathError), self.workspace.open(check.file_exists):
                 return ""
@@ -146,9 +148,18 @@ class CheckRunner:
             return await grader.judge(self.meter, self.scope, check.rubric, self.input, self.output)
         return await self._schema(check.json_schema or {})
 
-    async def _command(self, check: Check) -> str:
+    async def _command(self, check: Check) -> tuple[str, bool]:
+        """The fault, and whether it passes only with new files that git ignores, which the patch must then have."""
+        ignored = await asyncio.to_thread(patch.left_out, self.workspace, self.changes)
+        with suppress(CannotCheck):
+            if ignored and not await self._run_command(check, ignored):
+                return "", False
+        fault = await self._run_command(check, set())
+        return fault, bool(ignored and not fault)
+
+    async def _run_command(self, check: Check, without: Set[str]) -> str:
         try:
-            copy = await asyncio.to_thread(self._copy, check)
+            copy = await asyncio.to_thread(self._copy, check, without)
         except PathError as error:
             return f"The check's files cannot be laid out: {error}"
         # A field reaches the command as a variable, never as a part of its text.
@@ -179,11 +190,11 @@ class CheckRunner:
             raise CannotCheck(f"`{check.command}` cannot be run: {output.strip()}")
         return f"`{check.command}` exited with {code}:\n{output}" if code else ""
 
-    def _copy(self, check: Check) -> Workspace:
+    def _copy(self, check: Check, without: Set[str]) -> Workspace:
         copy = baseline.copy(self.workspace)
         try:
             for change in self.changes:
-                if change.new_mode and change.is_incidental:
+                if change.path in without or (change.new_mode and change.is_incidental):
                     remove_tree(copy.root / change.path)
             copy.fill(check.files)
         except BaseException:
@@ -193,8 +204,10 @@ class CheckRunner:
 
     async def _schema(self, schema: Json) -> str:
         try:
-            value = loads(text := _unfenced(self.output.strip()))
+            value = loads_exactly(text := _unfenced(self.output.strip()))
             encode(value)
+        except DigitsLost as lost:
+            return f"The number {lost} has more digits than a reader of JSON keeps. Give it as text, or round it."
         except (ValueError, RecursionError, BrokerError) as error:
             return f"The answer must be JSON and nothing else: {error}."
         try:
