@@ -64,7 +64,7 @@ def in_condition(text: str) -> str | None:
 
 
 def with_caseless_patterns(text: str) -> str:
-    """For a condition that `in_condition` cannot rewrite: a pattern ignores case if what it is tried on holds a class."""
+    """For a condition that `in_condition` cannot rewrite: a pattern ignores case if its subject holds a class."""
     code, uses = _blanked(text), list(_uses(text, _loops(text)))
     for call in reversed(list(re.finditer(r"\.\s*matches\s*\(", code))):
         start, depth = call.start(), 0
