@@ -1,6 +1,7 @@
 """A task, its first and last events and its outcome, for each task in the sample ledger."""
 
 from broker.journal import index
+from broker.journal.tasks import state_as_stored
 from broker.store import Db
 from broker.tasks.state import TaskSpec, TaskState
 from broker.util.jsontext import dumps
@@ -15,7 +16,7 @@ def fill(db: Db) -> None:
         "'Look into ticket ' || seq || ' and draft a reply to the customer', "
         "json_set(?, '$.labels', json(labels), '$.trace_id', trace_id), 'succeeded', outcome, stop_reason, "
         "at_ms + 9000, 2, executor, ?, 2 FROM ledger WHERE type = 'outcome'",
-        *(spec, dumps(TaskState(steps=3)._asdict())),
+        *(spec, state_as_stored(TaskState(steps=3))),
     )
     db.run(
         "INSERT INTO events (task_id, seq, at_ms, type, data) SELECT id, n, created_ms, type, json_object(key, title) "

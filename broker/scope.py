@@ -1,10 +1,11 @@
 """Whom a model call or a tool call is for: whose authority it uses, who pays, and where it is recorded."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
 from itertools import starmap
 from typing import Any
 
+from msgspec import Struct, field
+from msgspec.structs import replace
 from opentelemetry.context import Context
 
 from broker.errors import BrokerError
@@ -27,8 +28,7 @@ from broker.util.jsontext import dumps
 from broker.util.money import NANO
 
 
-@dataclass(slots=True)
-class CallScope:
+class CallScope(Struct):
     """The principal, team and task behind a call. It answers for them what policy and budgets say."""
 
     runtime_ref: RuntimeRef

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from broker.demo.company import COST_CENTRES
 from broker.events import TaskEnded, TaskSubmitted
+from broker.journal.tasks import state_as_stored
 from broker.ledger import holds, rows
 from broker.ledger.budgets import task_account
 from broker.ledger.rollups import DAY_MS, HOUR_MS
@@ -123,7 +124,7 @@ def _write_journal(db: Db, task: Task, title: str, ending: LedgerRow, ended_ms: 
     status = "succeeded" if ending.stop_reason == "done" else "failed"
     verdict = {"status": status, "outcome": ending.outcome, "stop_reason": ending.stop_reason}
     columns = {name: getattr(task, name) for name in ("id", "principal", "team", "kind", "executor")} | verdict
-    columns |= {"title": title, "spec": dumps(task.spec), "state": dumps(task.state._asdict())}
+    columns |= {"title": title, "spec": dumps(task.spec), "state": state_as_stored(task.state)}
     columns |= {"created_ms": ending.at_ms, "ended_ms": ended_ms, "result_seq": 2, "last_seq": 2}
     db.run(f"INSERT INTO tasks ({', '.join(columns)}) VALUES ({marks([*columns])})", *columns.values())
     result = verdict | {"output": "This task is sample data: nothing ran, so it has no steps."}

@@ -14,7 +14,7 @@ from broker.journal import archives, events, index, outbox
 from broker.store import Db, Row, marks
 from broker.tasks.state import Task, TaskSpec, TaskState
 from broker.util import clock
-from broker.util.jsontext import dumps, loads
+from broker.util.jsontext import dumps
 
 log = logging.getLogger(__name__)
 
@@ -32,6 +32,7 @@ ABANDONED = "abandoned"
 
 TITLE_CHARS = 120
 _read_spec = msgspec.json.Decoder(TaskSpec).decode
+_read_state = msgspec.json.Decoder(TaskState).decode
 _NOT_WAITING = "waiting_for = NULL, waiting_seq = NULL, expires_ms = NULL"
 
 FAMILY = (
@@ -63,13 +64,15 @@ class OwnershipLost(BrokerError):
 def from_row(row: Row) -> Task:
     """Passes over fields that it does not know. A row that makes no sense gives a task that can only fail."""
     try:
-        spec = _read_spec(row["spec"])
-        known = {name: value for name, value in loads(row["state"]).items() if name in TaskState._fields}
-        state = msgspec.convert(tuple(TaskState(**known)), TaskState)
-    except (ValueError, TypeError, AttributeError):
+        spec, state = _read_spec(row["spec"]), _read_state(row["state"])
+    except (ValueError, TypeError):
         log.error("a task's stored state cannot be read", extra={"task_id": row["id"]})
         spec, state = TaskSpec(groups=[], labels={}, max_cost=0, max_steps=0, timeout_s=0), TaskState("damaged")
     return Task(row["id"], row["principal"], row["team"], row["kind"], row["executor"], spec, state, row["epoch"])
+
+
+def state_as_stored(state: TaskState) -> str:
+    return msgspec.json.encode(state).decode()
 
 
 def lane(task: Task) -> str:
@@ -173,7 +176,7 @@ def save(db: Db, task: Task, new_events: int, *, is_intent: bool) -> tuple[int, 
         "UPDATE tasks SET last_seq = last_seq + ?, state = ? WHERE id = ? AND epoch = ? AND cancelling <= ? "
         "RETURNING last_seq, message_seq",
         new_events,
-        dumps(task.state._asdict()),
+        state_as_stored(task.state),
         task.id,
         task.epoch,
         0 if is_intent else 1,
@@ -240,7 +243,7 @@ def create(db: Db, task: Task, request: Json, idempotency_key: str | None, reque
         "title": _gist(task, request)[:TITLE_CHARS].replace("\0", " "),
         "executor": task.executor,
         "spec": dumps(task.spec),
-        "state": dumps(task.state._asdict()),
+        "state": state_as_stored(task.state),
         "idempotency_key": idempotency_key,
         "request_hash": request_hash,
         "parent_id": task.parent_id,
@@ -301,8 +304,8 @@ def set_feedback(db: Db, task_id: str, feedback: Json) -> None:
 
 def set_snapshot(db: Db, row: Row, name: str) -> None:
     """For a store that no server is using."""
-    state = from_row(row).state._replace(snapshot=name)
-    db.run("UPDATE tasks SET state = ? WHERE id = ?", dumps(state._asdict()), row["id"])
+    state = msgspec.structs.replace(from_row(row).state, snapshot=name)
+    db.run("UPDATE tasks SET state = ? WHERE id = ?", state_as_stored(state), row["id"])
 
 
 def hold_for_operator(db: Db, reason: str) -> int:

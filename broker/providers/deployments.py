@@ -75,7 +75,7 @@ class Models(dict[str, Deployment]):
         """By its name here, or a provider's name for it. Any other name means the default, or else is an alias."""
         if isinstance(name, str) and name in self:
             return self[name]
-        for deployment in (*self.deployments.get(default or "", ()), *self.all_deployments()):
+        for deployment in (*self.deployments.get(default or "", ()), *self.all_deployments()) if name else ():
             if deployment.info.provider_name == name:
                 return self[deployment.info.name]
         if default and default in self:

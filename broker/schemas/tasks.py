@@ -1,6 +1,6 @@
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from broker.events import Event, parse_event
 from broker.executor import StopReason, WaitingFor
@@ -26,6 +26,9 @@ MAX_WAIT_S = 3600
 
 class TaskLimits(Incoming):
     """What is left out comes from the config's `limits`."""
+
+    # A default that could change would be copied for every request.
+    model_config = ConfigDict(frozen=True)
 
     max_cost_usd: Usd | None = None
     max_steps: int | None = Field(default=None, gt=0)

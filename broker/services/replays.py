@@ -4,6 +4,8 @@ import asyncio
 from dataclasses import replace
 from typing import cast
 
+from msgspec import structs
+
 from broker.errors import BrokerError
 from broker.executor import Done, ModelError, Run
 from broker.identity import Caller
@@ -63,7 +65,7 @@ class Replays:
         if playbook := self._runtime_ref.current.playbooks.get(task.kind):
             request["playbook"] = playbook.model_dump(mode="json", exclude_defaults=True)
         if not (task.spec.ancestors or "follows" in request):
-            task.state = task.state._replace(data=request.get("data", []))
+            task.state = structs.replace(task.state, data=request.get("data", []))
         scope = CallScope.of_task(self._runtime_ref, task)
         await scope.read_budget(self._store)
         workspace = await self._tasks.workspace(caller, task_id)

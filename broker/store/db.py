@@ -118,18 +118,25 @@ class Db(ABC):
 
     def _apply_one(self, unit: Unit) -> tuple[Any, Exception | None]:
         deferred, notices = len(self._deferred), len(self._notices)
-        outcome: tuple[Any, Exception | None]
-        self.savepoint("SAVEPOINT unit")
         try:
-            outcome = unit(self), None
+            return self._whole_or_not_at_all(unit), None
         except Exception as error:
             if self.is_outage(error):
                 raise
-            self.savepoint("ROLLBACK TO SAVEPOINT unit")
             del self._deferred[deferred:], self._notices[notices:]
-            outcome = None, error
+            return None, error
+
+    def _whole_or_not_at_all(self, unit: Unit) -> Any:
+        self.savepoint("SAVEPOINT unit")
+        try:
+            value = unit(self)
+        except Exception as error:
+            if not self.is_outage(error):
+                self.savepoint("ROLLBACK TO SAVEPOINT unit")
+                self.savepoint("RELEASE SAVEPOINT unit")
+            raise
         self.savepoint("RELEASE SAVEPOINT unit")
-        return outcome
+        return value
 
 
 class Listener(Protocol):

@@ -75,6 +75,63 @@ class SqliteDb(Db):
         self.connection.close()
 
 
+class SqliteWriter(SqliteDb):
+    """Undoes a unit by going back to the batch's savepoint and repeating the statements of the units before it.
+
+    A savepoint for each unit would copy every page that the unit changes, and few units fail after a change.
+    """
+
+    def __init__(self, path: Path, *pragmas: str) -> None:
+        super().__init__(path, *pragmas)
+        self._changes: list[tuple[Callable[[str, Any], sqlite3.Cursor], str, Any]] = []
+        self._execute, self._execute_many = self.connection.execute, self.connection.executemany
+
+    def run(self, sql: str, *params: Any) -> int:
+        changed = self._execute(sql, params).rowcount
+        self._changes.append((self._execute, sql, params))
+        return changed
+
+    def all(self, sql: str, *params: Any) -> list[Row]:
+        rows = self._execute(sql, params).fetchall()
+        if not sql.startswith("SELECT"):
+            self._changes.append((self._execute, sql, params))
+        return rows
+
+    def many(self, sql: str, rows: Iterable[Sequence[Any]]) -> None:
+        # Noted first, since one that fails has made the changes of its earlier rows.
+        self._changes.append((self._execute_many, sql, rows := list(rows)))
+        self._execute_many(sql, rows)
+
+    def apply(self, units: Iterable[Unit]) -> Batch:
+        self._save()
+        try:
+            return super().apply(units)
+        finally:
+            self._changes = []
+
+    def _save(self) -> None:
+        self._execute("SAVEPOINT batch")
+        self._changes = []
+
+    def _whole_or_not_at_all(self, unit: Unit) -> Any:
+        before = len(self._changes)
+        try:
+            return unit(self)
+        except Exception as error:
+            if len(self._changes) > before and not self.is_outage(error):
+                self._go_back_to(before)
+            raise
+
+    def _go_back_to(self, change: int) -> None:
+        try:
+            self._execute("ROLLBACK TO SAVEPOINT batch")
+            for execute, sql, params in self._changes[:change]:
+                execute(sql, params).fetchall()
+            self._save()
+        except sqlite3.Error as error:
+            raise sqlite3.OperationalError(f"a batch could not be repeated: {error}") from error
+
+
 class SqliteDriver:
     """One writer, one reader for the event loop, and a connection of its own for each report."""
 
@@ -84,7 +141,7 @@ class SqliteDriver:
             raise SetupError(f"This Python has SQLite {sqlite3.sqlite_version}, which is too old. {fix}")
         self._path = path
         with _as_store_errors():
-            self._writer = SqliteDb(path, *WRITING)
+            self._writer = SqliteWriter(path, *WRITING)
             self._reader = SqliteDb(path, "query_only = ON")
         self._commits = ThreadPoolExecutor(1, "commit")
         self._reports = FairPool(REPORTS_PER_LANE, "report")

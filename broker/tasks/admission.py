@@ -4,9 +4,10 @@ import asyncio
 import hashlib
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
+from msgspec.structs import replace
 from opentelemetry.trace import SpanKind
 
 from broker import outbound
@@ -140,7 +141,7 @@ class Admission:
             await self._store.write(audit.record_decisions, "", denial)
             raise denial.refusal()
         if any(decision.effect == "ask" for decision in submitting):
-            task.state = task.state._replace(phase="approval")
+            task.state = replace(task.state, phase="approval")
         needs_sandbox = None
         if needs_workspace := drafting.needs_workspace(payload):
             await environments.check_request(self._store, scope, request)

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 from broker.errors import BrokerError
@@ -73,7 +74,9 @@ class TaskRun:
     ) -> None:
         assert scope.writer
         self.task, self.scope, self.executor, self.control = task, scope, executor, control
-        self.context = ToolContext(scope.writer.store, scope, workspace, self._confine, self)
+        mounts = executor.adapter.mounts
+        confine = partial(environments.confine_task, scope.writer.store, scope, workspace, mounts=mounts)
+        self.context = ToolContext(scope.writer.store, scope, workspace, confine, self)
         self._writer, self._store, self._workspace = scope.writer, scope.writer.store, workspace
         self._gate, self._admission, self._tokens, self._agent_listener = gate, admission, tokens, agent_listener
         self._channel = AgentChannel(meter, gate, self.context, control, executor.guarantees)
@@ -241,14 +244,12 @@ class TaskRun:
             self._tokens.revoke(self._access.token)
         await self._channel.close()
         await self.context.resources.aclose()
+        # With this cycle, the conversation would stay in memory until the next collection.
+        self.context.link = None
 
     @property
     def _attempt_seq(self) -> int:
         return self._writer.task.state.attempt_seq
-
-    def _confine(self, argv: Sequence[str]) -> AbstractAsyncContextManager[Process]:
-        mounts = self.executor.adapter.mounts
-        return environments.confine_task(self._store, self.scope, self._workspace, argv, mounts=mounts)
 
     async def _append(self, event: Event) -> None:
         with self.control.guarding():

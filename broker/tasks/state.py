@@ -8,6 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from msgspec import Struct
+from msgspec.structs import replace
+
 from broker.events import AnswerKept, AttemptAnswered, ChildSpawned, Event, TodosSet, ToolFinished
 from broker.executor import Done, Failed, Json, Parked, StopReason
 from broker.schemas.checks import CheckResult, Mode
@@ -69,7 +72,7 @@ class TaskSpec:
     """In a cluster, that of the node which admitted it."""
 
 
-class TaskState(NamedTuple):
+class TaskState(Struct, frozen=True):
     """How far a task has got. Only `TaskWriter` replaces it, with what the functions below return."""
 
     phase: Phase = "ready"
@@ -226,47 +229,48 @@ Change = (
 def apply(state: TaskState, happened: Change | Event) -> TaskState:
     match happened:
         case Worked(ms):
-            return state._replace(active_ms=max(state.active_ms + ms, 0))
+            return replace(state, active_ms=max(state.active_ms + ms, 0))
         case UsedStep():
-            return state._replace(steps=state.steps + 1, limited_since_ms=0)
+            return replace(state, steps=state.steps + 1, limited_since_ms=0)
         case MetRateLimit(since_ms):
-            return state._replace(limited_since_ms=since_ms)
+            return replace(state, limited_since_ms=since_ms)
         case Touched(workspace, processes, outside, data):
-            return state._replace(
+            return replace(
+                state,
                 touched_workspace=state.touched_workspace or workspace or processes,
                 ran_processes=state.ran_processes or processes,
                 changed_outside=state.changed_outside or outside,
                 data=list(dict.fromkeys([*state.data, *data])),
             )
         case ToolFinished(result=result) if result.is_error:
-            return state._replace(had_tool_errors=True)
+            return replace(state, had_tool_errors=True)
         case ChoseModel(name):
-            return state._replace(model=name)
+            return replace(state, model=name)
         case RunBegan(seq, is_gated):
             if state.phase == "ready":
-                state = state._replace(phase="working", attempt_seq=seq)
+                state = replace(state, phase="working", attempt_seq=seq)
             # Nobody sees what an executor without a gate does.
-            return state._replace(changed_outside=state.changed_outside or not is_gated)
+            return replace(state, changed_outside=state.changed_outside or not is_gated)
         case NeverStarted():
-            return state._replace(changed_outside=False)
+            return replace(state, changed_outside=False)
         case Approved():
-            return state._replace(phase="ready")
+            return replace(state, phase="ready")
         case AttemptAnswered():
-            return state._replace(phase="checking")
+            return replace(state, phase="checking")
         case AnswerKept():
-            return state._replace(kept_answers=state.kept_answers + 1)
+            return replace(state, kept_answers=state.kept_answers + 1)
         case ChildSpawned():
-            return state._replace(changed_outside=True)
+            return replace(state, changed_outside=True)
         case TodosSet():
-            return state._replace(has_todos=True)
+            return replace(state, has_todos=True)
         case ReadInbox(seq):
-            return state._replace(inbox_seq=seq)
+            return replace(state, inbox_seq=seq)
         case ShowedMessages(seq):
-            return state._replace(shown_seq=seq)
+            return replace(state, shown_seq=seq)
         case SavedSnapshot(name):
-            return state._replace(snapshot=name)
+            return replace(state, snapshot=name)
         case FlatCost(is_paid):
-            return state._replace(charged=is_paid)
+            return replace(state, charged=is_paid)
     return state
 
 
@@ -300,9 +304,9 @@ def advance(
         return "wait", state
     # A change that policy forbade is no slip for the agent to put right.
     if result.outcome == "rejected" and state.repairs < spec.repairs and result.checks[0].kind != "policy":
-        return "repair", state._replace(phase="working", repairs=state.repairs + 1)
+        return "repair", replace(state, phase="working", repairs=state.repairs + 1)
     if result.stop_reason == "done" and has_unread and result.can_go_on and state.recalled_at_seq != state.inbox_seq:
-        return "recall", state._replace(phase="working", recalled_at_seq=state.inbox_seq)
+        return "recall", replace(state, phase="working", recalled_at_seq=state.inbox_seq)
     is_safe_to_repeat = result.stop_reason in FALLS_BACK and not (result.is_final or state.changed_outside)
     if is_safe_to_repeat and state.attempt < len(spec.executors):
         return "fall_back", TaskState(

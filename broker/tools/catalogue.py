@@ -83,10 +83,12 @@ class Catalogue:
 
 def is_listed(scope: CallScope, spec: ToolSpec) -> bool:
     """Whether every allow and deny list of the task lets the tool through."""
+    if not (scope.task and scope.task.spec.tool_lists):
+        return True
 
     def named_in(patterns: Sequence[str]) -> bool:
         names = (spec.name, f"category:{spec.category}", f"effect:{spec.effect}")
         return any(matches(pattern, name) for pattern in patterns for name in names)
 
-    lists = scope.task.spec.tool_lists if scope.task else ()
+    lists = scope.task.spec.tool_lists
     return all(named_in(entry["allow"]) and not named_in(entry["deny"]) for entry in lists)

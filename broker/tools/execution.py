@@ -55,4 +55,5 @@ async def run(tool: Tool, context: ToolContext, args: Json, hooks: Sequence[Hook
 def _masked(result: ToolResult) -> ToolResult:
     """This is where a secret could reach a model, and from there the answer and the files."""
     structured = result.structured and loads(redact_json(dumps(result.structured)))
-    return replace(result, text=redact(result.text), structured=structured)
+    text = redact(result.text)
+    return result if text == result.text and not structured else replace(result, text=text, structured=structured)

@@ -35,7 +35,7 @@ def relative_path(path: str) -> str:
         raise PathError(f"A path may have {MAX_PATH_CHARS} characters and {MAX_PATH_DEPTH} parts at most.")
     if parts[0] in ("", ".."):
         raise PathError(f"{path!r} is outside the workspace. Use a path inside it, such as src/app.py.")
-    if "\0" in clean or any(len(os.fsencode(part)) > MAX_NAME_BYTES for part in parts):
+    if "\0" in clean or max(map(len, os.fsencode(clean).split(b"/"))) > MAX_NAME_BYTES:
         raise PathError(f"{path!r} is not a valid file name.")
     return clean
 

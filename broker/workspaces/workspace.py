@@ -5,6 +5,7 @@ import os
 import stat
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,7 +30,7 @@ class Workspace(Tree):
 
     def __init__(self, data_dir: Path, task_id: str, request: Json | None = None) -> None:
         """`request` is the task as submitted. Without it, the workspace can be removed and little else."""
-        super().__init__(data_dir / "workspaces" / task_id)
+        super().__init__(data_dir.joinpath("workspaces", task_id))
         self.data_dir, self.task_id = data_dir, task_id
         self.given_files: Mapping[str, str] = (request or {}).get("files", {})
         self.source: Json = (request or {}).get("workspace") or {}
@@ -87,16 +88,20 @@ class Workspace(Tree):
             remove_tree(staged.root)
 
     def open(self, path: str, *, write: bool = False) -> BinaryIO:
-        if self.source or write:
-            self.check(relative_path(path), write=write)
+        path = relative_path(path)
+        self.check(path, write=write)
         if write:
             self.write_out()
         elif self.is_unwritten:
-            return io.BytesIO(self._given(relative_path(path)).encode())
+            return io.BytesIO(self._given(path).encode())
         return super().open(path, write=write)
 
+    @cached_property
+    def _given_by_path(self) -> dict[str, str]:
+        return {relative_path(name): text for name, text in self.given_files.items()}
+
     def _given(self, path: str) -> str:
-        files = {relative_path(name): text for name, text in self.given_files.items()}
+        files = self._given_by_path
         if path in files:
             return files[path]
         if path == "." or any(name.startswith(f"{path}/") for name in files):

@@ -15,7 +15,7 @@ from broker.ledger.holds import Crowded, Hold, OutOfMoney
 from broker.ledger.rows import LedgerRow
 from broker.store import Where
 from broker.store.migrations import migrate
-from broker.store.sqlite import SqliteDb
+from broker.store.sqlite import SqliteWriter
 from broker.util import clock
 from broker.util.jsontext import dumps
 
@@ -46,7 +46,7 @@ def pot(name, row):
 class Simulation:
     def __init__(self, path, seed, start):
         self.path, self.chance, self.now = path, random.Random(seed), clock.to_ms(start)
-        self.db = SqliteDb(path, "synchronous = OFF")
+        self.db = SqliteWriter(path, "synchronous = OFF")
         migrate(self.db)
         self.charged, self.open, self.lost, self.topped_up, self.seen = [], {}, {}, Counter(), Counter()
 
@@ -120,7 +120,7 @@ class Simulation:
 
     def crash(self):
         self.db.close()
-        self.db = SqliteDb(self.path, "synchronous = OFF")
+        self.db = SqliteWriter(self.path, "synchronous = OFF")
         self.abandon(2**60)
 
     def wait(self):

@@ -5,6 +5,7 @@ import re
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from broker.events import AnswerKept, AttemptAnswered, ChildSpawned
 from broker.executor import Done, Failed, Parked
@@ -39,18 +40,18 @@ def rejected(kind="contains"):
     ("state", "result", "has_unread", "move", "phase"),
     [
         (WORKING, Parked("input"), True, "wait", "working"),
-        (WORKING._replace(phase="checking"), Parked("budget"), False, "wait", "checking"),
+        (replace(WORKING, phase="checking"), Parked("budget"), False, "wait", "checking"),
         (WORKING, DONE, False, "end", "working"),
-        (WORKING._replace(phase="checking"), DONE, True, "recall", "working"),
-        (WORKING._replace(recalled_at_seq=0), DONE, True, "end", "working"),
+        (replace(WORKING, phase="checking"), DONE, True, "recall", "working"),
+        (replace(WORKING, recalled_at_seq=0), DONE, True, "end", "working"),
         (WORKING, Ending(Done("ok")), True, "end", "working"),
-        (WORKING._replace(phase="checking"), rejected(), False, "repair", "working"),
-        (WORKING._replace(repairs=1), rejected(), False, "fall_back", "ready"),
+        (replace(WORKING, phase="checking"), rejected(), False, "repair", "working"),
+        (replace(WORKING, repairs=1), rejected(), False, "fall_back", "ready"),
         (WORKING, rejected("policy"), False, "fall_back", "ready"),
         (WORKING, ERROR, False, "fall_back", "ready"),
         (TaskState("approval"), ERROR, False, "fall_back", "approval"),
-        (WORKING._replace(attempt=2), ERROR, False, "end", "working"),
-        (WORKING._replace(changed_outside=True), ERROR, False, "end", "working"),
+        (replace(WORKING, attempt=2), ERROR, False, "end", "working"),
+        (replace(WORKING, changed_outside=True), ERROR, False, "end", "working"),
         (WORKING, Ending(Failed("It broke."), is_final=True), False, "end", "working"),
         (WORKING, Ending(Failed("No more.", "max_cost")), False, "end", "working"),
     ],
