@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from broker import console
-from broker.api import a2a, agent, health, llm, mcp, openai, rest
+from broker.api import a2a, agent, health, llm, llm_hooks, mcp, openai, rest
 from broker.api.http import problem
 from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
@@ -134,6 +134,7 @@ async def _describe_task(tasks: Tasks, principal: str, task_id: str) -> Json:
 
 def web_app(services: Services) -> Starlette:
     routes = [
+        *llm_hooks.routes(services),
         *llm.routes(services.meter, services.tokens, services.authority),
         *rest.routes(services),
         *openai.routes(services),

@@ -16,6 +16,7 @@ from broker.journal.writer import TaskWriter
 from broker.ledger import budget_use
 from broker.ledger.budgets import Account, task_account
 from broker.ledger.rows import Basis, LedgerRow, RowType
+from broker.ledger.sessions import Session
 from broker.policy import Actor, Decision
 from broker.policy.context import NO_EXECUTOR
 from broker.policy.roles import TEAM
@@ -43,6 +44,7 @@ class CallScope(Struct):
     conversations: Conversations = field(default_factory=Conversations)
     budget_used: float | None = None
     """From the latest `read_budget`. Without it, a condition on `budget` fails, which never opens anything."""
+    session: Session | None = None
 
     @classmethod
     def of_caller(
@@ -101,6 +103,8 @@ class CallScope(Struct):
         known = {"task": self._task_facts(), "executor": self.executor_facts or NO_EXECUTOR}
         if self.budget_used is not None and self.runtime.policy.reads_budget(self.actor):
             known["budget"] = {"used": self.budget_used}
+        if self.session:
+            known["session"] = self.session._asdict()
         return self.runtime.policy.decide(self.actor, action, object, known | facts)
 
     def decide_model(self, name: str, **facts: Any) -> tuple[Deployment, Decision]:
@@ -162,6 +166,8 @@ class CallScope(Struct):
         if task := self.task:
             columns.update(task_id=task.id, attempt=task.state.attempt, kind=task.kind, executor=task.executor)
             columns.update(trace_id=task.spec.trace_id)
+        elif session := self.session:
+            columns.update(session=session.name, client=session.client, repo=session.repo)
         actor, centres = self.actor, self.runtime.config.cost_centres
         columns["cost_centre"] = centres.get(actor.team) or centres.get(TEAM + actor.team, "")
         columns["payers"] = self.runtime.policy.payers(actor)

@@ -2,18 +2,16 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Annotated
-from urllib.parse import unquote
 
-from pydantic import Field, TypeAdapter, ValidationError
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 from starlette.types import Receive, Send
 from starlette.types import Scope as AsgiScope
 
-from broker.api.http import credential, error_response, read_json
-from broker.errors import BrokerError, describe
+from broker.api.http import error_response, read_json
+from broker.api.llm_callers import caller_scope, hang_up, token_of
+from broker.errors import BrokerError
 from broker.executor import Api
 from broker.meter import Answer, Meter
 from broker.meter.errors import ProviderRefusal
@@ -23,11 +21,9 @@ from broker.providers.formats.base import Format
 from broker.providers.formats.embeddings import EMBEDDINGS
 from broker.providers.listing import listing
 from broker.providers.request import ModelRequest
-from broker.schemas import Name, ShortText
 from broker.scope import CallScope
 from broker.services.authority import NO_CREDENTIAL, Authority
 from broker.tasks.channel import CALL_GRACE_S, AgentChannel, TaskTokens
-from broker.telemetry import traces
 from broker.util.jsontext import dumps, encode
 from broker.util.redaction import redact_object
 
@@ -42,7 +38,6 @@ JSON = "application/json"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
 
 ModelCall = Callable[[Sink | None], Awaitable[Answer]]
-_LABELS = TypeAdapter(Annotated[dict[Name, ShortText], Field(max_length=16)])
 
 
 def routes(meter: Meter, tokens: TaskTokens, authority: Authority | None) -> list[Route]:
@@ -99,8 +94,7 @@ class MeterRoute:
 
     async def _open(self, request: Request) -> tuple[CallScope, AgentChannel | None, ModelRequest]:
         """Who is calling, and with what. No body is read for a stranger."""
-        headers = request.headers
-        token = credential(headers) or headers.get("x-goog-api-key", "")
+        token = token_of(request.headers)
         if self._tokens.channel_for(token):
             body = await self._body(request)
             # An agent puts the results of its own tools straight into its next request.
@@ -110,11 +104,7 @@ class MeterRoute:
                 return channel.scope, channel, body
         if self._authority is None:
             raise BrokerError(401, "unauthenticated", NO_CREDENTIAL)
-        scope = self._authority.scope_of(await self._authority.authenticate(token), headers.get("broker-team"))
-        scope.trace = traces.from_headers(headers)
-        if labels := headers.get("broker-labels"):
-            scope.labels = _labels(labels)
-        return scope, None, await self._body(request)
+        return await caller_scope(self._authority, request), None, await self._body(request)
 
     async def _body(self, request: Request) -> ModelRequest:
         body = await read_json(request, from_agent=True) if request.method == "POST" else {}
@@ -124,16 +114,6 @@ class MeterRoute:
                 raise BrokerError(400, "invalid_request", "Streams are served as events. Add `?alt=sse`.")
             body.update(model=request.path_params.get("model"), stream=streamed)
         return ModelRequest(self._format, body, request.headers, "embeddings" if self._format is EMBEDDINGS else "main")
-
-
-def _labels(header: str) -> dict[str, str]:
-    pairs = [pair.partition("=") for pair in header.split(",") if pair.strip()]
-    if not all(equals for _, equals, _ in pairs):
-        raise BrokerError(400, "invalid_request", "Write Broker-Labels as `key=value, other=value`.")
-    try:
-        return _LABELS.validate_python({key.strip(): unquote(value.strip()) for key, _, value in pairs})
-    except ValidationError as error:
-        raise BrokerError(400, "invalid_request", describe(error, "Broker-Labels")) from None
 
 
 class CountRoute(MeterRoute):
@@ -209,7 +189,6 @@ def _cap_header(asked: ModelRequest) -> dict[str, str]:
 
 
 async def _cancel_on_hang_up(receive: Receive, calling: asyncio.Future[Answer]) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
+    await hang_up(receive)
     await asyncio.sleep(CALL_GRACE_S)
     calling.cancel()

@@ -64,6 +64,8 @@ class Config(Section):
     """How long a task may wait for an approval, an answer or money."""
     approval_grace_s: float = Field(default=10, ge=0)
     """How long a CLI agent is kept alive for an approval, before it is stopped and its task waits."""
+    session_wait_s: float = Field(default=270, ge=0, le=86_400)
+    """How long a session's tool call is held for an approval. Node's HTTP client gives up after 300 seconds."""
     sandbox: SandboxConfig = SandboxConfig()
     environments: dict[Name, EnvironmentConfig] = Field(default_factory=dict)
     git_credentials: list[GitCredential] = Field(default_factory=list)

@@ -11,20 +11,17 @@ from broker.util import clock
 from broker.util.jsontext import dumps
 from broker.util.redaction import redact_json
 
-AUDIT = chain.Table(
-    "audit",
-    ("at_ms", "type", "principal", "team", "task_id", "action", "object", "effect", "rule", "policy", "detail"),
-    erasable=("facts",),
-)
+_COLUMNS = ("at_ms", "type", "principal", "team", "task_id", "action", "object", "effect", "rule", "policy", "detail")
+AUDIT = chain.Table("audit", (*_COLUMNS, "session"), erasable=("facts",), first_added=len(_COLUMNS))
 
 
-def record_decisions(db: Db, task_id: str, *decisions: Decision) -> None:
+def record_decisions(db: Db, task_id: str, *decisions: Decision, session: str = "") -> None:
     now = clock.now_ms()
     for decision in decisions:
         actor = decision.actor
         rule = str(decision.rule or "")
         judged = (decision.action, decision.object, decision.effect, rule, decision.policy)
-        values = (now, "decision", actor.principal, actor.team, task_id, *judged, _as_json(actor))
+        values = (now, "decision", actor.principal, actor.team, task_id, *judged, _as_json(actor), session)
         chain.append(db, AUDIT, values, (redact_json(dumps(decision.facts)),))
         metrics.decisions(decision.action, decision.effect).inc()
 
@@ -35,5 +32,5 @@ def _as_json(actor: Actor) -> str:
 
 
 def record_admin(db: Db, principal: str, action: str, object: str, detail: dict[str, Any]) -> None:
-    values = (clock.now_ms(), "admin", principal, "", "", action, object, "", "", "", redact_json(dumps(detail)))
+    values = (clock.now_ms(), "admin", principal, "", "", action, object, "", "", "", redact_json(dumps(detail)), "")
     chain.append(db, AUDIT, values, ("{}",))

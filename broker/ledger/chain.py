@@ -18,6 +18,8 @@ class Table:
     name: str
     hashed: Sequence[str]
     erasable: Sequence[str] = ()
+    first_added: int | None = None
+    """Where the columns begin that format 1 lacked. While they are all empty, a row hashes as it did without them."""
 
     @cached_property
     def insert(self) -> str:
@@ -26,6 +28,8 @@ class Table:
 
 
 def link(previous_hash: str, table: Table, seq: int, values: Sequence[Any]) -> str:
+    if table.first_added and not any(values[table.first_added :]):
+        values = values[: table.first_added]
     return hashlib.sha256(orjson.dumps((previous_hash, table.name, seq, *values))).hexdigest()
 
 

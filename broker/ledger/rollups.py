@@ -1,7 +1,7 @@
 """Spend by UTC hour, day and month, written in the transaction that writes the ledger rows.
 
-Labels can differ on every task, so they stay out of the main totals. A row with labels is added up a second time,
-with them.
+Labels can differ on every task, and sessions are as many, so both stay out of the main totals. A row with either is
+added up a second time, with them.
 """
 
 import hashlib
@@ -36,11 +36,15 @@ DIMENSIONS = (
     "provider",
     "tool",
     "payers",
+    "client",
+    "repo",
+    "session",
     "labels",
 )
 SUMS = ("cost", "input_tokens", "cache_read_tokens", "cache_write_tokens", "output_tokens")
 MEASURES = (*SUMS, "charges")
 
+_ADDED = slice(DIMENSIONS.index("client"), DIMENSIONS.index("labels"))
 _COLUMNS = ("id", "grain", "labelled", "start_ms", *DIMENSIONS, *MEASURES)
 _UPSERT = (
     f"INSERT INTO rollups ({', '.join(_COLUMNS)}) VALUES ({marks(_COLUMNS)}) "
@@ -59,11 +63,11 @@ def add_up(totals: Totals, entries: Iterable[tuple[int, tuple[str, ...], Sequenc
     hours: Totals = {}
     for hour_ms, dimensions, measures in entries:
         _add(hours, (hour_ms, *dimensions), measures)
-    for (hour_ms, *plain, labels), measures in hours.items():
+    for (hour_ms, *plain, session, labels), measures in hours.items():
         for grain, start_ms in ("hour", hour_ms), ("day", hour_ms - hour_ms % DAY_MS), ("month", month_of(hour_ms)[0]):
-            _add(totals, (grain, 0, start_ms, *plain, NO_LABELS), measures)
-            if labels != NO_LABELS:
-                _add(totals, (grain, 1, start_ms, *plain, labels), measures)
+            _add(totals, (grain, 0, start_ms, *plain, "", NO_LABELS), measures)
+            if session or labels != NO_LABELS:
+                _add(totals, (grain, 1, start_ms, *plain, session, labels), measures)
     return totals
 
 
@@ -80,5 +84,7 @@ def write(db: Db, rows: list[Any]) -> None:
 
 @lru_cache(8192)
 def _id(dimensions: tuple[str, ...]) -> int:
-    """Keeps the table's index narrow."""
+    """Keeps the table's index narrow. Without a client, a repository or a session, it is the id that format 1 gave."""
+    if not any(dimensions[_ADDED]):
+        dimensions = dimensions[: _ADDED.start] + dimensions[_ADDED.stop :]
     return int.from_bytes(hashlib.blake2b(orjson.dumps(dimensions), digest_size=8).digest(), signed=True)

@@ -4,7 +4,7 @@ from typing import Literal, NamedTuple
 
 from broker.identity import teams
 from broker.journal import tasks
-from broker.ledger import chain, rollups
+from broker.ledger import chain, rollups, sessions
 from broker.store import Db
 from broker.telemetry import metrics, traces
 from broker.util.jsontext import loads
@@ -47,9 +47,12 @@ class LedgerRow(NamedTuple):
     cost_centre: str = ""
     payers: str = "{}"
     """JSON: each principal that this counts against, with the roles whose budgets it counts against."""
+    session: str = ""
+    client: str = ""
+    repo: str = ""
 
 
-LEDGER = chain.Table("ledger", LedgerRow._fields)
+LEDGER = chain.Table("ledger", LedgerRow._fields, first_added=LedgerRow._fields.index("session"))
 
 
 def append(db: Db, row: LedgerRow) -> None:
@@ -57,6 +60,9 @@ def append(db: Db, row: LedgerRow) -> None:
     teams.note(db, row.team)
     if row.type != "outcome":
         db.at_commit(rollups.write, row)
+    if row.session:
+        about = row.principal, row.team, row.session, row.client, row.repo
+        sessions.note(db, sessions.Activity(*about, row.at_ms, row.cost, model_calls=int(row.type == "model")))
     if row.cost > 0:
         metrics.spend(row.team, row.basis).inc(row.cost / NANO)
     if row.cost and row.trace_id and traces.is_exporting():

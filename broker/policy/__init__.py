@@ -1,6 +1,6 @@
 """One whole version of the policy, and its decisions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 
@@ -8,6 +8,7 @@ from broker.errors import BrokerError
 from broker.policy import context
 from broker.policy.conditions import Facts
 from broker.policy.enforcer import BUILT_IN_MODEL, MODEL_FILE, Enforcer
+from broker.policy.names import BUILT_IN_TOOLS
 from broker.policy.patterns import matches
 from broker.policy.roles import MEMO_SIZE, Actor
 from broker.policy.rules import Effect, Rule
@@ -19,6 +20,10 @@ SEVERITY = ("allow", "ask", "deny")
 
 # The gate never sees these calls, so a wildcard that was written for the gate's tools does not allow them.
 PROVIDER_TOOLS = "tool/provider."
+# Functions of the caller's own. Only rules that start like this bind them, so that a wildcard breaks no app.
+CLIENT_TOOLS = "tool/client."
+OWN_TOOL = "own_tool"
+"""The fact that marks a tool which the caller runs itself, and which therefore needs no `allow`."""
 
 
 @dataclass(slots=True)
@@ -84,6 +89,8 @@ class Policy:
         self.payers = lru_cache(MEMO_SIZE)(self._payers)
         self.reads_budget = lru_cache(MEMO_SIZE)(self._reads_budget)
         self.could_allow = lru_cache(MEMO_SIZE)(self._could_allow)
+        self.restrictions = lru_cache(MEMO_SIZE)(self._restrictions)
+        self.restricted_tools = lru_cache(MEMO_SIZE)(self._restricted_tools)
         self._conditions_read = lru_cache(MEMO_SIZE)(_names_read)
         self._verdict = lru_cache(MEMO_SIZE)(self.enforcer.judge)
 
@@ -108,6 +115,8 @@ class Policy:
         return any(self.roles.has_link(party, subject) for party in parties for subject in self._budget_subjects)
 
     def decide(self, actor: Actor, action: str, object: str, facts: Facts) -> Decision:
+        if OWN_TOOL in facts:
+            return self._decide_own_tool(actor, object, facts)
         worst, private = None, is_private_host(facts)
         for party in self.parties(actor):
             effect, rule = self._verdict(party, action, object, private, self._met(party, action, object, facts))
@@ -118,6 +127,31 @@ class Policy:
             allows = tuple(r for r in self.candidates(worst.party, action, object) if r.effect == "allow")
             _, worst.unmet = self._verdict(worst.party, action, object, private, allows)
         return worst
+
+    def _decide_own_tool(self, actor: Actor, object: str, facts: Facts) -> Decision:
+        for party, rule in self.restrictions(actor, object):
+            if not rule.condition or rule.is_met(self.seen(party, "call", rule.condition.names, facts)):
+                return Decision(actor, "call", object, facts, rule.effect, rule, self.version, party)
+        return Decision(actor, "call", object, facts, "allow", None, self.version, actor)
+
+    def _restrictions(self, actor: Actor, object: str) -> tuple[tuple[Actor, Rule], ...]:
+        """The `deny` rules and then the `ask` rules that match a tool of the caller's own, but for their conditions."""
+        start = CLIENT_TOOLS if object.startswith(CLIENT_TOOLS) else ""
+        found = [(party, rule) for party in self.parties(actor) for rule in self.relevant(party, "call", object)]
+        return tuple(
+            (party, rule)
+            for effect in ("deny", "ask")
+            for party, rule in found
+            if rule.effect == effect and rule.object.startswith(start)
+        )
+
+    def _restricted_tools(self, actor: Actor) -> frozenset[str]:
+        """The shared tools that a rule restricts for this caller, and `client.*` if one names any other."""
+        found = {name for name in BUILT_IN_TOOLS if self.restrictions(actor, f"tool/{name}")}
+        rules = (rule for rule in self.rules if rule.effect != "allow" and rule.object.startswith(CLIENT_TOOLS))
+        if any(self.roles.has_link(party, rule.subject) for rule in rules for party in self.parties(actor)):
+            found.add("client.*")
+        return frozenset(found)
 
     def _could_allow(self, actor: Actor, action: str, object: str) -> bool:
         """Whether some facts would get this past the policy."""
@@ -137,19 +171,25 @@ class Policy:
         rules = tuple(rule for party in self.parties(actor) for rule in self.candidates(party, action, object))
         return self._conditions_read(rules) or frozenset()
 
-    def with_caller(self, party: Actor, facts: Facts) -> Facts:
-        """Roles come from this version, so that a recorded decision can be judged again by another."""
-        roles = sorted(self.standing(party).binds)
-        return {**facts, "caller": {"name": party.principal, "team": party.team, "roles": roles}}
+    def seen(self, party: Actor, action: str, names: Collection[str], facts: Facts) -> Facts:
+        """The facts, with those of `names` that are not recorded because they can be worked out."""
+        if "budget" in names and action in context.UNBUDGETED:
+            facts = {**facts, "budget": context.FIELDS["budget"]}
+        if "caller" in names:
+            # Roles come from this version, so that a recorded decision can be judged again by another.
+            roles = sorted(self.standing(party).binds)
+            facts = {**facts, "caller": {"name": party.principal, "team": party.team, "roles": roles}}
+        if "session" in names and "session" not in facts:
+            # The broker gates a task's tools itself, so a rule that asks for a hook leaves tasks alone.
+            is_task = bool(facts.get("task", {}).get("kind"))
+            facts = {**facts, "session": context.FIELDS["session"] | {"hooked": is_task}}
+        return facts
 
     def _met(self, party: Actor, action: str, object: str, facts: Facts) -> tuple[Rule, ...]:
         rules = self.candidates(party, action, object)
         if (names := self._conditions_read(rules)) is None:
             return rules
-        if "budget" in names and action in context.UNBUDGETED:
-            facts = {**facts, "budget": context.FIELDS["budget"]}
-        if "caller" in names:
-            facts = self.with_caller(party, facts)
+        facts = self.seen(party, action, names, facts)
         return tuple([rule for rule in rules if rule.is_met(facts)])
 
     def _candidates(self, party: Actor, action: str, object: str) -> tuple[Rule, ...]:

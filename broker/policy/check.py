@@ -33,7 +33,7 @@ class _Checker:
         self._roles.update(role for roles in (config.oidc.groups.values() if config.oidc else ()) for role in roles)
         self._known = {"model": set(config.models), "executor": set(config.executors), "tool": set(tools)}
         adapters = (entry.adapter for entry in config.executors.values())
-        self._tool_prefixes = [f"{name}." for name in ("provider", *config.connectors, *adapters)]
+        self._tool_prefixes = [f"{name}." for name in ("provider", "client", *config.connectors, *adapters)]
         self._condition_faults = cache(lambda *key: list(self._find_condition_faults(*key)))
         self._shell_users = cache(self._find_shell_users)
 

@@ -24,6 +24,7 @@ FIELDS: dict[str, dict[str, Any]] = {
     "tool": {"name": "", "effect": ""},
     "host": {"name": "", "port": 0, "private": False},
     "budget": {"used": 0.0},
+    "session": {"name": "", "client": "", "repo": "", "hooked": False},
 }
 NO_EXECUTOR = FIELDS["executor"]
 """What stands in where no executor is at work, as in a direct model call."""
@@ -81,7 +82,7 @@ def seen_by(action: str, object: str) -> set[str]:
         "*": set(NAMES),
     }
     working = set() if action in ("submit", "impersonate", "read", "admin") else {"executor"}
-    return {"task", "caller", "budget", "now"} | working | own.get(action, set())
+    return {"task", "caller", "budget", "session", "now"} | working | own.get(action, set())
 
 
 def _kind(value: Any) -> str:

@@ -9,7 +9,7 @@ from broker.config import Config
 from broker.errors import BrokerError, suggest
 from broker.ledger import budget_use
 from broker.ledger.budgets import Budgets
-from broker.policy import Actor, Decision, Facts, Policy, context, hosts, names
+from broker.policy import CLIENT_TOOLS, OWN_TOOL, PROVIDER_TOOLS, Actor, Decision, Facts, Policy, context, hosts, names
 from broker.policy.roles import TEAM
 from broker.policy.rules import Rule
 from broker.schemas.policy import Explanation, Question, RuleFinding
@@ -33,6 +33,8 @@ def explain(policy: Policy, config: Config, executors: Mapping[str, Facts], ques
         choices = [_laid_over({name: each[name] for name in each if name in seen}, question.context) for each in usual]
     except ValueError as error:
         raise BrokerError(422, "invalid_request", f"The question cannot be asked: {error}") from None
+    if _is_own_tool(question, object, config):
+        choices = [facts | {OWN_TOOL: True} for facts in choices]
     # As in the meter, a model can be called if one of its deployments can.
     judged = [(facts, policy.decide(actor, question.action, object, facts)) for facts in choices]
     facts, decision = next((pair for pair in judged if pair[1].allowed), judged[0])
@@ -50,6 +52,12 @@ def explain(policy: Policy, config: Config, executors: Mapping[str, Facts], ques
         considered=considered,
         version=policy.version,
     )
+
+
+def _is_own_tool(question: Question, object: str, config: Config) -> bool:
+    if question.action != "call" or not object.startswith("tool/") or object.startswith(PROVIDER_TOOLS):
+        return False
+    return "session" in question.context or (object.startswith(CLIENT_TOOLS) and "client" not in config.connectors)
 
 
 def needs_budget(policy: Policy, question: Question) -> bool:
@@ -116,14 +124,14 @@ def _laid_over(facts: dict[str, Any], given: Mapping[str, Any]) -> dict[str, Any
             facts[name] = moment if moment.tzinfo else moment.replace(tzinfo=UTC)
         elif isinstance(value, dict):
             context.check_values(name, value)
-            facts[name] = {**facts.get(name, {}), **value}
+            facts[name] = {**facts.get(name, context.FIELDS[name] if name == "session" else {}), **value}
         else:
             raise ValueError(f"context.{name} must be a map.")
     return facts
 
 
 def _finding(policy: Policy, party: Actor, rule: Rule, facts: Facts) -> RuleFinding:
-    facts, failure = policy.with_caller(party, facts), None
+    facts, failure = policy.seen(party, "", ("caller", "session"), facts), None
     try:
         if rule.condition:
             rule.condition.evaluate(facts)
@@ -142,4 +150,6 @@ def _reason(decision: Decision) -> str:
     if decision.effect == "deny":
         return decision.reason
     wish = f"{decision.party.principal} may {decision.action} {decision.object}"
+    if decision.rule is None:
+        return f"{wish}: it is the caller's own tool, and no rule denies it or asks about it."
     return f"{wish}{'' if decision.allowed else ' once it is approved'} ({decision.rule})."

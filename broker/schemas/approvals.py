@@ -11,13 +11,23 @@ class MessageView(Outgoing):
     at: str
 
 
+class ApprovalSession(Outgoing):
+    id: str | None
+    """Null, like `name`, where the caller has named no session."""
+    name: str | None
+    client: str | None
+    repo: str | None
+
+
 class ApprovalView(Outgoing):
     id: str
     status: Literal["pending", "approved", "denied", "expired", "withdrawn"]
     """It is withdrawn when its task ends first."""
-    task_id: str
-    title: str
-    kind: str
+    task_id: str | None
+    """Null for a call of an agent that the broker did not start. So are `title` and `kind`."""
+    title: str | None
+    kind: str | None
+    session: ApprovalSession | None = None
     principal: str
     on_behalf_of: str | None
     team: str | None

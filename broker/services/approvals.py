@@ -9,11 +9,12 @@ from broker.errors import BrokerError
 from broker.identity import Caller
 from broker.journal import approvals, tasks
 from broker.ledger import audit
+from broker.ledger.sessions import session_id
 from broker.policy import Actor, Decision, Facts, Policy
 from broker.policy.roles import TEAM
 from broker.runtime import RuntimeRef
 from broker.schemas import Page, PageQuery
-from broker.schemas.approvals import ApprovalAnswer, ApprovalCount, ApprovalView, MessageView
+from broker.schemas.approvals import ApprovalAnswer, ApprovalCount, ApprovalSession, ApprovalView, MessageView
 from broker.services import diffs
 from broker.store import Db, Row, Store
 from broker.util import clock
@@ -106,7 +107,7 @@ class Approvals:
         row, permit = await self._reachable(caller, approval_id)
         refuse_secrets({"reason": answer.reason})
         if permit is None:
-            raise BrokerError(403, "own_task", "Nobody approves their own task. Ask another approver.")
+            raise BrokerError(403, "own_task", "Nobody approves their own work. Ask another approver.")
         await self._store.write(_decide, row, permit, answer)
         return await self._store.report(self._view, approval_id)
 
@@ -134,11 +135,12 @@ class Approvals:
         tool, args = asked.get("tool"), asked.get("args", {})
         status = "expired" if row["status"] == "pending" and row["expires_ms"] <= clock.now_ms() else row["status"]
         workspace = None
-        if status == "pending" and tool == "write_file":
+        if status == "pending" and tool == "write_file" and row["task_id"]:
             workspace = self._storage.readable(row["task_id"], *tasks.workspace_source(db, row["task_id"]))
         return ApprovalView(
-            **{name: row[name] for name in ("id", "task_id", "title", "kind", "principal", "decided_by")},
-            **{name: row[name] or None for name in ("on_behalf_of", "team", "reason")},
+            **{name: row[name] for name in ("id", "title", "kind", "principal", "decided_by")},
+            **{name: row[name] or None for name in ("task_id", "on_behalf_of", "team", "reason")},
+            session=None if row["task_id"] else _session(row, asked["facts"].get("session", {})),
             status=status,
             tool=tool,
             args=args if tool else _submission(db, row["task_id"], asked.get("facts", {}).get("task", {})),
@@ -151,6 +153,11 @@ class Approvals:
             requested_at=clock.to_iso(row["created_ms"]),
             expires_at=clock.to_iso(row["expires_ms"]),
         )
+
+
+def _session(row: Row, facts: Facts) -> ApprovalSession:
+    named = session_id(row["principal"], row["team"], row["session"]) if row["session"] else None
+    return ApprovalSession(id=named, **{name: facts.get(name) or None for name in ("name", "client", "repo")})
 
 
 def _existing(db: Db, approval_id: str) -> Row:

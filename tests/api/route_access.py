@@ -109,6 +109,7 @@ ACCESS = {
     "GET /.well-known/agent-card.json": Access(KEYS | {"nobody"}),
     "GET /a2a/.well-known/agent-card.json": Access(KEYS | {"nobody"}),
     # The meter
+    "POST /llm/hooks/{agent}": Access(KEYS, {"tool_name": "Bash", "tool_input": {"command": "ls"}}),
     "POST /llm/v1/chat/completions": Access(WORKERS | AGENT, CHAT),
     "POST /llm/v1/messages": Access(WORKERS | AGENT, MESSAGES),
     "POST /llm/v1/messages/count_tokens": Access(WORKERS | AGENT, {"model": "anthropic", "messages": CHAT["messages"]}),

@@ -57,6 +57,7 @@ def new_key(broker):
 def filled(broker, path, access):
     """With things of its own for each request, since a request may use them up."""
     values = {"path": "a.txt", "model": "fast" if path == "/llm/v1/models/{model:path}" else "gemini", "name": "all"}
+    values["agent"] = "claude"
     if path.startswith("/openai/"):
         values["model"] = "loop"
     if path.startswith("/v1/keys/"):

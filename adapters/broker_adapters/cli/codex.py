@@ -4,8 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from broker.executor import WORKSPACE, Done, Failed, Json, Process, Result
-from broker_adapters.cli import apply_patch
+from broker.executor import WORKSPACE, Done, Failed, Json, Process, Result, apply_patch
 from broker_adapters.cli.driver import HOOK, HOOK_TIMEOUT_S, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
 from broker_adapters.cli.session import CUT_OFF, Call, Session, received, text_of
@@ -110,7 +109,7 @@ class Codex(CliAgent):
         return {}
 
     def translate(self, tool: str, args: Json) -> Sequence[Call]:
-        patched = apply_patch.calls_in(args["command"]) if tool == "apply_patch" else None
+        patched = apply_patch.calls_in_patch(args["command"]) if tool == "apply_patch" else None
         return patched or super().translate(tool, args)
 
     def rehearsal(self, tool: str, args: Json, offered: Sequence[str]) -> Call:

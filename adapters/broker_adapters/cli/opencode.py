@@ -3,8 +3,7 @@
 import json
 from collections.abc import Sequence
 
-from broker.executor import Api, Json, Process, Result
-from broker_adapters.cli import apply_patch
+from broker.executor import Api, Json, Process, Result, apply_patch
 from broker_adapters.cli.acp_client import AcpClient
 from broker_adapters.cli.driver import HOOK_TIMEOUT_S, INSTRUCTIONS, CliAgent, Launch, Native
 from broker_adapters.cli.packages import Package
@@ -78,7 +77,7 @@ class OpenCode(CliAgent):
         return await AcpClient(session, process, lambda call: (call["name"], call["rawInput"])).converse(prompt)
 
     def translate(self, tool: str, args: Json) -> Sequence[Call]:
-        patched = apply_patch.calls_in(args["patchText"]) if tool == "apply_patch" else None
+        patched = apply_patch.calls_in_patch(args["patchText"]) if tool == "apply_patch" else None
         return patched or super().translate(tool, args)
 
     def rehearsal(self, tool: str, args: Json, offered: Sequence[str]) -> Call:

@@ -49,6 +49,9 @@ def show(approval_id: str, as_json: AsJson = False) -> None:
     for field in ("id", "status", "task_id", "principal", "on_behalf_of", "team", "tool", "rule", "expires_at"):
         if approval[field]:
             print(f"{field:<13}{plain(approval[field])}")
+    for field, value in (approval.get("session") or {}).items():
+        if value and field != "id":
+            print(f"{'session' if field == 'name' else field:<13}{plain(value)}")
     for message in approval["messages"]:
         print(f"{'message':<13}{_said(message)}")
     print_json(approval["args"])

@@ -1,15 +1,15 @@
 """The patch format that OpenAI's models write, as the writes and edits that policy judges."""
 
 import re
+from typing import Any
 
-from broker.executor import Json
-from broker_adapters.cli.session import Call
+Call = tuple[str, dict[str, Any]]
 
 # As lenient as the agents' own readers, so that no header which they accept is missed.
 _HEADER = re.compile(r"^[^\S\n]*\*\*\* (Add File|Update File|Delete File|Move to):(.*)$", re.MULTILINE)
 
 
-def calls_in(patch: str) -> list[Call]:
+def calls_in_patch(patch: str) -> list[Call]:
     _, *parts = _HEADER.split(patch)
     found: list[Call] = []
     for action, name, body in zip(parts[::3], parts[1::3], parts[2::3], strict=True):
@@ -22,7 +22,7 @@ def calls_in(patch: str) -> list[Call]:
     return found
 
 
-def patch_for(tool: str, args: Json) -> str:
+def patch_for(tool: str, args: dict[str, Any]) -> str:
     """A call of `write_file` or `edit_file`, as a patch."""
     if tool == "write_file":
         lines = [f"*** Add File: {args['path']}", *(f"+{line}" for line in args["content"].splitlines())]

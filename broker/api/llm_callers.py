@@ -1,0 +1,59 @@
+"""What the headers of a request on `/llm` say of a caller that is not a task."""
+
+from collections.abc import Mapping
+from typing import Annotated
+from urllib.parse import unquote
+
+from pydantic import Field, TypeAdapter, ValidationError
+from starlette.requests import Request
+from starlette.types import Receive
+
+from broker.api.http import credential
+from broker.errors import BrokerError, describe
+from broker.schemas import Name, ShortText
+from broker.scope import CallScope
+from broker.services.authority import Authority
+from broker.sessions.headers import session_of
+from broker.telemetry import traces
+
+MAX_WAIT_S = 86_400
+_LABELS = TypeAdapter(Annotated[dict[Name, ShortText], Field(max_length=16)])
+
+
+def token_of(headers: Mapping[str, str]) -> str:
+    return credential(headers) or headers.get("x-goog-api-key", "")
+
+
+async def caller_scope(authority: Authority, request: Request) -> CallScope:
+    headers = request.headers
+    scope = authority.scope_of(await authority.authenticate(token_of(headers)), headers.get("broker-team"))
+    scope.trace = traces.from_headers(headers)
+    scope.session = session_of(request.scope["headers"])
+    if labels := headers.get("broker-labels"):
+        scope.labels = _labels(labels)
+    return scope
+
+
+def stated_wait_s(headers: Mapping[str, str], usual_s: float) -> float:
+    """How long the client will wait for a person to approve a call."""
+    if (stated := headers.get("broker-wait")) is None:
+        return usual_s
+    if not (stated.isdecimal() and len(stated) < 10 and int(stated) <= MAX_WAIT_S):
+        raise BrokerError(400, "invalid_request", f"Write Broker-Wait as whole seconds, from 0 to {MAX_WAIT_S}.")
+    return int(stated)
+
+
+async def hang_up(receive: Receive) -> None:
+    """Returns when the client has gone. The body must have been read."""
+    while (await receive())["type"] != "http.disconnect":
+        pass
+
+
+def _labels(header: str) -> dict[str, str]:
+    pairs = [pair.partition("=") for pair in header.split(",") if pair.strip()]
+    if not all(equals for _, equals, _ in pairs):
+        raise BrokerError(400, "invalid_request", "Write Broker-Labels as `key=value, other=value`.")
+    try:
+        return _LABELS.validate_python({key.strip(): unquote(value.strip()) for key, _, value in pairs})
+    except ValidationError as error:
+        raise BrokerError(400, "invalid_request", describe(error, "Broker-Labels")) from None

@@ -1,0 +1,153 @@
+"""The gate for tools that a caller runs itself. They are its own, so only `deny` and `ask` rules count."""
+
+import asyncio
+import time
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from broker.journal import approvals
+from broker.ledger import audit, sessions
+from broker.notifications import request_session_approval
+from broker.policy import OWN_TOOL, SEVERITY, Decision
+from broker.scope import CallScope
+from broker.sessions.known_tools import READING_TOOLS, Call, spellings
+from broker.store import Db, Store
+from broker.util import clock
+
+# A notice of an answer can be lost.
+RECHECK_S = 5
+DAY_MS = 86_400_000
+
+Asker = Literal["meter", "meter_before_hook", "hook"]
+"""Where both see a call, the meter holds it back or seeks its approval, and the hook records one that is allowed."""
+
+
+class Judged(NamedTuple):
+    """A call as the agent made it, and the strictest decision on any of its spellings."""
+
+    call: Call
+    shown: Call
+    """Its first spelling, which an approver sees."""
+    decision: Decision
+
+
+@dataclass(slots=True)
+class Verdict:
+    """What becomes of some calls, which run all together or not at all."""
+
+    status: Literal["allowed", "denied", "pending"]
+    reason: str = ""
+    approval_ids: list[str] = field(default_factory=list)
+
+
+ALLOWED = Verdict("allowed")
+
+
+def judge(scope: CallScope, calls: Iterable[Call], folder: Callable[[], str]) -> list[Judged]:
+    """Leaves out the calls that no rule could match. It records nothing. Call `scope.read_budget` first."""
+    judged, policy = [], scope.runtime.policy
+    for call in calls:
+        spelt = list(spellings(call, folder))
+        decisions = [
+            scope.decide(
+                "call",
+                f"tool/{tool}",
+                tool={"name": tool, "effect": "reads" if tool in READING_TOOLS else "changes"},
+                args=args,
+                **{OWN_TOOL: True},
+            )
+            for tool, args in spelt
+            if policy.restrictions(scope.actor, f"tool/{tool}")
+        ]
+        if decisions:
+            judged.append(Judged(call, spelt[0], max(decisions, key=lambda decision: SEVERITY.index(decision.effect))))
+    return judged
+
+
+def needs_approval(judged: list[Judged]) -> bool:
+    effects = {each.decision.effect for each in judged}
+    return "ask" in effects and "deny" not in effects
+
+
+def clear(db: Db, scope: CallScope, judged: list[Judged], asker: Asker) -> Verdict:
+    """Records the decisions, and uses up the approvals or asks for them. While it is pending, call it again."""
+    if denials := [each.decision for each in judged if each.decision.effect == "deny"]:
+        _record(db, scope, denials)
+        return Verdict("denied", _why_denied(denials[0]))
+    asks = [each for each in judged if each.decision.effect == "ask"]
+    if asks and (verdict := _approve(db, scope, asks, asker)).status != "allowed":
+        return verdict
+    if asker != "meter_before_hook":
+        _record(db, scope, [each.decision for each in judged if each.decision.allowed])
+    return ALLOWED
+
+
+async def until_decided(
+    store: Store, scope: CallScope, attempt: Callable[[Db], Verdict], wait_s: float, has_left: asyncio.Future[None]
+) -> Verdict:
+    """Repeats a unit that calls `clear`. It stops if the client leaves, on whom an approval would be wasted."""
+    deadline = time.monotonic() + wait_s
+    with store.watch(approvals.ANSWERED, scope.actor.principal) as answered:
+        has_left.add_done_callback(lambda _: answered.set())
+        while True:
+            await scope.read_budget(store)
+            verdict = await store.write(attempt)
+            if verdict.status != "pending" or (left_s := deadline - time.monotonic()) <= 0:
+                return verdict
+            await answered.next(min(left_s, RECHECK_S))
+            if has_left.done():
+                return verdict
+
+
+def expiry_ms(scope: CallScope) -> int:
+    """Nobody is left waiting at a laptop for the week that a task may wait."""
+    return min(scope.wait_until_ms(), clock.now_ms() + DAY_MS)
+
+
+def _approve(db: Db, scope: CallScope, asks: list[Judged], asker: Asker) -> Verdict:
+    actor, name = scope.actor, scope.session.name if scope.session else ""
+    found: dict[str, approvals.Approval] = {}
+    pending = []
+    for call, shown, decision in asks:
+        call_hash = approvals.session_call_hash(actor.principal, actor.team, *call)
+        known = approvals.open_in_session(db, name, call_hash, with_passed=asker == "hook")
+        # The same call twice in one reply needs two approvals.
+        approval = next((each for each in known if each.id not in found), None)
+        if approval is None:
+            approval = request_session_approval(db, scope, decision, shown, call_hash, expiry_ms(scope))
+            _record(db, scope, [decision])
+        found[approval.id] = approval
+        if approval.status == "pending":
+            pending.append((approval.id, decision))
+    if refused := next((each for each in found.values() if each.status == "denied"), None):
+        approvals.use_up(db, list(found))
+        return Verdict("denied", f"{refused.refusal.rstrip('.')}. The call did not run. Do not retry it.")
+    if pending:
+        return Verdict("pending", _why_pending(scope, *pending[0]), [approval_id for approval_id, _ in pending])
+    approvals.use_up(db, list(found), for_hook=asker == "meter_before_hook")
+    return ALLOWED
+
+
+def _record(db: Db, scope: CallScope, decisions: list[Decision]) -> None:
+    session, actor = scope.session or sessions.Session(), scope.actor
+    audit.record_decisions(db, "", *decisions, session=session.name)
+    if session.name and decisions:
+        about = actor.principal, actor.team, session.name, session.client, session.repo
+        sessions.note(db, sessions.Activity(*about, clock.now_ms()))
+
+
+def _why_denied(decision: Decision) -> str:
+    if decision.facts["args"].keys() == {"script"} and decision.rule and decision.rule.condition:
+        fix = "Write each call as tools.NAME({...}) with plain values, or start the agent with `broker launch`."
+        return f"{decision.reason} The script works out this call's arguments, so the rule cannot be checked. {fix}"
+    return f"{decision.reason} The call did not run. Do not retry it."
+
+
+def _why_pending(scope: CallScope, approval_id: str, decision: Decision) -> str:
+    url = scope.runtime.config.public_url
+    where = f"{url}/approvals/{approval_id}" if url else f"`broker approvals show {approval_id}`"
+    return (
+        f"The call of {decision.object} has not run: it waits for a person's approval ({decision.rule}). See {where}. "
+        "Once it is approved, the same call, unchanged, will run once."
+    )

@@ -1,0 +1,54 @@
+"""Which session a request on `/llm` belongs to."""
+
+import re
+from collections.abc import Iterable
+from urllib.parse import unquote_to_bytes
+
+from broker.errors import BrokerError
+from broker.ledger.sessions import Session
+
+MAX_CHARS = 200
+# Claude Code's; Codex's and Pi's; OpenCode's; and Pi's in Anthropic's format.
+AGENTS_OWN = (b"x-claude-code-session-id", b"session-id", b"x-session-id", b"x-session-affinity")
+USER_AGENTS = {
+    b"claude-cli/": "claude-code",
+    b"codex": "codex",
+    b"GeminiCLI": "gemini-cli",
+    b"opencode/": "opencode",
+    b"pi/": "pi",
+    b"pi (": "pi",
+    b"Agents/": "openai-agents",
+}
+_READ = frozenset((b"broker-session", b"broker-client", b"broker-repo", b"broker-hook", b"user-agent", *AGENTS_OWN))
+_KNOWN_USER_AGENTS = tuple(USER_AGENTS)
+_USER_AND_PASSWORD = re.compile(rb"(?<=://)[^/]*@")
+
+
+def session_of(headers: Iterable[tuple[bytes, bytes]]) -> Session | None:
+    """Takes the headers as ASGI has them. Raises `BrokerError`."""
+    found = {name: value for name, value in headers if name in _READ}
+    user_agent, client = found.pop(b"user-agent", b""), ""
+    if user_agent.startswith(_KNOWN_USER_AGENTS):
+        client = next(name for start, name in USER_AGENTS.items() if user_agent.startswith(start))
+    elif not found:
+        return None
+    name = _text("Broker-Session", found.get(b"broker-session"))
+    return Session(
+        name or next((as_name(found[own].decode("latin-1")) for own in AGENTS_OWN if own in found), ""),
+        _text("Broker-Client", found.get(b"broker-client")) or client,
+        _text("Broker-Repo", (repo := found.get(b"broker-repo")) and _USER_AND_PASSWORD.sub(b"", repo)),
+        found.get(b"broker-hook") == b"1",
+    )
+
+
+def as_name(given: object) -> str:
+    """An agent's own id for its session. The user cannot change it, so one that is unfit is passed over."""
+    return given if isinstance(given, str) and len(given) <= MAX_CHARS and given.isprintable() else ""
+
+
+def _text(header: str, value: bytes | None) -> str:
+    if not value:
+        return ""
+    if text := as_name(unquote_to_bytes(value).decode(errors="replace")):
+        return text
+    raise BrokerError(400, "invalid_request", f"{header} may have {MAX_CHARS} characters, all of them printable.")
