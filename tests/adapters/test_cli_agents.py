@@ -11,7 +11,7 @@ import pytest
 
 from broker.routing.executors import adapter_class
 from broker.testing import Turn, calls, fails, rate_limited, says
-from broker_adapters.cli import apply_patch
+from broker.util import apply_patch
 from broker_adapters.cli.codex import Codex
 from broker_adapters.cli.driver import HOOK_SCRIPT
 from tests.support import (
@@ -258,7 +258,7 @@ def test_a_hook_blocks_its_call_when_nothing_listens():
 
 def test_every_header_of_a_patch_is_found():
     patch = "*** Begin Patch\n  *** Delete File: a \r\n*** Update File: b\n@@\n keep\n-1\n+2\n*** End Patch"
-    assert apply_patch.calls_in(patch) == [
+    assert apply_patch.calls_in_patch(patch) == [
         ("write_file", {"path": "a", "content": ""}),
         ("edit_file", {"path": "b", "old": "keep\n1\n", "new": "keep\n2\n"}),
     ]
