@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from broker import console
-from broker.api import a2a, agent, health, llm, llm_hooks, mcp, openai, rest
+from broker.api import a2a, agent, health, llm, llm_hooks, mcp, oauth, openai, rest
 from broker.api.http import problem
 from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
@@ -30,10 +30,12 @@ from broker.services import Services
 from broker.services.approvals import Approvals
 from broker.services.authority import Authority
 from broker.services.books import Books
+from broker.services.devices import Devices
 from broker.services.keys import Keys
 from broker.services.notes import Notes
 from broker.services.notifications import Notifications
 from broker.services.outcomes import Outcomes
+from broker.services.people import People
 from broker.services.policies import Policies
 from broker.services.replays import Replays
 from broker.services.sign_ins import SignIns
@@ -113,7 +115,9 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             notes=Notes(store, runtime_ref, authority, tasks),
             approvals=Approvals(store, runtime_ref, storage),
             keys=Keys(store, authority),
-            sign_ins=SignIns(store, authority),
+            sign_ins=SignIns(store, runtime_ref, authority),
+            devices=Devices(store, runtime_ref, authority),
+            people=People(store, runtime_ref, authority),
             policies=Policies(store, runtime_ref, authority),
             notifications=Notifications(store, authority),
             books=Books(store, runtime_ref, authority),
@@ -141,6 +145,7 @@ def web_app(services: Services) -> Starlette:
         *mcp.routes(services),
         *a2a.routes(services),
         *agent.routes(services.tokens),
+        *oauth.routes(services),
         *health.routes(services),
         *console.routes(services),
     ]

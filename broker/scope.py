@@ -64,7 +64,10 @@ class CallScope(Struct):
     @classmethod
     def of_task(cls, runtime_ref: RuntimeRef, task: Task, writer: TaskWriter | None = None) -> "CallScope":
         spec = task.spec
-        actor = Actor(task.principal, tuple(spec.groups), task.team, spec.on_behalf_of, tuple(spec.person_groups))
+        groups, person_groups = tuple(spec.groups), tuple(spec.person_groups)
+        if (groups or person_groups) and (oidc := runtime_ref.current.config.oidc):
+            groups, person_groups = oidc.still_given(groups), oidc.still_given(person_groups)
+        actor = Actor(task.principal, groups, task.team, spec.on_behalf_of, person_groups)
         executor = runtime_ref.current.executors.get(task.executor)
         facts = executor.facts if executor else {}
         return cls(runtime_ref, actor, spec.labels, task=task, writer=writer, executor_facts=facts)

@@ -63,7 +63,7 @@ def error_response(error: BrokerError, body: str, media_type: str = "application
     headers = {"WWW-Authenticate": "Bearer"} if error.status == 401 else {}
     if error.retry_after_s is not None:
         headers["Retry-After"] = str(error.retry_after_s)
-    if error.status in (402, 403):
+    if error.status in (401, 402, 403):
         headers["x-should-retry"] = "false"
     return Response(redact(body), error.status, headers, media_type)
 

@@ -19,7 +19,7 @@ PANELS = {
     "Set up": ("setup", "doctor"),
     "Work": ("run", "tasks", "approvals", "outcomes", "replay", "eval"),
     "Money": ("spend", "ledger"),
-    "Administer": ("keys", "policy", "server"),
+    "Administer": ("keys", "people", "policy", "server"),
 }
 
 

@@ -6,10 +6,10 @@ from typing import Self
 
 from pydantic import Field, PositiveInt, PrivateAttr, ValidationInfo, model_validator
 
-from broker.config.base import Name, Section
+from broker.config.base import Name, Secret, Section
 from broker.config.limits import BudgetConfig, CostCentre, Limits, MaxLimits, RateLimitConfig, SandboxConfig
 from broker.config.models import ModelConfig, ProviderConfig
-from broker.config.oidc import OidcConfig
+from broker.config.oidc import DevicesConfig, OidcConfig
 from broker.config.operations import ClusterConfig, DatabaseUrl, RetentionConfig, TargetConfig
 from broker.config.routes import ChecksConfig, ExecutorConfig, RouteConfig, ScheduleConfig
 from broker.config.tools import ConnectorConfig, InstructionsConfig
@@ -51,6 +51,9 @@ class Config(Section):
     """What FOCUS exports call the organisation."""
 
     oidc: OidcConfig | None = None
+    devices: DevicesConfig = DevicesConfig()
+    encryption_key: Secret | None = Field(default=None, min_length=32)
+    """For people's tokens at other services. Default: a file in `data_dir`, which a cluster cannot share."""
     rate_limits: dict[Name, RateLimitConfig] = Field(default_factory=dict)
     notifications: dict[Name, TargetConfig] = Field(default_factory=dict)
 

@@ -1,6 +1,7 @@
-"""`oidc:`."""
+"""`oidc:` and `devices:`."""
 
 import re
+from collections.abc import Iterable
 from typing import Annotated
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -35,4 +36,19 @@ class OidcConfig(Section):
     client_secret: Secret | None = None
     scopes: Several = Field(default=["openid", "email", "profile"])
     session_s: int = Field(default=3600, gt=0, le=86_400)
-    """How long a console session keeps the groups that it signed in with."""
+    """How long a browser stays signed in before the provider is asked again."""
+
+    def roles_for(self, groups: Iterable[str]) -> tuple[str, ...]:
+        return tuple(sorted({role for name in groups for role in self.groups.get(name, ())}))
+
+    def still_given(self, roles: Iterable[str]) -> tuple[str, ...]:
+        """Where the groups behind some roles are not known, those that no group gives any more are dropped."""
+        given = self.roles_for(self.groups)
+        return tuple(role for role in roles if role in given)
+
+
+class DevicesConfig(Section):
+    token_s: int = Field(default=900, ge=1, le=86_400)
+    """How long an access token lasts, and so how long someone who has left keeps their access."""
+    sign_in_days: int = Field(default=30, ge=1, le=365)
+    """After this, a device has to be confirmed in the browser again."""

@@ -103,11 +103,13 @@ class Page:
     public: bool
     live: bool
     """The script fetches it again by itself."""
+    counted: bool
+    """It counts against the caller's rate limits."""
 
 
-def page(route: str, *, public: bool = False, live: bool = False) -> Callable[[Handler], Page]:
+def page(route: str, *, public: bool = False, live: bool = False, counted: bool = True) -> Callable[[Handler], Page]:
     method, path = route.split()
-    return lambda handler: Page(handler, method, path, public, live)
+    return lambda handler: Page(handler, method, path, public, live, counted)
 
 
 def address(path: str, /, **query: Any) -> str:
@@ -148,18 +150,19 @@ class PageRoute(Route):
             if context.signed_in is None and not is_post:
                 return redirect("/sign-in", next=context.link())
             if context.signed_in is None:
-                detail = "Your session has ended. Sign in again in another tab, copy what you typed, and reload."
+                detail = "Your sign-in has ended. Sign in again in another tab, copy what you typed, and reload."
                 raise BrokerError(401, "unauthenticated", detail)
             self._services.authority.enter_lane(context.caller)
             is_refresh = self.page.live and "broker-refresh" in context.request.headers
             count = self._services.sign_ins.count_refresh if is_refresh else self._services.authority.count_request
-            await count(context.caller)
+            if self.page.counted:
+                await count(context.caller)
         if is_post:
             context.form = await _read_form(
                 context.request, MAX_PUBLIC_FORM_BYTES if self.page.public else MAX_FORM_BYTES
             )
             if not (self.page.public or hmac.compare_digest(context.field("csrf").encode(), context.csrf.encode())):
-                raise BrokerError(403, "stale_form", "That form is from another session. Reload the page.")
+                raise BrokerError(403, "stale_form", "That form is from another sign-in. Reload the page.")
         return await self.page.handler(context)
 
 

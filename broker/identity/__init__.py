@@ -14,7 +14,10 @@ class Caller:
     """Roles that came with the credential, beside those that the policy gives."""
     key_id: str | None = field(default=None, compare=False)
     expires_ms: int | None = field(default=None, compare=False)
-    """When an OIDC token runs out."""
+    """When a token or a cookie runs out."""
+    sign_in_id: str = field(default="", compare=False)
+    provider_groups: tuple[str, ...] | None = field(default=None, compare=False)
+    """The identity provider's own names for the groups, from which `groups` comes."""
 
 
 def new_credential(prefix: str) -> str:
@@ -25,3 +28,8 @@ def new_credential(prefix: str) -> str:
 def digest(credential: str) -> str:
     """Credentials are random, so a fast hash is enough."""
     return hashlib.sha256(credential.encode()).hexdigest()
+
+
+def state_of(secret: str) -> str:
+    """OAuth's `state`, for an attempt whose secret a browser keeps."""
+    return digest(f"state:{secret}")

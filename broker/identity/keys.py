@@ -15,6 +15,7 @@ LAST_USE_STEP_MS = 60_000
 
 _PRINCIPAL = re.compile(r"(?!(team|role|org|data|label|oidc|local):)\w[\w.@:+-]{0,199}", re.IGNORECASE)
 _VALID = "revoked_ms IS NULL AND (expires_ms IS NULL OR expires_ms > ?)"
+VALID_IDS = f"SELECT id FROM api_keys WHERE {_VALID}"
 
 
 def is_principal(name: str) -> bool:

@@ -5,14 +5,12 @@ import logging
 import re
 from typing import Any
 
-import httpx2
 import jwt
 
 from broker.config.oidc import OidcConfig, is_secure
-from broker.config.proxies import proxy_for
 from broker.errors import BrokerError, SetupError
 from broker.executor import Json
-from broker.identity import Caller
+from broker.identity import Caller, oauth_client
 from broker.identity.people import PREFIX
 from broker.util import clock
 
@@ -21,13 +19,12 @@ log = logging.getLogger(__name__)
 ALGORITHMS = ["RS256", "RS384", "RS512", "PS256", "PS384", "PS512", "ES256", "ES384", "ES512", "EdDSA"]
 MAX_TOKEN_CHARS = 32_768
 CLOCK_SKEW_S = 30
-TIMEOUT_S = 5
 FRESH_MS = 300_000
 # Keys outlast an outage at the provider by this long.
 STALE_MS = 3_600_000
 # A token that names an unknown key makes the broker look again, but no more often than this.
 RETRY_MS = 10_000
-FETCH_FAULTS = (httpx2.HTTPError, httpx2.InvalidURL, TimeoutError, ValueError, jwt.PyJWTError)
+FETCH_FAULTS = (*oauth_client.CALL_FAULTS, jwt.PyJWTError)
 
 
 class OidcProvider:
@@ -92,9 +89,9 @@ class OidcProvider:
             # Going on without them would shed the groups' denials.
             raise _refusal("it leaves out the groups, since there are too many. Have the provider filter them")
         groups = _claim(claims, config.groups_claim)
-        names = [name for name in (groups if isinstance(groups, list) else [groups]) if isinstance(name, str)]
-        roles = {role for name in names for role in config.groups.get(name, ())}
-        return Caller(PREFIX + subject, tuple(sorted(roles)), expires_ms=(int(claims["exp"]) + CLOCK_SKEW_S) * 1000)
+        names = tuple(name for name in (groups if isinstance(groups, list) else [groups]) if isinstance(name, str))
+        expires_ms = (int(claims["exp"]) + CLOCK_SKEW_S) * 1000
+        return Caller(PREFIX + subject, config.roles_for(names), expires_ms=expires_ms, provider_groups=names)
 
     async def count_keys(self) -> int:
         """Raises `SetupError`, with the cause."""
@@ -127,17 +124,8 @@ class OidcProvider:
         return document, keys | {None: signing[0]} if len(signing) == 1 else keys
 
 
-async def call_provider(method: str, url: str, **options: Any) -> httpx2.Response:
-    """Follows no redirect. Raises one of `FETCH_FAULTS`."""
-    client = httpx2.AsyncClient(
-        transport=httpx2.AsyncHTTPTransport(proxy=proxy_for(url)), timeout=None, trust_env=False
-    )
-    async with asyncio.timeout(TIMEOUT_S), client:
-        return await client.request(method, url, **options)
-
-
 async def _get(url: str) -> Json:
-    found = (await call_provider("GET", url)).raise_for_status().json()
+    found = (await oauth_client.call("GET", url)).raise_for_status().json()
     if not isinstance(found, dict):
         raise ValueError(f"{url} did not give a JSON object")
     return found

@@ -1,66 +1,88 @@
-"""A browser's sign-in at an OpenID provider: the authorization code flow, with PKCE."""
+"""A person's sign-in at an OpenID provider: the authorization code flow with PKCE, and its renewal."""
 
-import base64
-import hashlib
 import logging
-from urllib.parse import quote
+from typing import NamedTuple
 
 from yarl import URL
 
 from broker.config.oidc import is_secure
 from broker.errors import BrokerError
 from broker.executor import Json
-from broker.identity import digest
-from broker.identity.oidc import FETCH_FAULTS, OidcProvider, call_provider
+from broker.identity import digest, state_of
+from broker.identity.oauth_client import OAuthClient, TokenError, challenge
+from broker.identity.oidc import OidcProvider
 
 log = logging.getLogger(__name__)
+
+
+class Confirmation(NamedTuple):
+    """What the provider says of a person."""
+
+    claims: Json
+    refresh_token: str | None
 
 
 class SignInAttempt:
     """One attempt. The browser keeps its random secret, from which the state, the nonce and the verifier all come."""
 
     def __init__(self, provider: OidcProvider, secret: str, redirect_uri: str) -> None:
-        self._provider, self._config = provider, provider.config
-        self._client = {"client_id": str(self._config.client_id), "redirect_uri": redirect_uri}
-        self.state, self._nonce, self._verifier = (digest(f"{use}:{secret}") for use in ("state", "nonce", "verifier"))
+        self._provider, self._config, self._redirect_uri = provider, provider.config, redirect_uri
+        self._state, self._nonce, self._verifier = state_of(secret), digest(f"nonce:{secret}"), digest(f"pkce:{secret}")
 
-    async def address(self) -> str:
-        challenge = base64.urlsafe_b64encode(hashlib.sha256(self._verifier.encode()).digest()).rstrip(b"=").decode()
-        asked = {"response_type": "code", "scope": " ".join(self._config.scopes), "state": self.state}
-        proof = {"nonce": self._nonce, "code_challenge": challenge, "code_challenge_method": "S256"}
-        return str(URL(await self._endpoint("authorization_endpoint")).update_query(self._client | asked | proof))
+    async def address(self, *, renewable: bool = False) -> str:
+        asked = {"client_id": str(self._config.client_id), "redirect_uri": self._redirect_uri, "response_type": "code"}
+        asked |= {"scope": " ".join(self._config.scopes), "state": self._state, "nonce": self._nonce}
+        asked |= challenge(self._verifier) | (await self._offline_access() if renewable else {})
+        return str(URL(await _endpoint(self._provider, "authorization_endpoint")).update_query(asked))
 
-    async def claims(self, code: str) -> Json:
-        claims = await self._provider.verify(await self._id_token(code), self._config.client_id)
-        if claims.get("nonce") != self._nonce:
-            raise BrokerError(401, "unauthenticated", "The provider's answer is for another sign-in. Try again.")
-        return claims
+    async def _offline_access(self) -> dict[str, str]:
+        """Google and Cognito refuse the standard's scope. Google takes `access_type`, which others ignore."""
+        asked = {"access_type": "offline"}
+        if "offline_access" in (await self._provider.discovery()).get("scopes_supported", ["offline_access"]):
+            asked["scope"] = " ".join(dict.fromkeys([*self._config.scopes, "offline_access"]))
+        # Entra would refuse everyone who may not consent to apps, although an admin has consented for them.
+        return asked if "//login.microsoftonline." in self._config.issuer else asked | {"prompt": "consent"}
 
-    async def _id_token(self, code: str) -> str:
-        form = self._client | {"grant_type": "authorization_code", "code": code, "code_verifier": self._verifier}
-        headers = {}
-        methods = (await self._provider.discovery()).get("token_endpoint_auth_methods_supported") or ()
-        secret = self._config.client_secret
-        if secret and "client_secret_post" in methods and "client_secret_basic" not in methods:
-            form["client_secret"] = secret.get_secret_value()
-        elif secret:
-            # Okta refuses a request that names the client in the form as well.
-            pair = ":".join(quote(part, safe="") for part in (form.pop("client_id"), secret.get_secret_value()))
-            headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
-        address = await self._endpoint("token_endpoint")
+    async def confirm(self, code: str) -> Confirmation:
+        grant = {"grant_type": "authorization_code", "code": code, "code_verifier": self._verifier}
         try:
-            answer = (await call_provider("POST", address, data=form, headers=headers)).json()
-            if "id_token" in answer:
-                return str(answer["id_token"])
-            cause = ": ".join(str(answer[part])[:300] for part in ("error", "error_description") if part in answer)
-        except (*FETCH_FAULTS, TypeError, AttributeError) as error:
-            cause = repr(error)
-        log.error("a sign-in failed at the identity provider", extra={"issuer": self._config.issuer, "error": cause})
-        detail = "The identity provider did not confirm the sign-in. Try again; the broker's log has the cause."
-        raise BrokerError(401, "unauthenticated", detail)
+            confirmed = await _ask(self._provider, grant | {"redirect_uri": self._redirect_uri})
+        except TokenError:
+            detail = "The identity provider did not confirm the sign-in. Try again; the broker's log has the cause."
+            raise BrokerError(401, "unauthenticated", detail) from None
+        if confirmed.claims.get("nonce") != self._nonce:
+            raise BrokerError(401, "unauthenticated", "The provider's answer is for another sign-in. Try again.")
+        return confirmed
 
-    async def _endpoint(self, name: str) -> str:
-        address = str((await self._provider.discovery()).get(name))
-        if not is_secure(address):
-            raise BrokerError(503, "identity_provider_unavailable", f"The provider lists no https:// {name}.")
-        return address
+
+async def ask_again(provider: OidcProvider, refresh_token: str) -> Confirmation | None:
+    """None if the provider no longer vouches for the person."""
+    try:
+        return await _ask(provider, {"grant_type": "refresh_token", "refresh_token": refresh_token})
+    except TokenError as error:
+        if error.grant_has_ended:
+            return None
+        detail = "The identity provider did not renew the sign-in. Try again; the broker's log has the cause."
+        raise BrokerError(503, "identity_provider_unavailable", detail, retry_after_s=10) from None
+
+
+async def _ask(provider: OidcProvider, grant: dict[str, str]) -> Confirmation:
+    config = provider.config
+    methods = (await provider.discovery()).get("token_endpoint_auth_methods_supported") or ()
+    secret = config.client_secret.get_secret_value() if config.client_secret else None
+    client = OAuthClient(await _endpoint(provider, "token_endpoint"), str(config.client_id), secret, methods)
+    try:
+        answer = await client.tokens(grant)
+        if "id_token" not in answer:
+            raise TokenError("it gave no ID token, so the person's groups are not known", "invalid_grant")
+    except TokenError as error:
+        log.error("a sign-in failed at the identity provider", extra={"issuer": config.issuer, "error": str(error)})
+        raise
+    return Confirmation(await provider.verify(str(answer["id_token"]), config.client_id), answer.get("refresh_token"))
+
+
+async def _endpoint(provider: OidcProvider, name: str) -> str:
+    address = str((await provider.discovery()).get(name))
+    if not is_secure(address):
+        raise BrokerError(503, "identity_provider_unavailable", f"The provider lists no https:// {name}.")
+    return address

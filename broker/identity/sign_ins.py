@@ -1,43 +1,101 @@
-"""Console sign-ins and one-time sign-in links. Only their hashes are stored."""
+"""Sign-ins of browsers and devices, and their tokens. Only a token's hash is stored."""
 
-import orjson
+from typing import Literal
 
-from broker.identity import Caller, digest, new_credential
-from broker.store import Db, Row
+from broker.config.oidc import OidcConfig
+from broker.identity import Caller, digest, keys, new_credential, people
+from broker.store import Db, Row, Where
 from broker.util import clock
+from broker.util.ids import new_id
 from broker.util.jsontext import dumps
 
+Purpose = Literal["cookie", "link", "access", "refresh", "hook"]
+
+TOKEN_PREFIX = "hbt"
 LIFETIME_MS = 12 * 3_600_000
 
 
 def create(db: Db, caller: Caller, lifetime_ms: int = LIFETIME_MS, *, is_link: bool = False) -> str:
-    token, now = new_credential("hbt"), clock.now_ms()
-    db.run("DELETE FROM sessions WHERE expires_ms <= ?", now)
+    """Returns a browser's cookie, or the code of a link that gives one."""
+    expires_ms = clock.now_ms() + lifetime_ms
+    sign_in_id = start(db, caller, "link" if is_link else "console", expires_ms)
+    return issue(db, sign_in_id, "link" if is_link else "cookie", expires_ms)
+
+
+def start(db: Db, caller: Caller, client: str, expires_ms: int) -> str:
+    """Returns the id of a sign-in that has no tokens yet."""
+    sign_in_id, now = new_id("signin"), clock.now_ms()
+    db.run("DELETE FROM sign_ins WHERE expires_ms <= ?", now)
+    row = {"id": sign_in_id, "client": client, "principal": caller.principal, "key_id": caller.key_id}
+    row |= {"roles": dumps(caller.groups), "provider_groups": people.stored_groups(caller)}
+    sql = f"INSERT INTO sign_ins ({', '.join(row)}, created_ms, expires_ms) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+    db.run(sql, *row.values(), now, expires_ms)
+    return sign_in_id
+
+
+def issue(db: Db, sign_in_id: str, purpose: Purpose, expires_ms: int, token: str | None = None) -> str:
+    token = token or new_credential(TOKEN_PREFIX)
+    db.run("DELETE FROM sign_in_tokens WHERE expires_ms <= ?", clock.now_ms())
     db.run(
-        "INSERT INTO sessions (hash, is_link, principal, roles, key_id, expires_ms) VALUES (?, ?, ?, ?, ?, ?)",
-        *(digest(token), int(is_link), caller.principal, dumps(caller.groups), caller.key_id, now + lifetime_ms),
+        "INSERT INTO sign_in_tokens (hash, sign_in_id, purpose, expires_ms) VALUES (?, ?, ?, ?) "
+        "ON CONFLICT (hash) DO UPDATE SET expires_ms = excluded.expires_ms",
+        *(digest(token), sign_in_id, purpose, expires_ms),
     )
     return token
 
 
-def holder(db: Db, token: str) -> Caller | None:
-    return _caller(db.one("SELECT * FROM sessions WHERE hash = ? AND is_link = 0", digest(token)))
+def shorten(db: Db, token: str, expires_ms: int) -> None:
+    sql = "UPDATE sign_in_tokens SET expires_ms = ? WHERE hash = ? AND expires_ms > ?"
+    db.run(sql, expires_ms, digest(token), expires_ms)
 
 
-def has_link(db: Db, code: str) -> bool:
-    """So that a stranger's made-up code costs no write."""
-    return db.one("SELECT hash FROM sessions WHERE hash = ? AND is_link = 1", digest(code)) is not None
+def renew(db: Db, sign_in_id: str, caller: Caller) -> None:
+    """With the groups that the identity provider has just given."""
+    sql = "UPDATE sign_ins SET roles = ?, provider_groups = ?, renewed_ms = ? WHERE id = ?"
+    db.run(sql, dumps(caller.groups), people.stored_groups(caller), clock.now_ms(), sign_in_id)
 
 
-def use_link(db: Db, code: str) -> Caller | None:
-    return _caller(db.one("DELETE FROM sessions WHERE hash = ? AND is_link = 1 RETURNING *", digest(code)))
+def extend(db: Db, sign_in_id: str, expires_ms: int) -> None:
+    db.run("UPDATE sign_ins SET expires_ms = ? WHERE id = ?", expires_ms, sign_in_id)
 
 
-def end(db: Db, token: str) -> None:
-    db.run("DELETE FROM sessions WHERE hash = ?", digest(token))
+def keep_provider_token(db: Db, sign_in_id: str, encrypted: str | None) -> None:
+    db.run("UPDATE sign_ins SET provider_token = ? WHERE id = ?", encrypted, sign_in_id)
 
 
-def _caller(row: Row | None) -> Caller | None:
-    if row is None or row["expires_ms"] <= clock.now_ms():
+def holder(db: Db, token: str, purpose: Purpose, oidc: OidcConfig | None) -> Caller | None:
+    """With the roles that their groups give now. A sign-in ends with the key or the provider that opened it."""
+    row = db.one(
+        "SELECT s.id, principal, roles, provider_groups, key_id, s.expires_ms, t.expires_ms AS token_expires_ms "
+        "FROM sign_in_tokens t JOIN sign_ins s ON s.id = t.sign_in_id WHERE hash = ? AND purpose = ?",
+        *(digest(token), purpose),
+    )
+    if row is None or (expires_ms := min(row["expires_ms"], row["token_expires_ms"])) <= clock.now_ms():
         return None
-    return Caller(row["principal"], tuple(orjson.loads(row["roles"])), row["key_id"], row["expires_ms"])
+    if row["key_id"] and not keys.is_valid(db, row["key_id"]):
+        return None
+    if oidc is None and row["principal"].startswith(people.PREFIX):
+        return None
+    roles, provider_groups = people.current_roles(row, oidc), people.provider_groups(row)
+    return Caller(row["principal"], roles, row["key_id"], expires_ms, row["id"], provider_groups)
+
+
+def owner_of(db: Db, token: str) -> Row | None:
+    """The sign-in of a token that is good for anything but a hook."""
+    sql = "SELECT sign_in_id FROM sign_in_tokens WHERE hash = ? AND purpose <> 'hook'"
+    return find(db, row["sign_in_id"]) if (row := db.one(sql, digest(token))) else None
+
+
+def find(db: Db, sign_in_id: str) -> Row | None:
+    return db.one("SELECT * FROM sign_ins WHERE id = ? AND expires_ms > ?", sign_in_id, clock.now_ms())
+
+
+def listing(db: Db, principal: str | None, after: str | None = None, limit: int = 1000) -> list[Row]:
+    where = Where().add("principal = ?", principal).add("id > ?", after).add("expires_ms > ?", clock.now_ms())
+    where.add(f"key_id IS NULL OR key_id IN ({keys.VALID_IDS})", clock.now_ms())
+    return db.all(f"SELECT * FROM sign_ins WHERE {where} ORDER BY id LIMIT ?", *where.params, limit)
+
+
+def end(db: Db, sign_in_id: str) -> None:
+    db.run("DELETE FROM sign_in_tokens WHERE sign_in_id = ?", sign_in_id)
+    db.run("DELETE FROM sign_ins WHERE id = ?", sign_in_id)

@@ -8,10 +8,12 @@ from broker.runtime import Runtime, RuntimeRef
 from broker.services.approvals import Approvals
 from broker.services.authority import Authority
 from broker.services.books import Books
+from broker.services.devices import Devices
 from broker.services.keys import Keys
 from broker.services.notes import Notes
 from broker.services.notifications import Notifications
 from broker.services.outcomes import Outcomes
+from broker.services.people import People
 from broker.services.policies import Policies
 from broker.services.replays import Replays
 from broker.services.sign_ins import SignIns
@@ -41,6 +43,8 @@ class Services:
     approvals: Approvals
     keys: Keys
     sign_ins: SignIns
+    devices: Devices
+    people: People
     policies: Policies
     notifications: Notifications
     books: Books

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from broker.errors import BrokerError
 from broker.executor import Json
-from broker.identity import Caller, keys, people, rates, teams
+from broker.identity import Caller, keys, people, rates, sign_ins, teams
 from broker.ledger import audit
 from broker.policy import Actor, Decision
 from broker.runtime import RuntimeRef
@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from broker.identity.oidc import OidcProvider
 
 NO_CREDENTIAL = "Send a valid key as `Authorization: Bearer KEY`. An admin makes one with `broker keys create`."
+SIGNED_OUT = "That token has expired, or its sign-in has ended. Run `broker login`, or /login in Claude Code."
 
 
 class Authority:
@@ -41,11 +42,19 @@ class Authority:
             self._oidc = OidcProvider(config)
         return self._oidc
 
-    async def authenticate(self, credential: str) -> Caller:
+    @property
+    def single_sign_on(self) -> "OidcProvider":
+        if (provider := self.oidc) is None or not provider.config.client_id:
+            raise BrokerError(404, "no_single_sign_on", "Single sign-on needs `oidc.client_id` in the config.")
+        return provider
+
+    async def authenticate(self, credential: str, *, for_hook: bool = False) -> Caller:
         """Also counts the request against the caller's rate limits."""
         if credential.count(".") == 2 and (oidc := self.oidc):
             claims = await oidc.verify(credential)
             await self.note_sign_in(caller := oidc.caller(claims), claims)
+        elif credential.startswith(sign_ins.TOKEN_PREFIX):
+            caller = await self._token_holder(credential, for_hook)
         else:
             caller = await self._key_holder(credential)
         self.enter_lane(caller)
@@ -65,15 +74,20 @@ class Authority:
 
     async def note_sign_in(self, caller: Caller, claims: Json) -> None:
         """Writes once for each token."""
-        token = (caller.groups, caller.expires_ms)
+        token = (caller.provider_groups, caller.expires_ms)
         if self._sign_in_noted.get(caller.principal) != token:
             await self._store.write(people.note, caller, int(claims.get("iat", 0)) * 1000 or clock.now_ms())
             self._sign_in_noted[caller.principal] = token
 
     async def is_current(self, caller: Caller) -> bool:
-        """For a stream or a session, which may outlive the credential that opened it."""
-        if caller.key_id:
-            return await self._store.read(keys.is_valid, caller.key_id)
+        """For a stream, which may outlive the credential that opened it, or the roles that came with it."""
+        if caller.key_id and not await self._store.read(keys.is_valid, caller.key_id):
+            return False
+        if caller.sign_in_id and not await self._store.read(sign_ins.find, caller.sign_in_id):
+            return False
+        oidc, groups = self._runtime_ref.current.config.oidc, caller.provider_groups
+        if groups is not None and (oidc is None or oidc.roles_for(groups) != caller.groups):
+            return False
         return caller.expires_ms is None or caller.expires_ms > clock.now_ms()
 
     async def confirm(self, caller: Caller) -> None:
@@ -84,6 +98,15 @@ class Authority:
         standing = self._runtime_ref.current.policy.standing(Actor(caller.principal, caller.groups))
         roles = sorted(standing.binds - {caller.principal})
         return CallerView(principal=caller.principal, teams=list(standing.teams), roles=roles, key_id=caller.key_id)
+
+    async def _token_holder(self, token: str, for_hook: bool) -> Caller:
+        oidc = self._runtime_ref.current.config.oidc
+        caller = await self._store.read(sign_ins.holder, token, "access", oidc)
+        if caller is None and for_hook:
+            caller = await self._store.read(sign_ins.holder, token, "hook", oidc)
+        if caller is None:
+            raise BrokerError(401, "unauthenticated", SIGNED_OUT)
+        return caller
 
     async def _key_holder(self, key: str) -> Caller:
         row = await self._store.read(keys.holder, key)

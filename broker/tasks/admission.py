@@ -129,7 +129,8 @@ class Admission:
         if request.checks and (fault := await checks.find_fault_in_turn(request.checks)):
             raise BrokerError(422, "invalid_check", fault)
         if task.spec.on_behalf_of.startswith(people.PREFIX):
-            task.spec.person_groups = await self._store.read(people.groups_of, task.spec.on_behalf_of)
+            oidc = asking.runtime.config.oidc
+            task.spec.person_groups = await self._store.read(people.groups_of, task.spec.on_behalf_of, oidc)
         if parent:
             children.adopt(task, parent)
         if request.follows:

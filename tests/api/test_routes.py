@@ -62,6 +62,9 @@ def filled(broker, path, access):
         values["model"] = "loop"
     if path.startswith("/v1/keys/"):
         values["id"] = new_key(broker)["id"]
+    elif path.startswith("/v1/sign-ins/"):
+        httpx2.post(f"{broker.url}/sign-in", data={"key": broker.key("app")}, trust_env=False)
+        values["id"] = items(broker.client("app"), "/v1/sign-ins")[0]["id"]
     elif path.startswith("/v1/memories/"):
         submit(broker, "Remember.")
         values["id"] = items(broker.client("app"), "/v1/memories")[0]["id"]

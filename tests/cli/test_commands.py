@@ -70,6 +70,9 @@ def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
     for line in lines:
         assert cli(line, by="admin")
         cli(f"{line} --json", by="admin") if "delete" not in line else None
+    broker.client("other").post("/sign-in", data={"key": broker.key("other")})
+    assert "console" in cli("people oth", by="admin")
+    cli(f"sign-ins end {cli('sign-ins --principal other --json', by='admin')[0]['id']}", by="admin")
     cli(f"keys rotate {key}", by="admin")
     cli(f"keys revoke {key}", by="admin")
     cli(f"approvals deny {approval}", by="lead")

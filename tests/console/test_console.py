@@ -102,7 +102,7 @@ def test_every_form_needs_its_token_and_our_own_page(waiting):
 
 def test_a_session_outlives_a_restart_but_not_its_key_its_sign_out_or_its_time(broker, monkeypatch):
     app, lead, other = (browser(broker, name) for name in ("app", "lead", "other"))
-    assert app.cookies["broker_session"] not in str(sql(broker, "SELECT * FROM sessions"))
+    assert app.cookies["broker_session"] not in str(sql(broker, "SELECT * FROM sign_in_tokens"))
     broker.stop()
     broker.start()
     assert [client.get("/tasks").status_code for client in (app, lead, other)] == [200] * 3

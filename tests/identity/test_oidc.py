@@ -190,7 +190,7 @@ async def test_the_token_request_names_the_client_in_one_way_only(secret, method
         document = {"token_endpoint": endpoint.url, "token_endpoint_auth_methods_supported": methods}
         provider = SimpleNamespace(config=config, verify=None, discovery=AsyncMock(return_value=document))
         with pytest.raises(BrokerError):
-            await SignInAttempt(provider, "attempt", "https://broker.example/sign-in/callback").claims("code")
+            await SignInAttempt(provider, "attempt", "https://broker.example/sign-in/callback").confirm("code")
     [(headers, body)] = endpoint.received
     assert "authorization" in headers if basic else "authorization" not in headers
     assert parse_qs(body.decode()).keys() == {"grant_type", "code", "code_verifier", "redirect_uri"} | in_form

@@ -9,8 +9,9 @@ from starlette.responses import Response
 
 from broker.console.context import SESSION_COOKIE, PageContext, page, redirect
 from broker.errors import BrokerError
+from broker.identity import digest, state_of
 
-ATTEMPT_COOKIE, ATTEMPT_S = "broker_sign_in", 600
+ATTEMPT_S = 600
 CALLBACK = "/sign-in/callback"
 
 
@@ -40,27 +41,40 @@ async def with_link(context: PageContext) -> Response:
 @page("GET /sign-in/provider", public=True)
 async def to_provider(context: PageContext) -> Response:
     secret, target = secrets.token_hex(32), _local(context.query.get("next", ""))
-    response = redirect(await context.services.sign_ins.provider_address(secret, context.origin + CALLBACK))
-    context.set_cookie(response, ATTEMPT_COOKIE, f"{secret}.{quote(target, safe='')}", ATTEMPT_S)
+    sign_ins, callback = context.services.sign_ins, context.origin + CALLBACK
+    response = redirect(await sign_ins.provider_address(secret, callback, for_device=_is_for_device(target)))
+    context.set_cookie(response, attempt_cookie(state_of(secret)), f"{secret}.{quote(target, safe='')}", ATTEMPT_S)
     return response
 
 
 @page(f"GET {CALLBACK}", public=True)
 async def from_provider(context: PageContext) -> Response:
-    secret, _, target = context.cookie(ATTEMPT_COOKIE).partition(".")
+    state = context.query.get("state", "")
+    secret, _, quoted = context.cookie(attempt_cookie(state)).partition(".")
+    target = unquote(quoted)
     if code := context.query.get("code"):
-        state = context.query.get("state", "")
-        opening = context.services.sign_ins.open_with_provider(secret, context.origin + CALLBACK, state, code)
-        response = await _enter(context, opening, unquote(target))
+        opening = context.services.sign_ins.open_with_provider(
+            secret, context.origin + CALLBACK, state, code, cookie=context.token, for_device=_is_for_device(target)
+        )
+        response = await _enter(context, opening, target)
     else:
-        response = await _form(context, unquote(target), "The identity provider did not sign you in. Try again.")
-    context.set_cookie(response, ATTEMPT_COOKIE, "", 0)
+        response = await _form(context, target, "The identity provider did not sign you in. Try again.")
+    context.set_cookie(response, attempt_cookie(state), "", 0)
     return response
 
 
-@page("POST /sign-out")
+def attempt_cookie(state: str) -> str:
+    """Each attempt has its own, so that several tabs can be away at once."""
+    return f"broker_attempt_{digest(state)[:16]}"
+
+
+def _is_for_device(target: str) -> bool:
+    return target.partition("?")[0] == "/device"
+
+
+@page("POST /sign-out", counted=False)
 async def sign_out(context: PageContext) -> Response:
-    await context.services.sign_ins.close(context.token)
+    await context.services.sign_ins.close(context.caller)
     context.set_cookie(response := redirect("/sign-in"), SESSION_COOKIE, "", 0)
     return response
 
