@@ -58,7 +58,7 @@ class People:
         groups = people.current_roles(row, self._runtime_ref.current.config.oidc) if row else ()
         standing = self._authority.describe(Caller(principal, groups))
         signed_in = [_view(sign_in, caller) for sign_in in sign_ins.listing(db, principal)]
-        seen = [row and clock.to_iso(row["issued_ms"]), *(key["last_used_at"] for key in held)]
+        seen = [clock.to_iso(row["issued_ms"]) if row else None, *(key["last_used_at"] for key in held)]
         return PersonView(
             principal=principal,
             teams=standing.teams,
