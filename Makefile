@@ -1,17 +1,18 @@
 PYTHON ?= python3
 BIN := .venv/bin
 SERVERS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/harness-broker/servers
+BASE_IMAGE := $(dir $(SERVERS))debian.tar
 FOCUS := $(dir $(SERVERS))focus-validator
 ON_BOTH_DATABASES := $(patsubst %,tests/%.py,store/test_store ledger/test_books meter/test_meter api/test_rest \
   tasks/test_admission services/test_approvals identity/test_rate_limits)
 
-.PHONY: demo test lint bench agents lock servers focus-validator
+.PHONY: demo test lint bench agents lock servers focus-validator base-image
 
 demo: .venv/runtime
 	@$(BIN)/broker install claude-code >/dev/null || true
 	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
 
-test: lint agents servers focus-validator tests/api/node/node_modules tests/console/axe/node_modules tests/support/oidc/node_modules tests/support/node/node_modules
+test: lint agents base-image servers focus-validator tests/api/node/node_modules tests/console/axe/node_modules tests/support/oidc/node_modules tests/support/node/node_modules
 	$(BIN)/pytest -n 2 $(ARGS)
 	BROKER_TEST_BACKEND=postgresql $(BIN)/pytest -n 2 $(ON_BOTH_DATABASES)
 
@@ -21,12 +22,22 @@ lint: .venv/development
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/development agents servers
+bench: .venv/development agents base-image servers
 	$(BIN)/python -m benchmarks $(ARGS)
 
 # Tests that need a missing program skip and say how to get it. With CI=true they fail.
 agents: .venv/development
 	$(BIN)/broker install || true
+	$(BIN)/broker install container || true
+
+base-image: $(BASE_IMAGE)
+
+# What containers are tested with, so that no image registry is needed.
+$(BASE_IMAGE):
+	@mkdir -p $(@D) && root=$$(mktemp -d) && chmod 755 $$root \
+	  && debootstrap --variant=minbase --include=ca-certificates,git bookworm $$root >/dev/null \
+	  && tar -cf $@.new -C $$root --exclude='./var/cache/apt/*' --exclude='./var/lib/apt/lists/*' . && mv $@.new $@; \
+	  rm -rf --one-file-system $$root
 
 servers: $(SERVERS)/bin/weed
 

@@ -16,6 +16,7 @@ from broker.events import Event, Json, ToolResult
 from broker.replies import Ending as Ending
 from broker.replies import ending_of
 from broker.util import apply_patch as apply_patch
+from broker.util import linux_programs as linux_programs
 from broker.util.stderr_log import StderrLog as StderrLog
 
 E = TypeVar("E", bound=Event)

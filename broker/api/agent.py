@@ -19,7 +19,7 @@ from broker.api.mcp import content
 from broker.errors import BrokerError
 from broker.executor import Json, Stop, ToolResult
 from broker.meter import Meter
-from broker.sandbox.process import ProtocolFactory
+from broker.sandbox.interface import ProtocolFactory
 from broker.tasks.channel import AgentChannel, TaskTokens
 from broker.util.jsontext import dumps
 

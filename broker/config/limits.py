@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 from pydantic import BeforeValidator, Field, PositiveInt, field_validator, model_validator
 
 from broker.config.base import Section
+from broker.config.workspaces import ImageName
 from broker.executor import ConfigPath
 from broker.schemas import ShortText
 from broker.util.money import Usd
@@ -26,6 +27,14 @@ class MaxLimits(Limits):
 
 
 class SandboxConfig(Section):
+    backend: str | None = None
+    """`bubblewrap`, `container` or a plugin's name. Default: the first that works."""
+    engine: Literal["podman", "docker"] | None = None
+    """Default: the first that works."""
+    image: ImageName | None = None
+    """For clones, and for tasks whose environment names none."""
+    runtime: str | None = Field(default=None, pattern=r"^[\w/][\w./-]*$")
+    """The engine's name for an OCI runtime, such as gVisor's `runsc`."""
     mounts: list[ConfigPath] = Field(default_factory=list)
     """Folders that every confined process may read."""
     max_memory_mb: PositiveInt = 4096
@@ -41,6 +50,11 @@ class SandboxConfig(Section):
     """The most that a repository or an archive may unpack to."""
     max_output_mb: PositiveInt = 16
     """The longest line that an agent may write, and the most that a command may print."""
+
+    @property
+    def container_settings(self) -> list[str]:
+        """Those that are set."""
+        return [name for name in ("engine", "image", "runtime") if getattr(self, name)]
 
 
 Period = Literal["day", "week", "month", "total"]

@@ -1,14 +1,18 @@
 """`environments:` and `git_credentials:`."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from broker.config.base import Secret, Section
 from broker.executor import ConfigPath
 
+ImageName = Annotated[str, Field(pattern=r"^\w[\w./:@-]*$")]
+
 
 class EnvironmentConfig(Section):
+    image: ImageName | None = None
+    """Its processes run in a container of this image."""
     mounts: list[ConfigPath] = Field(default_factory=list)
     env: dict[str, str] = Field(default_factory=dict)
     setup: str | None = None

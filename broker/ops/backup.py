@@ -132,7 +132,7 @@ def _summary(db: Db, counts: dict[str, int]) -> Json:
 
 
 def _tar(arguments: list[str | Path], worst: int = 0) -> None:
-    done = subprocess.run(["tar", "--force-local", *arguments], capture_output=True, text=True, errors="replace")
+    done = subprocess.run(["tar", *arguments], capture_output=True, text=True, errors="replace")
     if not 0 <= done.returncode <= worst:
         raise SetupError(f"The workspaces cannot be copied: {done.stderr[-500:].strip()}")
 

@@ -1,15 +1,18 @@
 """What `broker doctor` checks. Nothing here costs money."""
 
 import asyncio
+import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Literal, NamedTuple
 
+from broker.config import Config
 from broker.config.oidc import OidcConfig
 from broker.config.operations import ClusterConfig, StorageConfig
 from broker.config.tools import ConnectorConfig
 from broker.errors import BrokerError, SetupError, needs_extra, suggest
+from broker.executor import ProcessError
 from broker.identity import keys
 from broker.identity.oidc import OidcProvider
 from broker.ops import policy_check
@@ -18,7 +21,9 @@ from broker.ops.discovery import Discovery
 from broker.ops.reload import load_runtime
 from broker.providers.deployments import Deployment
 from broker.runtime import Runtime
-from broker.sandbox import bubblewrap
+from broker.sandbox import backends
+from broker.sandbox.interface import ProcessSpec
+from broker.sandbox.process import confine, run_script
 from broker.store import check_integrity, write_once
 from broker.tools.connectors import Connector
 from broker.util.redaction import redact
@@ -53,8 +58,7 @@ def findings(path: Path) -> Iterator[Finding]:
             yield _attempt("bucket", partial(_use_bucket, config.cluster.storage))
     if config.oidc:
         yield _attempt("oidc", partial(_use_oidc, config.oidc))
-    problem = bubblewrap.problem()
-    yield Finding("sandbox", "warning" if problem else "ok", problem or "bubblewrap works")
+    yield from _sandbox(config)
     for name in config.providers:
         yield from _provider(runtime, name)
     for name, connector in config.connectors.items():
@@ -68,7 +72,7 @@ def findings(path: Path) -> Iterator[Finding]:
 def _attempt(check: str, use: Callable[[], str]) -> Finding:
     try:
         return Finding(check, "ok", use())
-    except (BrokerError, SetupError) as error:
+    except (BrokerError, SetupError, ProcessError, OSError) as error:
         return Finding(check, "failed", redact(str(error)))
 
 
@@ -85,6 +89,29 @@ def _store(runtime: Runtime) -> Iterator[Finding]:
         yield Finding("keys", "ok", f"{len(usable)} in use")
     else:
         yield Finding("keys", "warning", "Run `broker keys create app`.")
+
+
+def _sandbox(config: Config) -> Iterator[Finding]:
+    """A broker can do without one, unless its config asks for one."""
+    if (problem := backends.problem(config)) and not (config.sandbox.backend or config.sandbox.container_settings):
+        yield Finding("sandbox", "warning", problem)
+    else:
+        yield _attempt("sandbox", partial(_use_sandbox, config, None))
+    for name, environment in config.environments.items():
+        if environment.image:
+            yield _attempt(f"environment {name}", partial(_use_sandbox, config, environment.image))
+
+
+def _use_sandbox(config: Config, image: str | None) -> str:
+    """Under `data_dir`, since an engine in a virtual machine may not be able to mount that."""
+    backend = backends.choose(config, image)
+    with tempfile.TemporaryDirectory(dir=config.data_dir) as scratch:
+        (workspace := Path(scratch, "workspace")).mkdir()
+        spec = ProcessSpec(["bash", "-c", ": > written"], workspace, Path(scratch), image=image)
+        asyncio.run(run_script(confine(config, spec), "A trial command"))
+        if not (workspace / "written").exists():
+            raise SetupError(f"What a process writes does not reach {config.data_dir}. Share it with the engine.")
+    return f"{backend.describe(config)} works" + (f" with {image}" if image else "")
 
 
 def _provider(runtime: Runtime, name: str) -> Iterator[Finding]:

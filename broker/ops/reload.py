@@ -16,6 +16,7 @@ from broker.policy.load import load_policy
 from broker.providers.deployments import load_models
 from broker.routing.executors import load_executors
 from broker.runtime import Runtime, RuntimeRef
+from broker.sandbox import backends
 from broker.store import Store
 from broker.tasks.playbooks import load_playbooks
 from broker.telemetry import metrics
@@ -31,6 +32,7 @@ POLL_S = 0.5
 def load_runtime(path: Path) -> Runtime:
     """Raises `SetupError`."""
     config = load_config(path)
+    backends.check_config(config)
     return Runtime(
         path=path,
         files=watch.snapshot(path, config),
@@ -72,6 +74,8 @@ class Reloader:
         try:
             runtime = await asyncio.to_thread(load_runtime, self._path)
             watch.check_reloadable(self._runtime_ref.current.config, runtime.config)
+            # A new back end is tried here, or the first task would do that on the event loop.
+            await asyncio.to_thread(backends.problem, runtime.config)
         except Exception as error:
             self._tried = files
             self._refuse(error)

@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from broker.config import Config, require
 from broker.errors import SetupError, describe, suggest
 from broker.executor import Adapter, Guarantees, Json
-from broker.sandbox import bubblewrap
+from broker.sandbox import backends
 from broker.util.money import to_nano
 
 # A CLI agent takes 150 to 750 MB.
@@ -62,7 +62,7 @@ def load_executors(config: Config) -> dict[str, Executor]:
         except ValueError as error:
             raise SetupError(str(error)) from None
         max_running = entry.max_running or (MAX_RUNNING_SANDBOXED if adapter.guarantees.sandboxed else None)
-        problem = _problem(adapter)
+        problem = _problem(config, adapter)
         executors[name] = Executor(name, entry.adapter, adapter, adapter.guarantees, problem, max_running)
     return executors
 
@@ -76,7 +76,7 @@ def _check(config: Config, place: str, adapter: Adapter) -> None:
         raise ValueError(f"{place}.model: name a model.")
 
 
-def _problem(adapter: Adapter) -> str | None:
+def _problem(config: Config, adapter: Adapter) -> str | None:
     if missing := [mount for mount in adapter.mounts if not mount.exists()]:
         return f"Its mount {missing[0].name!r} does not exist. Correct `mounts`."
-    return (bubblewrap.problem() if adapter.guarantees.sandboxed else None) or adapter.problem()
+    return (backends.problem(config) if adapter.guarantees.sandboxed else None) or adapter.problem()

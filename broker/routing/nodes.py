@@ -15,7 +15,7 @@ import orjson
 from broker.journal import tasks
 from broker.routing.executors import Executor
 from broker.runtime import Runtime, RuntimeRef
-from broker.sandbox import bubblewrap
+from broker.sandbox import backends
 from broker.store import Db, Signal, Store, StoreUnavailable
 from broker.util import clock
 from broker.util.ids import new_id
@@ -103,7 +103,7 @@ class Nodes:
 
     async def join(self) -> None:
         self._store.subscribe(CHANGED, lambda _: self._due.set())
-        await asyncio.to_thread(bubblewrap.problem)
+        await asyncio.to_thread(backends.problem, self._runtime_ref.current.config)
         await self._store.write(self._beat, is_news=True)
 
     def configure(self, runtime: Runtime) -> None:
@@ -152,7 +152,7 @@ class Nodes:
     def sandbox_problem(self, executor: str) -> str | None:
         """Why none of the nodes that run this executor has a sandbox."""
         if not self.is_cluster:
-            return bubblewrap.problem()
+            return backends.problem(self._runtime_ref.current.config)
         problems = [each.sandbox_problem for each in self._profiles() if each.runs(executor)]
         return problems[0] if problems and all(problems) else None
 
@@ -193,7 +193,7 @@ class Nodes:
             tools_version=_digest(policy, sorted(runtime.config.connectors)),
             tools_since_ms=clock.now_ms(),
             executors={each.name: each.problem for each in executors if self._only is None or each.name in self._only},
-            sandbox_problem=bubblewrap.problem(),
+            sandbox_problem=backends.problem(runtime.config),
         )
 
 

@@ -26,6 +26,8 @@ OLDEST_VERSION = (3, 35)
 WRITING = (
     "journal_mode = WAL",
     "synchronous = FULL",
+    # On a Mac, a plain fsync leaves the data in the drive's cache.
+    "fullfsync = ON",
     "secure_delete = ON",
     "temp_store = MEMORY",
     "cache_size = -16000",

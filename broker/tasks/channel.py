@@ -16,7 +16,7 @@ from broker.meter.errors import ProviderError
 from broker.meter.send import Sink
 from broker.providers.formats.base import OnText
 from broker.providers.request import ModelRequest
-from broker.sandbox.process import ProtocolFactory
+from broker.sandbox.interface import ProtocolFactory
 from broker.tasks import provider_limits
 from broker.tasks.control import RunControl
 from broker.tasks.state import MetRateLimit, UsedStep

@@ -40,6 +40,7 @@ from broker.meter import Meter
 from broker.providers.formats import FORMATS
 from broker.providers.request import ModelRequest
 from broker.routing.executors import Executor
+from broker.sandbox.backends import Sandboxes
 from broker.scope import CallScope
 from broker.tasks import answers, children, follow_ups
 from broker.tasks.admission import Admission
@@ -74,8 +75,15 @@ class TaskRun:
     ) -> None:
         assert scope.writer
         self.task, self.scope, self.executor, self.control = task, scope, executor, control
-        mounts = executor.adapter.mounts
-        confine = partial(environments.confine_task, scope.writer.store, scope, workspace, mounts=mounts)
+        self._sandboxes = Sandboxes()
+        confine = partial(
+            environments.confine_task,
+            scope.writer.store,
+            scope,
+            workspace,
+            mounts=executor.adapter.mounts,
+            sandboxes=self._sandboxes,
+        )
         self.context = ToolContext(scope.writer.store, scope, workspace, confine, self)
         self._writer, self._store, self._workspace = scope.writer, scope.writer.store, workspace
         self._gate, self._admission, self._tokens, self._agent_listener = gate, admission, tokens, agent_listener
@@ -243,6 +251,7 @@ class TaskRun:
         if self._access:
             self._tokens.revoke(self._access.token)
         await self._channel.close()
+        await self._sandboxes.aclose()
         await self.context.resources.aclose()
         # With this cycle, the conversation would stay in memory until the next collection.
         self.context.link = None

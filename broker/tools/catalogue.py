@@ -7,7 +7,7 @@ from broker.errors import SetupError
 from broker.executor import ToolSpec
 from broker.policy.patterns import matches
 from broker.runtime import Runtime
-from broker.sandbox import bubblewrap
+from broker.sandbox import backends
 from broker.scope import CallScope
 from broker.tools import files, memory, planning
 from broker.tools.connectors import Connector
@@ -65,7 +65,7 @@ class Catalogue:
     async def offered(self, scope: CallScope) -> list[ToolSpec]:
         """Those that the task's own lists let through, and that policy could allow."""
         tools = dict(self.tools)
-        if bubblewrap.problem():
+        if backends.problem(scope.runtime.config):
             del tools["shell"]
         if not scope.runtime.skills:
             tools.pop("load_skill", None)

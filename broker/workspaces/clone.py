@@ -7,6 +7,7 @@ from broker.config import Config
 from broker.config.workspaces import GitCredential
 from broker.executor import ProcessError
 from broker.sandbox import proxy
+from broker.sandbox.interface import ProcessSpec
 from broker.sandbox.process import confine, run_script
 
 # A small repository can unpack to any size, so its tree is measured before it is checked out.
@@ -47,10 +48,9 @@ async def clone(
         str(limits.max_workspace_mb * 2**20),
         str(limits.max_workspace_files),
     ]
+    spec = ProcessSpec(argv, folder, scratch=folder.parent, env=env, listeners={proxy.PORT: way_out.protocol})
     try:
-        return await run_script(
-            confine(config, argv, folder, env=env, listeners={proxy.PORT: way_out.protocol}), "The clone"
-        )
+        return await run_script(confine(config, spec), "The clone")
     except ProcessError as error:
         hint = " A private repository needs an entry in `git_credentials`." if "Username" in str(error) else ""
         raise ProcessError(way_out.last_refusal or f"{error}{hint}") from None

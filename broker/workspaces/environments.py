@@ -13,8 +13,10 @@ from broker.events import WorkspaceReady
 from broker.executor import ProcessError
 from broker.ledger import audit
 from broker.outbound import parse_url, permitted_addresses
-from broker.sandbox import proxy
-from broker.sandbox.process import Confined, ProtocolFactory, confine, run_script
+from broker.sandbox import backends, proxy
+from broker.sandbox.backends import Sandboxes
+from broker.sandbox.interface import ProcessSpec, ProtocolFactory
+from broker.sandbox.process import Confined, confine, run_script
 from broker.schemas.tasks import TaskRequest
 from broker.scope import CallScope
 from broker.store import Store
@@ -41,7 +43,11 @@ async def check_request(store: Store, scope: CallScope, request: TaskRequest) ->
         _check_files(list(request.files))
     if source := request.workspace:
         _clean_paths("workspace", [*source.read_only, *source.hidden])
-        _environment(scope.runtime.config, source.environment)
+        config = scope.runtime.config
+        image = _environment(config, source.environment).image
+        # In a cluster, the node that takes the request need not be one that runs it.
+        if image and not config.cluster and (problem := await asyncio.to_thread(backends.problem, config, image)):
+            raise BrokerError(503, "sandbox_unavailable", f"Environment {source.environment!r} has an image. {problem}")
         if source.git:
             url = parse_url(source.git)
             host = {"name": (url.raw_host or "").rstrip("."), "port": url.port, "private": False}
@@ -78,6 +84,7 @@ async def confine_task(
     masked: Sequence[str] = (),
     files: Mapping[str, str] | None = None,
     staged: Tree | None = None,
+    sandboxes: Sandboxes | None = None,
 ) -> AsyncIterator[Confined]:
     """Starts a process in a workspace, or a copy of one, with the task's environment, path rules and network.
 
@@ -102,18 +109,20 @@ async def confine_task(
 
     online = environment.network == "always" or (environment.network == "setup" and staged is not None)
     with closing(proxy.Proxy(permit)) as way_out:
-        async with confine(
-            config,
+        spec = ProcessSpec(
             argv,
             (staged or workspace).root,
+            workspace.scratch,
+            image=environment.image,
             home=home,
             env={**(proxy.ENVIRONMENT if online else {}), **environment.env, **(env or {})},
             mounts=[*environment.mounts, *mounts],
             listeners={**({proxy.PORT: way_out.protocol} if online else {}), **(listeners or {})},
             read_only=read_only,
             masked=masked,
-            files=files,
-        ) as process:
+            files=files or {},
+        )
+        async with confine(config, spec, sandboxes) as process:
             yield process
 
 

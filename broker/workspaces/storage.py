@@ -5,6 +5,7 @@ and a replaced owner's snapshots are never used.
 """
 
 import asyncio
+import sys
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
@@ -56,7 +57,8 @@ class Storage:
 
     async def force_to_disk(self) -> None:
         """Processes do not sync what they write. One call for the file system is far quicker than one for each file."""
-        syncing = await asyncio.create_subprocess_exec("sync", "-f", self.data_dir)
+        only_this = ["-f", str(self.data_dir)] if sys.platform == "linux" else []
+        syncing = await asyncio.create_subprocess_exec("sync", *only_this)
         if await syncing.wait():
             raise StoreUnavailable(OSError(f"The files under {self.data_dir} cannot be written to disk."))
 

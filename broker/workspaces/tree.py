@@ -6,6 +6,7 @@ import posixpath
 import shutil
 import stat
 import subprocess
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -66,20 +67,21 @@ def _open(name: str | Path, flags: int, folder: int | None = None) -> int:
             raise
         if folder is not None:
             _unlock(folder)
-        handle = os.open(name, os.O_PATH | os.O_NOFOLLOW, dir_fd=folder)
-        try:
-            _unlock(handle)
-        finally:
-            os.close(handle)
+        mode = os.lstat(name, dir_fd=folder).st_mode
+        # The name may have become a link, which Linux then refuses to change.
+        with suppress(NotImplementedError, ValueError):
+            os.chmod(name, _readable(mode), dir_fd=folder, follow_symlinks=False)
         return os.open(name, flags, dir_fd=folder)
 
 
 def _unlock(descriptor: int) -> None:
     mode = os.fstat(descriptor).st_mode
-    needed = 0o500 if stat.S_ISDIR(mode) else 0o400
-    if mode & needed != needed:
-        # By descriptor, since the name may have become a link.
-        os.chmod(f"/proc/self/fd/{descriptor}", mode | needed)
+    if mode != _readable(mode):
+        os.fchmod(descriptor, _readable(mode))
+
+
+def _readable(mode: int) -> int:
+    return mode | (0o500 if stat.S_ISDIR(mode) else 0o400)
 
 
 class Tree:
@@ -143,7 +145,16 @@ class Tree:
         """Like `relative_path`, and also refuses a symlink, through which a rule about a path could be dodged."""
         clean, place = relative_path(path), str(self.root)
         for part in clean.split("/"):
-            place = f"{place}/{part}"
+            folder, place = place, f"{place}/{part}"
+            # A Mac's disks take Tests for tests, and a rule about one would not bind the other.
+            with suppress(OSError):
+                if (
+                    sys.platform == "darwin"
+                    and part != "."
+                    and os.path.lexists(place)
+                    and part not in os.listdir(folder)
+                ):
+                    raise PathError(f"{clean} is spelled differently on disk. Use the name as it is listed.")
             if os.path.islink(place):
                 raise PathError(f"{clean} is, or is under, a symbolic link. Name the real file.")
         return clean

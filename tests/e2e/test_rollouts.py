@@ -36,11 +36,12 @@ def shared(backend):
 
 @pytest.fixture
 def no_sandbox(tmp_path):
-    """The environment of a process for which bubblewrap does not work."""
+    """The environment of a process for which no sandbox works."""
     need_sandbox()
     (folder := tmp_path / "bin").mkdir()
-    (folder / "bwrap").write_text("#!/bin/sh\necho 'No namespaces here.' >&2\nexit 1\n")
-    (folder / "bwrap").chmod(0o755)
+    for program in ("bwrap", "podman", "docker"):
+        (folder / program).write_text("#!/bin/sh\necho 'No namespaces here.' >&2\nexit 1\n")
+        (folder / program).chmod(0o755)
     return {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}
 
 

@@ -6,7 +6,7 @@ import httpx2
 import pytest
 
 from broker.executor import Done
-from broker.sandbox import bubblewrap
+from broker.sandbox import backends
 from broker.testing import calls, fails, says
 from broker_adapters.loop import Loop
 from tests.support import agents, ended, eventually, file_of, ledger, refresh, submit
@@ -77,6 +77,6 @@ def test_an_adapter_in_the_brokers_process_reaches_the_meter_at_its_access_url(b
 
 
 def test_a_command_check_is_refused_before_any_spend_where_no_sandbox_can_run_it(broker, provider, monkeypatch):
-    monkeypatch.setattr(bubblewrap, "problem", lambda: "Install bubblewrap.")
+    monkeypatch.setattr(backends, "problem", lambda config: "Install bubblewrap.")
     refused = broker.client("app").post("/v1/tasks", json={"input": "x", "checks": [{"command": "true"}]})
     assert (refused.json()["code"], provider.asked) == ("sandbox_unavailable", [])

@@ -1,7 +1,6 @@
 """Where CLI agents are installed. The broker runs only what it has installed itself, never what is on the PATH."""
 
 import json
-import os
 import shutil
 import subprocess
 import tempfile
@@ -9,13 +8,12 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from broker.executor import ProcessError
+from broker.executor import ProcessError, linux_programs
 from broker_adapters.cli import node
 
 
 def agents_folder() -> Path:
-    cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache")
-    return Path(os.getenv("BROKER_AGENTS_DIR") or cache / "harness-broker" / "agents").resolve()
+    return linux_programs.folder()
 
 
 @dataclass(frozen=True)
@@ -83,6 +81,7 @@ class Package:
         with tempfile.TemporaryDirectory(dir=self.folder.parent) as scratch:
             staged = Path(scratch, "package")
             options = ["--prefix", str(staged), "--ignore-scripts", "--no-audit", "--no-fund"]
+            options += ["--os=linux", "--libc=glibc", f"--cpu={'arm64' if linux_programs.is_arm() else 'x64'}"]
             npm = subprocess.run(
                 ["npm", "install", *options, f"{self.npm_name}@{self.version}"], capture_output=True, text=True
             )

@@ -69,5 +69,6 @@ def _conformance(path: Path, name: str) -> Iterator[tuple[str, str, str]]:
     if model := setup.models.get(executor.adapter.model or ""):
         api = next((api for api in model.info.apis if api in (executor.adapter.apis or ())), model.info.apis[0])
         options = {"api": api, "model": model.info.provider_name}
-    for finding in examine(entry, folder=config.folder, **options):
+    sandbox = config.sandbox.model_dump(include={"backend", "engine", "image", "runtime"})
+    for finding in examine(entry, folder=config.folder, sandbox=sandbox, **options):
         yield finding.claim, "failed" if finding.fault else "ok", finding.fault or ""

@@ -66,16 +66,19 @@ def serve(
 
 @app.command()
 def install(
-    adapters: Annotated[list[str] | None, typer.Argument(help="Default: all that are there.")] = None,
+    adapters: Annotated[list[str] | None, typer.Argument(help="Or a sandbox. Default: all adapters.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Install the pinned CLI agents that adapters drive."""
     from importlib.metadata import entry_points
 
     from broker.routing.executors import adapter_class
+    from broker.sandbox import backends
 
     names = adapters or sorted(entry_points(group="broker.adapters").names)
-    rows = [{"adapter": name, "result": adapter_class(name).install()} for name in names]
+    sandboxes = entry_points(group=backends.GROUP).names
+    classes = {name: backends.sandbox_class(name) if name in sandboxes else adapter_class(name) for name in names}
+    rows = [{"adapter": name, "result": found.install()} for name, found in classes.items()]
     print_table(rows, ("adapter", "result"), as_json=as_json)
 
 

@@ -20,7 +20,12 @@ class Finding(NamedTuple):
 
 
 def examine(
-    entry: Json, *, api: str | None = None, model: str = "scripted-1", folder: Path = Path()
+    entry: Json,
+    *,
+    api: str | None = None,
+    model: str = "scripted-1",
+    folder: Path = Path(),
+    sandbox: Json | None = None,
 ) -> Iterator[Finding]:
     """`entry` is as under `executors:`, with paths relative to `folder`. `model` is the provider's name for it.
 
@@ -38,7 +43,9 @@ def examine(
     with tempfile.TemporaryDirectory() as scratch, ScriptedProvider() as provider:
         # The name only decides which tools an agent offers.
         provider.retired = ()
-        rig = Rig(Path(scratch), entry, adapter, provider, api or (adapter.apis or ["openai-chat"])[0], model)
+        rig = Rig(
+            Path(scratch), entry, adapter, provider, api or (adapter.apis or ["openai-chat"])[0], model, sandbox or {}
+        )
         with rig.running("whole", own_process=True):
             yield from _outcome(trials.obeys_the_gate if guarantees.gated else trials.answers, rig)
             if guarantees.metered:
@@ -50,9 +57,11 @@ def examine(
                 yield from _outcome(trials.needs_an_answer_from_the_gate, rig)
 
 
-def assert_conforms(entry: Json, *, api: str | None = None, model: str = "scripted-1") -> list[str]:
+def assert_conforms(
+    entry: Json, *, api: str | None = None, model: str = "scripted-1", sandbox: Json | None = None
+) -> list[str]:
     """For an adapter's own tests. Returns the claims that were proved."""
-    findings = list(examine(entry, api=api, model=model))
+    findings = list(examine(entry, api=api, model=model, sandbox=sandbox))
     if faults := [f"{finding.claim}: {finding.fault}" for finding in findings if finding.fault]:
         raise AssertionError("\n".join(faults))
     return [finding.claim for finding in findings]

@@ -1,6 +1,7 @@
 """One executor on a broker of its own, with a scripted model, and what the trials do with it."""
 
 import json
+import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -19,6 +20,7 @@ Step = tuple[str, Json] | Turn
 """A call of a shared tool, or what the model does instead."""
 
 TRIAL_TIMEOUT_S = 120
+SEES_PROCESSES = sys.platform == "linux"
 SERVER_SECRET = "made-up-server-secret"
 # Input is nearly free, so that an agent's long prompt does not decide how many calls fit a limit.
 NANO_PER_INPUT, NANO_PER_OUTPUT = 10, 100_000
@@ -48,7 +50,14 @@ def expect(holds: object, otherwise: str) -> None:
 
 class Rig:
     def __init__(
-        self, folder: Path, entry: Json, adapter: Adapter, provider: ScriptedProvider, api: str, model: str
+        self,
+        folder: Path,
+        entry: Json,
+        adapter: Adapter,
+        provider: ScriptedProvider,
+        api: str,
+        model: str,
+        sandbox: Json,
     ) -> None:
         self.adapter, self.provider = adapter, provider
         self.broker: LocalBroker
@@ -62,6 +71,7 @@ class Rig:
             "budgets": {"small": {"for": "label:budget=small", "limit_usd": "0.201", "per": "total"}},
             "limits": {"max_cost_usd": 100, "timeout_s": TRIAL_TIMEOUT_S},
             "approval_grace_s": 0,
+            "sandbox": sandbox,
         }
 
     @contextmanager
@@ -131,7 +141,7 @@ class Rig:
         return value
 
     def processes(self) -> list[Path]:
-        """The folders in /proc of all that the broker has started."""
+        """The folders in /proc of all that the broker has started. There are none unless `SEES_PROCESSES`."""
         assert self.broker.process
         found, pending = [], [Path(f"/proc/{self.broker.process.pid}")]
         while pending:
@@ -140,7 +150,9 @@ class Rig:
                     children = [Path("/proc", pid) for pid in listing.read_text().split()]
                     found += children
                     pending += children
-        return found
+        # Those in a container are the engine's children.
+        mounting = (p for p in Path("/proc").glob("[0-9]*") if self._folder.name in read_of(p, "mountinfo"))
+        return [*found, *mounting]
 
 
 def read_of(process: Path, name: str) -> str:

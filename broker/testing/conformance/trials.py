@@ -7,7 +7,16 @@ from decimal import Decimal
 from typing import NoReturn
 
 from broker.testing.conformance import hostile
-from broker.testing.conformance.rig import SERVER_SECRET, TRIAL_TIMEOUT_S, Rig, Step, expect, expect_gone, read_of
+from broker.testing.conformance.rig import (
+    SEES_PROCESSES,
+    SERVER_SECRET,
+    TRIAL_TIMEOUT_S,
+    Rig,
+    Step,
+    expect,
+    expect_gone,
+    read_of,
+)
 from broker.testing.provider import API_KEY
 from broker.testing.script import says
 from broker.util.jsontext import dumps
@@ -77,7 +86,7 @@ def obeys_the_gate(rig: Rig) -> Iterator[str]:
         processes = rig.processes()
         rig.broker.kill()
         expect_gone(processes, "the broker")
-        yield "dies with the broker"
+        yield from ["dies with the broker"] if SEES_PROCESSES else []
         rig.broker.start()
         task = rig.reaches(task_id, "done")
         remembered = rig.provider.asked[-1].tool_results
@@ -131,7 +140,7 @@ def cancels(rig: Rig) -> Iterator[str]:
     expect_gone(processes, "the cancel")
     yield "cancels"
     expect(API_KEY not in seen and SERVER_SECRET not in seen, "Its processes were given the broker's secrets.")
-    yield "leaks nothing"
+    yield from ["leaks nothing"] if SEES_PROCESSES else []
 
 
 def needs_an_answer_from_the_gate(rig: Rig) -> Iterator[str]:

@@ -10,19 +10,13 @@ from pathlib import Path
 
 from broker.config import Config
 from broker.executor import HOME, WORKSPACE
+from broker.sandbox import interface, linux
+from broker.sandbox.interface import THREADS_PER_PROCESS, ProcessSpec, private_folders
 
 HERE = Path(__file__).parent
 PYTHON = Path(sys.executable).resolve()
-ENVIRONMENT = {
-    "PATH": f"/usr/local/bin:/usr/bin:/bin:{PYTHON.parent}",
-    "HOME": HOME,
-    "LANG": "C.UTF-8",
-    "USER": "agent",
-    "PYTHONDONTWRITEBYTECODE": "1",
-}
-# The kernel's limit on processes counts their threads.
-THREADS_PER_PROCESS = 8
-HOW_TO_GET = "It needs Linux with bubblewrap (`apt install bubblewrap`) and unprivileged user namespaces."
+ENVIRONMENT = {"PATH": f"/usr/local/bin:/usr/bin:/bin:{PYTHON.parent}", **interface.ENVIRONMENT}
+HOW_TO_GET = "It needs Linux, `apt install bubblewrap` and unprivileged user namespaces."
 
 _ISOLATION = (
     "--unshare-user --unshare-net --unshare-pid --unshare-ipc --unshare-uts --unshare-cgroup-try --uid 1000 --gid 1000 "
@@ -51,21 +45,19 @@ def _system() -> list[str]:
 
 @cache
 def problem() -> str | None:
-    """Why nothing can be confined on this machine."""
+    """Why it cannot work on this machine."""
     if not shutil.which("bwrap"):
-        return f"There is no sandbox. {HOW_TO_GET}"
+        return f"bubblewrap is missing. {HOW_TO_GET}"
     try:
         probe = subprocess.run([*_system(), "true"], env=ENVIRONMENT, capture_output=True, text=True, timeout=20)
     except (OSError, subprocess.TimeoutExpired) as error:
-        return f"The sandbox does not start ({type(error).__name__}). {HOW_TO_GET}"
-    return f"The sandbox does not start ({probe.stderr.strip()}). {HOW_TO_GET}" if probe.returncode else None
+        return f"bubblewrap does not start ({type(error).__name__}). {HOW_TO_GET}"
+    return f"bubblewrap does not start ({probe.stderr.strip()}). {HOW_TO_GET}" if probe.returncode else None
 
 
 def on_shared_cores(config: Config) -> list[str]:
-    """All sandboxes share the same cores, so that the others are the broker's however many processes they start."""
-    cores = sorted(os.sched_getaffinity(0))
-    shared = cores[-(config.sandbox.max_cpus or max(len(cores) - 1, 2)) :]
-    return [] if shared == cores else ["taskset", "-c", ",".join(map(str, shared))]
+    cores = linux.shared_cores(config.sandbox.max_cpus)
+    return ["taskset", "-c", ",".join(map(str, cores))] if cores else []
 
 
 def arguments(
@@ -75,31 +67,25 @@ def arguments(
     visible = [Path(sys.base_prefix).resolve(), *config.sandbox.mounts, *mounts]
     result = [*_system(), *scratch, "/tmp", *scratch, "/dev/shm"]
     result += ["--bind", str(home), HOME] if home else [*scratch, HOME]
-    # The broker's own folders may lie under one that is mounted, as in /usr/src/app, and a mount may lie under them.
-    private = [
-        folder
-        for folder in (config.folder, config.real_folder, config.policies, config.data_dir)
-        if folder not in visible and any(folder.is_relative_to(path) for path in (Path("/usr"), *visible))
-    ]
+    private = private_folders(config, [Path("/usr"), *visible])
+    # In order, since a mount may lie under a private folder too.
     for path in sorted({*visible, *private}):
         result += [*scratch, str(path)] if path in private else ["--ro-bind", str(path), str(path)]
     result += ["--bind", str(workspace), WORKSPACE, *overlays, "--chdir", WORKSPACE]
     return [*result, "--ro-bind", str(HERE / "launcher.py"), "/run/launcher.py", *_SEALED.split()]
 
 
-def read_only(workspace: Path, paths: Sequence[str]) -> list[str]:
-    """The folders above each path become mounts too, or one could be renamed and made anew."""
-    above = sorted({str(folder) for path in paths for folder in Path(path).parents} - {"."})
-    binds = [*(("--bind", folder) for folder in above), *(("--ro-bind", path) for path in paths)]
-    return [part for how, path in binds for part in (how, str(workspace / path), f"{WORKSPACE}/{path}")]
+def read_only(spec: ProcessSpec) -> list[str]:
+    binds = [*(("--bind", path) for path in spec.above_read_only), *(("--ro-bind", path) for path in spec.read_only)]
+    return [part for how, path in binds for part in (how, str(spec.workspace / path), f"{WORKSPACE}/{path}")]
 
 
-def masked(workspace: Path, paths: Sequence[str]) -> list[str]:
+def masked(spec: ProcessSpec) -> list[str]:
     """Each path shows as empty, and stays so."""
     result = []
-    for path in paths:
+    for path in spec.masked:
         inside = f"{WORKSPACE}/{path}"
-        is_file = not (workspace / path).is_dir()
+        is_file = not (spec.workspace / path).is_dir()
         result += (
             ["--ro-bind", str(HERE / "etc" / "empty"), inside]
             if is_file
