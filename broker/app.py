@@ -15,7 +15,7 @@ from broker.api import a2a, agent, health, llm, llm_hooks, mcp, oauth, openai, r
 from broker.api.http import problem
 from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
-from broker.identity import Caller
+from broker.identity import Caller, pauses
 from broker.journal.index import keep_indexing
 from broker.ledger.queue import HoldQueue
 from broker.meter import Meter
@@ -35,9 +35,11 @@ from broker.services.keys import Keys
 from broker.services.notes import Notes
 from broker.services.notifications import Notifications
 from broker.services.outcomes import Outcomes
+from broker.services.pauses import Pauses
 from broker.services.people import People
 from broker.services.policies import Policies
 from broker.services.replays import Replays
+from broker.services.sessions import Sessions
 from broker.services.sign_ins import SignIns
 from broker.services.tasks import Tasks
 from broker.store import Store, open_store
@@ -68,6 +70,7 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
         # Outside a cluster, a second server would take the first one's running tasks for those of a crashed one.
         await store.join(alone=runtime.config.cluster is None)
         runtime_ref, storage, holds = RuntimeRef(runtime), Storage(runtime.config), HoldQueue(store)
+        await pauses.refresh(store, runtime_ref.pauses)
         nodes = Nodes(store, runtime_ref, executors)
         if nodes.is_cluster:
             await nodes.join()
@@ -93,6 +96,7 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             keep_pruning(store, runtime_ref, storage),
             keep_ticking(store, runtime_ref, admission),
             keep_indexing(store),
+            pauses.keep_current(store, runtime_ref.pauses),
             Reloader(store, runtime_ref, [nodes.configure, catalogue.configure, dispatcher.configure]).keep_current(),
             WebhookSender(store, runtime_ref, partial(_describe_task, tasks)).keep_delivering(),
             budget_alerts.keep_watching(store, runtime_ref),
@@ -118,6 +122,8 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             sign_ins=SignIns(store, runtime_ref, authority),
             devices=Devices(store, runtime_ref, authority),
             people=People(store, runtime_ref, authority),
+            sessions=Sessions(store, authority),
+            pauses=Pauses(store, runtime_ref, authority),
             policies=Policies(store, runtime_ref, authority),
             notifications=Notifications(store, authority),
             books=Books(store, runtime_ref, authority),

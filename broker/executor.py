@@ -22,7 +22,7 @@ from broker.util.stderr_log import StderrLog as StderrLog
 E = TypeVar("E", bound=Event)
 Api = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
 Effect = Literal["reads", "changes", "irreversible"]
-WaitingFor = Literal["approval", "input", "budget", "tasks", "rate_limit"]
+WaitingFor = Literal["approval", "input", "budget", "tasks", "rate_limit", "pause"]
 UNATTENDED_WAITS = ("tasks", "rate_limit")
 """These end with nobody acting."""
 StopReason = Literal[

@@ -1,7 +1,7 @@
 """The config, policy, models and executors in force."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -39,3 +39,5 @@ class RuntimeRef:
     current: Runtime
     reload_error: str | None = None
     """Why the files, as they are now, are not in force."""
+    pauses: dict[str, str] = field(default_factory=dict)
+    """The reason for each subject that is paused. It is changed in place, so that calls under way see it too."""

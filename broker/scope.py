@@ -1,6 +1,6 @@
 """Whom a model call or a tool call is for: whose authority it uses, who pays, and where it is recorded."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import starmap
 from typing import Any
 
@@ -11,6 +11,7 @@ from opentelemetry.context import Context
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.identity import Caller, rates
+from broker.identity.pauses import Paused
 from broker.journal.conversation import Conversations
 from broker.journal.writer import TaskWriter
 from broker.ledger import budget_use
@@ -45,6 +46,10 @@ class CallScope(Struct):
     budget_used: float | None = None
     """From the latest `read_budget`. Without it, a condition on `budget` fails, which never opens anything."""
     session: Session | None = None
+    data: Mapping[str, str] | None = None
+    """Data classes that a header has declared or a detector has found, each with what was found."""
+    on_reply: "Callable[[CallScope, Json], None] | None" = None
+    """Gets a whole reply just before it is settled, so that what it writes shares that commit. It must not raise."""
 
     @classmethod
     def of_caller(
@@ -78,7 +83,7 @@ class CallScope(Struct):
 
     def pinned(self) -> "CallScope":
         """The same scope, on the runtime that is in force now, whatever is reloaded later."""
-        return replace(self, runtime_ref=RuntimeRef(self.runtime))
+        return replace(self, runtime_ref=RuntimeRef(self.runtime, pauses=self.runtime_ref.pauses))
 
     async def record_result(self, store: Store, unit: Callable[[Db], object]) -> None:
         """Writes down something that has happened. It is durable before the next thing that this caller does."""
@@ -90,6 +95,18 @@ class CallScope(Struct):
     @property
     def task_id(self) -> str:
         return self.task.id if self.task else ""
+
+    @property
+    def pause(self) -> Paused | None:
+        if pauses := self.runtime_ref.pauses:
+            policy = self.runtime.policy
+            subjects = {"*"}.union(*(policy.standing(party).grants for party in policy.parties(self.actor)))
+            return next((Paused(subject, reason) for subject, reason in pauses.items() if subject in subjects), None)
+        return None
+
+    def check_pause(self) -> None:
+        if paused := self.pause:
+            raise paused
 
     async def read_budget(self, store: Store) -> None:
         """Call it before deciding on work. It does nothing unless a rule that binds this caller reads `budget`."""
@@ -130,6 +147,8 @@ class CallScope(Struct):
     def _task_facts(self) -> Json:
         actor, task = self.actor, self.task
         data = self.runtime.policy.data_classes(actor)
+        if self.data:
+            data = tuple(sorted({*data, *self.data}))
         facts: Json = {
             "kind": task.kind if task else "",
             "team": actor.team,

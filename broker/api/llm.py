@@ -1,7 +1,7 @@
 """`/llm`: the meter, in each provider's own format, for task tokens and for ordinary keys."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from functools import partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -10,21 +10,24 @@ from starlette.types import Receive, Send
 from starlette.types import Scope as AsgiScope
 
 from broker.api.http import error_response, read_json
-from broker.api.llm_callers import caller_scope, hang_up, token_of
+from broker.api.llm_callers import caller_scope, hang_up, plain_wait_s, stated_wait_s, token_of
 from broker.errors import BrokerError
 from broker.executor import Api
 from broker.meter import Answer, Meter
 from broker.meter.errors import ProviderRefusal
-from broker.meter.send import Sink
 from broker.providers.formats import FORMATS
 from broker.providers.formats.base import Format
 from broker.providers.formats.embeddings import EMBEDDINGS
+from broker.providers.formats.tool_calls.openai_responses import answer_withheld_calls
 from broker.providers.listing import listing
 from broker.providers.request import ModelRequest
 from broker.scope import CallScope
 from broker.services.authority import NO_CREDENTIAL, Authority
+from broker.sessions.headers import is_claude_code
+from broker.sessions.replies import GatedReply, ModelCall
 from broker.tasks.channel import CALL_GRACE_S, AgentChannel, TaskTokens
 from broker.util.jsontext import dumps, encode
+from broker.util.money import to_usd
 from broker.util.redaction import redact_object
 
 LISTS: dict[str, Api] = {
@@ -36,8 +39,7 @@ LISTS: dict[str, Api] = {
 SDK_HEADERS: dict[str, Api] = {"x-goog-api-key": "gemini", "anthropic-version": "anthropic"}
 JSON = "application/json"
 STREAM_HEADERS = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-store")]
-
-ModelCall = Callable[[Sink | None], Awaitable[Answer]]
+KEEP_ALIVE_S = 5
 
 
 def routes(meter: Meter, tokens: TaskTokens, authority: Authority | None) -> list[Route]:
@@ -85,6 +87,9 @@ class MeterRoute:
             is_json = refusal.body.lstrip().startswith(("{", "["))
             response = error_response(refusal, refusal.body if is_json else dumps(self._format.error(refusal)))
         except BrokerError as error:
+            # Claude Code takes a 403 for a bad token, and tries new ones for minutes without showing the reason.
+            if error.status == 403 and self._authority and is_claude_code(asgi["headers"]):
+                error.status = 402
             response = error_response(error, dumps(self._format.error(error)))
         await response(asgi, receive, send)
 
@@ -141,30 +146,42 @@ class CallRoute(MeterRoute):
     async def _answer(self, request: Request, send: Send) -> Response | None:
         scope, channel, asked = await self._open(request)
 
-        def call(sink: Sink | None) -> Awaitable[Answer]:
-            return channel.serve_model(asked, sink) if channel else self._meter.call(scope, asked, sink)
-
+        call: ModelCall = partial(channel.serve_model, asked) if channel else partial(self._meter.call, scope, asked)
+        gated = None
+        # A task's tools meet the gate by another way.
+        if channel is None and self._format is not EMBEDDINGS:
+            answer_withheld_calls(asked.body)
+            gated = GatedReply.if_needed(self._meter.store, scope, asked)
+        if gated:
+            wait_s = (stated_wait_s if asked.is_streamed else plain_wait_s)(
+                request.headers, scope.runtime.config.session_wait_s
+            )
+            call = partial(gated.answer, call, wait_s, partial(hang_up, request.receive))
         if not asked.is_streamed:
             answer = await call(None)
-            return Response(answer.unsent, headers=_cap_header(asked), media_type=JSON)
-        await self._stream(asked, call, request.receive, send)
+            return Response(answer.unsent, headers=_headers(asked, gated), media_type=JSON)
+        await self._stream(asked, call, gated, request.receive, send)
         return None
 
-    async def _stream(self, asked: ModelRequest, call: ModelCall, receive: Receive, send: Send) -> None:
+    async def _stream(
+        self, asked: ModelRequest, call: ModelCall, gated: GatedReply | None, receive: Receive, send: Send
+    ) -> None:
         started = False
 
         async def sink(chunk: bytes, more: bool = True) -> None:
             nonlocal started
             if not started:
                 started = True
-                headers = STREAM_HEADERS + [(k.encode(), v.encode()) for k, v in _cap_header(asked).items()]
+                headers = STREAM_HEADERS + [(k.encode(), v.encode()) for k, v in _headers(asked, gated).items()]
                 await send({"type": "http.response.start", "status": 200, "headers": headers})
             await send({"type": "http.response.body", "body": chunk, "more_body": more})
 
         calling = asyncio.ensure_future(call(sink))
         watcher = asyncio.create_task(_cancel_on_hang_up(receive, calling))
         try:
-            await asyncio.wait([calling])
+            while (await asyncio.wait([calling], timeout=KEEP_ALIVE_S if gated else None))[1]:
+                if gated and gated.keep_alive:
+                    await sink(gated.keep_alive)
         finally:
             watcher.cancel()
             calling.cancel()
@@ -177,15 +194,23 @@ class CallRoute(MeterRoute):
             await sink(calling.result().unsent, more=False)
         elif isinstance(error, ProviderRefusal) and error.events and (started or error.code == "context_overflow"):
             # Agents such as Codex know an overflow only by the provider's event, and SDKs raise only on ours.
-            await sink(error.events + self._format.error_event(error).encode(), more=False)
+            events = gated.passing(error.events) if gated else error.events
+            await sink(events + self._format.error_event(error).encode(), more=False)
         elif started and isinstance(error, BrokerError):
             await sink(self._format.error_event(error).encode(), more=False)
         else:
             raise error
 
 
-def _cap_header(asked: ModelRequest) -> dict[str, str]:
-    return {} if asked.lowered_cap is None else {"broker-output-cap": str(asked.lowered_cap)}
+def _headers(asked: ModelRequest, gated: GatedReply | None) -> dict[str, str]:
+    """A stream's headers go before its cost is known."""
+    headers = {} if asked.lowered_cap is None else {"broker-output-cap": str(asked.lowered_cap)}
+    if budgets := [(room.unspent, room.account.budget) for room in asked.rooms if room.account.budget]:
+        unspent, headers["broker-budget"] = min(budgets)
+        headers["broker-budget-remaining-usd"] = to_usd(max(unspent - asked.cost, 0))
+    if gated and gated.withheld:
+        headers["broker-withheld"] = gated.withheld
+    return headers
 
 
 async def _cancel_on_hang_up(receive: Receive, calling: asyncio.Future[Answer]) -> None:

@@ -1,6 +1,7 @@
 """What the headers of a request on `/llm` say of a caller that is not a task."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Annotated
 from urllib.parse import unquote
 
@@ -17,6 +18,10 @@ from broker.sessions.headers import session_of
 from broker.telemetry import traces
 
 MAX_WAIT_S = 86_400
+# How the SDKs of Anthropic, OpenAI and Google say when they will give up.
+TIMEOUT_HEADERS = ("x-stainless-timeout", "x-stainless-read-timeout", "x-server-timeout")
+PATIENT_SHARE = 0.9
+_CLASSES = TypeAdapter(Annotated[list[Name], Field(max_length=16)])
 _LABELS = TypeAdapter(Annotated[dict[Name, ShortText], Field(max_length=16)])
 
 
@@ -31,6 +36,8 @@ async def caller_scope(authority: Authority, request: Request) -> CallScope:
     scope.session = session_of(request.scope["headers"])
     if labels := headers.get("broker-labels"):
         scope.labels = _labels(labels)
+    if data := headers.get("broker-data"):
+        scope.data = dict.fromkeys(_data_classes(data), "")
     return scope
 
 
@@ -43,10 +50,25 @@ def stated_wait_s(headers: Mapping[str, str], usual_s: float) -> float:
     return int(stated)
 
 
+def plain_wait_s(headers: Mapping[str, str], usual_s: float) -> float:
+    """The same for a reply that is not streamed, which has no way to show that it is still coming."""
+    for timeout in filter(None, map(headers.get, TIMEOUT_HEADERS)):
+        with suppress(ValueError):
+            usual_s = min(usual_s, float(timeout) * PATIENT_SHARE)
+    return stated_wait_s(headers, usual_s)
+
+
 async def hang_up(receive: Receive) -> None:
     """Returns when the client has gone. The body must have been read."""
     while (await receive())["type"] != "http.disconnect":
         pass
+
+
+def _data_classes(header: str) -> list[str]:
+    try:
+        return _CLASSES.validate_python([name.strip() for name in header.split(",") if name.strip()])
+    except ValidationError as error:
+        raise BrokerError(400, "invalid_request", describe(error, "Broker-Data")) from None
 
 
 def _labels(header: str) -> dict[str, str]:

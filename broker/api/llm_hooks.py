@@ -1,6 +1,5 @@
 """`/llm/hooks/AGENT`: the gate, for the pre-tool hook of an agent that the broker did not start."""
 
-import asyncio
 from functools import partial
 
 from starlette.requests import Request
@@ -40,6 +39,7 @@ async def _refusal(services: Services, hook: Hook, request: Request) -> str | No
     store, scope = services.store, await caller_scope(services.authority, request)
     asked, named = hook.read(await read_json(request, from_agent=True)), scope.session or Session()
     scope.session = Session(named.name or asked.session, named.client or hook.client, named.repo, hooked=True)
+    scope.check_pause()
     calls = as_shared(asked.tool, asked.args, is_hooked=True)
     judge = partial(gate.judge, scope, calls, lambda: asked.folder)
     await scope.read_budget(store)
@@ -48,12 +48,7 @@ async def _refusal(services: Services, hook: Hook, request: Request) -> str | No
     if not gate.needs_approval(judged):
         return (await store.write(gate.clear, scope, judged, "hook")).reason or None
     wait_s = stated_wait_s(request.headers, services.runtime.config.session_wait_s)
-    has_left = asyncio.create_task(hang_up(request.receive))
-    try:
-        # Policy is asked again when an approval is used.
-        verdict = await gate.until_decided(
-            store, scope, lambda db: gate.clear(db, scope, judge(), "hook"), wait_s, has_left
-        )
-    finally:
-        has_left.cancel()
+    verdict = await gate.until_decided(
+        store, scope, lambda db: gate.clear(db, scope, judge(), "hook"), wait_s, partial(hang_up, request.receive)
+    )
     return verdict.reason or None

@@ -17,7 +17,7 @@ from broker.errors import BrokerError, SetupError
 # The order of `broker --help`, by module. One that is not listed comes last.
 PANELS = {
     "Set up": ("setup", "doctor"),
-    "Work": ("run", "tasks", "approvals", "outcomes", "replay", "eval"),
+    "Work": ("run", "tasks", "sessions", "approvals", "outcomes", "replay", "eval"),
     "Money": ("spend", "ledger"),
     "Administer": ("keys", "people", "policy", "server"),
 }

@@ -7,6 +7,7 @@ from typing import Self
 from pydantic import Field, PositiveInt, PrivateAttr, ValidationInfo, model_validator
 
 from broker.config.base import Name, Secret, Section
+from broker.config.data_classes import DataClassConfig
 from broker.config.limits import BudgetConfig, CostCentre, Limits, MaxLimits, RateLimitConfig, SandboxConfig
 from broker.config.models import ModelConfig, ProviderConfig
 from broker.config.oidc import DevicesConfig, OidcConfig
@@ -38,6 +39,7 @@ class Config(Section):
     routes: list[RouteConfig] = Field(default_factory=list)
     """Without any, every executor is a candidate, in the order written."""
     checks: ChecksConfig = ChecksConfig()
+    data_classes: dict[Name, DataClassConfig] = Field(default_factory=dict)
     connectors: dict[Name, ConnectorConfig] = Field(default_factory=dict)
     instructions: InstructionsConfig = InstructionsConfig()
     schedules: dict[Name, ScheduleConfig] = Field(default_factory=dict)

@@ -4,11 +4,23 @@ from starlette.routing import Route
 
 from broker.console import assets
 from broker.console.context import Page, PageRoute
-from broker.console.pages import admin, approvals, new_task, outcomes, people, policy, sign_in, spend, task, tasks
+from broker.console.pages import (
+    admin,
+    approvals,
+    new_task,
+    outcomes,
+    people,
+    policy,
+    sessions,
+    sign_in,
+    spend,
+    task,
+    tasks,
+)
 from broker.services import Services
 
 # A fixed path comes before a pattern that would match it.
-_MODULES = (sign_in, spend, outcomes, tasks, new_task, task, approvals, admin, people, policy, assets)
+_MODULES = (sign_in, spend, outcomes, tasks, new_task, task, sessions, approvals, admin, people, policy, assets)
 
 
 def all_pages() -> list[Page]:

@@ -24,6 +24,8 @@ ANSWERED = "session_approval"
 # A value of `used`: the meter has let the call through, and the session's hook is about to ask about it too.
 PASSED_TO_HOOK = 2
 
+Status = Literal["pending", "approved", "denied", "expired", "withdrawn"]
+
 _DATA = "COALESCE(events.data, request)"
 _ASKING = "LEFT JOIN events ON events.task_id = approvals.task_id AND events.seq = approvals.event_seq"
 
@@ -125,6 +127,16 @@ def find(db: Db, approval_id: str) -> Row | None:
     """With its task's `title` and `kind`, and the `data` of the event that asked for it."""
     sql = f"SELECT approvals.*, title, kind, {_DATA} AS data FROM approvals {_ASKING}"
     return db.one(f"{sql} LEFT JOIN tasks ON tasks.id = approvals.task_id WHERE approvals.id = ?", approval_id)
+
+
+def status_of(db: Db, approval_id: str) -> str | None:
+    row = db.one("SELECT status, expires_ms FROM approvals WHERE id = ?", approval_id)
+    return shown_status(row) if row else None
+
+
+def shown_status(row: Row) -> Status:
+    status: Status = row["status"]
+    return "expired" if status == "pending" and row["expires_ms"] <= clock.now_ms() else status
 
 
 def pending(db: Db, after: str, limit: int) -> list[Row]:

@@ -50,6 +50,10 @@ def expired(db: Db, now_ms: int, limit: int) -> list[str]:
     return [row["id"] for row in db.all("SELECT id FROM tasks WHERE expires_ms <= ? LIMIT ?", now_ms, limit)]
 
 
+def paused(db: Db) -> list[str]:
+    return [row["id"] for row in db.all("SELECT id FROM tasks WHERE waiting_for = 'pause' ORDER BY id")]
+
+
 def budget_waiters(db: Db, page: int) -> Iterator[Row]:
     for rows in db.scan("SELECT * FROM tasks WHERE waiting_for = 'budget' ORDER BY id", page):
         yield from rows

@@ -3,7 +3,7 @@
 import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -46,7 +46,7 @@ class Export:
 
     def page(self, db: Db, cursor: Cursor) -> tuple[bytes, Cursor | None]:
         # A second lower bound on the time could be the one that the index is entered by.
-        where = Selection(self.selection.where, self.selection.labels, cursor[0], self.selection.end_ms).rows()
+        where = replace(self.selection, start_ms=cursor[0]).rows()
         where.add("at_ms + 0 > ? OR seq + 0 > ?", *cursor).add("seq + 0 <= ?", self.last_seq)
         rows = db.all(f"SELECT * FROM ledger WHERE {where} ORDER BY at_ms, seq LIMIT {PAGE}", *where.params)
         return self._render(rows), (rows[-1]["at_ms"], rows[-1]["seq"]) if len(rows) == PAGE else None

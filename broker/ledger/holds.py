@@ -38,6 +38,8 @@ class Hold:
     least_cap: int = 0
     usual_cap: int | None = None
     """Above this, a cap is cut to fit a part of the free room, so that it cannot make parallel calls wait."""
+    rooms: "Sequence[Room]" = ()
+    """What its accounts had left when it was last tried."""
 
     @property
     def least_amount(self) -> int:
@@ -103,7 +105,8 @@ def rooms(db: Db, accounts: Sequence[Account]) -> list[Room]:
 def rooms_for(db: Db, hold: Hold) -> list[Room]:
     """For the unit that places a hold. It first gives the hold the budgets that only the store knows of."""
     hold.accounts = terms.accounts_for(db, hold.accounts, hold.fallback)
-    return rooms(db, hold.accounts)
+    hold.rooms = found = rooms(db, hold.accounts)
+    return found
 
 
 def shortfall(db: Db, accounts: Sequence[Account], needed: int) -> OutOfMoney | None:

@@ -16,9 +16,22 @@ from broker.store import Db, Row, Where
 from broker.util import clock
 from broker.util.jsontext import dumps
 
-COLUMNS = ("team", "cost_centre", "principal", "kind", "executor", "model", "provider", "tool", "type", "basis")
+COLUMNS = (
+    "team",
+    "cost_centre",
+    "principal",
+    "kind",
+    "executor",
+    "model",
+    "provider",
+    "tool",
+    "type",
+    "basis",
+    "client",
+    "repo",
+)
 PERIODS = ("day", "week", "month")
-DIMENSIONS = (*COLUMNS, *PERIODS, "label")
+DIMENSIONS = (*COLUMNS, *PERIODS, "session", "label")
 LABEL = "label:"
 BASES = ("metered", "reported", "flat", "estimated")
 FIGURES = (*MEASURES, *BASES)
@@ -39,9 +52,11 @@ class Selection:
     """An empty value picks the rows without that label."""
     start_ms: int = 0
     end_ms: int = FOREVER_MS
+    session: str | None = None
+    """In the roll-ups, sessions are kept with the labels."""
 
     def narrowed(self, *, by_labels: bool = True) -> Where:
-        where = Where().add(str(self.where), *self.where.params)
+        where = Where().add(str(self.where), *self.where.params).add("session = ?", self.session if by_labels else None)
         for key, value in self.labels.items() if by_labels else ():
             # Labels are stored as compact JSON, in which a quote inside a string is always escaped.
             text = f"{dumps(key)}:{dumps(value) if value else ''}"
@@ -125,14 +140,15 @@ def whole_days(start_ms: int, end_ms: int) -> list[Piece]:
 
 
 def _read(db: Db, selection: Selection, by: Sequence[str], pieces: Sequence[Piece]) -> Sums:
-    columns = [name for name in by if not name.startswith("label")]
+    columns = [name for name in by if not name.startswith(("label", "session"))]
     splits_labels = len(columns) < len(by)
+    details = ["labels", "session"] if "session" in by else ["labels"]
     sums: Sums = {}
     for piece in pieces:
         if piece.start_ms == piece.end_ms:
             continue
         for sign, where, with_labels in _sources(selection, piece, splits_labels):
-            grouped = ", ".join(dict.fromkeys([*columns, "basis", *["labels"] * with_labels]))
+            grouped = ", ".join(dict.fromkeys([*columns, "basis", *details * with_labels]))
             summed = ", ".join(f"CAST(SUM({name}) AS BIGINT) AS {name}" for name in SUMS)
             table, charges = ("ledger", "COUNT(*)") if piece.source == "rows" else ("rollups", "SUM(charges)")
             rows = db.all(
@@ -147,7 +163,8 @@ def _read(db: Db, selection: Selection, by: Sequence[str], pieces: Sequence[Piec
                 figures[FIGURES.index(row["basis"])] = row["cost"]
                 if splits_labels:
                     labels = orjson.loads(row["labels"] if with_labels else NO_LABELS)
-                    key = tuple([row[name] if name in columns else _label(labels, name) for name in by])
+                    values = {"session": "", **row}
+                    key = tuple([values[name] if name in values else _label(labels, name) for name in by])
                 else:
                     key = tuple([row[name] for name in by])
                 _add(sums, key, figures, sign)
@@ -172,10 +189,10 @@ def _sources(selection: Selection, piece: Piece, splits_labels: bool) -> Iterato
     if piece.source == "rows":
         yield sign, selection.narrowed().add("type <> 'outcome' AND at_ms >= ? AND at_ms < ?", *span), splits_labels
         return
-    takes_unlabelled = not any(selection.labels.values())
+    takes_unlabelled = not (selection.session or any(selection.labels.values()))
     if takes_unlabelled:
         yield sign, rolled_up(0, by_labels=False), False
-    if splits_labels or selection.labels:
+    if splits_labels or selection.labels or selection.session is not None:
         yield sign, rolled_up(1, by_labels=True), splits_labels
         if takes_unlabelled:
             yield -sign, rolled_up(1, by_labels=False), False

@@ -13,6 +13,7 @@ from broker.executor import Json
 from broker.ledger import audit
 from broker.ledger.queue import HoldQueue
 from broker.meter.authorize import authorize
+from broker.meter.detection import classify
 from broker.meter.errors import ProviderError, ProviderRefusal
 from broker.meter.failover import Failover, conversation_key
 from broker.meter.hold import HeldCall
@@ -51,7 +52,7 @@ class Meter:
     """Makes model calls, each within the policy and the budgets of whoever it is for."""
 
     def __init__(self, store: Store, holds: HoldQueue) -> None:
-        self._store, self._holds, self._upstream = store, holds, Upstream()
+        self.store, self._holds, self._upstream = store, holds, Upstream()
         self._evidence = Evidence(self._upstream)
         self._failover = Failover()
 
@@ -65,6 +66,8 @@ class Meter:
 
         A streamed call gives `sink` the provider's events, and `on_text` each piece of the assistant's text.
         """
+        if scope.runtime.config.data_classes:
+            await classify(scope, request)
         scope = scope.pinned()
         model, attempt = _model_for(scope, request), partial(self._call, scope, request, sink, on_text)
         try:
@@ -85,14 +88,15 @@ class Meter:
 
     async def count_tokens(self, scope: CallScope, request: ModelRequest) -> bytes:
         """Providers do this for nothing, but the text still leaves, so policy judges it like a call."""
+        await classify(scope, request)
         scope = scope.pinned()
         name = _model_for(scope, request).info.name
         return await self._on_a_deployment(scope, name, request, partial(self._count, scope, request))
 
     async def _count(self, scope: CallScope, request: ModelRequest, model: Deployment, retries: Retries) -> bytes:
         request, exchange = for_deployment(request, model), Exchange()
-        authorization = await authorize(self._store, scope, model, request.bounds)
-        await self._store.write(audit.record_decisions, scope.task_id, *authorization.decisions)
+        authorization = await authorize(self.store, scope, model, request.bounds)
+        await self.store.write(audit.record_decisions, scope.task_id, *authorization.decisions)
         format, translation = request.format, request.translation
         if outgoing := format.counting_of_call(request, model) if translation else format.counting(request, model):
             try:
@@ -104,7 +108,7 @@ class Meter:
 
     async def offered(self, scope: CallScope) -> list[Deployment]:
         """The models that policy lets this caller use now."""
-        await scope.read_budget(self._store)
+        await scope.read_budget(self.store)
         judged = ((model, *scope.decide_model(name)) for name, model in scope.runtime.models.items())
         return [replace(serving, info=model.info) for model, serving, decision in judged if decision.allowed]
 
@@ -124,7 +128,7 @@ class Meter:
         attempt: Callable[[Deployment, Retries], Awaitable[T]],
     ) -> T:
         """Policy takes deployments out. If it leaves none, the first is tried, so that its denial is on record."""
-        await scope.read_budget(self._store)
+        await scope.read_budget(self.store)
         allowed = [d for d in deployments if scope.decide("call", f"model/{d.info.name}", model=d.facts).allowed]
         conversation = conversation_key(scope.actor.principal, request)
         return await self._failover.call(allowed or deployments[:1], conversation, attempt)
@@ -161,9 +165,9 @@ class Meter:
         with traces.model_span(
             model.info.provider_name, model.provider_name, model.endpoint.base_url, scope.trace
         ) as span:
-            authorization = await authorize(self._store, scope, model, request.bounds)
+            authorization = await authorize(self.store, scope, model, request.bounds)
             call = HeldCall(scope, model, request, authorization, self._evidence, traces.trace_id(span))
-            await call.place(self._store, self._holds)
+            await call.place(self.store, self._holds)
             started, failure = time.monotonic(), None
             try:
                 await self._send(call, exchange, retries)
@@ -174,9 +178,12 @@ class Meter:
                 raise
             finally:
                 settlement = price(call, exchange) if exchange.may_be_billed else None
-                await scope.record_result(self._store, lambda db: record_settlement(db, call, settlement, failure))
+                if scope.on_reply and settlement and not failure:
+                    scope.on_reply(scope, request.translation.reply if request.translation else settlement.reply)
+                await scope.record_result(self.store, lambda db: record_settlement(db, call, settlement, failure))
                 _observe(span, model, settlement, time.monotonic() - started)
             assert settlement
+            request.original.cost = settlement.row.cost
             if settlement.row.basis == "metered":
                 call.remember_count(settlement.row.input_tokens)
             reply = request.translation.reply if request.translation else settlement.reply

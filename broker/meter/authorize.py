@@ -26,6 +26,7 @@ class CallAuthorization:
 
 async def authorize(store: Store, scope: CallScope, model: Deployment, bounds: RequestBounds) -> CallAuthorization:
     """Raises `BrokerError`, with a denial on record."""
+    scope.check_pause()
     authorization = CallAuthorization()
     for name in (*bounds.other_models, *(name for name, _ in bounds.fallbacks)):
         same = (
@@ -42,7 +43,7 @@ async def authorize(store: Store, scope: CallScope, model: Deployment, bounds: R
         decision = scope.decide("call", f"model/{used.info.name}", model=used.facts)
         if not decision.allowed:
             await store.write(audit.record_decisions, scope.task_id, decision)
-            raise decision.refusal()
+            raise _refusal(scope, decision)
         authorization.decisions.append(decision)
     for used, tiers in ((model, bounds.tier), *((authorization.helpers[name], t) for name, t in bounds.fallbacks)):
         for kind, tier in tiers.items():
@@ -57,6 +58,15 @@ async def authorize(store: Store, scope: CallScope, model: Deployment, bounds: R
     if bounds.stored_ids:
         authorization.stored_tokens = await _authorize_stored(store, scope, model, bounds.stored_ids)
     return authorization
+
+
+def _refusal(scope: CallScope, decision: Decision) -> BrokerError:
+    """Nobody has declared what a detector has found, so the caller may not know of it."""
+    refusal = decision.refusal()
+    if found := [f"{what} (class {name})" for name, what in (scope.data or {}).items() if what]:
+        detail = f"{refusal.detail} The conversation has {', '.join(found)}. Take that out, or use another model."
+        return BrokerError(refusal.status, refusal.code, detail, **refusal.extra)
+    return refusal
 
 
 async def _authorize_tool(store: Store, scope: CallScope, model: Deployment, tool: str) -> Decision:

@@ -109,6 +109,7 @@ class HeldCall:
             await self._tighten(store)
             tighten = None
         self.set_cap(await queue.place(self.hold, record_intent, tighten))
+        request.rooms = self.hold.rooms
         if encoded:
             scope.conversations.remember(encoded)
 

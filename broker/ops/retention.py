@@ -13,6 +13,7 @@ from broker.journal import archives, events, index, search, tasks
 from broker.journal.tasks import Erased
 from broker.ledger import audit, stored_ids
 from broker.runtime import RuntimeRef
+from broker.schemas.sessions import SessionView
 from broker.store import Db, Store, marks
 from broker.util import clock
 from broker.workspaces.storage import Storage
@@ -38,6 +39,11 @@ async def erase(store: Store, storage: Storage, task_ids: Sequence[str], by: str
         await archives.remove_loose(store)
         await store.write(_erase_on_request, some, by)
     await index.until_purged(store)
+
+
+async def erase_session(store: Store, session: SessionView, by: str) -> None:
+    await store.write(_erase_session, session, by)
+    await store.empty_log()
 
 
 def select(db: Db, task_id: str | None, labels: Mapping[str, str]) -> dict[str, bool]:
@@ -70,6 +76,7 @@ async def prune(store: Store, storage: Storage, retention: RetentionConfig) -> N
     if storage.bucket:
         await store.report(storage.tidy)
     await store.write(_forget_abandoned_holds, now - ABANDONED_HOLD_MS)
+    await store.write(lambda db: db.run("DELETE FROM kept_replies WHERE expires_ms <= ?", now))
     while await store.write(stored_ids.forget_old):
         pass
     if retention.payload_days:
@@ -77,6 +84,7 @@ async def prune(store: Store, storage: Storage, retention: RetentionConfig) -> N
         while due := await store.read(tasks.ended_before, before_ms, [Erased.NOTHING, Erased.WORKSPACE], AT_ONCE):
             await _remove_files(storage, due)
             await store.write(_erase_payloads, due, "retention")
+        await store.write(_forget_session_approvals, before_ms, now)
         while await store.write(_blank_old_decisions, before_ms):
             pass
     await archives.remove_loose(store)
@@ -109,6 +117,18 @@ def _erase_payloads(db: Db, task_ids: Sequence[str], by: str) -> None:
     db.run(f"DELETE FROM outbox WHERE {naming}", *(f'%"{task_id}"%' for task_id in task_ids))
     tasks.mark_erased(db, task_ids, Erased.ALL)
     index.forget(db, task_ids)
+
+
+def _erase_session(db: Db, session: SessionView, by: str) -> None:
+    its, values = "session = ? AND principal = ? AND team = ?", (session.name, session.principal, session.team or "")
+    db.run(f"UPDATE audit SET facts = '{{}}' WHERE session <> '' AND {its}", *values)
+    db.run(f"DELETE FROM approvals WHERE task_id = '' AND {its}", *values)
+    db.run("DELETE FROM kept_replies WHERE owner = ?", session.id)
+    audit.record_admin(db, by, "sessions.erase", session.id, {})
+
+
+def _forget_session_approvals(db: Db, before_ms: int, now_ms: int) -> None:
+    db.run("DELETE FROM approvals WHERE task_id = '' AND created_ms < ? AND expires_ms <= ?", before_ms, now_ms)
 
 
 def _blank_old_decisions(db: Db, before_ms: int) -> bool:

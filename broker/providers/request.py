@@ -1,6 +1,6 @@
 """A request to a model, read once however many deployments are tried."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -11,6 +11,7 @@ from broker.executor import Json
 from broker.util.jsontext import encode, encode_compactly
 
 if TYPE_CHECKING:
+    from broker.ledger.holds import Room
     from broker.providers.formats.base import Format, RequestBounds
     from broker.providers.translation.call import Translation
 
@@ -28,6 +29,10 @@ class ModelRequest:
     purpose: str = "main"
     lowered_cap: int | None = None
     """Set by the meter, before any of the reply comes, if it sends a lower output cap than the caller asked for."""
+    rooms: "Sequence[Room]" = ()
+    """Set with it: what the accounts that pay had left before this call."""
+    cost: int = 0
+    """Set once the call is settled."""
     source: "ModelRequest | None" = None
     """The caller's request, where this one was made from it for one deployment."""
     translation: "Translation | None" = None

@@ -42,6 +42,9 @@ class Filters(Incoming):
     model: ShortText | None = None
     provider: ShortText | None = None
     tool: ShortText | None = None
+    session: ShortText | None = None
+    client: ShortText | None = None
+    repo: ShortText | None = None
     type: Literal["model", "tool", "executor", "outcome", "adjustment"] | None = None
     basis: Literal["metered", "reported", "flat", "estimated"] | None = None
     label: str | None = Field(default=None, max_length=2000, pattern=r"^[\w.-]+=[^\x00-\x1f]*$")
@@ -81,6 +84,9 @@ class LedgerRowView(Outgoing):
     outcome: str | None
     stop_reason: str | None
     detail: dict[str, Any]
+    session: str | None
+    client: str | None
+    repo: str | None
 
 
 class ExportQuery(Filters):

@@ -11,11 +11,13 @@ class ErasureRequest(Incoming):
     task: str | None = Field(default=None, pattern=r"^\w{1,100}$")
     labels: dict[str, str] = Field(default_factory=dict)
     """A task must have them all."""
+    session: str | None = Field(default=None, pattern=r"^\w{1,100}$")
+    """A session's id. The arguments of its calls are erased."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
-        if bool(self.task) == bool(self.labels):
-            raise ValueError("give either `task` or `labels`")
+        if bool(self.task) + bool(self.labels) + bool(self.session) != 1:
+            raise ValueError("give one of `task`, `labels` and `session`")
         return self
 
 

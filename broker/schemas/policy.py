@@ -109,6 +109,8 @@ class AuditEntry(Outgoing):
     principal: str
     team: str | None
     task_id: str | None
+    session: str | None = None
+    """On the decisions about a session's tool calls."""
     action: str
     object: str
     effect: str | None

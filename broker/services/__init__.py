@@ -13,9 +13,11 @@ from broker.services.keys import Keys
 from broker.services.notes import Notes
 from broker.services.notifications import Notifications
 from broker.services.outcomes import Outcomes
+from broker.services.pauses import Pauses
 from broker.services.people import People
 from broker.services.policies import Policies
 from broker.services.replays import Replays
+from broker.services.sessions import Sessions
 from broker.services.sign_ins import SignIns
 from broker.services.tasks import Tasks
 from broker.store import Store
@@ -45,6 +47,8 @@ class Services:
     sign_ins: SignIns
     devices: Devices
     people: People
+    sessions: Sessions
+    pauses: Pauses
     policies: Policies
     notifications: Notifications
     books: Books

@@ -133,7 +133,7 @@ class Approvals:
         row = _existing(db, approval_id)
         asked = loads(row["data"])
         tool, args = asked.get("tool"), asked.get("args", {})
-        status = "expired" if row["status"] == "pending" and row["expires_ms"] <= clock.now_ms() else row["status"]
+        status = approvals.shown_status(row)
         workspace = None
         if status == "pending" and tool == "write_file" and row["task_id"]:
             workspace = self._storage.readable(row["task_id"], *tasks.workspace_source(db, row["task_id"]))

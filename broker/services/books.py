@@ -62,7 +62,7 @@ class Books:
         if end_ms <= start_ms:
             detail = "to: it must be after `from`. It is not included, so for one day give the next day."
             raise BrokerError(422, "invalid_request", detail)
-        return Selection(where, {key: value for key, _, value in pairs}, start_ms, end_ms)
+        return Selection(where, {key: value for key, _, value in pairs}, start_ms, end_ms, filters.session)
 
     async def ledger(self, caller: Caller, query: LedgerQuery) -> Page[LedgerRowView]:
         where = (await self.select(caller, query)).rows().add("seq > ?", query.cursor)

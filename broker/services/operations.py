@@ -10,6 +10,10 @@ from broker.services import Services
 
 async def erase(services: Services, caller: Caller, request: ErasureRequest) -> ErasureView:
     await services.authority.require(caller, "admin", "tasks")
+    if request.session:
+        session = await services.sessions.get(caller, request.session)
+        await retention.erase_session(services.store, session, caller.principal)
+        return ErasureView(erased=[session.id], unfinished=[])
     if request.task:
         await services.tasks.readable(caller, request.task)
     found = await services.store.report(retention.select, request.task, request.labels)

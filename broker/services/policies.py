@@ -81,7 +81,7 @@ class Policies:
         where.add("effect = ?" if query.effect == "allow" else "effect = ? AND effect <> 'allow'", query.effect)
         if query.type == "admin" or query.action not in (None, *ACTIONS):
             where.add("effect = '' AND effect <> 'allow'")
-        columns = "seq, at_ms, type, principal, team, task_id, action, object, effect, rule, policy, detail"
+        columns = "seq, at_ms, type, principal, team, task_id, session, action, object, effect, rule, policy, detail"
         sql = f"SELECT {columns} FROM audit WHERE {where} ORDER BY seq {order} LIMIT ?"
         rows = await self._store.report(lambda db: db.all(sql, *where.params, query.limit + 1))
         items = [_entry(row) for row in rows[: query.limit]]
@@ -114,7 +114,7 @@ def _ms(moment: datetime | None) -> int | None:
 def _entry(row: Row) -> AuditEntry:
     return AuditEntry(
         **{name: row[name] for name in ("seq", "type", "principal", "action", "object")},
-        **{name: row[name] or None for name in ("team", "task_id", "effect", "rule", "policy")},
+        **{name: row[name] or None for name in ("team", "task_id", "session", "effect", "rule", "policy")},
         at=clock.to_iso(row["at_ms"]),
         detail=_detail(row["detail"]),
     )

@@ -2,9 +2,9 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Coroutine, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
 
 from broker.journal import approvals
 from broker.ledger import audit, sessions
@@ -19,6 +19,8 @@ from broker.util import clock
 RECHECK_S = 5
 DAY_MS = 86_400_000
 
+HangUp = Callable[[], Coroutine[Any, Any, None]]
+"""Returns when the client has gone."""
 Asker = Literal["meter", "meter_before_hook", "hook"]
 """Where both see a call, the meter holds it back or seeks its approval, and the hook records one that is allowed."""
 
@@ -38,7 +40,8 @@ class Verdict:
 
     status: Literal["allowed", "denied", "pending"]
     reason: str = ""
-    approval_ids: list[str] = field(default_factory=list)
+    is_final: bool = False
+    """It is pending, but not for this request to wait for."""
 
 
 ALLOWED = Verdict("allowed")
@@ -84,20 +87,25 @@ def clear(db: Db, scope: CallScope, judged: list[Judged], asker: Asker) -> Verdi
 
 
 async def until_decided(
-    store: Store, scope: CallScope, attempt: Callable[[Db], Verdict], wait_s: float, has_left: asyncio.Future[None]
+    store: Store, scope: CallScope, attempt: Callable[[Db], Verdict], wait_s: float, hang_up: HangUp
 ) -> Verdict:
-    """Repeats a unit that calls `clear`. It stops if the client leaves, on whom an approval would be wasted."""
-    deadline = time.monotonic() + wait_s
-    with store.watch(approvals.ANSWERED, scope.actor.principal) as answered:
-        has_left.add_done_callback(lambda _: answered.set())
-        while True:
-            await scope.read_budget(store)
-            verdict = await store.write(attempt)
-            if verdict.status != "pending" or (left_s := deadline - time.monotonic()) <= 0:
-                return verdict
-            await answered.next(min(left_s, RECHECK_S))
-            if has_left.done():
-                return verdict
+    """Repeats a unit that judges anew and calls `clear`. It stops if the client leaves, to waste no approval."""
+    deadline, has_left = time.monotonic() + wait_s, asyncio.create_task(hang_up())
+    try:
+        with store.watch(approvals.ANSWERED, scope.actor.principal) as answered:
+            has_left.add_done_callback(lambda _: answered.set())
+            while True:
+                scope.check_pause()
+                await scope.read_budget(store)
+                verdict = await store.write(attempt)
+                left_s = deadline - time.monotonic()
+                if verdict.status != "pending" or verdict.is_final or left_s <= 0:
+                    return verdict
+                await answered.next(min(left_s, RECHECK_S))
+                if has_left.done():
+                    return verdict
+    finally:
+        has_left.cancel()
 
 
 def expiry_ms(scope: CallScope) -> int:
@@ -116,7 +124,7 @@ def _approve(db: Db, scope: CallScope, asks: list[Judged], asker: Asker) -> Verd
         approval = next((each for each in known if each.id not in found), None)
         if approval is None:
             approval = request_session_approval(db, scope, decision, shown, call_hash, expiry_ms(scope))
-            _record(db, scope, [decision])
+            _record(db, scope, [replace(decision, facts={**decision.facts, "approval_id": approval.id})])
         found[approval.id] = approval
         if approval.status == "pending":
             pending.append((approval.id, decision))
@@ -124,7 +132,7 @@ def _approve(db: Db, scope: CallScope, asks: list[Judged], asker: Asker) -> Verd
         approvals.use_up(db, list(found))
         return Verdict("denied", f"{refused.refusal.rstrip('.')}. The call did not run. Do not retry it.")
     if pending:
-        return Verdict("pending", _why_pending(scope, *pending[0]), [approval_id for approval_id, _ in pending])
+        return Verdict("pending", _why_pending(scope, *pending[0]))
     approvals.use_up(db, list(found), for_hook=asker == "meter_before_hook")
     return ALLOWED
 

@@ -10,8 +10,9 @@ from broker.ledger.sessions import Session
 MAX_CHARS = 200
 # Claude Code's; Codex's and Pi's; OpenCode's; and Pi's in Anthropic's format.
 AGENTS_OWN = (b"x-claude-code-session-id", b"session-id", b"x-session-id", b"x-session-affinity")
+CLAUDE_CODE = b"claude-cli/"
 USER_AGENTS = {
-    b"claude-cli/": "claude-code",
+    CLAUDE_CODE: "claude-code",
     b"codex": "codex",
     b"GeminiCLI": "gemini-cli",
     b"opencode/": "opencode",
@@ -39,6 +40,10 @@ def session_of(headers: Iterable[tuple[bytes, bytes]]) -> Session | None:
         _text("Broker-Repo", (repo := found.get(b"broker-repo")) and _USER_AND_PASSWORD.sub(b"", repo)),
         found.get(b"broker-hook") == b"1",
     )
+
+
+def is_claude_code(headers: Iterable[tuple[bytes, bytes]]) -> bool:
+    return any(name == b"user-agent" and value.startswith(CLAUDE_CODE) for name, value in headers)
 
 
 def as_name(given: object) -> str:

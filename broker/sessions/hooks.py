@@ -6,8 +6,7 @@ from typing import NamedTuple
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.sessions.headers import as_name
-
-MAX_NAME_CHARS = 200
+from broker.sessions.known_tools import MAX_NAME_CHARS
 
 
 class HookCall(NamedTuple):

@@ -6,17 +6,20 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any, NamedTuple
 
 from broker.executor import Json
-from broker.policy import CLIENT_TOOLS
+from broker.policy import CLIENT_TOOLS, Actor, Policy
+from broker.policy.names import BUILT_IN_TOOLS as SHARED_TOOLS
 from broker.sessions import scripts
 from broker.util.apply_patch import calls_in_patch
 
 Call = tuple[str, Json]
-SHARED_TOOLS = ("shell", "read_file", "write_file", "edit_file", "search_files", "fetch")
 READING_TOOLS = ("read_file", "search_files", "fetch")
+# An edit is also judged as a write.
+EDITS = ("edit_file", "write_file")
 CLIENT = CLIENT_TOOLS.removeprefix("tool/")
 # The broker's own connectors, which the gate judges when it runs them.
 SERVED_BY_BROKER = ("mcp__broker__", "mcp_broker_")
 MAX_TAILS = 64
+MAX_NAME_CHARS = 200
 
 
 class Known(NamedTuple):
@@ -35,7 +38,7 @@ def _renamed(shared: str, optional: Json | None = None, **required: str) -> Know
     def translate(args: Json) -> list[Call]:
         return [(shared, {ours: args[theirs] for ours, theirs in names.items() if theirs in args})]
 
-    return Known(tuple(required.values()), (shared,), translate)
+    return Known(tuple(required.values()), EDITS if shared == "edit_file" else (shared,), translate)
 
 
 def _command(parameter: str) -> Known:
@@ -51,7 +54,7 @@ def _as_line(command: Any) -> Any:
 
 
 def _patch(parameter: str) -> Known:
-    return Known((parameter,), ("write_file", "edit_file"), lambda args: calls_in_patch(args[parameter]))
+    return Known((parameter,), EDITS, lambda args: calls_in_patch(args[parameter]))
 
 
 def _edits(path: str, old: str, new: str) -> Known:
@@ -59,7 +62,7 @@ def _edits(path: str, old: str, new: str) -> Known:
         sides = {side: "\n".join(edit[name] for edit in args["edits"]) for side, name in (("old", old), ("new", new))}
         return [("edit_file", {"path": args[path], **sides})]
 
-    return Known((path, "edits"), ("edit_file",), translate)
+    return Known((path, "edits"), EDITS, translate)
 
 
 def _search(path: str, glob: str = "", *, shows_text: bool = False) -> Known:
@@ -125,7 +128,7 @@ KNOWN: dict[str, list[Known]] = {
     "local_shell": [_command("command")],
     "apply_patch": [
         *map(_patch, ("input", "command", "patchText")),
-        Known(("operation",), ("write_file", "edit_file"), _operation),
+        Known(("operation",), EDITS, _operation),
     ],
     "view_image": [_renamed("read_file", path="path")],
     # Gemini CLI
@@ -149,14 +152,19 @@ KNOWN: dict[str, list[Known]] = {
     "str_replace_based_edit_tool": [_EDITOR],
     "str_replace_editor": [_EDITOR],
 }
+_BECOMES = {name: {tool for known in each for tool in known.becomes} for name, each in KNOWN.items()}
+_BECOMES[scripts.TOOL] = set(SHARED_TOOLS)
 
 
-def may_become(name: str) -> set[str]:
-    """Every tool that a call of this name could be judged as."""
-    if name == scripts.TOOL:
-        return {*SHARED_TOOLS, CLIENT + "*"}
-    shared = {tool for known in KNOWN.get(name, ()) for tool in known.becomes}
-    return shared | {CLIENT + name} | ({"write_file"} if "edit_file" in shared else set())
+def is_restricted(policy: Policy, actor: Actor, name: str) -> bool:
+    """Whether a rule could match a call of this name."""
+    restricted = policy.restricted_tools(actor)
+    if not restricted.isdisjoint(_BECOMES.get(name, ())):
+        return True
+    if CLIENT + "*" not in restricted:
+        return False
+    # Answers are kept by name, so none is worked out for a name that no provider would take.
+    return name == scripts.TOOL or len(name) > MAX_NAME_CHARS or bool(policy.restrictions(actor, CLIENT_TOOLS + name))
 
 
 def as_shared(name: str, args: Json, parameters: Collection[str] = (), *, is_hooked: bool = False) -> list[Call]:
@@ -181,7 +189,8 @@ def _in_script(code: str, is_hooked: bool) -> Iterator[Call]:
         if name and args is not None:
             yield from as_shared(name, args) if name != scripts.TOOL else ()
         elif not (is_hooked or name.startswith(SERVED_BY_BROKER)):
-            yield from ((tool, {"script": code}) for tool in sorted(may_become(name) if name else SHARED_TOOLS))
+            tools = _BECOMES.get(name, [CLIENT + name]) if name else SHARED_TOOLS
+            yield from ((tool, {"script": code}) for tool in sorted(tools))
 
 
 def spellings(call: Call, folder: Callable[[], str]) -> Iterator[Call]:
@@ -192,7 +201,9 @@ def spellings(call: Call, folder: Callable[[], str]) -> Iterator[Call]:
     tool, args = call
     path = args.get("path")
     if tool not in SHARED_TOOLS or not isinstance(path, str):
-        yield from [call, *([("write_file", args)] if tool == "edit_file" else [])]
+        yield call
+        if tool == "edit_file":
+            yield "write_file", args
         return
     # Some agents take `@path` for `path`.
     path, root = (text.replace("\\", "/") for text in (path.strip().removeprefix("@"), folder()))

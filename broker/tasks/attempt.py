@@ -110,6 +110,9 @@ class Attempt:
         return result
 
     async def _drive(self) -> Result:
+        # Some executors make no call that the meter or the gate would see.
+        with self._control.guarding():
+            self._scope.check_pause()
         for patterns in filter(None, (self._workspace.hidden, self._workspace.read_only)):
             await asyncio.to_thread(patterns.compiled)
         # Until something has changed the workspace, the request is its durable copy.

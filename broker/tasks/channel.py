@@ -10,6 +10,7 @@ from typing import Any, Protocol, TypeVar
 from broker.errors import BrokerError
 from broker.executor import Failed, Guarantees, Hook, Json, Stop, ToolResult, ToolSpec
 from broker.identity import digest, new_credential
+from broker.identity.pauses import Paused
 from broker.journal import tasks
 from broker.meter import Answer, Meter
 from broker.meter.errors import ProviderError
@@ -33,6 +34,7 @@ CALL_GRACE_S = 2
 FLUSH_S = 1
 # A notice of an approval can be lost.
 RECHECK_S = 60
+PAUSE_POLL_S = 0.5
 WORKSPACE_TOOLS = ("shell", "read_file", "write_file", "edit_file", "search_files")
 # An agent that cannot resume would start again from nothing after these.
 WAITING_TOOLS = ("ask_user", "run_tasks")
@@ -67,6 +69,10 @@ class AgentChannel:
                 try:
                     answer = await self._meter.call(self.scope, request, sink, on_text)
                     break
+                except Paused:
+                    if self._guarantees.resumable:
+                        raise
+                    await self.outwait_pause()
                 except ProviderError as error:
                     if not (error.is_rate_limit and await self._outwait(error)):
                         self._writer.note(UsedStep())
@@ -95,6 +101,12 @@ class AgentChannel:
         with self._control.paused(self._writer.skip_time):
             await asyncio.sleep(wait_s)
         return True
+
+    async def outwait_pause(self) -> None:
+        """An executor that cannot resume is kept alive, with its clock stopped. Any other is refused, and parked."""
+        while not self._guarantees.resumable and self.scope.pause:
+            with self._control.paused(self._writer.skip_time):
+                await asyncio.sleep(PAUSE_POLL_S)
 
     async def serve_model(self, request: ModelRequest, sink: Sink | None) -> Answer:
         if self._context.workspace.keep and not self._keeping:
@@ -136,6 +148,7 @@ class AgentChannel:
         deadline = time.monotonic() + (self.scope.runtime.config.approval_grace_s if resumable else math.inf)
         with control.guarding(), writer.store.watch(tasks.WOKEN, writer.task.id) as woken:
             while True:
+                await self.outwait_pause()
                 try:
                     return await ask_gate()
                 except ApprovalNeeded:

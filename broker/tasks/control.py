@@ -6,6 +6,7 @@ from contextlib import contextmanager
 
 from broker.errors import BrokerError
 from broker.executor import Failed, Parked, Result, Stop, StopReason
+from broker.identity.pauses import Paused
 from broker.ledger.holds import OutOfMoney
 from broker.store import StoreUnavailable
 from broker.tasks.provider_limits import RateLimited
@@ -33,6 +34,8 @@ def result_of_refusal(error: BrokerError) -> Failed | Parked | None:
         return Parked("budget", {"reason": error.detail, "needed_usd": to_usd(error.needed), **error.extra})
     if isinstance(error, RateLimited):
         return Parked("rate_limit", {"reason": error.detail, "until": clock.to_iso(error.until_ms)})
+    if isinstance(error, Paused):
+        return Parked("pause", {"reason": error.detail, **error.extra})
     return None
 
 

@@ -5,6 +5,7 @@ from datetime import datetime
 
 from broker.events import AnswerKept, AttemptEnded, AttemptResumed, AttemptStarted, TaskEnded, TaskMessage, TaskWaiting
 from broker.executor import Done, Failed, Json, Parked, StopReason
+from broker.identity import pauses
 from broker.journal import approvals, events, tasks
 from broker.journal.writer import TaskWriter
 from broker.ledger import holds, rows
@@ -55,6 +56,8 @@ def conclude(db: Db, scope: CallScope, result: Parked | Ending) -> Move:
             until = detail.get("until") if waiting_for == "rate_limit" else None
             until_ms = clock.to_ms(datetime.fromisoformat(until)) if until else scope.wait_until_ms()
             tasks.park(db, task, waiting, writer.record(db, waiting), until_ms)
+            if waiting_for == "pause" and not pauses.exists(db, str(detail.get("subject"))):
+                tasks.wake(db, task.id)
         case "repair", Ending(checks=checks):
             text = "\n\n".join([REPAIR, *(check.detail for check in checks if not check.passed)])
             writer.requeue(db, state)

@@ -158,6 +158,7 @@ class TaskRun:
         results = await self._recorded_results()
         if result := results.get(call_id):
             return result
+        await self._channel.outwait_pause()
         with self.control.guarding():
             result = await self._gate.call(self.context, call_id, tool, args, interrupted=call_id in results)
         results[call_id] = result

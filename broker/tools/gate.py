@@ -141,6 +141,7 @@ class Gate:
     async def _examine(
         self, context: ToolContext, call_id: str, name: str, args: Json, *, is_native: bool
     ) -> GatedCall:
+        context.scope.check_pause()
         call = await self.judge(context, call_id, name, args, is_native=is_native)
         if self.catalogue.hooks and not call.refusal:
             call.refusal = await execution.objection(self.catalogue.hooks, context, name, call.args)

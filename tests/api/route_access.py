@@ -71,6 +71,13 @@ ACCESS = {
     "GET /v1/notifications": Access(KEYS),
     "GET /v1/webhook-secret": Access(KEYS),
     "POST /v1/webhook-secret/rotate": Access(KEYS),
+    # Sessions and pauses
+    "GET /v1/sessions": Access(KEYS),
+    "GET /v1/sessions/{id}": Access(OWNER | {"finance"}),
+    "GET /v1/sessions/{id}/calls": Access(OWNER),
+    "GET /v1/pauses": Access(ADMIN),
+    "POST /v1/pauses": Access(ADMIN, {"for": "roleless"}),
+    "POST /v1/pauses/end": Access(ADMIN, {"for": "roleless"}),
     # Identity and policy
     "GET /v1/me": Access(KEYS),
     "GET /v1/keys": Access(ADMIN),

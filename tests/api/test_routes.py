@@ -10,7 +10,7 @@ from broker.app import web_app
 from broker.console.context import PageRoute
 from broker.testing import calls, says
 from tests.api.route_access import ACCESS, EVERYONE, KEYS
-from tests.support import eventually, file_of, items, need_sandbox, submit
+from tests.support import eventually, file_of, items, need_sandbox, new_session, submit
 from tests.support.agents import shell_agent
 
 RULES = "p, *, submit, kind/held, ask\np, *, call, tool/write_file, ask\n"
@@ -65,6 +65,8 @@ def filled(broker, path, access):
     elif path.startswith("/v1/sign-ins/"):
         httpx2.post(f"{broker.url}/sign-in", data={"key": broker.key("app")}, trust_env=False)
         values["id"] = items(broker.client("app"), "/v1/sign-ins")[0]["id"]
+    elif path.startswith("/v1/sessions/"):
+        values["id"] = new_session(broker)
     elif path.startswith("/v1/memories/"):
         submit(broker, "Remember.")
         values["id"] = items(broker.client("app"), "/v1/memories")[0]["id"]

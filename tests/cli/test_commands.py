@@ -16,7 +16,7 @@ from broker.cli import build
 from broker.client.connection import Connection
 from broker.testing import says
 from tests.cli.test_cli import broker_command
-from tests.support import items
+from tests.support import items, new_session
 
 
 @pytest.fixture
@@ -55,6 +55,9 @@ def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
     cli("run Remember")
     memory, approval = cli("memory --json")[0]["id"], held["waiting"]["approval_id"]
     key = cli("keys create new --json", by="admin")["id"]
+    session = new_session(broker)
+    assert "A drill" in cli("pause --for other --reason 'A drill'", by="admin")
+    assert "Nothing is paused" in cli("unpause --for other", by="admin")
     lines = [
         "run x --dry-run",
         *("tasks", "outcomes", "playbooks", "executors", "schedules", "whoami", "audit", "notifications", "budgets"),
@@ -66,6 +69,7 @@ def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
         *("ledger rows", "ledger head", "ledger verify", "ledger reconcile invoice.csv", "keys list"),
         *("policy show", "policy explain app submit kind/general", f"policy diff {broker.policy_path.parent}"),
         "nodes",
+        *("sessions", f"sessions show {session}", f"sessions calls {session}", "pause --list"),
     ]
     for line in lines:
         assert cli(line, by="admin")

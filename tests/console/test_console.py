@@ -22,7 +22,7 @@ from broker.ledger.rows import LedgerRow
 from broker.store import write_once
 from broker.testing import calls, says
 from broker.util import clock
-from tests.support import eventually, ledger, need_sandbox, refresh, sql, submit, total
+from tests.support import eventually, ledger, need_sandbox, new_session, refresh, sql, submit, total
 from tests.support.agents import shell_agent
 from tests.support.receiver import Receiver
 
@@ -47,6 +47,7 @@ def waiting(start, provider):
 
     def filled(path):
         id = task["waiting"]["approval_id"] if "/approvals/" in path else task["id"]
+        id = new_session(broker) if path.startswith("/sessions/") else id
         values = {"id": id, "seq": "3", "path": "a.txt", "name": "all"}
         return re.sub(r"\{(\w+)(:\w+)?\}", lambda parameter: values[parameter[1]], path)
 

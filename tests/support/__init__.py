@@ -83,6 +83,13 @@ def items(client, path, **params):
         params["cursor"] = reply.json()["next"]
 
 
+def new_session(broker, name="s1", by="app"):
+    """Makes one model call in the session, and returns its id."""
+    client, body = broker.client(by), {"model": "fast", "messages": [{"role": "user", "content": "Hi"}]}
+    client.post("/llm/v1/chat/completions", json=body, headers={"Broker-Session": name}).raise_for_status()
+    return items(client, "/v1/sessions", name=name, principal=by)[0]["id"]
+
+
 def events_of(broker, task, type=None):
     found = items(broker.client(task["principal"]), f"/v1/tasks/{task['id']}/events")
     return [event for event in found if type in (None, event["type"])]

@@ -91,13 +91,15 @@ def resume(task_ids: list[str], as_json: AsJson = False) -> None:
 def erase(
     task_id: Annotated[str | None, typer.Argument()] = None,
     label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A task must have them all.")] = None,
+    session: Annotated[str | None, typer.Option(metavar="ID", help="Erase the arguments of its calls.")] = None,
     as_json: AsJson = False,
 ) -> None:
     """Erase the payloads and files of a task, or of all tasks with a label. The ledger stays."""
     if any("=" not in pair for pair in label or ()):
         raise SetupError("Write --label as KEY=VALUE.")
-    done = connect().post("/v1/erasures", {"task": task_id, "labels": dict(p.split("=", 1) for p in label or ())})
-    _tell(done, as_json, f"Erased {len(done['erased'])} tasks.")
+    labels = dict(pair.split("=", 1) for pair in label or ())
+    done = connect().post("/v1/erasures", {"task": task_id, "labels": labels, "session": session})
+    _tell(done, as_json, "Erased the session's calls." if session else f"Erased {len(done['erased'])} tasks.")
     if done["unfinished"]:
         raise SetupError(f"These have not ended. Cancel them, then erase again: {' '.join(done['unfinished'])}")
 

@@ -28,7 +28,7 @@ from broker.schemas.books import (
     TopUpRequest,
 )
 
-DIMENSIONS = ("team", "cost_centre", "executor", "model", "kind", "principal", "label")
+DIMENSIONS = ("team", "cost_centre", "executor", "model", "kind", "principal", "client", "repo", "label")
 FILTERS = (*DIMENSIONS, "basis")
 DRILL_ORDER = ("team", "executor", "model", "task")
 MAX_ROWS, MAX_TASKS = 200, 10

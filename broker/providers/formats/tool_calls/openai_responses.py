@@ -1,0 +1,124 @@
+"""Tool calls in OpenAI Responses."""
+
+import secrets
+from collections.abc import Sequence
+from typing import Any
+
+from broker.executor import Json
+from broker.providers.formats.base import objects
+from broker.providers.formats.openai_responses import LAST_EVENTS
+from broker.providers.formats.tool_calls.base import ToolCall, arguments, named_event
+
+# The tools that OpenAI defines and the caller runs, by the type of their calls.
+DEFINED = {
+    "local_shell_call": "local_shell",
+    "shell_call": "shell",
+    "apply_patch_call": "apply_patch",
+    "computer_call": "computer",
+}
+CALL_TYPES = ("function_call", "custom_tool_call", *DEFINED)
+# A provider that has stored a response wants a result for each of its calls. So the id of one whose calls were taken
+# out names them, after this mark, and a request that goes on from it is given their results.
+WITHHELD = "~"
+NOT_RUN = "This call did not run: policy refused it, or it was not approved in time."
+
+
+class ResponsesCalls:
+    """The `ToolCalls` of `api: openai-responses`."""
+
+    marks: Sequence[bytes] = (b'_call"',)
+    keep_alive = named_event({"type": "keepalive"})
+
+    def declared(self, request: Json) -> dict[str, Any]:
+        holders = (request, *objects(request.get("input")))
+        tools = [tool for holder in holders if "tools" in holder for tool in objects(holder["tools"])]
+        tools += [
+            inner | {"namespace": tool.get("name")}
+            for tool in tools
+            if "tools" in tool
+            for inner in objects(tool["tools"])
+        ]
+        return {_name(tool): tool.get("parameters") for tool in tools}
+
+    def calls(self, reply: Json) -> list[ToolCall]:
+        return [ToolCall(_name(item), _arguments(item)) for item in _calls(reply.get("output"))]
+
+    def begun_in(self, event: Json) -> list[str]:
+        return [_name(item) for item in _calls([event.get("item")])]
+
+    def without_calls(self, reply: Json, note: str) -> Json:
+        first = reply["output"].index(_calls(reply["output"])[0])
+        return _cut(reply, first, _message(note))
+
+    def ending(self, kept: list[Json], reply: Json, note: str, *, has_calls: bool) -> bytes:
+        index, message = kept[0]["output_index"], _message(note)
+        [part], at = message["content"], {"item_id": message["id"], "output_index": index, "content_index": 0}
+        last = next((event["type"] for event in kept if event.get("type") in LAST_EVENTS), LAST_EVENTS[0])
+        events: list[tuple[str, Json]] = [
+            ("output_item.added", {"output_index": index, "item": message | {"status": "in_progress", "content": []}}),
+            ("content_part.added", {**at, "part": part | {"text": ""}}),
+            ("output_text.delta", {**at, "delta": note, "logprobs": []}),
+            ("output_text.done", {**at, "text": note, "logprobs": []}),
+            ("content_part.done", {**at, "part": part}),
+            ("output_item.done", {"output_index": index, "item": message}),
+            (last.removeprefix("response."), {"response": _cut(reply, index, message)}),
+        ]
+        return b"".join(
+            named_event({"type": f"response.{kind}", "sequence_number": number, **data})
+            for number, (kind, data) in enumerate(events, kept[0].get("sequence_number") or 0)
+        )
+
+
+def answer_withheld_calls(request: Json) -> None:
+    """For a request that may go on from a response whose calls were taken out."""
+    previous = request.get("previous_response_id")
+    if isinstance(previous, str) and WITHHELD in previous:
+        request["previous_response_id"], *call_ids = previous.split(WITHHELD)
+        given = request.get("input") or []
+        results = [{"type": "function_call_output", "call_id": call_id, "output": NOT_RUN} for call_id in call_ids]
+        request["input"] = results + (given if isinstance(given, list) else [{"role": "user", "content": given}])
+
+
+def _calls(items: Any) -> list[Json]:
+    return [item for item in objects(items) if item.get("type") in CALL_TYPES and not _is_hosted(item)]
+
+
+def _is_hosted(item: Json) -> bool:
+    return isinstance(place := item.get("environment"), dict) and place.get("type") != "local"
+
+
+def _name(item: Json) -> str:
+    """Of a tool or a call. Codex puts each MCP server's tools in a namespace, and its hook joins the two names."""
+    if not (name := item.get("name")):
+        kind = str(item.get("type"))
+        return DEFINED.get(kind) or kind.removesuffix("_use_preview")
+    namespace = str(item.get("namespace"))
+    return f"{namespace.removesuffix('__')}__{name}" if namespace.startswith("mcp__") else str(name)
+
+
+def _arguments(item: Json) -> Json | None:
+    if item.get("status") == "incomplete":
+        return None
+    match item["type"]:
+        case "function_call":
+            return arguments(item.get("arguments"))
+        case "custom_tool_call":
+            return {"input": item.get("input")}
+        case "local_shell_call" | "shell_call":
+            return arguments(item.get("action"))
+    return {name: item[name] for name in ("operation", "action", "actions") if name in item}
+
+
+def _message(note: str) -> Json:
+    content = [{"type": "output_text", "text": note, "annotations": []}]
+    named = {"id": f"msg_{secrets.token_hex(24)}", "type": "message"}
+    return named | {"role": "assistant", "status": "completed", "content": content}
+
+
+def _cut(reply: Json, index: int, message: Json) -> Json:
+    output, dropped = reply["output"][:index], reply["output"][index:]
+    # OpenAI refuses a reasoning item that comes back without the item that followed it.
+    while output and output[-1].get("type") == "reasoning":
+        output.pop()
+    call_ids = [item["call_id"] for item in dropped if item.get("type") == "function_call" and reply.get("store")]
+    return reply | {"id": WITHHELD.join([reply.get("id", ""), *call_ids]), "output": [*output, message]}

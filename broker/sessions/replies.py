@@ -1,0 +1,174 @@
+"""The gate in the meter: the tool calls in a reply are judged before the caller gets them."""
+
+import asyncio
+import re
+import time
+from collections.abc import Awaitable, Callable
+from functools import cache
+from typing import Any
+
+from broker.errors import BrokerError
+from broker.executor import Json
+from broker.ledger.sessions import Session, session_id
+from broker.meter import Answer
+from broker.meter.detection import classify
+from broker.meter.send import MALFORMED, Sink
+from broker.providers.formats.tool_calls import TOOL_CALLS
+from broker.providers.request import ModelRequest
+from broker.scope import CallScope
+from broker.sessions import gate, kept
+from broker.sessions.gate import ALLOWED, HangUp, Judged, Verdict
+from broker.sessions.known_tools import as_shared, is_restricted
+from broker.sessions.withholding import Withholder
+from broker.store import Db, Store
+from broker.util.ids import new_id
+from broker.util.jsontext import encode
+
+ModelCall = Callable[[Sink | None], Awaitable[Answer]]
+# How agents tell their model where they work, as it stands in JSON.
+_FOLDER = re.compile(rb'(?:orking directory: |<cwd>)((?:/|[A-Za-z]:\\\\)(?:[^\\"<]|\\\\)*)')
+TAKEN_OVER = "The tool call has not run here: a retry of the same request now waits for its approval."
+
+
+class _Unjudgeable(Exception):
+    """A rule could match a call whose arguments cannot be read."""
+
+
+class GatedReply:
+    """One model call of a caller that runs its own tools."""
+
+    @classmethod
+    def if_needed(cls, store: Store, scope: CallScope, request: ModelRequest) -> "GatedReply | None":
+        policy = scope.runtime.policy
+        if not policy.restricted_tools(scope.actor):
+            return None
+        declared = TOOL_CALLS[request.format.api].declared(request.body)
+        # The provider may have tools on file, and a known agent runs some that it has not declared.
+        has_more = request.bounds.stored_ids or (declared and scope.session and scope.session.client)
+        is_needed = has_more or any(is_restricted(policy, scope.actor, name) for name in declared)
+        return cls(store, scope, request, declared) if is_needed else None
+
+    def __init__(self, store: Store, scope: CallScope, request: ModelRequest, declared: dict[str, Any]) -> None:
+        self._store, self._scope, self._request, self._declared = store, scope, request, declared
+        self._calls, self._session = TOOL_CALLS[request.format.api], scope.session or Session()
+        self._asker: gate.Asker = "meter_before_hook" if self._session.hooked else "meter"
+        self._verdict: Verdict | asyncio.Future[Verdict] | None = None
+        """None while a person may have to be asked."""
+        self._withholder: Withholder | None = None
+        self._started = time.monotonic()
+        self.withheld = ""
+        """`denied` or `pending`, once the reply has lost its calls."""
+
+    @property
+    def keep_alive(self) -> bytes:
+        """What to send now and then. Clients give up on a quiet stream."""
+        return self._calls.keep_alive if self._withholder and self._withholder.kept else b""
+
+    def passing(self, events: bytes) -> bytes:
+        """Of the last events of a stream that has failed."""
+        return self._withholder.passing(events) if self._withholder else events
+
+    async def answer(self, call: ModelCall, wait_s: float, hang_up: HangUp, sink: Sink | None) -> Answer:
+        """Makes the call, and leaves in `unsent` what the caller may have. `wait_s` is how long the client waits."""
+        scope, actor = self._scope, self._scope.actor
+        withholder = self._withholder = sink and Withholder(self._calls, self._is_free, sink)
+        owner = session_id(actor.principal, actor.team, self._session.name)
+        earlier = await self._store.read(kept.find, owner, self._request) if scope.runtime.policy.asks else None
+        if earlier:
+            await classify(scope, self._request)
+            answer = Answer("", earlier.reply, earlier.events if sink else encode(earlier.reply), 0)
+        else:
+            scope.on_reply = self._review
+            try:
+                answer = await call(withholder)
+            finally:
+                scope.on_reply = None
+        reply, unsent = answer.body, answer.unsent
+        verdict = await self._verdict if isinstance(self._verdict, asyncio.Future) else self._verdict
+        if withholder and verdict is not ALLOWED:
+            await withholder(unsent)
+            unsent = b""
+        if verdict is None:
+            events = b"".join(withholder.sent + withholder.kept) if withholder else b""
+            left_s = wait_s - (time.monotonic() - ((withholder and withholder.kept_since) or self._started))
+            key = kept.Key(owner, kept.hash_of(self._request))
+            attempt = self._attempts(key, kept.Kept(reply, events))
+            verdict = await gate.until_decided(self._store, scope, attempt, left_s, hang_up)
+        if verdict is not ALLOWED:
+            answer.unsent = self._without_calls(reply, verdict)
+        elif withholder:
+            answer.unsent = b"".join([*withholder.kept, unsent])
+        return answer
+
+    def _is_free(self, name: str) -> bool:
+        """Whether no rule could match a call. A name can be streamed in pieces, so it may be the start of another."""
+        names = (each for each in self._declared if each.startswith(name))
+        policy, actor = self._scope.runtime.policy, self._scope.actor
+        return name in self._declared and not any(is_restricted(policy, actor, each) for each in names)
+
+    def _review(self, scope: CallScope, reply: Json) -> None:
+        """The meter calls it just before it settles, so that the decisions share that commit. It must not raise."""
+        try:
+            judged = self._judge(scope, reply)
+        except (_Unjudgeable, BrokerError, *MALFORMED) as error:
+            cause = error if isinstance(error, _Unjudgeable) else "the reply cannot be read"
+            self._verdict = Verdict("denied", f"A tool call did not run: {cause}, so policy cannot judge it.")
+            return
+        if gate.needs_approval(judged):
+            return
+        if all(each.decision.allowed for each in judged) and (self._session.hooked or not judged):
+            self._verdict = ALLOWED
+        else:
+            self._verdict = self._store.write(gate.clear, scope, judged, self._asker)
+
+    def _judge(self, scope: CallScope, reply: Json) -> list[Judged]:
+        if not reply:
+            raise _Unjudgeable("the reply cannot be read")
+        calls = []
+        for name, args in self._calls.calls(reply):
+            if not is_restricted(scope.runtime.policy, scope.actor, name):
+                continue
+            if args is None:
+                raise _Unjudgeable(f"the arguments of {name[:100]} are cut off or are not a JSON object")
+            schema = self._declared.get(name)
+            parameters = schema.get("properties") if isinstance(schema, dict) else None
+            calls += as_shared(name, args, parameters or (), is_hooked=self._session.hooked)
+        return gate.judge(scope, calls, cache(self._folder)) if calls else []
+
+    def _folder(self) -> str:
+        """The first mention counts, since later ones may be in a tool's result."""
+        bulk = self._request.bulk if self._session.client else {}
+        texts = (bulk.get(name, b"") for name in ("system", "instructions", self._request.format.turns_key))
+        found = next(filter(None, map(_FOLDER.search, texts)), None)
+        return found[1].replace(b"\\\\", b"/").decode().strip() if found else ""
+
+    def _attempts(self, key: kept.Key, waiting: kept.Kept) -> Callable[[Db], Verdict]:
+        holder, is_kept = new_id("wait"), False
+
+        def attempt(db: Db) -> Verdict:
+            nonlocal is_kept
+            # A proxy can hide that the first client has gone, which must not then use up the approval.
+            if is_kept and kept.holder_of(db, key) != holder:
+                return Verdict("pending", TAKEN_OVER, is_final=True)
+            verdict = gate.clear(db, self._scope, self._judge(self._scope, waiting.reply), self._asker)
+            if verdict.status != "pending":
+                kept.drop(db, key)
+            elif not is_kept:
+                kept.keep(db, key, holder, waiting, gate.expiry_ms(self._scope))
+                is_kept = True
+            return verdict
+
+        return attempt
+
+    def _without_calls(self, reply: Json, verdict: Verdict) -> bytes:
+        self.withheld = verdict.status
+        note = f"[Broker] {verdict.reason}"
+        try:
+            if self._withholder is None:
+                return encode(self._calls.without_calls(reply, note))
+            if self._withholder.kept:
+                return self._withholder.ending(reply, note)
+        except MALFORMED:
+            pass
+        # The reply has a shape that cannot be ended in the usual way.
+        raise BrokerError(403, "tool_call_refused", verdict.reason)
