@@ -21,6 +21,7 @@ from broker.ledger.queue import HoldQueue
 from broker.meter import Meter
 from broker.notifications import budgets as budget_alerts
 from broker.notifications.sender import WebhookSender
+from broker.notifications.spend import keep_reporting
 from broker.ops.reload import Reloader
 from broker.ops.retention import keep_pruning
 from broker.routing.nodes import Nodes
@@ -30,6 +31,7 @@ from broker.services import Services
 from broker.services.approvals import Approvals
 from broker.services.authority import Authority
 from broker.services.books import Books
+from broker.services.budgets import Budgets
 from broker.services.devices import Devices
 from broker.services.keys import Keys
 from broker.services.notes import Notes
@@ -38,10 +40,12 @@ from broker.services.outcomes import Outcomes
 from broker.services.pauses import Pauses
 from broker.services.people import People
 from broker.services.policies import Policies
+from broker.services.policy_edits import PolicyEdits
 from broker.services.replays import Replays
 from broker.services.sessions import Sessions
 from broker.services.sign_ins import SignIns
 from broker.services.tasks import Tasks
+from broker.services.teams import Teams
 from broker.store import Store, open_store
 from broker.tasks.admission import Admission
 from broker.tasks.channel import TaskTokens
@@ -90,6 +94,8 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
         tasks = Tasks(store, runtime_ref, authority, storage)
         stack.push_async_callback(dispatcher.stop)
         stack.callback(store.stop_waiting)
+        reloader = Reloader(store, runtime_ref, [nodes.configure, catalogue.configure, dispatcher.configure])
+        await reloader.note_version()
         await dispatcher.start(runner)
         for chore in (
             keep_sweeping(store, runtime_ref),
@@ -97,11 +103,13 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             keep_ticking(store, runtime_ref, admission),
             keep_indexing(store),
             pauses.keep_current(store, runtime_ref.pauses),
-            Reloader(store, runtime_ref, [nodes.configure, catalogue.configure, dispatcher.configure]).keep_current(),
+            reloader.keep_current(),
             WebhookSender(store, runtime_ref, partial(_describe_task, tasks)).keep_delivering(),
             budget_alerts.keep_watching(store, runtime_ref),
+            keep_reporting(store, runtime_ref),
         ):
             stack.callback(asyncio.create_task(chore).cancel)
+        keys, policy_edits = Keys(store, runtime_ref, authority), PolicyEdits(store, runtime_ref, authority, reloader)
         yield Services(
             store=store,
             runtime_ref=runtime_ref,
@@ -118,14 +126,17 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             replays=Replays(store, runtime_ref, gate, tasks),
             notes=Notes(store, runtime_ref, authority, tasks),
             approvals=Approvals(store, runtime_ref, storage),
-            keys=Keys(store, authority),
+            keys=keys,
             sign_ins=SignIns(store, runtime_ref, authority),
             devices=Devices(store, runtime_ref, authority),
             people=People(store, runtime_ref, authority),
             sessions=Sessions(store, authority),
             pauses=Pauses(store, runtime_ref, authority),
             policies=Policies(store, runtime_ref, authority),
+            policy_edits=policy_edits,
+            teams=Teams(store, authority, reloader, policy_edits, keys),
             notifications=Notifications(store, authority),
+            budgets=Budgets(store, runtime_ref, authority, reloader),
             books=Books(store, runtime_ref, authority),
         )
 
@@ -155,7 +166,14 @@ def web_app(services: Services) -> Starlette:
         *health.routes(services),
         *console.routes(services),
     ]
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(ANSWERED_ERRORS, _as_problem))
+    return Starlette(routes=routes, exception_handlers=dict.fromkeys(ANSWERED_ERRORS, partial(_refuse, services)))
+
+
+async def _refuse(services: Services, request: Request, error: Exception) -> Response:
+    is_browsing = request.method == "GET" and request.headers.get("accept", "").startswith("text/html")
+    if is_browsing and isinstance(error, HTTPException):
+        return await console.not_found(services, request)
+    return _as_problem(request, error)
 
 
 def _as_problem(request: Request, error: Exception) -> Response:

@@ -18,7 +18,7 @@ from broker.errors import BrokerError, SetupError
 PANELS = {
     "Set up": ("setup", "doctor"),
     "Work": ("run", "tasks", "sessions", "approvals", "outcomes", "replay", "eval"),
-    "Money": ("spend", "ledger"),
+    "Money": ("spend", "budgets", "ledger"),
     "Administer": ("keys", "people", "policy", "server"),
 }
 

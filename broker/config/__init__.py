@@ -1,6 +1,6 @@
 """The shape of `broker.yaml`."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Self
 
@@ -78,6 +78,7 @@ class Config(Section):
     _folder: Path = PrivateAttr()
     _real_folder: Path = PrivateAttr()
     _policies_as_given: Path = PrivateAttr()
+    _saved_budgets: dict[str, BudgetConfig | None] = PrivateAttr(default_factory=dict)
 
     @property
     def folder(self) -> Path:
@@ -93,6 +94,16 @@ class Config(Section):
     def policies_as_given(self) -> Path:
         """With its links not followed, since one may be pointed elsewhere while the broker runs."""
         return self._policies_as_given if self._policies_as_given.exists() else self.policies
+
+    @property
+    def saved_budgets(self) -> Mapping[str, BudgetConfig | None]:
+        """The names in `budgets.yaml`, each with the budget of `broker.yaml` that it replaces."""
+        return self._saved_budgets
+
+    def with_saved_budgets(self, saved: dict[str, BudgetConfig]) -> Self:
+        config = self.model_copy(update={"budgets": self.budgets | saved})
+        config._saved_budgets = {name: self.budgets.get(name) for name in saved}
+        return config
 
     @property
     def url_for_agents(self) -> str | None:

@@ -1,5 +1,6 @@
 """What work may take: `limits:`, `max_limits:`, `sandbox:`, `budgets:` and `rate_limits:`."""
 
+import json
 import re
 from decimal import Decimal
 from typing import Annotated, Literal, Self
@@ -86,6 +87,12 @@ class BudgetConfig(Section):
         elif "*" in subject and subject != "*":
             raise ValueError("a budget takes no pattern; name one principal or role, or write * alone")
         return subject
+
+    def as_text(self) -> str:
+        """Its settings, as they stand between the braces of a line of YAML."""
+        limit, each = f"{self.limit_usd.normalize():f}", f"each: {self.each}, " if self.each else ""
+        subject = json.dumps(self.subject, ensure_ascii=False)
+        return f"for: {subject}, {each}limit_usd: {limit}, per: {self.per}, timezone: {self.timezone.key}"
 
 
 class RateLimitConfig(Section):

@@ -5,13 +5,18 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
 from broker.config import Config, location
+from broker.config.base import Name
+from broker.config.limits import BudgetConfig
+from broker.config.operations import UNSET_URL
 from broker.errors import SetupError, describe
 from broker.util.redaction import protect
+
+BUDGETS_FILE = "budgets.yaml"
 
 _REFERENCE = re.compile(r"\$\{(file:)?([^}]+)\}")
 # A word of the name says so, and the last does not say that it is only about a secret, as in KEY_VAULT_URL.
@@ -45,7 +50,20 @@ def load_config(path: Path, *, needs_secrets: bool = True) -> Config:
         config = Config.model_validate(_filled(settings, folder, "", needs_secrets), context=context)
     except ValidationError as error:
         raise SetupError(f"{path}: {describe(error)}") from None
-    return config.model_copy(update=location.keep_installed(config, policies, data_dir))
+    config = config.model_copy(update=location.keep_installed(config, policies, data_dir))
+    return config.with_saved_budgets(read_budgets(config.folder))
+
+
+def read_budgets(folder: Path) -> dict[str, BudgetConfig]:
+    """Those that were set in the console. `${…}` is not filled in, or whoever sets one could read any secret."""
+    if not (path := folder / BUDGETS_FILE).exists():
+        return {}
+    if (entries := read_yaml(path)) is None:
+        raise SetupError(f"{path} is empty, as after a failed save. Restore it, or delete it.")
+    try:
+        return TypeAdapter(dict[Name, BudgetConfig]).validate_python(entries)
+    except ValidationError as error:
+        raise SetupError(f"{path}: {describe(error)}. Write each budget as NAME: {{for: …, limit_usd: …}}.") from None
 
 
 def _given_path(settings: Any, name: str, folder: Path) -> Path:
@@ -84,7 +102,7 @@ def _filled(value: Any, folder: Path, place: str, needs_secrets: bool) -> Any:
             is_target = place.startswith("notifications.") and place.endswith(".url")
             if needs_secrets or not (is_target or _SECRET_NAME.search(place) or re.search(r"\.(headers|env)\.", place)):
                 raise
-            return "https://unset.invalid" if is_target else "unset" * 8
+            return UNSET_URL if is_target else "unset" * 8
         if (_SECRET_NAME.search(place) and not _is_data_key(place, value)) or (
             ".headers." in place and _RANDOM.search(value)
         ):

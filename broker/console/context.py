@@ -1,11 +1,17 @@
 """One request to the console: who sent it, whether our own page did, and the headers that guard the answer."""
 
 import hmac
+import io
 import logging
-from collections.abc import Awaitable, Callable, Mapping
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
+from zoneinfo import ZoneInfo
 
 from pydantic import ValidationError
 from starlette.datastructures import FormData
@@ -13,14 +19,16 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from broker.api.http import read_body
-from broker.errors import BrokerError, describe
+from broker.api.http import attachment, read_body
+from broker.console import mistakes
+from broker.errors import BrokerError
 from broker.identity import Caller, digest
 from broker.services import Services
 
 log = logging.getLogger(__name__)
 
 SESSION_COOKIE = "broker_session"
+ZONE_COOKIE = "broker_time_zone"
 MAX_FIELDS = 1000
 MAX_FORM_BYTES, MAX_PUBLIC_FORM_BYTES = 16 * 2**20, 2**20
 GUARDS = {
@@ -41,6 +49,7 @@ class PageContext:
         self.query = dict(request.query_params)
         self.form = FormData()
         self.signed_in: Caller | None = None
+        self.mistake: str | None = None
         self.origin = services.runtime.config.public_url or str(request.base_url).rstrip("/")
         self.is_secure = self.origin.startswith("https:") or request.headers.get("x-forwarded-proto") == "https"
         self.token = self.cookie(SESSION_COOKIE)
@@ -56,6 +65,31 @@ class PageContext:
     @property
     def csrf(self) -> str:
         return digest(f"csrf:{self.token}")
+
+    @cached_property
+    def kept_zone(self) -> ZoneInfo | None:
+        try:
+            return ZoneInfo(unquote(self.cookie(ZONE_COOKIE)))
+        except (KeyError, ValueError, OSError):
+            return None
+
+    @property
+    def zone(self) -> ZoneInfo:
+        return self.kept_zone or ZoneInfo("UTC")
+
+    def once(self) -> str:
+        """For a form that must do nothing when it is sent a second time."""
+        return secrets.token_hex(16)
+
+    @contextmanager
+    def keeping_mistakes(self) -> Iterator[None]:
+        """Bad input ends the block, and the page goes on to show the form with what is wrong."""
+        try:
+            yield
+        except (BrokerError, ValidationError) as error:
+            if (refusal := _as_refusal(error)).status != 422:
+                raise
+            self.mistake = refusal.detail
 
     def field(self, name: str) -> str:
         return str(self.form.get(name, ""))
@@ -89,7 +123,10 @@ class PageContext:
 
         # An error page must not need the store, which may be what failed.
         waiting = (await self.services.approvals.count(self.caller)).pending if self.signed_in and status < 500 else 0
-        return HTMLResponse(await render(template, values | {"context": self, "waiting": waiting}), status)
+        return HTMLResponse(
+            await render(template, values | {"context": self, "waiting": waiting}),
+            422 if self.mistake and status == 200 else status,
+        )
 
 
 Handler = Callable[[PageContext], Awaitable[Response]]
@@ -121,17 +158,26 @@ def redirect(path: str, /, **query: Any) -> Response:
     return RedirectResponse(address(path, **query), 303)
 
 
+def download(name: str, content: bytes) -> Response:
+    return attachment(io.BytesIO(content), name)
+
+
+def local_path(target: str) -> str:
+    """A link or a form must not lead on to another site."""
+    return target if re.fullmatch(r"/[a-z][!-~]{0,1000}", target) else "/"
+
+
 class PageRoute(Route):
     def __init__(self, page: Page, services: Services) -> None:
-        super().__init__(page.path, self._respond, methods=[page.method])
+        super().__init__(page.path, self.respond, methods=[page.method])
         self.page, self._services = page, services
 
-    async def _respond(self, request: Request) -> Response:
+    async def respond(self, request: Request) -> Response:
         context = PageContext(self._services, request)
         try:
             response = await self._answer(context)
         except (BrokerError, ValidationError) as error:
-            refusal = error if isinstance(error, BrokerError) else BrokerError(422, "invalid_request", describe(error))
+            refusal = _as_refusal(error)
             response = await context.render("error", refusal.status, error=refusal)
         except Exception:
             log.exception("a page failed", extra={"page": self.page.path})
@@ -164,6 +210,10 @@ class PageRoute(Route):
             if not (self.page.public or hmac.compare_digest(context.field("csrf").encode(), context.csrf.encode())):
                 raise BrokerError(403, "stale_form", "That form is from another sign-in. Reload the page.")
         return await self.page.handler(context)
+
+
+def _as_refusal(error: BrokerError | ValidationError) -> BrokerError:
+    return error if isinstance(error, BrokerError) else BrokerError(422, "invalid_request", mistakes.describe(error))
 
 
 def _is_from_here(context: PageContext) -> bool:

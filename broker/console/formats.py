@@ -2,9 +2,11 @@
 
 import json
 import re
-from datetime import datetime
-from decimal import ROUND_HALF_UP, Decimal
+from datetime import date, datetime
+from decimal import ROUND_CEILING, ROUND_HALF_UP, Decimal
+from functools import cache
 from typing import Any
+from zoneinfo import ZoneInfo, available_timezones
 
 from broker.util import clock
 
@@ -12,6 +14,7 @@ MAX_CHARS = 200_000
 MAX_DIFF_LINES = 5000
 CENT, SMALLEST = Decimal("0.01"), Decimal("0.0001")
 _INVISIBLE = re.compile("[\u200b-\u200f\u202a-\u202e\u2060-\u2069\U000e0000-\U000e007f]")
+_CONTINENTS = ("Africa", "America", "Antarctica", "Asia", "Atlantic", "Australia", "Europe", "Indian", "Pacific")
 _UNITS = ((86_400, "d"), (3600, "h"), (60, "min"))
 
 
@@ -59,14 +62,37 @@ def since(later: str, earlier: str) -> str:
     return duration((datetime.fromisoformat(later) - datetime.fromisoformat(earlier)).total_seconds())
 
 
-def ago(moment: str) -> str:
-    at = datetime.fromisoformat(moment)
+def ago(moment: str, zone: ZoneInfo) -> str:
+    at = datetime.fromisoformat(moment).astimezone(zone)
     seconds = (clock.now_ms() - clock.to_ms(at)) / 1000
     if abs(seconds) > 8 * 86_400:
         return f"{at.day} {at:%b %Y}"
     if abs(seconds) < 60:
         return "just now" if seconds > -1 else "in a moment"
     return f"{duration(seconds)} ago" if seconds > 0 else f"in {duration(-seconds)}"
+
+
+def day(date_text: str) -> str:
+    at = date.fromisoformat(date_text)
+    return f"{at.day} {at:%B %Y}"
+
+
+def local_time(moment: str, zone: ZoneInfo, pattern: str = "%Y-%m-%d %H:%M:%S %Z") -> str:
+    return datetime.fromisoformat(moment).astimezone(zone).strftime(pattern)
+
+
+def cents_up(usd: str) -> str:
+    return str(Decimal(usd).quantize(CENT, ROUND_CEILING))
+
+
+def time_zones(chosen: str) -> list[str]:
+    """A browser may give an older name, such as Asia/Calcutta."""
+    return sorted({chosen, *_zone_names()}, key=lambda name: (name != "UTC", name))
+
+
+@cache
+def _zone_names() -> list[str]:
+    return ["UTC", *(name for name in available_timezones() if name.partition("/")[0] in _CONTINENTS)]
 
 
 def words(name: str) -> str:
@@ -101,7 +127,7 @@ def diff_lines(diff: str) -> list[tuple[str, str]]:
 FILTERS: dict[str, Any] = {
     show.__name__: show
     for show in (
-        *(money, share, percent, change, compact, duration, since, ago),
+        *(money, share, percent, change, compact, duration, since, ago, day, local_time, cents_up),
         *(words, as_json, unmasked, clipped, diff_lines),
     )
 }

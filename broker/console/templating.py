@@ -18,7 +18,7 @@ _ENVIRONMENT = Environment(
     lstrip_blocks=True,
 )
 _ENVIRONMENT.filters.update(formats.FILTERS)
-_ENVIRONMENT.globals.update(asset=assets.address, address=address)
+_ENVIRONMENT.globals.update(asset=assets.address, address=address, time_zones=formats.time_zones)
 
 
 async def render(template: str, values: dict[str, Any]) -> str:

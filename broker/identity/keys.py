@@ -54,8 +54,26 @@ def revoke(db: Db, key_id: str, *, by: str) -> dict[str, Any]:
     return _view(_find(db, key_id))
 
 
-def listing(db: Db, principal: str | None = None, after: str | None = None, limit: int = 2**31) -> list[dict[str, Any]]:
-    where = Where().add("principal = ?", principal).add("id > ?", after)
+def claim_request(db: Db, key_id: str, by: str, idempotency_key: str | None) -> None:
+    """Refuses a repeat, which undoes the unit. The first key cannot be shown again, since only its hash is kept."""
+    if idempotency_key:
+        request_hash = digest(f"{by}\0{idempotency_key}")
+        if earlier := db.one("SELECT id FROM api_keys WHERE request_hash = ?", request_hash):
+            detail = f"This request has already made the key {earlier['id']}. If you did not get it, rotate it."
+            raise BrokerError(409, "already_made", detail, key_id=earlier["id"])
+        db.run("UPDATE api_keys SET request_hash = ? WHERE id = ?", request_hash, key_id)
+
+
+def describe(db: Db, key_id: str) -> dict[str, Any]:
+    return _view(_find(db, key_id))
+
+
+def listing(
+    db: Db, principal: str | None = None, after: str | None = None, limit: int = 2**31, search: str | None = None
+) -> list[dict[str, Any]]:
+    where, text = Where().add("principal = ?", principal).add("id > ?", after), "principal || ' ' || id"
+    # LIKE would take _ for a wildcard. SQLite's LOWER knows only ASCII, so the search goes through it too.
+    where.add(f"REPLACE(LOWER({text}), LOWER(?), '') <> LOWER({text})", (search or "").strip() or None)
     return [
         _view(row) for row in db.all(f"SELECT * FROM api_keys WHERE {where} ORDER BY id LIMIT ?", *where.params, limit)
     ]

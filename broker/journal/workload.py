@@ -1,8 +1,13 @@
 """The tasks that have not ended: which are queued, running or waiting, and which count against a concurrency limit."""
 
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 
+from broker.errors import BrokerError
+from broker.events import TaskWaiting
+from broker.journal import events
 from broker.store import Db, Row, marks
+from broker.util.money import to_nano
 
 IDS_AT_ONCE = 500
 
@@ -57,6 +62,14 @@ def paused(db: Db) -> list[str]:
 def budget_waiters(db: Db, page: int) -> Iterator[Row]:
     for rows in db.scan("SELECT * FROM tasks WHERE waiting_for = 'budget' ORDER BY id", page):
         yield from rows
+
+
+def money_needed(db: Db, waiter: Row) -> int:
+    """For its next call. Where that cannot be read it is 0, so that the task is woken to find out for itself."""
+    try:
+        return to_nano(Decimal(events.at(db, waiter["id"], waiter["waiting_seq"], TaskWaiting).detail["needed_usd"]))
+    except (BrokerError, LookupError, TypeError, ValueError, ArithmeticError):
+        return 0
 
 
 def budget_waiters_mark(db: Db) -> tuple[int, str | None]:

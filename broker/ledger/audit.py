@@ -21,16 +21,38 @@ def record_decisions(db: Db, task_id: str, *decisions: Decision, session: str = 
         actor = decision.actor
         rule = str(decision.rule or "")
         judged = (decision.action, decision.object, decision.effect, rule, decision.policy)
-        values = (now, "decision", actor.principal, actor.team, task_id, *judged, _as_json(actor), session)
+        detail = _as_json(actor, decision.reason if decision.effect == "deny" else "")
+        values = (now, "decision", actor.principal, actor.team, task_id, *judged, detail, session)
         chain.append(db, AUDIT, values, (redact_json(dumps(decision.facts)),))
         metrics.decisions(decision.action, decision.effect).inc()
 
 
 @lru_cache(1024)
-def _as_json(actor: Actor) -> str:
-    return dumps(actor._asdict())
+def _as_json(actor: Actor, reason: str) -> str:
+    return dumps(actor._asdict() | {"reason": reason} if reason else actor._asdict())
 
 
-def record_admin(db: Db, principal: str, action: str, object: str, detail: dict[str, Any]) -> None:
-    values = (clock.now_ms(), "admin", principal, "", "", action, object, "", "", "", redact_json(dumps(detail)), "")
+def record_admin(
+    db: Db, principal: str, action: str, object: str, detail: dict[str, Any], *, task_id: str = "", reason: str = ""
+) -> None:
+    """A `reason` that was given about a task is erased with the task."""
+    values = (
+        clock.now_ms(),
+        "admin",
+        principal,
+        "",
+        task_id,
+        action,
+        object,
+        "",
+        "",
+        "",
+        redact_json(dumps(detail)),
+        "",
+    )
+    chain.append(db, AUDIT, values, (redact_json(dumps({"reason": reason})) if reason else "{}",))
+
+
+def record_lack_of_money(db: Db, principal: str, team: str, task_id: str, object: str, detail: dict[str, Any]) -> None:
+    values = (clock.now_ms(), "budget", principal, team, task_id, "spend", object, "deny", "", "", dumps(detail), "")
     chain.append(db, AUDIT, values, ("{}",))

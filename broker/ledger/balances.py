@@ -91,9 +91,11 @@ def _move_top_ups(
                 # While other nodes have the old name, both have the top-up. A rename back must not double it.
                 emptied = account.key if old in staying else row["account"]
                 db.run("UPDATE balances SET topped_up = 0 WHERE account = ?", emptied)
-                moves.append((account, row["topped_up"]))
+                made = [each["id"] for each in db.all("SELECT id FROM top_ups WHERE account = ?", row["account"])]
+                moves.append((account, row["topped_up"], made))
     # Only now, since two budgets may have swapped names.
-    for account, amount in moves:
+    for account, amount, made in moves:
+        db.many("UPDATE top_ups SET account = ? WHERE id = ?", [(account.key, top_up_id) for top_up_id in made])
         holds.add(db, [account], "topped_up", amount)
         db.announce(holds.FREED)
 

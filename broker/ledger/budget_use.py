@@ -80,9 +80,10 @@ def _charges(db: Db, start_ms: int) -> Iterator[Row]:
 def _top_ups(db: Db, budgets: Budgets) -> Iterator[tuple[int, str, int]]:
     """Newest first: the place in the chain, the account and the amount."""
     # A partial index serves only a query that repeats its condition.
-    where = "effect = '' AND effect <> 'allow' AND action = 'top_up'"
-    for row in db.all(f"SELECT seq, at_ms, object, detail FROM audit WHERE {where} ORDER BY seq DESC"):
+    where = "effect = '' AND effect <> 'allow' AND action IN ('top_up', 'top_up.undo')"
+    for row in db.all(f"SELECT seq, at_ms, action, object, detail FROM audit WHERE {where} ORDER BY seq DESC"):
         name, detail = row["object"].removeprefix("budget/"), orjson.loads(row["detail"])
         if name in budgets.configs:
             account = budgets.account(name, detail["principal"], row["at_ms"])
-            yield row["seq"], account.key, to_nano(Decimal(detail["amount_usd"]))
+            amount = to_nano(Decimal(detail["amount_usd"]))
+            yield row["seq"], account.key, amount if row["action"] == "top_up" else -amount

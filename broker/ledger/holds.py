@@ -78,7 +78,7 @@ class OutOfMoney(BrokerError):
     """An account cannot cover a hold: because it is spent, or because calls under way still hold it."""
 
     def __init__(self, room: Room, needed: int) -> None:
-        self.needed = needed
+        self.room, self.needed = room, needed
         budget = room.account.budget
         left, cost = f"${to_usd(max(room.unspent, 0))} left", f"this may cost ${to_usd(needed)}"
         if room.unspent >= needed:

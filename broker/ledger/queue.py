@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-from broker.ledger import balances, holds
+from broker.ledger import balances, holds, stops
 from broker.ledger.holds import Crowded, Hold, OutOfMoney, Room
 from broker.store import Db, Store
 
@@ -62,6 +62,10 @@ class HoldQueue:
                 return await self._store.write(self._try, waiter, intent)
             except Crowded:
                 return await self._wait(waiter, intent)
+        except OutOfMoney as refusal:
+            if refusal.code != "budget_busy":
+                self._store.write_behind(stops.record, refusal, hold.fallback)
+            raise
         except asyncio.CancelledError:
             # The unit runs even though nobody waits for it any more.
             self._store.write_behind(holds.settle, hold.id, None)

@@ -1,15 +1,18 @@
-"""Tells each target once when a budget passes one of its thresholds."""
+"""Tells each target once when a budget passes one of its thresholds, and when it stops work."""
 
 import asyncio
 import logging
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from broker.executor import Json
 from broker.journal import outbox
+from broker.ledger import stops
 from broker.ledger.budgets import window
 from broker.ledger.holds import SPENT
 from broker.runtime import RuntimeRef
+from broker.scope import CallScope
 from broker.store import Db, Store
 from broker.util import clock
 from broker.util.money import to_nano, to_usd
@@ -19,6 +22,8 @@ log = logging.getLogger(__name__)
 PAUSE_S = 1.0
 # A notice can be lost, and a reload can lower a limit.
 RECHECK_S = 30.0
+STOPPED = 101
+"""Ranks the alert that a budget has stopped work above every threshold."""
 
 
 class Alert(NamedTuple):
@@ -40,7 +45,7 @@ async def keep_watching(store: Store, runtime_ref: RuntimeRef) -> None:
             spent.clear()
             idle_s = 0
             try:
-                for alert in await store.report(lambda db: list(_crossed(db, runtime_ref))):
+                for alert in await store.report(lambda db: [*_stopped(db, runtime_ref), *_crossed(db, runtime_ref)]):
                     store.write_behind(_raise, alert)
             except Exception:
                 log.exception("budgets could not be checked")
@@ -64,6 +69,25 @@ def _crossed(db: Db, runtime_ref: RuntimeRef) -> Iterator[Alert]:
                     data = {"budget": name, "member": row["member"] or None, "percent": percent}
                     data |= {"spent_usd": to_usd(row["spent"]), "limit_usd": to_usd(allowed)}
                     yield Alert(row["account"], target, allowed, percent, data)
+
+
+def _stopped(db: Db, runtime_ref: RuntimeRef) -> Iterator[Alert]:
+    runtime, now = runtime_ref.current, clock.now_ms()
+    targets = [name for name, target in runtime.config.notifications.items() if "budget.threshold" in target.topics]
+    waiting = cache(lambda: stops.waiting(db, lambda task: CallScope.of_task(runtime_ref, task).budgets(now)))
+    for name in runtime.budgets.configs if targets else ():
+        shared = runtime.budgets.account(name, "", now)
+        for member, cost in stops.refused(db, name, shared.window_ms, shared.limit).items():
+            key = runtime.budgets.account(name, member, now).key
+            balance = db.one("SELECT spent, topped_up FROM balances WHERE account = ?", key)
+            spent, allowed = (balance["spent"], shared.limit + balance["topped_up"]) if balance else (0, shared.limit)
+            sql = "SELECT target FROM budget_alerts WHERE account = ? AND allowed = ? AND percent = ?"
+            for target in set(targets) - {row["target"] for row in db.all(sql, key, allowed, STOPPED)}:
+                waiters = waiting().get((name, member), [])
+                data = {"budget": name, "member": member or None, "percent": 100, "waiting_tasks": len(waiters)}
+                data |= {"spent_usd": to_usd(spent), "limit_usd": to_usd(allowed)}
+                data["needed_usd"] = to_usd(stops.missing(allowed - spent, cost, waiters))
+                yield Alert(key, target, allowed, STOPPED, data)
 
 
 def _raise(db: Db, alert: Alert) -> None:

@@ -9,12 +9,13 @@ from broker import outbound
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.journal import outbox, tasks
-from broker.notifications import messages
+from broker.notifications import mail, messages
 from broker.runtime import RuntimeRef
 from broker.scope import CallScope
 from broker.store import Db, Row, Store
 from broker.tasks.state import Task
 from broker.telemetry import metrics
+from broker.util import lanes
 from broker.util.jsontext import loads
 
 log = logging.getLogger(__name__)
@@ -36,6 +37,7 @@ class WebhookSender:
         self._sending = Counter[str]()
 
     async def keep_delivering(self) -> None:
+        lanes.enter("sending notifications")
         with self._store.watch(outbox.POSTED) as posted:
             async with asyncio.TaskGroup() as deliveries:
                 while True:
@@ -75,6 +77,7 @@ class WebhookSender:
         """Returns what went wrong, and whether trying again is of no use."""
         name, data, scope = message["target"], loads(message["data"]), None
         secret: str | None
+        target = None
         try:
             if name.startswith(outbox.TASK_TARGET):
                 task, url, secret = await self._store.write(_task_address, data["id"])
@@ -85,8 +88,12 @@ class WebhookSender:
                 secret = target.secret.get_secret_value() if target.secret else None
             else:
                 return "The target is no longer in the config.", True
-            if message["topic"] == "approval.requested" and (public_url := self._runtime_ref.current.config.public_url):
-                data["url"] = f"{public_url}/approvals/{data['approval_id']}"
+            public_url = self._runtime_ref.current.config.public_url
+            if public_url and (path := messages.console_path(message["topic"], data)):
+                data["url"] = public_url + path
+            if target and format == "email":
+                text = messages.sentence(message["topic"], data)
+                return await asyncio.to_thread(mail.send, target, message["id"], text, TIMEOUT_S)
             body = messages.body(format, message["topic"], message["created_ms"], data)
             headers = messages.headers(message["id"], secret, body)
             max_bytes = MAX_REPLY_BYTES if format == "slack" else 0

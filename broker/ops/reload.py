@@ -7,11 +7,10 @@ from pathlib import Path
 
 from broker.config import watch
 from broker.config.load import load_config
-from broker.errors import SetupError
-from broker.ledger import audit
+from broker.errors import BrokerError, SetupError
 from broker.ledger.budgets import Budgets
 from broker.notifications import notify
-from broker.ops import policy_check
+from broker.ops import editing, policy_check, versions
 from broker.policy.load import load_policy
 from broker.providers.deployments import load_models
 from broker.routing.executors import load_executors
@@ -53,6 +52,7 @@ class Reloader:
     def __init__(self, store: Store, runtime_ref: RuntimeRef, listeners: Sequence[Callable[[Runtime], None]]) -> None:
         self._store, self._runtime_ref, self._listeners = store, runtime_ref, listeners
         self._path, self._tried = runtime_ref.current.path, runtime_ref.current.files
+        self._turn = asyncio.Lock()
 
     async def keep_current(self) -> None:
         lanes.enter("reloading the files")
@@ -64,32 +64,71 @@ class Reloader:
                 if checked is not self._runtime_ref.current.policy:
                     checked = self._runtime_ref.current.policy
                     await self._warn()
-                earlier, last = last, await self._look()
-                if last != self._tried and watch.is_settled(earlier, last):
-                    await self._reload(last)
+                async with self._turn:
+                    earlier, last = last, await self._look()
+                    if last != self._tried and watch.is_settled(earlier, last):
+                        await self._reload(last)
             except Exception:
                 log.exception("the config and policy files could not be watched")
 
+    async def note_version(self, author: str | None = None, note: str = "") -> None:
+        """Stores what is in force, if it is new. At start-up, that catches edits made while the broker was stopped."""
+        if found := await self._store.report(versions.changes, self._runtime_ref.current):
+            await self._store.write(versions.record, found, author, note)
+
+    async def save(self, edit: Callable[[Runtime], editing.Contents], author: str, note: str = "") -> None:
+        """Writes the files that `edit` gives and puts them in force, or changes nothing. Raises `BrokerError`."""
+        # A caller who hangs up must not leave the files written and their version unrecorded.
+        await asyncio.shield(self._save(edit, author, note))
+
+    async def _save(self, edit: Callable[[Runtime], editing.Contents], author: str, note: str) -> None:
+        async with self._turn:
+            # An edit on disk that has not been seen yet is not this author's.
+            if (files := await self._look()) != self._tried:
+                await self._reload(files)
+            undo: editing.Contents = {}
+            try:
+                contents = await asyncio.to_thread(edit, self._runtime_ref.current)
+                for path in contents:
+                    if reason := editing.why_read_only(self._runtime_ref.current.config, path.parent):
+                        raise BrokerError(409, "read_only", f"{reason} Change them where they are kept.")
+                undo = await asyncio.to_thread(editing.write, contents)
+                runtime = await asyncio.to_thread(self._load)
+            except OSError as error:
+                raise BrokerError(409, "read_only", f"The files cannot be written ({error.strerror}).") from None
+            except SetupError as error:
+                await asyncio.to_thread(editing.write, undo)
+                detail = f"Nothing was saved, since the files would not load. {redact(str(error))}"
+                raise BrokerError(409, "files_not_in_force", detail) from None
+            self._put_in_force(runtime, runtime.files)
+            await self.note_version(author, note)
+
     async def _reload(self, files: watch.Snapshot) -> None:
         try:
-            runtime = await asyncio.to_thread(load_runtime, self._path)
-            watch.check_reloadable(self._runtime_ref.current.config, runtime.config)
-            # A new back end is tried here, or the first task would do that on the event loop.
-            await asyncio.to_thread(backends.problem, runtime.config)
+            runtime = await asyncio.to_thread(self._load)
         except Exception as error:
             self._tried = files
             self._refuse(error)
             return
         if watch.is_settled(files, await self._look()):
-            self._tried = files
-            self._runtime_ref.current, self._runtime_ref.reload_error = runtime, None
-            for listener in self._listeners:
-                listener(runtime)
-            version = self._runtime_ref.current.policy.version
-            metrics.reload_failing.set(0)
-            metrics.reloads.labels("loaded").inc()
-            log.info("config and policy reloaded", extra={"policy": version})
-            self._store.write_behind(audit.record_admin, "local:files", "policy.reload", version, {})
+            self._put_in_force(runtime, files)
+            await self.note_version()
+
+    def _load(self) -> Runtime:
+        runtime = load_runtime(self._path)
+        watch.check_reloadable(self._runtime_ref.current.config, runtime.config)
+        # A new back end is tried here, or the first task would do that on the event loop.
+        backends.problem(runtime.config)
+        return runtime
+
+    def _put_in_force(self, runtime: Runtime, files: watch.Snapshot) -> None:
+        self._tried = files
+        self._runtime_ref.current, self._runtime_ref.reload_error = runtime, None
+        for listener in self._listeners:
+            listener(runtime)
+        metrics.reload_failing.set(0)
+        metrics.reloads.labels("loaded").inc()
+        log.info("config and policy reloaded", extra={"policy": runtime.policy.version})
 
     def _refuse(self, error: Exception) -> None:
         runtime_ref, expected = self._runtime_ref, isinstance(error, SetupError)

@@ -14,7 +14,7 @@ from broker.policy.roles import MEMO_SIZE, Actor
 from broker.policy.rules import Effect, Rule
 from broker.util.jsontext import dumps
 
-__all__ = ["Actor", "Decision", "Facts", "Policy"]
+__all__ = ["Actor", "Decision", "Denied", "Facts", "Policy"]
 
 SEVERITY = ("allow", "ask", "deny")
 
@@ -59,7 +59,15 @@ class Decision:
         return f"Policy does not allow {wish} ({self.rule})."
 
     def refusal(self) -> BrokerError:
-        return BrokerError(403, "policy_denied", self.reason, rule=self.rule and str(self.rule))
+        return Denied(self)
+
+
+class Denied(BrokerError):
+    """A refusal by policy, with the decision behind it."""
+
+    def __init__(self, decision: Decision) -> None:
+        super().__init__(403, "policy_denied", decision.reason, rule=decision.rule and str(decision.rule))
+        self.decision = decision
 
 
 class Policy:

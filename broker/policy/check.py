@@ -26,6 +26,10 @@ def warnings(policy: Policy, config: Config, tools: Collection[str]) -> list[str
     return [*found, *checker.idle_settings()]
 
 
+def idle_settings(policy: Policy, config: Config) -> list[str]:
+    return list(_Checker(policy, config, ()).idle_settings())
+
+
 class _Checker:
     def __init__(self, policy: Policy, config: Config, tools: Collection[str]) -> None:
         self._policy, self._config = policy, config

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from datetime import UTC, datetime
 from functools import cache, lru_cache
+from typing import Any
 
 from broker.errors import BrokerError
 from broker.ledger.budget_use import History
@@ -20,7 +21,10 @@ MAX_CHANGES = 1000
 READ_AT_ONCE = 500
 
 
-def compare(db: Db, draft: Policy, budgets: Budgets, start: datetime | None, end: datetime | None) -> PolicyDiff:
+def compare(
+    db: Db, draft: Policy, in_force: Policy | None, budgets: Budgets, start: datetime | None, end: datetime | None
+) -> PolicyDiff:
+    """Against the policy in force, so that an earlier edit is not put down to the draft. Else against the record."""
     end_ms = _ms(end) if end else clock.now_ms() + 1
     start_ms = _ms(start) if start else end_ms - DEFAULT_PERIOD_MS
     if start_ms >= end_ms:
@@ -30,7 +34,8 @@ def compare(db: Db, draft: Policy, budgets: Budgets, start: datetime | None, end
     history = cache(lambda: History(db, budgets, start_ms))
     for row in _decisions(db, start_ms, end_ms):
         actor, action, object_, facts = _actor(row["detail"]), row["action"], row["object"], {}
-        if (needed := draft.names_read(actor, action, object_)) or action == "connect":
+        needed = draft.names_read(actor, action, object_) | (in_force or draft).names_read(actor, action, object_)
+        if needed or action == "connect":
             if not (facts := loads(row["facts"] or "{}")):
                 skipped += 1
                 continue
@@ -39,7 +44,8 @@ def compare(db: Db, draft: Policy, budgets: Budgets, start: datetime | None, end
             if "budget" in needed and "budget" not in facts and action not in UNBUDGETED:
                 accounts = budgets.paid_by(draft.payers(actor), dumps(facts["task"]["labels"]), row["at_ms"])
                 facts["budget"] = {"used": history().used(accounts, row["seq"])}
-        decision, was = draft.decide(actor, action, object_, facts), row["effect"]
+        decision = draft.decide(actor, action, object_, facts)
+        was = in_force.decide(actor, action, object_, facts).effect if in_force else row["effect"]
         judged += 1
         if decision.effect != was:
             key = (actor.principal, actor.team, action, object_, was, decision.effect, decision.rule)
@@ -53,6 +59,7 @@ def compare(db: Db, draft: Policy, budgets: Budgets, start: datetime | None, end
                     was=was,
                     becomes=decision.effect,
                     rule=str(decision.rule) if decision.rule else None,
+                    reason=decision.reason if decision.effect == "deny" else None,
                     count=0,
                     last_task_id=None,
                 )
@@ -76,7 +83,7 @@ def _decisions(db: Db, start_ms: int, end_ms: int) -> Iterator[Row]:
 
 @lru_cache(MEMO_SIZE)
 def _actor(detail: str) -> Actor:
-    recorded = loads(detail)
+    recorded: Any = {name: value for name, value in loads(detail).items() if name in Actor._fields}
     return Actor(**recorded | {name: tuple(recorded[name]) for name in ("groups", "person_groups")})
 
 

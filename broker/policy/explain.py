@@ -1,12 +1,13 @@
 """Why the policy answers a question as it does."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from typing import Any
 
 from broker.config import Config
 from broker.errors import BrokerError, suggest
+from broker.identity import people
 from broker.ledger import budget_use
 from broker.ledger.budgets import Budgets
 from broker.policy import CLIENT_TOOLS, OWN_TOOL, PROVIDER_TOOLS, Actor, Decision, Facts, Policy, context, hosts, names
@@ -20,10 +21,17 @@ from broker.util.jsontext import dumps
 _READING_TOOLS = ("read_file", "search_files")
 
 
-def explain(policy: Policy, config: Config, executors: Mapping[str, Facts], question: Question) -> Explanation:
+def explain(
+    policy: Policy,
+    config: Config,
+    executors: Mapping[str, Facts],
+    question: Question,
+    person_groups: Sequence[str] = (),
+) -> Explanation:
     """`executors` has each executor's facts. Raises `BrokerError` for a question that the broker would never ask."""
     try:
-        actor, object = _actor(policy, question), names.object(question.action, question.object)
+        actor = _actor(policy, question)._replace(person_groups=tuple(person_groups))
+        object = names.object(question.action, question.object)
         if not names.can_match(question.action, object):
             raise ValueError(f"the objects of {question.action} are {names.forms(question.action)}.")
         model = config.models.get(object.partition("/")[2])
@@ -51,6 +59,7 @@ def explain(policy: Policy, config: Config, executors: Mapping[str, Facts], ques
         roles=sorted(policy.standing(decision.party).binds - {decision.party.principal}),
         considered=considered,
         version=policy.version,
+        groups=list(decision.party.groups),
     )
 
 
@@ -58,6 +67,17 @@ def _is_own_tool(question: Question, object: str, config: Config) -> bool:
     if question.action != "call" or not object.startswith("tool/") or object.startswith(PROVIDER_TOOLS):
         return False
     return "session" in question.context or (object.startswith(CLIENT_TOOLS) and "client" not in config.connectors)
+
+
+def last_seen_groups(db: Db, config: Config, question: Question) -> tuple[Question, list[str]]:
+    """The question with the groups that its principal last signed in with, and those of its `on_behalf_of`."""
+
+    def roles(principal: str | None) -> list[str]:
+        row = people.find(db, principal or "")
+        return list(people.current_roles(row, config.oidc)) if row else []
+
+    groups = question.groups or roles(question.principal)
+    return question.model_copy(update={"groups": groups}), roles(question.on_behalf_of)
 
 
 def needs_budget(policy: Policy, question: Question) -> bool:

@@ -50,9 +50,8 @@ def _read(path: Path) -> str:
 
 def parse_policy(files: Mapping[str, str]) -> Policy:
     """Raises `SetupError`, with a line for each fault."""
-    reader, faults, version = _Reader(), [], hashlib.sha256()
+    reader, faults = _Reader(), []
     for name, text in sorted(files.items()):
-        version.update(f"{name}\0{text}\0".encode())
         if not text.strip("\ufeff\0 \t\r\n"):
             faults.append(f"{name}:1: the file is empty, as after a failed save. Restore it, or delete it.")
         elif name == MODEL_FILE:
@@ -70,7 +69,12 @@ def parse_policy(files: Mapping[str, str]) -> Policy:
                 raise SetupError("\n".join([*faults, "There may be more."]))
     if faults:
         raise SetupError("\n".join(faults))
-    return Policy(reader.rules, reader.links, version.hexdigest()[:16], files)
+    return Policy(reader.rules, reader.links, version_of(files), files)
+
+
+def version_of(files: Mapping[str, str]) -> str:
+    content = "".join(f"{name}\0{text}\0" for name, text in sorted(files.items()))
+    return hashlib.sha256(content.encode()).hexdigest()[:16]
 
 
 class _Reader:

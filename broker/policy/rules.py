@@ -2,7 +2,7 @@ from dataclasses import dataclass
 from typing import get_args
 
 from broker.policy.conditions import Condition, Facts
-from broker.schemas.policy import Action, Effect
+from broker.schemas.policy import Action, Effect, RuleView
 
 __all__ = ["ACTIONS", "Effect", "Rule"]
 
@@ -24,6 +24,10 @@ class Rule:
     def is_met(self, facts: Facts) -> bool:
         """A broken condition never opens anything."""
         return self.condition is None or self.condition.holds(facts, on_error=self.effect != "allow")
+
+    def view(self) -> RuleView:
+        cells = {name: getattr(self, name) for name in ("subject", "action", "object", "effect", "place")}
+        return RuleView(**cells, condition=self.condition.text if self.condition else None)
 
     def __str__(self) -> str:
         condition = f", {self.condition.text}" if self.condition else ""

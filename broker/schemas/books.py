@@ -138,36 +138,6 @@ class TaskCost(Outgoing):
     estimated_usd: UsdText
 
 
-class BudgetView(Outgoing):
-    model_config = ConfigDict(populate_by_name=True)
-
-    name: str
-    subject: str = Field(serialization_alias="for")
-    principal: str | None
-    """Whose share this is, in a budget with `each`."""
-    per: str
-    timezone: str
-    window_start: str | None
-    window_end: str | None
-    limit_usd: UsdText
-    """Includes the window's top-ups."""
-    topped_up_usd: UsdText
-    spent_usd: UsdText
-    held_usd: UsdText
-    remaining_usd: UsdText
-    forecast_usd: UsdText | None
-    """At the window's end, at the rate so far."""
-    runs_out_at: str | None
-    """Null if the forecast is within the limit, or nothing is left."""
-
-
-class TopUpRequest(Incoming):
-    amount_usd: Decimal = Field(gt=0, le=10**7)
-    principal: ShortText | None = None
-    """Whose share, in a budget with `each`."""
-    reason: ShortText = ""
-
-
 class InvoiceLine(Incoming):
     day: date = Field(ge=FIRST_DAY, le=LAST_DAY)
     model: ShortText = ""

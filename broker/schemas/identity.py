@@ -3,6 +3,7 @@ from typing import Literal
 from pydantic import Field
 
 from broker.schemas import Incoming, Outgoing, PageQuery, ShortText
+from broker.schemas.policy import RuleView
 
 MAX_LIFETIME_S = 100 * 365 * 86_400
 DEFAULT_GRACE_S = 3600
@@ -28,6 +29,8 @@ class Rotation(Incoming):
 
 class KeyQuery(PageQuery):
     principal: ShortText | None = None
+    search: ShortText | None = None
+    """A part of the principal or the id, in any letter case."""
 
 
 class KeyView(Outgoing):
@@ -39,6 +42,14 @@ class KeyView(Outgoing):
     last_used_at: str | None
     """To the minute."""
     revoked_at: str | None
+
+
+class KeyDetail(KeyView):
+    teams: list[str]
+    roles: list[str]
+    rules: list[RuleView]
+    """Each rule of the policy that applies to its principal."""
+    budgets: list[str]
 
 
 class NewKey(KeyView):

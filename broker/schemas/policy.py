@@ -10,6 +10,20 @@ Effect = Literal["allow", "deny", "ask"]
 Action = Literal["submit", "run", "delegate", "call", "connect", "approve", "read", "impersonate", "admin"]
 
 
+class RuleView(Outgoing):
+    subject: str
+    action: str
+    object: str
+    effect: Effect
+    condition: str | None
+    place: str
+
+
+class PolicyFiles(Outgoing):
+    version: str
+    files: dict[str, str]
+
+
 class PolicyView(Outgoing):
     version: str
     loaded_at: str
@@ -18,6 +32,10 @@ class PolicyView(Outgoing):
     rules: int
     warnings: list[str]
     files: dict[str, str]
+    on_disk: PolicyFiles | None
+    """The files as they are now, if those are not in force."""
+    read_only: str | None
+    """Why the broker cannot save them, if it cannot."""
 
 
 class Question(Incoming):
@@ -27,7 +45,7 @@ class Question(Incoming):
     object: str = Field(min_length=1, max_length=500)
     team: ShortText | None = None
     groups: list[ShortText] = Field(default_factory=list, max_length=100)
-    """Roles that an OIDC token would bring."""
+    """Roles that an OIDC token would bring. Default: those that the person last signed in with."""
     on_behalf_of: ShortText | None = None
     context: JsonObject = Field(default_factory=dict)
     """What conditions see, laid over what the config says: such as {"args": {"amount": 500}}."""
@@ -51,6 +69,8 @@ class Explanation(Outgoing):
     considered: list[RuleFinding]
     """Every rule that matches but for its condition."""
     version: str
+    groups: list[str]
+    """The roles from single sign-on that were taken into account."""
 
 
 class Draft(Incoming):
@@ -71,6 +91,8 @@ class Change(Outgoing):
     becomes: Effect
     rule: str | None
     """The draft's deciding rule."""
+    reason: str | None
+    """Why the draft denies it."""
     count: int
     last_task_id: str | None
 
@@ -86,8 +108,54 @@ class PolicyDiff(Outgoing):
     warnings: list[str]
 
 
+class CaseResult(Outgoing):
+    place: str
+    name: str
+    expected: Effect | None = None
+    got: Effect | None = None
+    reason: str
+    passed: bool
+
+
+class PolicyReview(PolicyDiff):
+    diff: str
+    """Of the text, against the policy in force."""
+    tests: int
+    failed_tests: list[CaseResult]
+    locks_you_out: bool
+    """It would take away your own `admin policy`, so you cannot save it."""
+
+
+class Rollback(Incoming):
+    base: ShortText
+    """The `version` of the files on disk when you read them. If they have changed since, nothing is saved."""
+    ignore_tests: bool = False
+
+
+class PolicySave(Rollback):
+    files: dict[ShortText, str] = Field(min_length=1, max_length=100)
+    """The whole policy: a CSV file that is left out is deleted. Without `model.conf`, the model in force stays."""
+    note: ShortText = ""
+
+
+class PolicyVersion(Outgoing):
+    number: int
+    version: str
+    at: str
+    author: str | None
+    """Null for an edit on disk."""
+    note: str
+
+
+class VersionDetail(PolicyVersion):
+    files: dict[str, str]
+    diff: str
+    """Against the version before it."""
+
+
 class AuditQuery(NumberedPageQuery):
-    type: Literal["decision", "admin"] | None = None
+    type: Literal["decision", "admin", "budget"] | None = None
+    """`budget` is a refusal for lack of money."""
     principal: ShortText | None = None
     task: ShortText | None = None
     action: ShortText | None = None
@@ -116,5 +184,7 @@ class AuditEntry(Outgoing):
     effect: str | None
     rule: str | None
     policy: str | None
+    summary: str
+    """Who did or was refused what, and why, in plain words."""
     detail: dict[str, Any]
     facts: dict[str, Any] | None = None

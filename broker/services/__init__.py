@@ -8,6 +8,7 @@ from broker.runtime import Runtime, RuntimeRef
 from broker.services.approvals import Approvals
 from broker.services.authority import Authority
 from broker.services.books import Books
+from broker.services.budgets import Budgets
 from broker.services.devices import Devices
 from broker.services.keys import Keys
 from broker.services.notes import Notes
@@ -16,10 +17,12 @@ from broker.services.outcomes import Outcomes
 from broker.services.pauses import Pauses
 from broker.services.people import People
 from broker.services.policies import Policies
+from broker.services.policy_edits import PolicyEdits
 from broker.services.replays import Replays
 from broker.services.sessions import Sessions
 from broker.services.sign_ins import SignIns
 from broker.services.tasks import Tasks
+from broker.services.teams import Teams
 from broker.store import Store
 from broker.tasks.admission import Admission
 from broker.tasks.channel import TaskTokens
@@ -44,14 +47,17 @@ class Services:
     tasks: Tasks
     approvals: Approvals
     keys: Keys
+    teams: Teams
     sign_ins: SignIns
     devices: Devices
     people: People
     sessions: Sessions
     pauses: Pauses
     policies: Policies
+    policy_edits: PolicyEdits
     notifications: Notifications
     books: Books
+    budgets: Budgets
     outcomes: Outcomes
     replays: Replays
     notes: Notes

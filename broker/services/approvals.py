@@ -187,4 +187,6 @@ def _decide(db: Db, row: Row, decision: Decision, answer: ApprovalAnswer) -> Non
         raise BrokerError(409, "new_message", "Someone has written to the task since. Read that, then decide again.")
     approvals.decide(db, row, answer.decision == "approve", approver, answer.reason)
     audit.record_decisions(db, row["task_id"], decision)
-    audit.record_admin(db, approver, f"approvals.{answer.decision}", row["id"], {"task_id": row["task_id"]})
+    about = {"task_id": row["task_id"], "asked_by": row["principal"], "tool": loads(row["data"]).get("tool")}
+    action = f"approvals.{answer.decision}"
+    audit.record_admin(db, approver, action, row["id"], about, task_id=row["task_id"], reason=answer.reason)

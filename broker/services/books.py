@@ -32,7 +32,6 @@ from broker.schemas.books import (
     Verification,
 )
 from broker.services.authority import Authority
-from broker.services.budgets import BudgetDesk
 from broker.store import Db, Store
 from broker.util import clock
 from broker.util.money import to_usd
@@ -50,7 +49,6 @@ class Books:
 
     def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority) -> None:
         self._store, self._runtime_ref, self._authority = store, runtime_ref, authority
-        self.budgets = BudgetDesk(store, runtime_ref, authority)
         self._verifying, self._adjusting = asyncio.Lock(), asyncio.Lock()
 
     async def select(self, caller: Caller, filters: Filters) -> Selection:

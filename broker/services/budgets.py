@@ -1,94 +1,166 @@
-"""Budgets, as far as a caller may see and raise them."""
+"""Budgets, as far as a caller may see, raise and set them."""
+
+from collections.abc import Callable
+from decimal import Decimal
+
+from pydantic import TypeAdapter, ValidationError
 
 from broker.config.limits import BudgetConfig
-from broker.errors import BrokerError, suggest
+from broker.config.load import read_budgets
+from broker.errors import BrokerError, describe, suggest
 from broker.identity import Caller
-from broker.ledger import balances
-from broker.ledger.balances import Balance
-from broker.ledger.budgets import window
-from broker.policy import Actor
-from broker.policy.roles import TEAM
-from broker.runtime import RuntimeRef
-from broker.schemas import Page
-from broker.schemas.books import BudgetView, TopUpRequest
+from broker.ledger import balances, top_ups
+from broker.ledger.budgets import Account
+from broker.notifications import notify
+from broker.ops import editing
+from broker.ops.reload import Reloader
+from broker.runtime import Runtime, RuntimeRef
+from broker.schemas import Name
+from broker.schemas.budgets import BudgetAnswer, BudgetList, BudgetRequest, BudgetSettings, BudgetView, TopUpRequest
 from broker.services.authority import Authority
+from broker.services.budget_views import Standings, settings_version
 from broker.store import Db, Store
 from broker.util import clock
 from broker.util.money import to_nano, to_usd
+from broker.util.redaction import refuse_secrets
+
+SMALL_TOP_UP = to_nano(Decimal(100))
+REFUSED_EDIT = "An edit to the config or policy was refused, so these are the budgets from before it."
 
 
-class BudgetDesk:
-    """Budgets' standings and top-ups."""
+class Budgets:
+    """Budgets' standings, top-ups and settings."""
 
-    def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority) -> None:
-        self._store, self._runtime_ref, self._authority = store, runtime_ref, authority
+    def __init__(self, store: Store, runtime_ref: RuntimeRef, authority: Authority, reloader: Reloader) -> None:
+        self._store, self._runtime_ref, self._authority, self._reloader = store, runtime_ref, authority, reloader
 
-    async def list(self, caller: Caller) -> Page[BudgetView]:
+    async def list(self, caller: Caller) -> BudgetList:
         """The current window of each budget that covers the caller, or whose spend they may read."""
-        budgets, now = self._runtime_ref.current.budgets, clock.now_ms()
-        await balances.ensure_open(self._store, budgets)
-        own = self._runtime_ref.current.policy.standing(Actor(caller.principal, caller.groups)).grants | {"*"}
-        is_admin = self._authority.decide(caller, "admin", "budgets").allowed
-        readable = {
-            name
-            for name, budget in budgets.configs.items()
-            if is_admin or self._authority.decide(caller, "read", f"spend/{_team(budget) or '*'}").allowed
-        }
+        await balances.ensure_open(self._store, self._runtime_ref.current.budgets)
+        items = await self._store.report(lambda db: Standings(db, self._runtime_ref, caller).all())
+        warnings = []
+        if error := self._runtime_ref.reload_error:
+            is_admin = any(self._authority.decide(caller, "admin", name).allowed for name in ("budgets", "policy"))
+            warnings.append(f"{REFUSED_EDIT} {error if is_admin else 'An admin can see why.'}")
+        return BudgetList(items=items, warnings=warnings)
 
-        def read(db: Db) -> Page[BudgetView]:
-            views = []
-            for name, budget in budgets.configs.items():
-                if name in readable or budget.subject in own:
-                    found = balances.of_window(db, name, window(budget.per, budget.timezone, now)[0])
-                    mine = caller.principal if budget.each and name not in readable else ""
-                    found = [balance for balance in found if name in readable or balance.member == mine]
-                    found = [balance for balance in found if bool(balance.member) == bool(budget.each)]
-                    views += [_view(name, budget, balance, now) for balance in found or [Balance(mine)]]
-            return Page(items=views)
-
-        return await self._store.report(read)
-
-    async def top_up(self, caller: Caller, name: str, request: TopUpRequest) -> BudgetView:
+    async def top_up(
+        self, caller: Caller, name: str, request: TopUpRequest, idempotency_key: str | None = None
+    ) -> BudgetView:
         await self._authority.require(caller, "admin", "budgets")
-        budgets, now = self._runtime_ref.current.budgets, clock.now_ms()
-        if (budget := budgets.configs.get(name)) is None:
-            detail = f"There is no budget {name[:100]!r}. {suggest(name, budgets.configs)}"
-            raise BrokerError(404, "budget_not_found", detail)
+        budget, amount = self._existing(name), to_nano(request.amount_usd)
         if bool(budget.each) != bool(request.principal):
             fix = "has a share for each principal. Name one" if budget.each else "is shared. Leave this out"
             raise BrokerError(422, "invalid_request", f"principal: budget {name!r} {fix}.")
-        await balances.ensure_open(self._store, budgets)
-        account = budgets.account(name, request.principal or "", now)
+        refuse_secrets({"reason": request.reason})
+        account = self._runtime_ref.current.budgets.account(name, request.principal or "", clock.now_ms())
+        _check_size(account, amount, request.confirm)
 
-        def raise_limit(db: Db) -> Balance:
-            balances.top_up(db, account, to_nano(request.amount_usd), caller.principal, request.reason)
-            return next(b for b in balances.of_window(db, name, account.window_ms) if b.member == account.member)
+        def book(db: Db) -> Account:
+            top_ups.book(db, account, amount, caller.principal, request.reason, idempotency_key)
+            return account
 
-        return _view(name, budget, await self._store.write(raise_limit), now)
+        return await self._change(caller, book)
+
+    async def undo_top_up(self, caller: Caller, top_up_id: str) -> BudgetView:
+        await self._authority.require(caller, "admin", "budgets")
+        budgets = self._runtime_ref.current.budgets
+        return await self._change(caller, lambda db: top_ups.undo(db, budgets, top_up_id, caller.principal))
+
+    async def ask_for_more(self, caller: Caller, name: str, request: BudgetRequest) -> BudgetView:
+        """For anyone whom the budget covers."""
+        budgets, amount = self._runtime_ref.current.budgets, to_nano(request.amount_usd)
+        if name not in budgets.configs or not await self._store.report(
+            lambda db: Standings(db, self._runtime_ref, caller).covers_caller(name)
+        ):
+            raise BrokerError(404, "budget_not_found", f"There is no budget {name[:100]!r} that covers you.")
+        refuse_secrets({"reason": request.reason})
+
+        def ask(db: Db) -> Account:
+            account = budgets.account(name, caller.principal, clock.now_ms())
+            if top_ups.ask(db, account, amount, caller.principal, request.reason):
+                data = {"budget": name, "principal": caller.principal, "amount_usd": to_usd(amount)}
+                notify(db, self._runtime_ref, "budget.requested", data | {"reason": request.reason})
+            return account
+
+        return await self._change(caller, ask)
+
+    async def answer(self, caller: Caller, request_id: str, answer: BudgetAnswer) -> BudgetView:
+        await self._authority.require(caller, "admin", "budgets")
+        budgets, is_granted = self._runtime_ref.current.budgets, answer.decision == "grant"
+
+        def decide(db: Db) -> Account:
+            request, account = top_ups.open_request(db, budgets, request_id)
+            if is_granted:
+                _check_size(account, request["amount"], answer.confirm)
+            top_ups.answer(db, request, account, caller.principal, is_granted=is_granted)
+            return account
+
+        return await self._change(caller, decide)
+
+    async def save(self, caller: Caller, name: str, settings: BudgetSettings) -> BudgetView:
+        await self._authority.require(caller, "admin", "budgets")
+        await self._reloader.save(lambda runtime: contents_with(runtime, name, settings), caller.principal)
+        await balances.ensure_open(self._store, self._runtime_ref.current.budgets)
+        return await self._view(caller, name, "")
+
+    async def file_with(self, caller: Caller, name: str, settings: BudgetSettings) -> bytes:
+        """`budgets.yaml` as `save` would write it, for where the broker cannot."""
+        await self._authority.require(caller, "admin", "budgets")
+        [content] = contents_with(self._runtime_ref.current, name, settings).values()
+        return content or b""
+
+    async def remove(self, caller: Caller, name: str) -> BudgetList:
+        await self._authority.require(caller, "admin", "budgets")
+        self._existing(name)
+
+        def contents(runtime: Runtime) -> editing.Contents:
+            if name not in read_budgets(runtime.config.folder):
+                detail = f"The budget {name!r} is in the config file, which the broker never writes. Remove it there."
+                raise BrokerError(409, "read_only", detail)
+            return editing.budgets_contents(runtime.config, name, None)
+
+        await self._reloader.save(contents, caller.principal)
+        return await self.list(caller)
+
+    def _existing(self, name: str) -> BudgetConfig:
+        known = self._runtime_ref.current.budgets.configs
+        if name not in known:
+            raise BrokerError(404, "budget_not_found", f"There is no budget {name[:100]!r}. {suggest(name, known)}")
+        return known[name]
+
+    async def _change(self, caller: Caller, unit: Callable[[Db], Account]) -> BudgetView:
+        await balances.ensure_open(self._store, self._runtime_ref.current.budgets)
+        account = await self._store.write(unit)
+        return await self._view(caller, str(account.budget), account.member)
+
+    async def _view(self, caller: Caller, name: str, member: str) -> BudgetView:
+        return await self._store.report(lambda db: Standings(db, self._runtime_ref, caller).one(name, member))
 
 
-def _team(budget: BudgetConfig) -> str:
-    return budget.subject.removeprefix(TEAM) if budget.subject.startswith(TEAM) else ""
+def contents_with(runtime: Runtime, name: str, settings: BudgetSettings) -> editing.Contents:
+    """The file to write for a new or changed budget. Raises `BrokerError`."""
+    if not settings.subject.isprintable():
+        raise BrokerError(422, "invalid_request", "for: it has a hidden character. Type it again.")
+    try:
+        TypeAdapter(Name).validate_python(name)
+    except ValidationError:
+        raise BrokerError(422, "invalid_request", "name: use letters, digits, and - _ or . between them.") from None
+    try:
+        budget = BudgetConfig.model_validate(settings.model_dump(by_alias=True, exclude={"base"}))
+    except ValidationError as error:
+        raise BrokerError(422, "invalid_request", describe(error)) from None
+    current = read_budgets(runtime.config.folder).get(name) or runtime.config.budgets.get(name)
+    if settings.base not in (None, settings_version(current)):
+        changed = f"The budget {name!r} has changed since you read it. Make your edit again on the new one."
+        raise BrokerError(
+            409, "edit_conflict", changed if settings.base else f"name: there is a budget {name!r} already."
+        )
+    return editing.budgets_contents(runtime.config, name, budget)
 
 
-def _view(name: str, budget: BudgetConfig, balance: Balance, now_ms: int) -> BudgetView:
-    start_ms, end_ms = window(budget.per, budget.timezone, now_ms)
-    limit, spent, turns = to_nano(budget.limit_usd) + balance.topped_up, balance.spent, budget.per != "total"
-    forecast = balances.forecast(spent, start_ms, end_ms, now_ms) if turns else spent
-    runs_out_ms = now_ms + (end_ms - now_ms) * (limit - spent) // (forecast - spent) if spent < limit < forecast else 0
-    return BudgetView(
-        name=name,
-        subject=budget.subject,
-        principal=balance.member or None,
-        per=budget.per,
-        timezone=budget.timezone.key,
-        window_start=clock.to_iso(start_ms) if turns else None,
-        window_end=clock.to_iso(end_ms) if turns else None,
-        limit_usd=to_usd(limit),
-        topped_up_usd=to_usd(balance.topped_up),
-        spent_usd=to_usd(spent),
-        held_usd=to_usd(balance.held),
-        remaining_usd=to_usd(max(limit - spent - balance.held, 0)),
-        forecast_usd=to_usd(round(forecast, -3)) if turns else None,
-        runs_out_at=clock.to_iso(runs_out_ms) if runs_out_ms else None,
-    )
+def _check_size(account: Account, amount: int, is_confirmed: bool) -> None:
+    if amount > max(account.limit, SMALL_TOP_UP) and not is_confirmed:
+        asked, limit = (f"${Decimal(to_usd(nano)):,}" for nano in (amount, account.limit))
+        detail = f"{asked} is more than this budget's whole limit of {limit}. If you mean it, confirm it."
+        raise BrokerError(409, "confirmation_needed", detail)

@@ -1,22 +1,22 @@
-"""The policy in force, questions to it, drafts of the next one, and the audit log."""
+"""The policy in force, questions to it, and the audit log."""
 
 import asyncio
 from datetime import UTC, datetime
 
 import orjson
 
-from broker.errors import BrokerError, SetupError
+from broker.config import Config
+from broker.errors import SetupError
 from broker.executor import Json
 from broker.identity import Caller
-from broker.ops import policy_check
-from broker.policy import diff
-from broker.policy.enforcer import MODEL_FILE
-from broker.policy.explain import explain, needs_budget, with_budget
-from broker.policy.load import parse_policy
+from broker.ledger import audit_wording
+from broker.ops import editing, policy_check
+from broker.policy.explain import explain, last_seen_groups, needs_budget, with_budget
+from broker.policy.load import read_files, version_of
 from broker.policy.rules import ACTIONS
 from broker.runtime import RuntimeRef
 from broker.schemas import Page
-from broker.schemas.policy import AuditEntry, AuditQuery, Draft, Explanation, PolicyDiff, PolicyView, Question
+from broker.schemas.policy import AuditEntry, AuditQuery, Explanation, PolicyFiles, PolicyView, Question
 from broker.services.authority import Authority
 from broker.store import Db, Row, Store, Where
 from broker.util import clock
@@ -34,13 +34,16 @@ class Policies:
     async def in_force(self, caller: Caller) -> PolicyView:
         await self._authority.require(caller, "admin", "policy")
         runtime_ref, policy = self._runtime_ref, self._runtime_ref.current.policy
+        config = runtime_ref.current.config
         return PolicyView(
             version=policy.version,
             loaded_at=clock.to_iso(runtime_ref.current.loaded_ms),
             reload_error=runtime_ref.reload_error,
             rules=len(policy.rules),
             files=dict(policy.files),
-            warnings=await asyncio.to_thread(policy_check.warnings, policy, runtime_ref.current.config),
+            on_disk=await asyncio.to_thread(_on_disk, config, policy.version),
+            read_only=editing.why_read_only(config, editing.policy_folder(config)),
+            warnings=await asyncio.to_thread(policy_check.warnings, policy, config),
         )
 
     async def explain(self, caller: Caller, question: Question) -> Explanation:
@@ -50,22 +53,11 @@ class Policies:
         if question.principal in (None, caller.principal) and not question.groups:
             question = question.model_copy(update={"principal": caller.principal, "groups": list(caller.groups)})
         runtime = self._runtime_ref.current
+        question, person_groups = await self._store.read(last_seen_groups, runtime.config, question)
         if needs_budget(runtime.policy, question):
             question = await self._store.report(with_budget, runtime.policy, runtime.budgets, question)
         executors = {name: executor.facts for name, executor in runtime.executors.items()}
-        return explain(runtime.policy, runtime.config, executors, question)
-
-    async def diff(self, caller: Caller, draft: Draft) -> PolicyDiff:
-        await self._authority.require(caller, "admin", "policy")
-        runtime = self._runtime_ref.current
-        model = {name: text for name, text in runtime.policy.files.items() if name == MODEL_FILE}
-        try:
-            policy = await asyncio.to_thread(parse_policy, model | draft.files)
-        except SetupError as error:
-            raise BrokerError(422, "invalid_policy", str(error)) from None
-        found = await self._store.report(diff.compare, policy, runtime.budgets, draft.start, draft.end)
-        found.warnings = await asyncio.to_thread(policy_check.warnings, policy, runtime.config)
-        return found
+        return explain(runtime.policy, runtime.config, executors, question, person_groups)
 
     async def audit(self, caller: Caller, query: AuditQuery) -> Page[AuditEntry]:
         """What conditions saw can hold a task's content, so it is only for those who may read the task."""
@@ -79,9 +71,10 @@ class Policies:
         # A partial index serves only a query that repeats its condition. Admin actions have no effect.
         where.add("task_id = ? AND task_id <> ''", query.task or None)
         where.add("effect = ?" if query.effect == "allow" else "effect = ? AND effect <> 'allow'", query.effect)
-        if query.type == "admin" or query.action not in (None, *ACTIONS):
+        if query.type == "admin" or query.action not in (None, "spend", *ACTIONS):
             where.add("effect = '' AND effect <> 'allow'")
         columns = "seq, at_ms, type, principal, team, task_id, session, action, object, effect, rule, policy, detail"
+        columns += ", CASE WHEN type = 'admin' THEN facts ELSE '{}' END AS reason"
         sql = f"SELECT {columns} FROM audit WHERE {where} ORDER BY seq {order} LIMIT ?"
         rows = await self._store.report(lambda db: db.all(sql, *where.params, query.limit + 1))
         items = [_entry(row) for row in rows[: query.limit]]
@@ -107,16 +100,26 @@ class Policies:
         return await self._store.report(fill)
 
 
+def _on_disk(config: Config, in_force: str) -> PolicyFiles | None:
+    try:
+        files = read_files(config.policies)
+    except SetupError:
+        return None  # `reload_error` says why.
+    return None if (version := version_of(files)) == in_force else PolicyFiles(version=version, files=files)
+
+
 def _ms(moment: datetime | None) -> int | None:
     return clock.to_ms(moment.replace(tzinfo=moment.tzinfo or UTC)) if moment else None
 
 
 def _entry(row: Row) -> AuditEntry:
+    detail = _detail(row["detail"]) | _detail(row["reason"])
     return AuditEntry(
         **{name: row[name] for name in ("seq", "type", "principal", "action", "object")},
         **{name: row[name] or None for name in ("team", "task_id", "session", "effect", "rule", "policy")},
         at=clock.to_iso(row["at_ms"]),
-        detail=_detail(row["detail"]),
+        summary=audit_wording.summary(row, detail),
+        detail=detail,
     )
 
 

@@ -17,8 +17,8 @@ from broker.executor import Json
 from broker.identity import Caller, keys, people, rates
 from broker.journal import archives, tasks, workload
 from broker.journal.writer import TaskWriter
-from broker.ledger import audit, holds
-from broker.policy import Decision
+from broker.ledger import audit, holds, stops
+from broker.policy import Decision, Denied
 from broker.routing.router import Candidate, Router, explain
 from broker.runtime import RuntimeRef
 from broker.schemas.tasks import TaskRequest
@@ -79,7 +79,11 @@ class Admission:
             return earlier
         trace = traces.from_headers(trace_headers or {})
         with traces.span(f"submit {request.kind}", trace, SpanKind.SERVER, {}) as span:
-            plan = await self._plan(caller, request, payload, parent)
+            try:
+                plan = await self._plan(caller, request, payload, parent)
+            except Denied as denied:
+                await self._store.write(audit.record_decisions, "", denied.decision)
+                raise
             spec = plan.task.spec
             spec.trace, spec.trace_id = traces.to_headers(traces.inside(span)), traces.trace_id(span)
             span.set_attribute("gen_ai.conversation.id", plan.task.id)
@@ -116,7 +120,7 @@ class Admission:
         )
 
     async def preview(self, caller: Caller, request: TaskRequest) -> Task:
-        """The task that the request would make, with its route. Nothing runs."""
+        """The task that the request would make, with its route. Nothing runs, and nothing is recorded."""
         plan = await self._plan(caller, request, request.model_dump(mode="json", exclude_defaults=True), None)
         await self._store.read(plan.settle_route)
         return plan.task
@@ -139,13 +143,12 @@ class Admission:
         await scope.read_budget(self._store)
         submitting = _permissions(scope, request)
         if denial := next((decision for decision in submitting if decision.effect == "deny"), None):
-            await self._store.write(audit.record_decisions, "", denial)
             raise denial.refusal()
         if any(decision.effect == "ask" for decision in submitting):
             task.state = replace(task.state, phase="approval")
         needs_sandbox = None
         if needs_workspace := drafting.needs_workspace(payload):
-            await environments.check_request(self._store, scope, request)
+            await environments.check_request(scope, request)
             needs_sandbox = drafting.needs_sandbox(scope.runtime.config, payload)
         if self._router.nodes.is_cluster:
             task.spec.tools_version = self._router.nodes.profile.tools_version
@@ -165,7 +168,10 @@ class Admission:
         audit.record_decisions(db, task.id if task.spec.executors else "", *decisions)
         if not task.spec.executors:
             # A caller can act on a lack of money or of a program sooner than on a route that is not for them.
-            return min((c.refusal for c in candidates if c.refusal), key=lambda refusal: refusal.status == 403)
+            refusal = min((c.refusal for c in candidates if c.refusal), key=lambda refusal: refusal.status == 403)
+            if isinstance(refusal, holds.OutOfMoney):
+                stops.record(db, refusal, plan.scope.row("model", "estimated")._replace(task_id=""))
+            return refusal
         if self._runtime_ref.current.config.rate_limits:
             rates.take(db, plan.scope.allowances("tasks_per_minute"))
             rates.occupy(db, plan.scope.allowances("concurrent_tasks"), task.id)

@@ -2,20 +2,16 @@
 
 import asyncio
 import logging
-from decimal import Decimal
 
-from broker.errors import BrokerError
-from broker.events import TaskWaiting
 from broker.executor import Failed
-from broker.journal import events, tasks, workload
+from broker.journal import tasks, workload
 from broker.ledger import balances, holds, terms
 from broker.ledger.budgets import FOREVER_MS, MINUTE_MS, Account, Budgets
 from broker.runtime import RuntimeRef
 from broker.scope import CallScope
-from broker.store import Db, Row, Store
+from broker.store import Db, Store
 from broker.tasks import endings
 from broker.util import clock
-from broker.util.money import to_nano
 
 log = logging.getLogger(__name__)
 
@@ -82,7 +78,7 @@ class _BudgetWaiters:
         ready, self._lacking = [], {}
         free: dict[Account, int] = {}
         for row in workload.budget_waiters(db, MAX_PER_SWEEP):
-            needed = _needed(db, row)
+            needed = workload.money_needed(db, row)
             scope = CallScope.of_task(self._runtime_ref, tasks.from_row(row))
             accounts = terms.corrected(scope.budgets(now_ms), stored, scope.row("model", "estimated"))
             if unseen := [account for account in accounts if account not in free]:
@@ -94,11 +90,3 @@ class _BudgetWaiters:
                 for account in accounts:
                     free[account] -= needed
         return ready
-
-
-def _needed(db: Db, row: Row) -> int:
-    """Where that cannot be read, the task is woken to find out for itself."""
-    try:
-        return to_nano(Decimal(events.at(db, row["id"], row["waiting_seq"], TaskWaiting).detail["needed_usd"]))
-    except (BrokerError, LookupError, TypeError, ValueError, ArithmeticError):
-        return 0

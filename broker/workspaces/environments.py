@@ -11,7 +11,6 @@ from broker.config.workspaces import EnvironmentConfig, GitCredential
 from broker.errors import BrokerError, suggest
 from broker.events import WorkspaceReady
 from broker.executor import ProcessError
-from broker.ledger import audit
 from broker.outbound import parse_url, permitted_addresses
 from broker.sandbox import backends, proxy
 from broker.sandbox.backends import Sandboxes
@@ -35,7 +34,7 @@ NO_ENVIRONMENT = EnvironmentConfig()
 _decoding = Pace()
 
 
-async def check_request(store: Store, scope: CallScope, request: TaskRequest) -> None:
+async def check_request(scope: CallScope, request: TaskRequest) -> None:
     """Refuses at once what could only fail later. Raises `BrokerError`."""
     if len(request.files) > FEW_FILES:
         await asyncio.to_thread(_check_files, list(request.files))
@@ -53,7 +52,6 @@ async def check_request(store: Store, scope: CallScope, request: TaskRequest) ->
             host = {"name": (url.raw_host or "").rstrip("."), "port": url.port, "private": False}
             deciding = scope.decide("connect", f"host/{host['name']}", host=host)
             if not deciding.allowed:
-                await store.write(audit.record_decisions, "", deciding)
                 raise deciding.refusal()
 
 

@@ -81,6 +81,8 @@ ACCESS = {
     # Identity and policy
     "GET /v1/me": Access(KEYS),
     "GET /v1/keys": Access(ADMIN),
+    "GET /v1/keys/{id}": Access(ADMIN),
+    "POST /v1/teams": Access(ADMIN, {"name": "support"}, answers=422),
     "POST /v1/keys": Access(ADMIN, {"principal": "new"}),
     "POST /v1/keys/{id}/rotate": Access(ADMIN, {}),
     "POST /v1/keys/{id}/revoke": Access(ADMIN),
@@ -94,6 +96,11 @@ ACCESS = {
     "GET /v1/policy": Access(ADMIN),
     "POST /v1/policy/explain": Access(OWNER, {"principal": "app", "action": "admin", "object": "keys"}),
     "POST /v1/policy/diff": Access(ADMIN, {"files": {"draft.csv": "p, *, *, *, deny"}}),
+    "POST /v1/policy/review": Access(ADMIN, {"files": {"draft.csv": "p, *, *, *, deny"}}),
+    "PUT /v1/policy": Access(ADMIN, {"files": {"draft.csv": "p, *, *, *, allow"}, "base": "stale"}, answers=409),
+    "GET /v1/policy/versions": Access(ADMIN),
+    "GET /v1/policy/versions/{number}": Access(ADMIN),
+    "POST /v1/policy/versions/{number}/restore": Access(ADMIN, {"base": "stale"}, answers=409),
     "GET /v1/audit": Access(ADMIN),
     # Money
     "GET /v1/ledger": Access(KEYS),
@@ -106,6 +113,11 @@ ACCESS = {
     "GET /v1/spend": Access(KEYS),
     "GET /v1/spend/tasks": Access(KEYS),
     "GET /v1/budgets": Access(KEYS),
+    "PUT /v1/budgets/{name}": Access(ADMIN, {"for": "*", "limit_usd": 1, "base": "stale"}, answers=409),
+    "DELETE /v1/budgets/{name}": Access(ADMIN, answers=409),
+    "POST /v1/top-ups/{id}/undo": Access(ADMIN),
+    "POST /v1/budgets/{name}/requests": Access(KEYS, {"amount_usd": 1}),
+    "POST /v1/budget-requests/{id}": Access(ADMIN, {"decision": "decline"}),
     "POST /v1/budgets/{name}/top-ups": Access(ADMIN, {"amount_usd": 1}),
     # The other APIs
     "POST /openai/v1/responses": Access(WORKERS, {"input": "x"}),

@@ -58,6 +58,7 @@ def filled(broker, path, access):
     """With things of its own for each request, since a request may use them up."""
     values = {"path": "a.txt", "model": "fast" if path == "/llm/v1/models/{model:path}" else "gemini", "name": "all"}
     values["agent"] = "claude"
+    values["number"] = "1"
     if path.startswith("/openai/"):
         values["model"] = "loop"
     if path.startswith("/v1/keys/"):
@@ -70,6 +71,10 @@ def filled(broker, path, access):
     elif path.startswith("/v1/memories/"):
         submit(broker, "Remember.")
         values["id"] = items(broker.client("app"), "/v1/memories")[0]["id"]
+    elif path.startswith(("/v1/top-ups/", "/v1/budget-requests/")):
+        kind = "top-ups" if "top-ups" in path else "requests"
+        budget = broker.client("admin").post(f"/v1/budgets/all/{kind}", json={"amount_usd": 1}).json()
+        values["id"] = budget[kind.replace("-", "_")][-1]["id"]
     elif "{id}" in path:
         task = submit(broker, "Answer." if access.ended else "Write.", files={"a.txt": "a"})
         values["id"] = task["waiting"]["approval_id"] if "/approvals/" in path else task["id"]

@@ -68,6 +68,9 @@ def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
         *("spend", "spend --costliest 3", "budgets top-up all 1", "webhook-secret", "webhook-secret --rotate"),
         *("ledger rows", "ledger head", "ledger verify", "ledger reconcile invoice.csv", "keys list"),
         *("policy show", "policy explain app submit kind/general", f"policy diff {broker.policy_path.parent}"),
+        *("policy versions", "policy versions 1", "policy restore 1"),
+        f"policy save {broker.policy_path.parent} --base {cli('policy show --json', by='admin')['version']}",
+        f"policy save {broker.policy_path.parent} --base any --dry-run",
         "nodes",
         *("sessions", f"sessions show {session}", f"sessions calls {session}", "pause --list"),
     ]
@@ -77,6 +80,14 @@ def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
     broker.client("other").post("/sign-in", data={"key": broker.key("other")})
     assert "console" in cli("people oth", by="admin")
     cli(f"sign-ins end {cli('sign-ins --principal other --json', by='admin')[0]['id']}", by="admin")
+    cli(f"budgets undo {cli('budgets --json', by='admin')[0]['top_ups'][0]['id']}", by="admin")
+    cli(f"budgets answer {cli('budgets ask all 5 --json')['requests'][0]['id']} grant", by="admin")
+    cli("budgets set people 5 --for * --each --per week", by="admin")
+    changed = cli("budgets set people 7 --json", by="admin")
+    assert (changed["limit_usd"], changed["each"], changed["per"]) == ("7.00", "principal", "week")
+    cli("budgets remove people", by="admin")
+    cli(f"keys show {key}", by="admin")
+    cli("add-team sales --model fast --budget 5 --key-for seller", by="admin")
     cli(f"keys rotate {key}", by="admin")
     cli(f"keys revoke {key}", by="admin")
     cli(f"approvals deny {approval}", by="lead")

@@ -144,7 +144,7 @@ def test_a_developer_starts_watches_steers_and_follows_up_a_task(start, provider
     page.get_by_label("Cost limit").fill("-1")
     page.refusals += 1
     press(page, "Start the task")
-    expect(page.get_by_role("alert")).to_contain_text("max_cost_usd")
+    expect(page.get_by_role("alert")).to_contain_text("Cost limit")
     page.get_by_label("Cost limit").fill("0.5")
     press(page, "Start the task")
 
@@ -225,7 +225,7 @@ def test_an_admin_questions_the_policy_and_manages_keys_and_memory(start, provid
     expect(page.locator("#answer")).to_contain_text("Deny")
     draft = page.get_by_label("policy.csv")
     draft.fill(draft.input_value() + "p, app, call, tool/remember, deny\n")
-    press(page, "Try this draft")
+    press(page, "Check this draft")
     expect(page.locator("#effect tbody")).to_contain_text("tool/remember")
     check(page)
     broker.policy_path.write_text("p, broken\n")
@@ -234,7 +234,7 @@ def test_an_admin_questions_the_policy_and_manages_keys_and_memory(start, provid
     expect(page.get_by_role("alert")).to_contain_text("not in force")
 
     press(page, "Keys", "link")
-    page.get_by_label("Principal").fill("newcomer")
+    page.get_by_label("Principal", exact=True).fill("newcomer")
     press(page, "Make a key")
     headers = {"Authorization": f"Bearer {page.locator('#new-key').inner_text()}"}
     assert broker.client("app").get("/v1/me", headers=headers).json()["principal"] == "newcomer"

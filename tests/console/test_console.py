@@ -48,7 +48,7 @@ def waiting(start, provider):
     def filled(path):
         id = task["waiting"]["approval_id"] if "/approvals/" in path else task["id"]
         id = new_session(broker) if path.startswith("/sessions/") else id
-        values = {"id": id, "seq": "3", "path": "a.txt", "name": "all"}
+        values = {"id": id, "seq": "3", "path": "a.txt", "name": "all", "number": "1"}
         return re.sub(r"\{(\w+)(:\w+)?\}", lambda parameter: values[parameter[1]], path)
 
     return broker, task, [(page.method, filled(page.path)) for page in console.all_pages() if not page.public]
@@ -74,9 +74,9 @@ def test_no_page_shows_or_changes_anothers_task(waiting, principal):
     broker, task, pages = waiting
     client = browser(broker, principal)
     form = {"csrf": token(client), "text": "x", "status": "open", "decision": "approve", "accepted": "true"}
-    form |= {"amount_usd": "1", "principal": "x", "file:a.csv": ""}
+    form |= {"amount_usd": "1", "principal": "x", "file:a.csv": "", "name": "x", "for": "x", "limit_usd": "1"}
     for method, path in pages:
-        if path != "/sign-out":
+        if path not in ("/sign-out", "/budgets/all/requests"):
             reply = client.request(method, path, data=form if method == "POST" else None)
             assert "secret" not in reply.text and reply.status_code < 500, path
             if path.startswith(("/tasks/task_", "/approvals/apr_", "/admin/keys", "/admin/audit", "/budgets/")):

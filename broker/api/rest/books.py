@@ -1,4 +1,4 @@
-"""`/v1/ledger`, `/v1/spend` and `/v1/budgets`."""
+"""`/v1/ledger` and `/v1/spend`."""
 
 from starlette.responses import Response, StreamingResponse
 
@@ -6,7 +6,6 @@ from broker.api.context import RequestContext
 from broker.api.rest.endpoint import endpoint
 from broker.schemas import Page
 from broker.schemas.books import (
-    BudgetView,
     ChainHead,
     CostliestQuery,
     ExportQuery,
@@ -17,7 +16,6 @@ from broker.schemas.books import (
     SpendQuery,
     SpendReport,
     TaskCost,
-    TopUpRequest,
     Verification,
     VerifyQuery,
 )
@@ -73,15 +71,3 @@ async def report_spend(context: RequestContext) -> SpendReport:
 async def list_costliest_tasks(context: RequestContext) -> Page[TaskCost]:
     """List the tasks that cost most."""
     return await context.services.books.costliest(context.caller, context.query)
-
-
-@endpoint("GET /v1/budgets", Page[BudgetView])
-async def list_budgets(context: RequestContext) -> Page[BudgetView]:
-    """List the current window of each budget, with a forecast."""
-    return await context.services.books.budgets.list(context.caller)
-
-
-@endpoint("POST /v1/budgets/{name}/top-ups", BudgetView, body=TopUpRequest, status=201)
-async def top_up_budget(context: RequestContext) -> BudgetView:
-    """Raise a budget for its current window."""
-    return await context.services.books.budgets.top_up(context.caller, context["name"], context.body)

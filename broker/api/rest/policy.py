@@ -2,8 +2,22 @@
 
 from broker.api.context import RequestContext
 from broker.api.rest.endpoint import endpoint
-from broker.schemas import Page
-from broker.schemas.policy import AuditEntry, AuditQuery, Draft, Explanation, PolicyDiff, PolicyView, Question
+from broker.schemas import NumberedPageQuery, Page
+from broker.schemas.policy import (
+    AuditEntry,
+    AuditQuery,
+    Draft,
+    Explanation,
+    PolicyDiff,
+    PolicyReview,
+    PolicySave,
+    PolicyVersion,
+    PolicyView,
+    Question,
+    Rollback,
+    VersionDetail,
+)
+from broker.services.policy_edits import version_number
 
 
 @endpoint("GET /v1/policy", PolicyView)
@@ -21,7 +35,39 @@ async def explain_policy(context: RequestContext) -> Explanation:
 @endpoint("POST /v1/policy/diff", PolicyDiff, body=Draft)
 async def diff_policy(context: RequestContext) -> PolicyDiff:
     """Judge a period's recorded decisions against a draft. It changes nothing."""
-    return await context.services.policies.diff(context.caller, context.body)
+    return await context.services.policy_edits.diff(context.caller, context.body)
+
+
+@endpoint("POST /v1/policy/review", PolicyReview, body=Draft)
+async def review_policy(context: RequestContext) -> PolicyReview:
+    """The same, with the change to the text, the policy's tests, and whether you could save it."""
+    return await context.services.policy_edits.review(context.caller, context.body)
+
+
+@endpoint("PUT /v1/policy", VersionDetail, body=PolicySave)
+async def save_policy(context: RequestContext) -> VersionDetail:
+    """Write the policy files and put them in force."""
+    return await context.services.policy_edits.save(context.caller, context.body)
+
+
+@endpoint("GET /v1/policy/versions", Page[PolicyVersion], query=NumberedPageQuery)
+async def list_policy_versions(context: RequestContext) -> Page[PolicyVersion]:
+    """List the versions that have been in force, newest first."""
+    return await context.services.policy_edits.versions(context.caller, context.query)
+
+
+@endpoint("GET /v1/policy/versions/{number}", VersionDetail)
+async def get_policy_version(context: RequestContext) -> VersionDetail:
+    """Read a version's files, and what it changed."""
+    return await context.services.policy_edits.version(context.caller, version_number(context["number"]))
+
+
+@endpoint("POST /v1/policy/versions/{number}/restore", VersionDetail, body=Rollback)
+async def restore_policy_version(context: RequestContext) -> VersionDetail:
+    """Save an earlier version again, as a new one."""
+    return await context.services.policy_edits.roll_back(
+        context.caller, version_number(context["number"]), context.body
+    )
 
 
 @endpoint("GET /v1/audit", Page[AuditEntry], query=AuditQuery)

@@ -15,6 +15,7 @@ app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
 app.add_typer(group, name="keys", help="Make, list, rotate and revoke API keys.")
 
+Names = Annotated[list[str] | None, typer.Option(help="Give it once for each.")]
 UNIT_S = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
@@ -52,10 +53,54 @@ def rotate(
 
 
 @group.command("list")
-def list_keys(config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = False) -> None:
+def list_keys(
+    search: Annotated[str | None, typer.Argument(help="A part of a principal or an id.")] = None,
+    config: ConfigFile = DEFAULT_CONFIG,
+    as_json: AsJson = False,
+) -> None:
     """List keys, without their secrets."""
-    rows = list(connect().items("/v1/keys")) if is_remote(config) else _on_store(config, "listing")
+    rows = (
+        list(connect().items("/v1/keys", search=search))
+        if is_remote(config)
+        else _on_store(config, "listing", search=search)
+    )
     print_table(rows, ("id", "principal", "status", "created_at", "expires_at", "last_used_at"), as_json=as_json)
+
+
+@group.command()
+def show(key_id: str, as_json: AsJson = False) -> None:
+    """Ask a running broker what a key may do."""
+    key = connect().get(route("keys", key_id))
+    if as_json:
+        print_json(key)
+    else:
+        say(f"{key['principal']}, {key['status']}. Budgets: {', '.join(key['budgets']) or 'none'}.")
+        print_table(key["rules"], ("effect", "action", "object", "condition", "subject", "place"))
+
+
+@app.command("add-team")
+def add_team(
+    name: str,
+    member: Names = None,
+    executor: Names = None,
+    model: Names = None,
+    tool: Names = None,
+    budget: Annotated[str | None, typer.Option(metavar="USD", help="For each month.")] = None,
+    timezone: Annotated[str, typer.Option(help="Of the budget.")] = "UTC",
+    key_for: Annotated[str | None, typer.Option(help="A new app, which joins the team and gets a key.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Have a running broker set up a team: its rules, its budget and its first key."""
+    lists = {"members": member or [], "executors": executor or [], "models": model or [], "tools": tool or []}
+    made = connect().post(
+        "/v1/teams", lists | {"name": name, "limit_usd": budget, "timezone": timezone, "key_for": key_for}
+    )
+    if as_json:
+        print_json(made)
+        return
+    say(f"Added to the policy:\n{made['rules']}")
+    if made["key"]:
+        _show_new(made["key"], as_json=False)
 
 
 @group.command()

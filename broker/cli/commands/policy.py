@@ -10,7 +10,7 @@ import typer
 from broker.cli.connection import connect, is_remote
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
 from broker.cli.output import print_json, print_table, print_text, say
-from broker.errors import BrokerError, SetupError, describe
+from broker.errors import SetupError, describe
 
 if TYPE_CHECKING:
     from broker.config import Config
@@ -19,10 +19,11 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
-app.add_typer(group, name="policy", help="Check, test, explain and compare policy files.")
+app.add_typer(group, name="policy", help="Check, test, explain, compare and save policy files.")
 
 DRAFT_HELP = "A CSV file or a folder of them, in place of the config's policy."
 DraftOption = Annotated[Path | None, typer.Option("--policy", help=DRAFT_HELP)]
+IgnoreTests = Annotated[bool, typer.Option("--ignore-tests", help="Even if a test of the policy fails.")]
 Period = tuple[datetime | None, datetime | None]
 MOMENT_HELP = "A date or time in ISO 8601; UTC unless it says otherwise."
 
@@ -76,20 +77,12 @@ def test(
     as_json: AsJson = False,
 ) -> None:
     """Run the policy's test cases."""
-    from broker.policy.cases import read_cases
-    from broker.policy.explain import explain
+    from broker.ops.editing import policy_folder
+    from broker.policy.cases import run_cases
 
     settings, policy = _load(config, draft)
-    executors, results = _executor_facts(settings), []
-    cases = cases or (settings.policies.parent if settings.policies.is_file() else settings.policies)
-    for place, case in read_cases(cases):
-        try:
-            answer = explain(policy, settings, executors, case)
-        except BrokerError as error:
-            raise SetupError(f"{place}: {error}") from None
-        name = case.name or f"{case.principal} {case.action} {case.object}"
-        result = {"place": place, "name": name, "expected": case.expect, "got": answer.effect, "reason": answer.reason}
-        results.append(result | {"passed": answer.effect == case.expect})
+    cases = cases or policy_folder(settings)
+    results = [result.model_dump() for result in run_cases(cases, policy, settings, _executor_facts(settings))]
     if not results:
         raise SetupError(f"There are no test cases in {cases}. Write some in a YAML file, such as tests.yaml.")
     failed = [result for result in results if not result["passed"]]
@@ -131,13 +124,16 @@ def explain(
         from broker.policy.explain import explain, needs_budget
 
         settings, policy = _load(config, draft)
+        question, person_groups = _with_groups(config, settings, question)
         if needs_budget(policy, question):
             question = _with_budget(config, settings, policy, question)
-        answer = explain(policy, settings, _executor_facts(settings), question)
+        answer = explain(policy, settings, _executor_facts(settings), question, person_groups)
     if as_json:
         print_json(answer.model_dump())
         return
     lines = [f"{answer.effect}: {answer.reason}", f"Roles: {', '.join(answer.roles) or 'none'}"]
+    if answer.groups:
+        lines.append(f"From single sign-on: {', '.join(answer.groups)}")
     if answer.role_path:
         lines.append(f"Through: {' > '.join(answer.role_path)}")
     for finding in answer.considered:
@@ -169,6 +165,68 @@ def diff(
     print_text(f"{found.changed} of {found.judged} recorded decisions would change.{erased}")
 
 
+@group.command()
+def save(
+    draft: Annotated[Path, typer.Argument(help="A CSV file or a folder of them: the whole policy.")],
+    base: Annotated[str, typer.Option(help="The version that the draft began from, as `policy show` gives it.")],
+    note: str = "",
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what it would change, and save nothing.")] = False,
+    ignore_tests: IgnoreTests = False,
+    as_json: AsJson = False,
+) -> None:
+    """Have a running broker write a draft to its policy files, unless those have changed."""
+    from broker.policy.load import read_files
+
+    if not dry_run:
+        body = {"files": read_files(draft), "base": base, "note": note, "ignore_tests": ignore_tests}
+        _say_saved(connect().request("PUT", "/v1/policy", body), as_json)
+        return
+    found = connect().post("/v1/policy/review", {"files": read_files(draft)})
+    lines = [found["diff"], *("FAILED {place}, {name}. {reason}".format(**case) for case in found["failed_tests"])]
+    lines += ["It takes away your own `admin policy`."] * found["locks_you_out"]
+    lines.append(f"{found['changed']} of {found['judged']} recorded decisions would change.")
+    print_json(found) if as_json else print_text("\n".join(lines))
+
+
+@group.command()
+def versions(
+    number: Annotated[int | None, typer.Argument(help="Show what this one changed.")] = None, as_json: AsJson = False
+) -> None:
+    """List the versions that have been in force."""
+    if number is None:
+        columns = ("number", "version", "at", "author", "note")
+        print_table(list(connect().items("/v1/policy/versions")), columns, as_json=as_json)
+    else:
+        found = connect().get(f"/v1/policy/versions/{number}")
+        print_json(found) if as_json else print_text(found["diff"])
+
+
+@group.command()
+def restore(number: int, ignore_tests: IgnoreTests = False, as_json: AsJson = False) -> None:
+    """Put an earlier version back in force."""
+    now = connect().get("/v1/policy")
+    body = {"base": (now["on_disk"] or now)["version"], "ignore_tests": ignore_tests}
+    _say_saved(connect().post(f"/v1/policy/versions/{number}/restore", body), as_json)
+
+
+def _say_saved(saved: dict[str, Any], as_json: bool) -> None:
+    print_json(saved) if as_json else say(f"Version {saved['number']} ({saved['version']}) is in force.")
+
+
+def _with_groups(config: Path, settings: "Config", question: "Question") -> tuple["Question", list[str]]:
+    from broker.cli import local
+    from broker.identity.people import PREFIX
+    from broker.policy.explain import last_seen_groups
+    from broker.store import StoreUnavailable
+
+    try:
+        if any(name and name.startswith(PREFIX) for name in (question.principal, question.on_behalf_of)):
+            return local.report(config, last_seen_groups, settings, question)
+    except (SetupError, StoreUnavailable) as error:
+        say(f"No groups are taken into account, unless you give them with --role. {error}", "yellow")
+    return question, []
+
+
 def _with_budget(config: Path, settings: "Config", policy: "Policy", question: "Question") -> "Question":
     from broker.cli import local
     from broker.ledger.budgets import Budgets
@@ -194,11 +252,15 @@ def _diff_on_server(draft: Path, period: Period) -> "PolicyDiff":
 def _diff_on_store(config: Path, draft: Path | None, period: Period) -> "PolicyDiff":
     from broker.cli import local
     from broker.ledger.budgets import Budgets
+    from broker.ops import versions
     from broker.ops.policy_check import warnings
     from broker.policy.diff import compare
+    from broker.policy.load import parse_policy
 
     settings, policy = _load(config, draft)
-    found = local.report(config, compare, policy, Budgets(settings.budgets), *period)
+    last = local.report(config, versions.latest, "policy")
+    in_force = parse_policy(versions.files_of(last)) if last else None
+    found = local.report(config, compare, policy, in_force, Budgets(settings.budgets), *period)
     found.warnings = warnings(policy, settings)
     return found
 

@@ -1,18 +1,16 @@
-"""`broker spend`, `broker export` and `broker budgets`."""
+"""`broker spend` and `broker export`."""
 
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
-from broker.cli.connection import connect, download, route
+from broker.cli.connection import connect, download
 from broker.cli.options import AsJson
-from broker.cli.output import print_json, print_table, say
+from broker.cli.output import print_table, say
 from broker.errors import SetupError
 
 app = typer.Typer()
-budgets = typer.Typer()
-app.add_typer(budgets, name="budgets")
 
 Start = Annotated[str | None, typer.Option("--from", metavar="DATE", help="A month, a date or a time.")]
 End = Annotated[str | None, typer.Option("--to", metavar="DATE", help="Is not included.")]
@@ -20,17 +18,6 @@ Zone = Annotated[str, typer.Option(help="The time zone of dates, such as Europe/
 Only = Annotated[
     list[str] | None, typer.Option(metavar="DIMENSION=VALUE", help="Such as team=support or label:project=x.")
 ]
-BUDGET_COLUMNS = (
-    "name",
-    "for",
-    "principal",
-    "per",
-    "limit_usd",
-    "spent_usd",
-    "held_usd",
-    "forecast_usd",
-    "runs_out_at",
-)
 
 
 def _filters(start: str | None, end: str | None, tz: str, where: list[str] | None) -> dict[str, str]:
@@ -97,27 +84,3 @@ def export(
         from broker.cli import sqlite_export
 
         sqlite_export.save(connect().chunks("/v1/ledger/export", **query | {"format": "jsonl"}), output)
-
-
-@budgets.callback(invoke_without_command=True)
-def list_budgets(context: typer.Context, as_json: AsJson = False) -> None:
-    """Show budgets with their forecasts, or top one up."""
-    if context.invoked_subcommand is None:
-        print_table(list(connect().items("/v1/budgets")), BUDGET_COLUMNS, as_json=as_json)
-
-
-@budgets.command("top-up")
-def top_up(
-    name: str,
-    usd: str,
-    principal: Annotated[str | None, typer.Option(help="Whose share, in a budget with `each`.")] = None,
-    reason: Annotated[str, typer.Option(help="For the audit trail.")] = "",
-    as_json: AsJson = False,
-) -> None:
-    """Raise a budget for its current window. Tasks that wait for it go on."""
-    body = {"amount_usd": usd, "principal": principal, "reason": reason}
-    budget = connect().post(route("budgets", name, "top-ups"), body)
-    if as_json:
-        print_json(budget)
-    else:
-        print_table([budget], BUDGET_COLUMNS)

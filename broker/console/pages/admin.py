@@ -1,10 +1,9 @@
-"""Executors, nodes, keys, schedules, memory, undelivered messages and the audit log."""
+"""Executors, nodes, schedules, memory, undelivered messages and the audit log."""
 
 from starlette.responses import Response
 
 from broker.console.context import PageContext, page, redirect
 from broker.schemas import PageQuery
-from broker.schemas.identity import KeyQuery, KeyRequest, NewKey, Rotation
 from broker.schemas.policy import AuditQuery
 from broker.services.nodes import listing
 
@@ -17,33 +16,6 @@ async def executors(context: PageContext) -> Response:
 @page("GET /admin/nodes")
 async def nodes(context: PageContext) -> Response:
     return await context.render("nodes", nodes=await listing(context.services, context.caller))
-
-
-@page("GET /admin/keys")
-async def keys(context: PageContext) -> Response:
-    return await _keys(context, None)
-
-
-@page("POST /admin/keys")
-async def create_key(context: PageContext) -> Response:
-    request = KeyRequest.model_validate(context.filled("principal", "expires_in_s"))
-    return await _keys(context, await context.services.keys.create(context.caller, request))
-
-
-@page("POST /admin/keys/{id}/rotate")
-async def rotate_key(context: PageContext) -> Response:
-    return await _keys(context, await context.services.keys.rotate(context.caller, context["id"], Rotation()))
-
-
-@page("POST /admin/keys/{id}/revoke")
-async def revoke_key(context: PageContext) -> Response:
-    await context.services.keys.revoke(context.caller, context["id"])
-    return redirect("/admin/keys", done="revoked")
-
-
-async def _keys(context: PageContext, made: NewKey | None) -> Response:
-    query = KeyQuery.model_validate(context.filled("principal", "cursor"))
-    return await context.render("keys", keys=await context.services.keys.page(context.caller, query), made=made)
 
 
 @page("GET /admin/schedules")

@@ -1,13 +1,12 @@
 """The ways in and out."""
 
-import re
 import secrets
 from collections.abc import Awaitable
 from urllib.parse import quote, unquote
 
 from starlette.responses import Response
 
-from broker.console.context import SESSION_COOKIE, PageContext, page, redirect
+from broker.console.context import SESSION_COOKIE, PageContext, local_path, page, redirect
 from broker.errors import BrokerError
 from broker.identity import digest, state_of
 
@@ -40,7 +39,7 @@ async def with_link(context: PageContext) -> Response:
 
 @page("GET /sign-in/provider", public=True)
 async def to_provider(context: PageContext) -> Response:
-    secret, target = secrets.token_hex(32), _local(context.query.get("next", ""))
+    secret, target = secrets.token_hex(32), local_path(context.query.get("next", ""))
     sign_ins, callback = context.services.sign_ins, context.origin + CALLBACK
     response = redirect(await sign_ins.provider_address(secret, callback, for_device=_is_for_device(target)))
     context.set_cookie(response, attempt_cookie(state_of(secret)), f"{secret}.{quote(target, safe='')}", ATTEMPT_S)
@@ -84,16 +83,11 @@ async def _enter(context: PageContext, opening: Awaitable[str], target: str) -> 
         token = await opening
     except BrokerError as error:
         return await _form(context, target, error.detail)
-    context.set_cookie(response := redirect(_local(target)), SESSION_COOKIE, token)
+    context.set_cookie(response := redirect(local_path(target)), SESSION_COOKIE, token)
     return response
 
 
 async def _form(context: PageContext, target: str, problem: str | None = None) -> Response:
     oidc = context.services.runtime.config.oidc
-    shown = {"target": _local(target), "problem": problem, "has_provider": bool(oidc and oidc.client_id)}
+    shown = {"target": local_path(target), "problem": problem, "has_provider": bool(oidc and oidc.client_id)}
     return await context.render("sign_in", 401 if problem else 200, **shown)
-
-
-def _local(target: str) -> str:
-    """A sign-in link must not lead on to another site."""
-    return target if re.fullmatch(r"/[a-z][!-~]{0,1000}", target) else "/"

@@ -1,4 +1,4 @@
-"""Spend and budgets. They hold no prompts."""
+"""Spend. It holds no prompts."""
 
 import asyncio
 import csv
@@ -12,7 +12,7 @@ from typing import Any
 from starlette.responses import Response, StreamingResponse
 
 from broker.console import charts
-from broker.console.context import PageContext, page, redirect
+from broker.console.context import PageContext, page
 from broker.console.formats import words
 from broker.console.periods import PRESETS, Period
 from broker.errors import BrokerError, suggest
@@ -25,7 +25,6 @@ from broker.schemas.books import (
     SpendReport,
     SpendRow,
     TaskCost,
-    TopUpRequest,
 )
 
 DIMENSIONS = ("team", "cost_centre", "executor", "model", "kind", "principal", "client", "repo", "label")
@@ -170,21 +169,3 @@ def _download(view: View, name: str, suffix: str) -> dict[str, str]:
 async def show_charges(context: PageContext) -> Response:
     query = LedgerQuery.model_validate(context.filled("cursor") | {"task": context["id"], "limit": 200})
     return await context.render("charges", rows=await context.services.books.ledger(context.caller, query))
-
-
-@page("GET /budgets")
-async def show_budgets(context: PageContext) -> Response:
-    budgets = (await context.services.books.budgets.list(context.caller)).items
-    wanted = context.query.get("q", "").strip().lower()
-    found = [
-        budget for budget in budgets if wanted in f"{budget.name} {budget.subject} {budget.principal or ''}".lower()
-    ]
-    found.sort(key=lambda budget: -float(budget.spent_usd) / (float(budget.limit_usd) or 1e-9))
-    return await context.render("budgets", budgets=found[:MAX_ROWS], count=len(found))
-
-
-@page("POST /budgets/{name}/top-ups")
-async def top_up(context: PageContext) -> Response:
-    request = TopUpRequest.model_validate(context.filled("amount_usd", "principal", "reason"))
-    await context.services.books.budgets.top_up(context.caller, context["name"], request)
-    return redirect("/budgets", done="topped-up")

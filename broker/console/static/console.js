@@ -30,6 +30,12 @@ function labelCells() {
   }
 }
 
+function offerSorting() {
+  for (const heading of document.querySelectorAll("table[data-sorts] th:not(:has(button))")) {
+    heading.replaceChildren(Object.assign(document.createElement("button"), { type: "button", textContent: heading.textContent }));
+  }
+}
+
 function isBeingEdited(part) {
   const fields = [...part.querySelectorAll("input:not([type=hidden]), textarea")];
   return fields.some((field) => field === document.activeElement || field.value !== field.defaultValue);
@@ -60,6 +66,7 @@ function update(page) {
   }
   remember();
   labelCells();
+  offerSorting();
   loadParts();
 }
 
@@ -111,26 +118,115 @@ async function countApprovals() {
   }
 }
 
-function complain(form, text) {
-  form.append(Object.assign(document.createElement("p"), { className: "note bad problem", role: "alert", textContent: text }));
+// The server names a field as the form sends it, and the reader knows it by its label.
+function inPlainWords(text, form) {
+  return text.replace(/(^|; )([\w.]+): /g, (whole, before, name) => {
+    const [field] = [name, name.split(".").pop()].flatMap((each) => [...form.querySelectorAll(`[name="${each}"]`)]);
+    const label = field?.closest("fieldset")?.firstElementChild ?? field?.closest("label")?.firstChild;
+    if (!label) return whole;
+    field.ariaInvalid = "true";
+    return `${before}${label.textContent.trim()}: `;
+  });
+}
+
+function complain(form, text, goOn) {
+  const note = Object.assign(document.createElement("p"), { className: "note bad problem", role: "alert" });
+  note.append(inPlainWords(text, form), ...(goOn ? [" ", goOn] : []));
+  form.append(note);
+  form.querySelector("[aria-invalid]")?.focus();
+  note.scrollIntoView({ block: "nearest" });
+}
+
+async function saveFile(reply) {
+  const name = decodeURIComponent(/filename\*?=(?:UTF-8'')?"?([^";]+)/i.exec(reply.headers.get("Content-Disposition"))[1]);
+  Object.assign(document.createElement("a"), { href: URL.createObjectURL(await reply.blob()), download: name }).click();
+}
+
+// A form that is done is emptied, so that a second Enter has nothing to send.
+function startAfresh(form, page) {
+  const fresh = [...page.forms].find((each) => each.getAttribute("action") === form.getAttribute("action"));
+  if (!form.elements.once || !fresh) return;
+  form.reset();
+  form.elements.once.value = fresh.elements.once.value;
+}
+
+function reveal(part) {
+  part?.focus();
+  part?.scrollIntoView({ block: "center" });
 }
 
 async function send(form, button) {
   const isPreview = button?.hasAttribute("data-preview");
   if (form.ariaBusy === "true") return;
   if (!isPreview) form.ariaBusy = "true";
+  const body = new URLSearchParams(new FormData(form, button));
   form.querySelector(".problem")?.remove();
+  for (const field of form.querySelectorAll("[aria-invalid]")) field.ariaInvalid = null;
   try {
-    const body = new URLSearchParams(new FormData(form, button));
     const reply = await fetch(button?.getAttribute("formaction") ?? form.getAttribute("action"), { method: "POST", body });
     if (reply.redirected) return location.assign(reply.url);
-    const page = await parse(reply);
-    if (reply.ok) update(page);
-    else complain(form, page.querySelector("[data-problem]")?.textContent ?? "The broker failed. Its log has the details.");
+    const page = reply.headers.has("Content-Disposition") ? await saveFile(reply) : await parse(reply);
+    if (!reply.ok) {
+      const text = page.querySelector("[data-problem]")?.textContent ?? "The broker failed. Its log has the details.";
+      complain(form, text, confirmation(page, button));
+    } else if (page) {
+      if (!button?.hasAttribute("formaction")) startAfresh(form, page);
+      update(page);
+      reveal([...document.querySelectorAll("[data-reveal]")].pop());
+    }
   } catch {
     complain(form, "The broker does not answer. What you typed is kept; check whether it went through, and try again.");
   }
   form.ariaBusy = "false";
+}
+
+// The button that sends the form again, confirmed, and with the choice that the first button made.
+function confirmation(page, pressed) {
+  const goOn = page.querySelector("[data-go-on]");
+  if (!goOn || !pressed?.name) return goOn;
+  const both = new DocumentFragment();
+  both.append(Object.assign(document.createElement("input"), { type: "hidden", name: pressed.name, value: pressed.value }), goOn);
+  return both;
+}
+
+async function copy(button) {
+  getSelection().selectAllChildren(document.getElementById(button.dataset.copy));
+  // Browsers have a clipboard API only over TLS and on loopback.
+  if (navigator.clipboard) await navigator.clipboard.writeText(String(getSelection()).trim());
+  else document.execCommand("copy");
+  button.textContent = "Copied";
+}
+
+function numberLines(text) {
+  const numbers = text.closest(".editor").querySelector(".gutter > div"), count = text.value.split("\n").length;
+  if (Number(numbers.dataset.count) !== count) numbers.textContent = Array.from({ length: count }, (_, n) => n + 1).join("\n");
+  numbers.dataset.count = count;
+  numbers.scrollTop = text.scrollTop;
+}
+
+function sortKey(cell) {
+  const exact = cell.dataset.sort ?? cell.querySelector("time")?.dateTime, text = exact ?? cell.textContent.trim();
+  if (!cell.classList.contains("figure") && cell.dataset.sort === undefined) return text;
+  const number = parseFloat(text.replace("\u2212", "-").replace(/[$,<>]/g, ""));
+  return Number.isNaN(number) ? -Infinity : number;
+}
+
+function sortBy(heading) {
+  const isUp = heading.ariaSort ? heading.ariaSort === "descending" : !heading.classList.contains("figure");
+  for (const each of heading.parentElement.cells) each.ariaSort = null;
+  heading.ariaSort = isUp ? "ascending" : "descending";
+  const body = heading.closest("table").tBodies[0];
+  const rows = [...body.querySelectorAll("tr:not(.rest)")].map((row) => [sortKey(row.cells[heading.cellIndex]), row]);
+  rows.sort(([a], [b]) => (isUp ? 1 : -1) * (typeof a === "number" ? a - b || 0 : a.localeCompare(b, "en", { numeric: true })));
+  body.prepend(...rows.map(([, row]) => row));
+}
+
+async function offerTimeZone() {
+  const tz = Intl.DateTimeFormat().resolvedOptions().timeZone;
+  if (!("noTimeZone" in document.body.dataset) || tz === "UTC" || sessionStorage.offeredTimeZone) return;
+  sessionStorage.offeredTimeZone = tz;
+  const body = new URLSearchParams({ tz, csrf: document.querySelector("[name=csrf]").value });
+  if ((await fetch("/time-zone", { method: "POST", body })).ok) location.reload();
 }
 
 document.addEventListener("submit", (event) => {
@@ -147,6 +243,8 @@ document.addEventListener("change", ({ target }) => {
 
 document.addEventListener("click", ({ target }) => {
   if (target.closest("[data-theme-switch]")) switchTheme();
+  if (target.dataset.copy) copy(target);
+  if (target.matches("th > button")) sortBy(target.parentElement);
   for (const menu of document.querySelectorAll(".menu[open]")) if (!menu.contains(target)) menu.open = false;
 });
 
@@ -154,6 +252,18 @@ document.addEventListener("keydown", ({ key }) => {
   const menu = key === "Escape" && document.querySelector(".menu[open]");
   if (menu) Object.assign(menu, { open: false }).querySelector("summary").focus();
 });
+
+document.addEventListener("input", ({ target }) => {
+  // A confirmation or a review is of what the form held then.
+  target.form?.querySelector(".problem:has([data-go-on])")?.remove();
+  if (!target.closest(".editor")) return;
+  numberLines(target);
+  const review = target.form.querySelector("[data-outdated-by-edits]");
+  review.replaceChildren();
+  served.set(review, "");
+});
+
+document.addEventListener("scroll", ({ target }) => target.matches?.(".editor textarea") && numberLines(target), true);
 
 document.addEventListener("toggle", loadParts, true);
 
@@ -163,7 +273,9 @@ addEventListener("pageshow", ({ persisted }) => persisted && location.reload());
 document.addEventListener("DOMContentLoaded", () => {
   remember();
   labelCells();
+  offerSorting();
   loadParts();
+  offerTimeZone();
   follow(document.querySelector("main").dataset.follow);
   if (document.getElementById("waiting")) countApprovals();
 });
