@@ -3,7 +3,7 @@
 import asyncio
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 from uuid import uuid4
@@ -27,6 +27,8 @@ class Target:
     expected: bytes
     """Every reply must hold this, so that a quick failure cannot pass for speed."""
     headers: Mapping[str, str] = field(default_factory=dict)
+    helper_pids: Sequence[int] = ()
+    """Other processes whose CPU counts, such as its database."""
 
 
 def cpu_seconds(pid: int) -> float:
@@ -41,9 +43,10 @@ def resident_mb(pid: int) -> float:
 
 def cpu_ms_each(target: Target, count: int, concurrency: int = CONCURRENCY) -> float:
     send(target, max(count // 5, concurrency), concurrency)
-    before = cpu_seconds(target.pid)
+    pids = (target.pid, *target.helper_pids)
+    before = sum(map(cpu_seconds, pids))
     send(target, count, concurrency)
-    return (cpu_seconds(target.pid) - before) / count * 1000
+    return (sum(map(cpu_seconds, pids)) - before) / count * 1000
 
 
 def median_ms(target: Target, count: int) -> float:
