@@ -1,9 +1,10 @@
 """What every HTTP API needs: credentials, bounded bodies, errors and downloads."""
 
 import asyncio
-from collections.abc import AsyncIterator, Iterator, Mapping
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from functools import partial
 from http import HTTPStatus
-from typing import BinaryIO
+from typing import BinaryIO, TypeVar
 from urllib.parse import quote
 
 from starlette.requests import ClientDisconnect, Request
@@ -19,6 +20,7 @@ MAX_BODY_BYTES = 32 * 2**20
 LARGE_BYTES = 2**20
 CHUNK_BYTES = 2**18
 
+T = TypeVar("T")
 _parsing = Pace()
 
 
@@ -53,10 +55,15 @@ async def body_chunks(request: Request, max_bytes: int = MAX_BODY_BYTES) -> Asyn
 
 async def read_json(request: Request, *, from_agent: bool = False) -> Json:
     body = await read_body(request)
-    if len(body) <= LARGE_BYTES:
-        return parse_object(body, from_agent=from_agent)
+    return await at_its_pace(len(body), partial(parse_object, body, from_agent=from_agent))
+
+
+async def at_its_pace(size: int, parse: Callable[[], T]) -> T:
+    """A large body is parsed on a thread, in its lane's turn."""
+    if size <= LARGE_BYTES:
+        return parse()
     async with _parsing.turn():
-        return await asyncio.to_thread(parse_object, body, from_agent=from_agent)
+        return await asyncio.to_thread(parse)
 
 
 def error_response(error: BrokerError, body: str, media_type: str = "application/json") -> Response:

@@ -9,7 +9,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Send
 from starlette.types import Scope as AsgiScope
 
-from broker.api.http import error_response, read_json
+from broker.api.http import at_its_pace, error_response, read_body
 from broker.api.llm_callers import caller_scope, hang_up, plain_wait_s, stated_wait_s, token_of
 from broker.errors import BrokerError
 from broker.executor import Api
@@ -26,7 +26,7 @@ from broker.services.authority import NO_CREDENTIAL, Authority
 from broker.sessions.headers import is_claude_code
 from broker.sessions.replies import GatedReply, ModelCall
 from broker.tasks.channel import CALL_GRACE_S, AgentChannel, TaskTokens
-from broker.util.jsontext import dumps, encode
+from broker.util.jsontext import dumps, encode, parse_object
 from broker.util.money import to_usd
 from broker.util.redaction import redact_object
 
@@ -103,7 +103,7 @@ class MeterRoute:
         if self._tokens.channel_for(token):
             body = await self._body(request)
             # An agent puts the results of its own tools straight into its next request.
-            body.body = redact_object(body.body)
+            body.outline = redact_object(body.body)
             # The task may have stopped while the body was on its way.
             if channel := self._tokens.channel_for(token):
                 return channel.scope, channel, body
@@ -112,13 +112,18 @@ class MeterRoute:
         return await caller_scope(self._authority, request), None, await self._body(request)
 
     async def _body(self, request: Request) -> ModelRequest:
-        body = await read_json(request, from_agent=True) if request.method == "POST" else {}
+        text = await read_body(request) if request.method == "POST" else b"{}"
+        skim = partial(ModelRequest.skimmed, self._format, text, request.headers)
+        if not (asked := await at_its_pace(len(text), skim)):
+            body = await at_its_pace(len(text), partial(parse_object, text, from_agent=True))
+            purpose = "embeddings" if self._format is EMBEDDINGS else "main"
+            asked = ModelRequest(self._format, body, request.headers, purpose)
         if self._format.api == "gemini":
             streamed = request.scope["path"].endswith(":streamGenerateContent")
             if streamed and request.query_params.get("alt") != "sse":
                 raise BrokerError(400, "invalid_request", "Streams are served as events. Add `?alt=sse`.")
-            body.update(model=request.path_params.get("model"), stream=streamed)
-        return ModelRequest(self._format, body, request.headers, "embeddings" if self._format is EMBEDDINGS else "main")
+            asked.outline.update(model=request.path_params.get("model"), stream=streamed)
+        return asked
 
 
 class CountRoute(MeterRoute):
@@ -150,7 +155,7 @@ class CallRoute(MeterRoute):
         gated = None
         # A task's tools meet the gate by another way.
         if channel is None and self._format is not EMBEDDINGS:
-            answer_withheld_calls(asked.body)
+            answer_withheld_calls(asked.outline)
             gated = GatedReply.if_needed(self._meter.store, scope, asked)
         if gated:
             wait_s = (stated_wait_s if asked.is_streamed else plain_wait_s)(

@@ -187,7 +187,7 @@ class Meter:
             if settlement.row.basis == "metered":
                 call.remember_count(settlement.row.input_tokens)
             reply = request.translation.reply if request.translation else settlement.reply
-            traces.capture_messages(span, request.original.body, reply)
+            traces.capture_messages(span, lambda: request.original.body, reply)
             return Answer(call.id, reply, exchange.unsent, call.cap)
 
     async def _send(self, call: HeldCall, exchange: Exchange, retries: Retries) -> None:
@@ -208,7 +208,7 @@ class Meter:
 def _model_for(scope: CallScope, request: ModelRequest) -> Deployment:
     """An agent asks for its vendor's models by habit, so in a task a name that is not ours means the task's model."""
     default = scope.task.state.model if scope.task and request.format is not EMBEDDINGS else None
-    return scope.runtime.models.find(request.body.get("model"), default)
+    return scope.runtime.models.find(request.outline.get("model"), default)
 
 
 def _put_in_callers_format(error: ProviderError, request: ModelRequest) -> None:

@@ -2,6 +2,8 @@
 
 from functools import partial
 
+from stringzilla import contains
+
 from broker.events import ModelRequested
 from broker.journal.conversation import Encoded
 from broker.ledger import audit
@@ -18,7 +20,8 @@ from broker.util.ids import new_id
 from broker.util.money import cost_of_tokens, to_usd
 
 EXPIRY_MARGIN_S = 60
-LONG_CACHE_MARKS = (b'"ttl"', b'"prompt_cache_retention"')
+CACHE_CONTROL = b'"cache_control"'
+CACHE_MARKS = (CACHE_CONTROL, b'"ttl"', b'"prompt_cache_retention"')
 CUTTING_FIELDS = ("context_management", "truncation", "transforms", "truncate_prompt_tokens")
 USUAL_BYTES_PER_TOKEN = 3
 # What an estimate allows for input that the broker never sees: fetched documents, or one use of a provider's tool.
@@ -43,14 +46,17 @@ class HeldCall:
         self.cap = 0
         """The most output tokens that the placed hold covers."""
         self._evidence, self._decisions = evidence, authorization.decisions
-        bounds, data = request.bounds, request.encode(request.body)
-        self._writes_long = any(mark in data for mark in LONG_CACHE_MARKS)
-        self._writes = bounds.caches_unasked or b'"cache_control"' in data
+        bounds, pieces = request.bounds, request.pieces(request.outline)
+        size = sum(map(len, pieces))
+        # Python's own search takes twenty times as long.
+        marks = {mark for piece in pieces for mark in CACHE_MARKS if contains(piece, mark)}
+        self._writes_long = bool(marks - {CACHE_CONTROL})
+        self._writes = bounds.caches_unasked or CACHE_CONTROL in marks
         self._is_open_ended = bounds.has_unseen_input or bool(bounds.provider_tools) or model.searches_unasked
         self._has_unsized_documents = bool(bounds.documents)
-        self._known_tokens = visible_tokens(model, request, len(data)) + authorization.stored_tokens
+        self._known_tokens = visible_tokens(model, request, size) + authorization.stored_tokens
         row = scope.row("model", "estimated", model=model.info.name, provider=model.provider_name, trace_id=trace_id)
-        cap = self._wanted_cap(len(data) - bounds.media_bytes)
+        cap = self._wanted_cap(size - bounds.media_bytes)
         least_cap = min(cap, bounds.thinking_budget + MIN_USEFUL_CAP)
         self.hold = Hold(
             self.id,
@@ -85,6 +91,8 @@ class HeldCall:
         """Makes the hold durable, with the decisions and the task's intent. Raises `BrokerError`."""
         scope, request, allowed = self.scope, self.request.original, self.authorization.decisions[0]
         encoded = Encoded.of(self.id, request.body, request.format.turns_key) if scope.writer else None
+        if not scope.task:
+            self.request.set_turns_aside()
         delta = scope.conversations.delta(encoded) if encoded else {}
 
         def record_intent(db: Db, cap: int) -> None:
@@ -122,7 +130,7 @@ class HeldCall:
         bounds = self.request.bounds
         # Otherwise the count is not that of the request's bytes: the provider has added to them, or cut them.
         is_added_to = self._is_open_ended or bounds.documents or bounds.stored_ids
-        if not is_added_to and self.request.body.keys().isdisjoint(CUTTING_FIELDS):
+        if not is_added_to and self.request.outline.keys().isdisjoint(CUTTING_FIELDS):
             self._evidence.remember(self.model, self.request, self.scope.actor.principal, input_tokens)
 
     async def _tighten(self, store: Store) -> None:

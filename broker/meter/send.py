@@ -3,7 +3,7 @@
 import asyncio
 import random
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
@@ -27,6 +27,10 @@ CONNECT_TIMEOUT_S = 10
 FIRST_RETRY_S = 0.5
 # The events before a stream's first output are kept back for this long, so that the call can still be tried again.
 OPENING_S = 10
+# After its first words, a fast stream is read only this often, since a reading costs far more than an event.
+READ_INTERVAL_S = 0.02
+PROMPT_READINGS = 3
+TRICKLE_BYTES = 2**15
 MAX_REPLY_BYTES = 64 * 2**20
 REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
 NEVER_SENT = (
@@ -91,6 +95,8 @@ class Upstream:
         self._session = aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar(), read_bufsize=2**18
         )
+        self._keep_connections: set[str] = set()
+        """The addresses that have answered, and are not llama.cpp."""
 
     async def close(self) -> None:
         await self._session.close()
@@ -115,11 +121,15 @@ class Upstream:
         exchange.may_be_billed, exchange.sent_at = True, time.monotonic()
         exchange.complete, exchange.unsent, exchange.body = False, b"", {}
         if exchange.is_streamed:
-            exchange.assembler = request.format.assembler(request.body, exchange.on_text)
+            exchange.assembler = request.format.assembler(request.outline, exchange.on_text)
+            if call.url.startswith("http:") and model.endpoint.base_url not in self._keep_connections:
+                # llama.cpp drops a connection after a stream, and a call lost on it would be charged as an estimate.
+                call.headers["Connection"] = "close"
+        call.headers["Content-Length"] = str(sum(map(len, call.pieces)))
         try:
             async with self._session.post(
                 URL(call.url, encoded=True),
-                data=call.body,
+                data=_one_by_one(call.pieces) if call.pieces[1:] else call.body,
                 headers=call.headers,
                 proxy=proxy_for(call.url),
                 timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=CONNECT_TIMEOUT_S),
@@ -131,6 +141,8 @@ class Upstream:
                     body = (await _whole(response)).decode(errors="replace")
                     raise refusal(provider, response.status, call.redact(body), response.headers)
                 if exchange.assembler:
+                    if response.headers.get("Server") != "llama.cpp":
+                        self._keep_connections.add(model.endpoint.base_url)
                     failure = await _relay(response, model, request.format, exchange, exchange.assembler)
                 else:
                     exchange.unsent = await _whole(response)
@@ -148,6 +160,11 @@ class Upstream:
             cause = f"no answer in {timeout_s:g} s" if isinstance(error, TimeoutError) else str(error)
             detail = f"The reply of provider {provider!r} was lost or unreadable ({cause})."
             raise ProviderError(502, "reply_lost", call.redact(detail)) from error
+
+
+async def _one_by_one(pieces: list[bytes]) -> AsyncIterator[bytes]:
+    for piece in pieces:
+        yield piece
 
 
 async def _prepare(model: Deployment, request: ModelRequest, outgoing: Outgoing) -> HttpRequest:
@@ -203,21 +220,27 @@ async def _relay(
 ) -> Json | None:
     """Passes on whole events as they arrive. Returns the provider's error, if the stream has one."""
     framing, first, kept = model.endpoint.framing(response.content_type), b"", bytearray()
+    readings, asked_at = 0, 0.0
     while chunk := await _next_chunk(response):
-        first = first or chunk
+        first, now = first or chunk, time.monotonic()
         for event, data in framing.events(chunk):
             if not data or assembler.feed(data):
                 kept += event
             if assembler.failure:
                 exchange.unsent, exchange.complete = bytes(kept), assembler.finished
                 return assembler.failure
-        has_begun = assembler.has_output or time.monotonic() - exchange.sent_at > OPENING_S
+        has_begun = assembler.has_output or now - exchange.sent_at > OPENING_S
         if not exchange.sink:
             kept.clear()
         elif kept and has_begun and not assembler.finished:
             exchange.has_relayed = True
             await exchange.sink(bytes(kept))
             kept.clear()
+        readings += has_begun
+        is_trickling = len(chunk) < TRICKLE_BYTES and now - asked_at < READ_INTERVAL_S
+        if is_trickling and readings >= PROMPT_READINGS and not assembler.finished:
+            await _let_events_gather(response)
+        asked_at = time.monotonic()
     if assembler.is_whole():
         exchange.unsent, exchange.complete = bytes(kept), True
         return None
@@ -226,3 +249,14 @@ async def _relay(
         if failure := format.failure(_document(first)):
             return failure
     raise ValueError("the stream ended early")
+
+
+async def _let_events_gather(response: aiohttp.ClientResponse) -> None:
+    """They gather in the kernel, where they wake nobody. A stream that has ended has no connection."""
+    if transport := response.connection and response.connection.transport:
+        transport.pause_reading()
+        try:
+            await asyncio.sleep(READ_INTERVAL_S)
+        finally:
+            if not transport.is_closing():
+                transport.resume_reading()

@@ -37,7 +37,7 @@ def price(call: HeldCall, exchange: Exchange) -> Settlement:
     request, format = call.request, call.request.format
     try:
         reply = exchange.reply()
-        reported, kept = format.usage(reply), format.stored_ids(request.body, reply)
+        reported, kept = format.usage(reply), format.stored_ids(request.outline, reply)
     except MALFORMED:
         # Nothing of it can be trusted, so it is charged like a reply that was lost.
         exchange, reply, reported, kept = Exchange(), {}, None, []

@@ -4,7 +4,7 @@ import asyncio
 import re
 from collections import deque
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
 
 from broker.meter.errors import ProviderError
 from broker.meter.send import Exchange, Retries, Upstream
@@ -32,13 +32,22 @@ def visible_tokens(model: Deployment, request: ModelRequest, size: int) -> int:
     return size - bounds.media_bytes + images + bounds.added_tokens + ADDED_INPUT_TOKENS
 
 
-class _Known(NamedTuple):
+@dataclass(slots=True)
+class _Known:
     """An answered request, as a prefix of those that may follow it."""
 
     owner: tuple[str, str, str]
     bulk: dict[str, bytes]
+    size: int
     excess: int
     """By how many tokens the cheap bound on its bulk was over the provider's count."""
+    has_marks: bool = True
+
+    def take_out_marks(self) -> None:
+        """Only when it is first compared, which most never are."""
+        if self.has_marks:
+            self.bulk, self.has_marks = _unmarked(self.bulk), False
+            self.excess -= self.size - _size(self.bulk)
 
 
 class Evidence:
@@ -67,30 +76,36 @@ class Evidence:
 
     def excess(self, model: Deployment, request: ModelRequest, principal: str) -> int:
         """What comes off the cheap bound, because the provider has counted a byte-identical start of this request."""
-        owner, turns = _owner(model, request, principal), request.format.turns_key
-        bulk = {name: _CACHE_MARK.sub(b"", data) for name, data in request.bulk.items()}
+        owner, turns, bulk = _owner(model, request, principal), request.format.turns_key, _unmarked(request.bulk)
         for known in reversed(self._known):
             if known.owner == owner and known.bulk.keys() == bulk.keys():
+                known.take_out_marks()
                 # Without its closing bracket, the earlier list of turns is how this one starts.
                 starts = (
                     bulk[name].startswith(data[:-1] if name == turns else data) for name, data in known.bulk.items()
                 )
                 if all(starts):
-                    return known.excess
+                    return max(known.excess, 0)
         return 0
 
     def remember(self, model: Deployment, request: ModelRequest, principal: str, input_tokens: int) -> None:
         """It keeps the bytes that were sent, since hashing them would slow every call for the sake of a few."""
-        size = sum(map(len, request.bulk.values()))
+        size = _size(request.bulk)
         if size < MIN_TOKENS_TO_TIGHTEN:
             return
-        bulk = {name: _CACHE_MARK.sub(b"", data) for name, data in request.bulk.items()}
-        size = sum(map(len, bulk.values()))
         excess = visible_tokens(model, request, size) - ADDED_INPUT_TOKENS - request.bounds.added_tokens - input_tokens
-        self._known.append(_Known(_owner(model, request, principal), bulk, max(excess, 0)))
+        self._known.append(_Known(_owner(model, request, principal), request.bulk, size, excess))
         self._known_bytes += size
         while self._known_bytes > MAX_KNOWN_BYTES or len(self._known) > MAX_KNOWN_REQUESTS:
-            self._known_bytes -= sum(map(len, self._known.popleft().bulk.values()))
+            self._known_bytes -= self._known.popleft().size
+
+
+def _size(bulk: dict[str, bytes]) -> int:
+    return sum(map(len, bulk.values()))
+
+
+def _unmarked(bulk: dict[str, bytes]) -> dict[str, bytes]:
+    return {name: _CACHE_MARK.sub(b"", data) for name, data in bulk.items()}
 
 
 def _owner(model: Deployment, request: ModelRequest, principal: str) -> tuple[str, str, str]:

@@ -5,10 +5,12 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+import msgspec
 from orjson import Fragment
+from stringzilla import contains
 
 from broker.executor import Json
-from broker.util.jsontext import encode, encode_compactly
+from broker.util.jsontext import encode, encode_compactly, parse_object
 
 if TYPE_CHECKING:
     from broker.ledger.holds import Room
@@ -17,6 +19,10 @@ if TYPE_CHECKING:
 
 # With the turns, these make up nearly all of an agent's request.
 BULKY_FIELDS = ("tools", "system", "instructions")
+LONG_BYTES = 2**15
+# With these, a key could be spelled in a way that a search for it would miss.
+ESCAPED_LETTERS = (rb"\u004", rb"\u005", rb"\u006", rb"\u007")
+_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 @dataclass
@@ -24,7 +30,8 @@ class ModelRequest:
     """What a caller asks of a model, in one format. Do not change its body while a call is under way."""
 
     format: "Format"
-    body: Json
+    outline: Json
+    """The body, in which long turns may be bytes that only an encoder can read. To look at turns, use `body`."""
     headers: Mapping[str, str] = field(default_factory=dict)
     purpose: str = "main"
     lowered_cap: int | None = None
@@ -36,6 +43,39 @@ class ModelRequest:
     source: "ModelRequest | None" = None
     """The caller's request, where this one was made from it for one deployment."""
     translation: "Translation | None" = None
+    _unread_turns: bytes = b""
+
+    @classmethod
+    def skimmed(cls, format: "Format", text: bytes, headers: Mapping[str, str]) -> "ModelRequest | None":
+        """For a long conversation of nothing but text, whose turns can go on unread. Otherwise None."""
+        if len(text) < LONG_BYTES or format.media_keys is None:
+            return None
+        try:
+            fields = _fields(text)
+            turns = bytes(fields.pop(format.turns_key))
+        except (ValueError, RecursionError, KeyError):
+            return None
+        # Spaces between values would count as tokens in the hold.
+        is_compact = turns.startswith(b'[{"') and b'": ' not in turns[:32]
+        if not is_compact or any(contains(turns, mark) for mark in (*format.media_keys, *ESCAPED_LETTERS)):
+            return None
+        outline = parse_object(msgspec.json.encode(fields), from_agent=True) | {format.turns_key: Fragment(turns)}
+        return cls(format, outline, headers, _unread_turns=turns)
+
+    @property
+    def body(self) -> Json:
+        """Raises `BrokerError`."""
+        if self._unread_turns:
+            turns = parse_object(b'{"turns":%b}' % self._unread_turns)["turns"]
+            self.outline, self._unread_turns = self.outline | {self.format.turns_key: turns}, b""
+        return self.outline
+
+    def set_turns_aside(self) -> None:
+        """Long turns take several times their bytes as objects, which a call that waits has no use for."""
+        key = self.format.turns_key
+        # The bounds are worked out while the turns can be read.
+        if self.bounds and not self._unread_turns and len(turns := self.bulk.get(key, b"")) >= LONG_BYTES:
+            self.outline, self._unread_turns = self.outline | {key: Fragment(turns)}, turns
 
     @property
     def original(self) -> "ModelRequest":
@@ -43,22 +83,34 @@ class ModelRequest:
 
     @property
     def is_streamed(self) -> bool:
-        return bool(self.body.get("stream"))
+        return bool(self.outline.get("stream"))
 
     @cached_property
     def bounds(self) -> "RequestBounds":
         """Raises `BrokerError` for a request that the meter cannot bound."""
-        return self.format.bounds(self.body)
+        return self.format.bounds(self.outline)
 
     def encode(self, body: Json) -> bytes:
-        """Its own body, or one made from that. The large fields that they share are encoded only once."""
-        shared = {name: Fragment(data) for name, data in self.bulk.items() if body.get(name) is self.body[name]}
-        return encode(body | shared)
+        return b"".join(self.pieces(body))
+
+    def pieces(self, body: Json) -> list[bytes]:
+        """The JSON of its own body, or of one made from that. The large fields that they share are encoded only once.
+
+        Long turns are a piece of their own, so that they are never copied.
+        """
+        key, bulk = self.format.turns_key, self.bulk
+        shared = {name: Fragment(data) for name, data in bulk.items() if body.get(name) is self.outline[name]}
+        if key not in shared or len(bulk[key]) < LONG_BYTES:
+            return [encode(body | shared)]
+        # An encoder never writes this byte by itself.
+        start, _, end = encode(body | shared | {key: Fragment(b"\0")}).partition(b"\0")
+        return [start, bulk[key], end]
 
     @cached_property
     def bulk(self) -> dict[str, bytes]:
-        names = (name for name in (self.format.turns_key, *BULKY_FIELDS) if self.body.get(name))
-        return {name: encode_compactly(self.body[name]) for name in names}
+        key, outline = self.format.turns_key, self.outline
+        others = {name: encode_compactly(outline[name]) for name in BULKY_FIELDS if outline.get(name)}
+        return {key: self._unread_turns or encode_compactly(outline[key]), **others} if outline.get(key) else others
 
 
 @dataclass(slots=True)

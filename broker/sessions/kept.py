@@ -3,6 +3,8 @@
 import hashlib
 from typing import NamedTuple
 
+from orjson import Fragment
+
 from broker.executor import Json
 from broker.providers.request import ModelRequest
 from broker.store import Db
@@ -28,7 +30,8 @@ class Kept(NamedTuple):
 
 
 def hash_of(request: ModelRequest) -> str:
-    body = {name: value for name, value in request.body.items() if name not in NOT_COMPARED}
+    body = {name: value for name, value in request.outline.items() if name not in NOT_COMPARED}
+    body |= {name: Fragment(data) for name, data in request.bulk.items()}
     return hashlib.sha256(encode([request.format.api, body], sort_keys=True)).hexdigest()
 
 

@@ -42,7 +42,8 @@ class GatedReply:
         policy = scope.runtime.policy
         if not policy.restricted_tools(scope.actor):
             return None
-        declared = TOOL_CALLS[request.format.api].declared(request.body)
+        # Only Responses declares tools in its turns, and those are never skimmed.
+        declared = TOOL_CALLS[request.format.api].declared(request.outline)
         # The provider may have tools on file, and a known agent runs some that it has not declared.
         has_more = request.bounds.stored_ids or (declared and scope.session and scope.session.client)
         is_needed = has_more or any(is_restricted(policy, scope.actor, name) for name in declared)

@@ -2,7 +2,7 @@
 
 import asyncio
 import hashlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
@@ -178,8 +178,9 @@ def capture(span: Span, attribute: str, content: Any) -> None:
         span.set_attribute(attribute, redact_json(dumps(content)))
 
 
-def capture_messages(span: Span, request: Json, reply: Json) -> None:
+def capture_messages(span: Span, read_request: Callable[[], Json], reply: Json) -> None:
     if span.is_recording() and export.captures_content():
+        request = read_request()
         if instructions := messages.system_instructions(request):
             capture(span, "gen_ai.system_instructions", instructions)
         capture(span, "gen_ai.input.messages", messages.input_messages(request))

@@ -66,7 +66,7 @@ def _with_long_integers(value: Any) -> Any:
 
 def encode_compactly(value: Any) -> bytes:
     """For bytes that are kept: `encode` takes at least 4 KB for any value."""
-    return memoryview(encode(value)).tobytes()
+    return data if len(data := encode(value)) > SLICE_BYTES else memoryview(data).tobytes()
 
 
 def dumps(value: Any) -> str:

@@ -38,8 +38,12 @@ class HttpRequest:
 
     url: str
     headers: dict[str, str]
-    body: bytes
+    pieces: list[bytes]
     renamed: Mapping[str, str] | None = None
+
+    @property
+    def body(self) -> bytes:
+        return b"".join(self.pieces)
 
     def redact(self, text: str) -> str:
         """Also masks a token that was fetched for this call, which the config does not know."""
@@ -102,11 +106,8 @@ class Endpoint:
         url, headers = self.base_url + outgoing.path, {"content-type": "application/json", **outgoing.headers}
         if self.query:
             url += ("&" if "?" in url else "?") + urlencode(self.query, quote_via=quote)
-        call = HttpRequest(url, headers, request.encode(outgoing.body), outgoing.renamed)
+        call = HttpRequest(url, headers, request.pieces(outgoing.body), outgoing.renamed)
         await self.authenticate(request, call)
-        if request.is_streamed and url.startswith("http:"):
-            # llama.cpp drops a connection after a stream, and a call lost on it would be charged as an estimate.
-            call.headers["Connection"] = "close"
         return call
 
     def _with_own_headers(self, given: dict[str, str]) -> dict[str, str]:

@@ -7,6 +7,7 @@ from typing import Protocol
 
 from broker.util.jsontext import encode, loads
 
+_NEWLINE = ord("\n")
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
 _ERROR = re.compile(rb"^error: ?([^\r\n]*)", re.MULTILINE)
@@ -28,14 +29,21 @@ class ServerSentEvents:
     def events(self, chunk: bytes) -> list[tuple[bytes, bytes]]:
         searched = max(len(self._partial) - 3, 0)
         self._partial += chunk
-        if not _EVENT_END.search(self._partial, searched):
+        if searched and not _EVENT_END.search(self._partial, searched):
             return []
-        *events, rest = _EVENT_END.split(bytes(self._partial))
+        text = bytes(self._partial)
+        *events, rest = _EVENT_END.split(text) if b"\r" in text else text.split(b"\n\n")
         self._partial = bytearray(rest)
-        return [
-            (event + b"\n\n", data) if (data := b"\n".join(_DATA.findall(event))) else _without_data(event)
-            for event in events
-        ]
+        return [_with_data(event) for event in events]
+
+
+def _with_data(event: bytes) -> tuple[bytes, bytes]:
+    before, _, data = event.partition(b"data: ")
+    # Nearly every event is one line of data, after its name or nothing.
+    is_usual = _NEWLINE not in data and (not before or (before[-1] == _NEWLINE and b"data:" not in before))
+    if data := data if is_usual else b"\n".join(_DATA.findall(event)):
+        return event + b"\n\n", data
+    return _without_data(event)
 
 
 def _without_data(event: bytes) -> tuple[bytes, bytes]:

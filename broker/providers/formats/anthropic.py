@@ -52,6 +52,7 @@ class Anthropic:
     call_paths: Sequence[str] = ("/v1/messages",)
     count_paths: Sequence[str] = ("/v1/messages/count_tokens",)
     turns_key = "messages"
+    media_keys: Sequence[bytes] | None = (b'"source"', b'"file_id"')
     image_tokens = 6_000
     counted_tools: Collection[str] = ("web_search", "web_fetch")
 
@@ -86,10 +87,11 @@ class Anthropic:
             bounds.refer_to(container)
         edits = objects(managed.get("edits")) if isinstance(managed, dict) else []
         bounds.passes += any(str(edit.get("type")).startswith("compact") for edit in edits)
-        parts = list(content_parts(request.get("messages")))
+        parts = content_parts(request.get("messages"))
         for part in parts:
-            bounds.refer_to(part.get("file_id"))
-            if isinstance(source := part.get("source"), dict):
+            if "file_id" in part:
+                bounds.refer_to(part["file_id"])
+            if "source" in part and isinstance(source := part["source"], dict):
                 bounds.refer_to(source.get("file_id"))
                 parts += objects(source.get("content"))
                 if part.get("type") == "image":
@@ -99,7 +101,7 @@ class Anthropic:
         return bounds
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
-        asked = request.body
+        asked = request.outline
         body = asked | {"model": model.info.provider_name, "max_tokens": cap}
         if _provider_tools(asked):
             body["tools"] = [_limited(tool, model.config.max_tool_uses) for tool in asked["tools"]]
@@ -114,13 +116,13 @@ class Anthropic:
         return Outgoing("/v1/messages", body, _headers(request.headers))
 
     def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
-        body = request.body | {"model": model.info.provider_name}
+        body = request.outline | {"model": model.info.provider_name}
         return Outgoing("/v1/messages/count_tokens", body, _headers(request.headers))
 
     def counting_of_call(self, request: ModelRequest, model: Deployment) -> Outgoing | None:
-        if request.body.get("thread"):
+        if request.outline.get("thread"):
             return None
-        body = {name: request.body[name] for name in COUNTED_FIELDS if name in request.body}
+        body = {name: request.outline[name] for name in COUNTED_FIELDS if name in request.outline}
         return Outgoing(
             "/v1/messages/count_tokens", body | {"model": model.info.provider_name}, _headers(request.headers)
         )

@@ -2,7 +2,7 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -99,6 +99,8 @@ class Format(Protocol):
     count_paths: Sequence[str]
     turns_key: str
     """The list that grows as a conversation goes on."""
+    media_keys: Sequence[bytes] | None
+    """Turns that have none of these keys add nothing to `bounds`. None if they always have to be read."""
     image_tokens: int
     """The most that one image counts for."""
     counted_tools: Collection[str]
@@ -186,12 +188,16 @@ def objects(value: Any) -> list[Json]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
-def content_parts(turns: Any) -> Iterator[Json]:
+def content_parts(turns: Any) -> list[Json]:
     """Every part of every turn's `content`, and the parts inside those."""
-    for turn in objects(turns):
-        if isinstance(content := turn.get("content"), list):
-            yield from objects(content)
-            yield from content_parts(content)
+    parts = [
+        part
+        for turn in (turns if isinstance(turns, list) else ())
+        if isinstance(turn, dict) and isinstance(content := turn.get("content"), list)
+        for part in content
+        if isinstance(part, dict)
+    ]
+    return parts + content_parts(parts) if parts else parts
 
 
 def tool_name(kind: Any) -> str:

@@ -31,7 +31,7 @@ class Embeddings(OpenAiChat):
         return RequestBounds(cap=0, sequences=len(inputs), added_tokens=added, caches_unasked=False)
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
-        return Outgoing("/embeddings", request.body | {"model": model.info.provider_name})
+        return Outgoing("/embeddings", request.outline | {"model": model.info.provider_name})
 
     def has_output(self, reply: Json) -> bool:
         return bool(reply.get("data"))

@@ -44,6 +44,7 @@ class Gemini:
     call_paths: Sequence[str] = [m + end for m in MODEL_PATHS for end in (":generateContent", ":streamGenerateContent")]
     count_paths: Sequence[str] = [m + ":countTokens" for m in MODEL_PATHS]
     turns_key = "contents"
+    media_keys: Sequence[bytes] | None = (b'"inlineData"', b'"inline_data"', b'"fileData"', b'"file_data"')
     image_tokens = 8_000
     counted_tools: Collection[str] = ("web_search",)
 
@@ -83,20 +84,20 @@ class Gemini:
         return bounds
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
-        body = fields_of(request.body)
+        body = fields_of(request.outline)
         if body.get("tools"):
             body["tools"] = each(body["tools"])
         body["generationConfig"] = fields_of(body.get("generationConfig")) | {"maxOutputTokens": cap}
         return _to(model, "streamGenerateContent?alt=sse" if request.is_streamed else "generateContent", body)
 
     def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
-        body = fields_of(request.body)
+        body = fields_of(request.outline)
         if inner := fields_of(body.get("generateContentRequest")):
             body["generateContentRequest"] = inner | {"model": f"models/{model.info.provider_name}"}
         return _to(model, "countTokens", body)
 
     def counting_of_call(self, request: ModelRequest, model: Deployment) -> Outgoing | None:
-        whole = {name: value for name, value in fields_of(request.body).items() if name != "stream"}
+        whole = {name: value for name, value in fields_of(request.outline).items() if name != "stream"}
         return _to(
             model, "countTokens", {"generateContentRequest": whole | {"model": f"models/{model.info.provider_name}"}}
         )

@@ -52,6 +52,7 @@ class OpenAiChat:
     call_paths: Sequence[str] = ("/v1/chat/completions",)
     count_paths: Sequence[str] = ()
     turns_key = "messages"
+    media_keys: Sequence[bytes] | None = None
     image_tokens = IMAGE_TOKENS
     counted_tools: Collection[str] = ()
 
@@ -87,12 +88,12 @@ class OpenAiChat:
         return bounds
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
-        body = {name: value for name, value in request.body.items() if name not in CAP_FIELDS + OTHER_CAP_FIELDS}
+        body = {name: value for name, value in request.outline.items() if name not in CAP_FIELDS + OTHER_CAP_FIELDS}
         usual_field = CAP_FIELDS[0] if _wants_new_cap_field(model) else CAP_FIELDS[1]
         body["model"] = model.info.provider_name
         body[model.provider.output_cap_field or usual_field] = cap
         if request.is_streamed:
-            body["stream_options"] = _stream_options(request.body) | {"include_usage": True}
+            body["stream_options"] = _stream_options(request.outline) | {"include_usage": True}
         return Outgoing("/chat/completions", body)
 
     def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:

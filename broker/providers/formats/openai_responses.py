@@ -48,6 +48,7 @@ class OpenAiResponses:
     call_paths: Sequence[str] = ("/v1/responses",)
     count_paths: Sequence[str] = ("/v1/responses/input_tokens",)
     turns_key = "input"
+    media_keys: Sequence[bytes] | None = None
     image_tokens = IMAGE_TOKENS
     counted_tools: Collection[str] = ("web_search", *CALLS.values())
 
@@ -86,19 +87,19 @@ class OpenAiResponses:
         return bounds
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
-        body = request.body | {"model": model.info.provider_name, "max_output_tokens": cap}
+        body = request.outline | {"model": model.info.provider_name, "max_output_tokens": cap}
         if request.bounds.provider_tools:
             uses = model.config.max_tool_uses
             body["max_tool_calls"] = min(positive(body, "max_tool_calls") or uses, uses)
         return Outgoing("/responses", body)
 
     def counting(self, request: ModelRequest, model: Deployment) -> Outgoing:
-        return Outgoing("/responses/input_tokens", request.body | {"model": model.info.provider_name})
+        return Outgoing("/responses/input_tokens", request.outline | {"model": model.info.provider_name})
 
     def counting_of_call(self, request: ModelRequest, model: Deployment) -> Outgoing | None:
-        if request.body.get("prompt"):
+        if request.outline.get("prompt"):
             return None
-        body = {name: request.body[name] for name in COUNTED_FIELDS if name in request.body}
+        body = {name: request.outline[name] for name in COUNTED_FIELDS if name in request.outline}
         return Outgoing("/responses/input_tokens", body | {"model": model.info.provider_name})
 
     def failure(self, reply: Json) -> Json | None:

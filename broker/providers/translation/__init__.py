@@ -3,6 +3,8 @@
 `callers/` read a request into the terms of `neutral.py` and write its reply. `targets/` do the reverse for a provider.
 """
 
+from stringzilla import contains
+
 from broker.providers.deployments import Deployment
 from broker.providers.request import ModelRequest
 
@@ -14,7 +16,7 @@ MARK = "YnJva2VyLXJlYXNvbmluZzE6"
 def for_deployment(request: ModelRequest, model: Deployment) -> ModelRequest:
     """The request in a format that this deployment takes. Raises `BrokerError` if that would change its meaning."""
     is_same = request.format.api in model.info.apis
-    if is_same and MARK.encode() not in request.bulk.get(request.format.turns_key, b""):
+    if is_same and not contains(request.bulk.get(request.format.turns_key, b""), MARK):
         return request
     from broker.providers.translation import call
 
