@@ -13,6 +13,7 @@ from starlette.responses import Response
 from broker import console
 from broker.api import a2a, agent, health, llm, llm_hooks, mcp, oauth, openai, rest
 from broker.api.http import problem
+from broker.api.router import IndexedRouter
 from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
 from broker.identity import Caller, pauses
@@ -166,7 +167,9 @@ def web_app(services: Services) -> Starlette:
         *health.routes(services),
         *console.routes(services),
     ]
-    return Starlette(routes=routes, exception_handlers=dict.fromkeys(ANSWERED_ERRORS, partial(_refuse, services)))
+    app = Starlette(exception_handlers=dict.fromkeys(ANSWERED_ERRORS, partial(_refuse, services)))
+    app.router = IndexedRouter(routes)
+    return app
 
 
 async def _refuse(services: Services, request: Request, error: Exception) -> Response:

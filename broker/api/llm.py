@@ -10,7 +10,7 @@ from starlette.types import Receive, Send
 from starlette.types import Scope as AsgiScope
 
 from broker.api.http import at_its_pace, error_response, read_body
-from broker.api.llm_callers import caller_scope, hang_up, plain_wait_s, stated_wait_s, token_of
+from broker.api.llm_callers import CallRequest, caller_scope, hang_up, plain_wait_s, stated_wait_s, token_of
 from broker.errors import BrokerError
 from broker.executor import Api
 from broker.meter import Answer, Meter
@@ -79,7 +79,7 @@ class MeterRoute:
 
     async def __call__(self, asgi: AsgiScope, receive: Receive, send: Send) -> None:
         try:
-            response = await self._answer(Request(asgi, receive, send), send)
+            response = await self._answer(CallRequest(asgi, receive, send), send)
             if response is None:
                 return
         except ProviderRefusal as refusal:

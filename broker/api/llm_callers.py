@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cached_property
 from typing import Annotated
 from urllib.parse import unquote
 
@@ -23,6 +24,14 @@ TIMEOUT_HEADERS = ("x-stainless-timeout", "x-stainless-read-timeout", "x-server-
 PATIENT_SHARE = 0.9
 _CLASSES = TypeAdapter(Annotated[list[Name], Field(max_length=16)])
 _LABELS = TypeAdapter(Annotated[dict[Name, ShortText], Field(max_length=16)])
+
+
+class CallRequest(Request):
+    """A request with its headers in a dict. Starlette would search all of them at each of a call's many look-ups."""
+
+    @cached_property
+    def headers(self) -> dict[str, str]:  # type: ignore[override]
+        return {name.decode("latin-1"): value.decode("latin-1") for name, value in reversed(self.scope["headers"])}
 
 
 def token_of(headers: Mapping[str, str]) -> str:

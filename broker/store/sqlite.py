@@ -154,7 +154,7 @@ class SqliteDriver:
             await self._begin()
             try:
                 batch = self._writer.apply(units)
-                await asyncio.get_running_loop().run_in_executor(self._commits, self._writer.connection.commit)
+                await asyncio.wrap_future(self._commits.submit(self._writer.connection.commit))
             except Exception:
                 self._writer.connection.rollback()
                 raise

@@ -10,9 +10,7 @@ from urllib.parse import urlsplit
 
 from opentelemetry import trace
 from opentelemetry.context import Context
-from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.id_generator import RandomIdGenerator
-from opentelemetry.sdk.trace.sampling import ALWAYS_OFF
 from opentelemetry.trace import Span, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
@@ -43,8 +41,9 @@ _PROPAGATOR = TraceContextTextMapPropagator()
 _chosen_span_id: ContextVar[int] = ContextVar("span_id", default=0)
 _chosen_trace_id: ContextVar[int] = ContextVar("trace_id", default=0)
 
-# Until there is an exporter, a span only makes a trace's id, which tasks and ledger rows carry all the same.
-_tracer = _ID_MAKER = TracerProvider(sampler=ALWAYS_OFF, shutdown_on_exit=False).get_tracer(export.OWN_SCOPE)
+_RANDOM_IDS = RandomIdGenerator()
+_tracer: trace.Tracer
+_tracer = _NOT_EXPORTING = trace.NoOpTracer()
 
 
 class _Ids(RandomIdGenerator):
@@ -78,16 +77,16 @@ def exporting() -> Iterator[None]:
     try:
         yield
     finally:
-        _tracer = _ID_MAKER
+        _tracer = _NOT_EXPORTING
         export.stop(provider)
 
 
 def is_exporting() -> bool:
-    return _tracer is not _ID_MAKER
+    return _tracer is not _NOT_EXPORTING
 
 
 def from_headers(headers: Mapping[str, str]) -> Context:
-    return _PROPAGATOR.extract(headers, Context())
+    return _PROPAGATOR.extract(headers, Context()) if "traceparent" in headers else Context()
 
 
 def to_headers(context: Context) -> dict[str, str]:
@@ -105,9 +104,13 @@ def trace_id(span: Span) -> str:
 
 
 def span(name: str, parent: Context, kind: SpanKind, attributes: Mapping[str, Any]) -> AbstractContextManager[Span]:
-    if _tracer is _ID_MAKER and parent:
+    if is_exporting():
+        return _ending(_tracer.start_span(name, parent, kind, attributes))
+    if parent:
         return nullcontext(trace.get_current_span(parent))
-    return _ending(_tracer.start_span(name, parent, kind, attributes))
+    # Tasks and ledger rows carry a trace's id all the same.
+    ids = trace.SpanContext(_RANDOM_IDS.generate_trace_id(), _RANDOM_IDS.generate_span_id(), is_remote=False)
+    return nullcontext(trace.NonRecordingSpan(ids))
 
 
 @contextmanager

@@ -31,7 +31,7 @@ def post(broker, api, text, stream=False):
 @pytest.mark.parametrize("stream", [False, True])
 def test_it_arrives_whole_at_the_provider_and_at_its_fallback(start, provider, api, stream):
     provider.strict = False
-    provider.script = lambda asked: fails(503, retry_after_s=600) if asked.model == "fast" else says("ok")
+    provider.script = lambda asked: fails(503, headers={"Retry-After": "600"}) if asked.model == "fast" else says("ok")
     broker = start(api=api, executors={}, models={"fast": MODEL | {"fallbacks": ["spare"]}, "spare": MODEL})
     body, key = long(api, stream=stream), FORMATS[api].turns_key
     assert post(broker, api, orjson.dumps(body), stream).status_code == 200
