@@ -12,6 +12,7 @@ from broker.store import Db, Store
 from broker.util import clock
 
 PART_CHARS = 2**18
+PARTS_TO_A_CHECKPOINT = 8
 UPLOAD_TIMEOUT_MS = 3_600_000
 
 
@@ -25,6 +26,8 @@ async def upload(store: Store, task_id: str, encoded: str) -> None:
     await store.write(let_go, task_id, UPLOAD_TIMEOUT_MS)
     for number, start in enumerate(range(0, len(encoded), PART_CHARS)):
         await store.write(_add_part, task_id, number, encoded[start : start + PART_CHARS])
+        if (number + 1) % PARTS_TO_A_CHECKPOINT == 0:
+            await store.checkpoint()
 
 
 def keep(db: Db, task_id: str) -> None:

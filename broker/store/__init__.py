@@ -158,6 +158,9 @@ class Store:
     async def empty_log(self) -> None:
         await self._driver.empty_log()
 
+    async def checkpoint(self) -> None:
+        await self._driver.checkpoint()
+
     def _note(self, damage: StoreDamaged) -> None:
         """Damage does not heal, and the next probe may read only sound pages, so it counts until a restart."""
         if self._damage is None:

@@ -165,6 +165,9 @@ class Driver(Protocol):
     async def empty_log(self) -> None:
         """Drops old versions of pages from the write-ahead log, as far as the database allows."""
 
+    async def checkpoint(self) -> None:
+        """Copies the log into the database, beside the commits. Otherwise one of them has to, and all wait for it."""
+
     async def join(self, listener: Listener, *, alone: bool) -> None:
         """Counts as a server until closed. Raises `SetupError` if this one or another has to be alone and is not."""
 

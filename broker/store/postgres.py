@@ -148,6 +148,9 @@ class PostgresDriver:
     async def check_if_quick(self) -> None:
         """A server that other nodes are using is not scanned at each node's start."""
 
+    async def checkpoint(self) -> None:
+        """The server has a process for this."""
+
     async def empty_log(self) -> None:
         """The server recycles its own."""
 

@@ -189,10 +189,13 @@ class SqliteDriver:
             await self.report(lambda db: db.check_integrity())
 
     async def empty_log(self) -> None:
+        await self.checkpoint("TRUNCATE")
+
+    async def checkpoint(self, mode: str = "PASSIVE") -> None:
         def checkpoint() -> None:
             # Waiting for a long report to end would hold up every write.
             with _as_store_errors():
-                SqliteDb(self._path, "busy_timeout = 50", "wal_checkpoint(TRUNCATE)").close()
+                SqliteDb(self._path, "busy_timeout = 50", f"wal_checkpoint({mode})").close()
 
         await asyncio.get_running_loop().run_in_executor(self._reports, checkpoint)
 

@@ -48,6 +48,21 @@ async def test_a_failing_unit_is_undone_alone_with_all_that_it_deferred(store):
     assert (flushed, heard) == ([["a", "c"]], ["a", "c"])
 
 
+async def test_each_kind_of_change_outlives_the_failures_around_it_once(store):
+    def count(db, fails):
+        db.run("UPDATE chain_head SET seq = seq + 1")
+        db.many("UPDATE chain_head SET seq = seq + ?", iter([(4,), (6,)]))
+        [row] = db.all("UPDATE chain_head SET seq = seq + 100 RETURNING seq")
+        if fails:
+            raise LookupError
+        return row["seq"]
+
+    writes = [store.write(count, fails) for fails in (True, False, False, True, True, False, True)]
+    results = await asyncio.gather(*writes, return_exceptions=True)
+    assert [result for result in results if isinstance(result, int)] == [111, 222, 333]
+    assert await store.read(lambda db: db.one("SELECT seq FROM chain_head")["seq"]) == 333
+
+
 async def test_a_database_from_a_newer_release_is_refused(store, config):
     await store.write(lambda db: db.run("INSERT INTO migrations (name, at_ms) VALUES ('999_later', 0)"))
     with pytest.raises(SetupError, match="newer release"):
