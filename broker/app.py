@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from broker import console
-from broker.api import a2a, agent, health, llm, llm_hooks, mcp, oauth, openai, rest
+from broker.api import a2a, agent, gateway, health, llm, llm_hooks, mcp, oauth, openai, rest
 from broker.api.http import problem
 from broker.api.router import IndexedRouter
 from broker.errors import BrokerError, needs_extra
@@ -155,14 +155,16 @@ async def _describe_task(tasks: Tasks, principal: str, task_id: str) -> Json:
 
 
 def web_app(services: Services) -> Starlette:
+    llm_routes = llm.routes(services.meter, services.tokens, services.authority)
     routes = [
         *llm_hooks.routes(services),
-        *llm.routes(services.meter, services.tokens, services.authority),
+        *llm_routes,
         *rest.routes(services),
         *openai.routes(services),
         *mcp.routes(services),
         *a2a.routes(services),
         *agent.routes(services.tokens),
+        *gateway.routes(services, llm_routes),
         *oauth.routes(services),
         *health.routes(services),
         *console.routes(services),

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from difflib import get_close_matches
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic import ValidationError
+if TYPE_CHECKING:
+    from pydantic import ValidationError
 
 
 class BrokerError(Exception):
@@ -28,6 +29,10 @@ class SetupError(Exception):
     """A config file, policy file or installation that the broker will not run with."""
 
 
+class Unreachable(SetupError):
+    """No answer came. A request that changes something may or may not have arrived."""
+
+
 @contextmanager
 def needs_extra(extra: str, feature: str) -> Iterator[None]:
     """Around imports that only an extra installs."""
@@ -45,7 +50,7 @@ def suggest(name: str, known: Iterable[str]) -> str:
     return f"Known: {', '.join(names[:20])}." if names else "There are none."
 
 
-def describe(error: ValidationError, *prefix: str) -> str:
+def describe(error: "ValidationError", *prefix: str) -> str:
     """Names each bad field, and never its value, which may be a secret."""
     faults = []
     for fault in error.errors(include_url=False, include_input=False)[:10]:

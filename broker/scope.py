@@ -57,6 +57,8 @@ class CallScope(Struct):
     ) -> "CallScope":
         """For work that costs money, which belongs to exactly one of the caller's teams, if it has any."""
         teams = runtime_ref.current.policy.standing(Actor(caller.principal, caller.groups)).teams
+        if team is None and caller.team in teams:
+            team = caller.team
         if team is None and len(teams) > 1:
             fix = "Name one as `team` or, for /llm and /mcp, in the header Broker-Team."
             detail = f"{caller.principal} is in several teams ({', '.join(teams)}). {fix}"

@@ -40,7 +40,8 @@ def token_of(headers: Mapping[str, str]) -> str:
 
 async def caller_scope(authority: Authority, request: Request) -> CallScope:
     headers = request.headers
-    scope = authority.scope_of(await authority.authenticate(token_of(headers)), headers.get("broker-team"))
+    caller = await authority.authenticate(token_of(headers), for_hook=request.scope["path"].startswith("/llm/hooks/"))
+    scope = request.scope["caller_scope"] = authority.scope_of(caller, headers.get("broker-team"))
     scope.trace = traces.from_headers(headers)
     scope.session = session_of(request.scope["headers"])
     if labels := headers.get("broker-labels"):

@@ -13,11 +13,13 @@ from broker.cli import commands
 from broker.cli.following import FAILED, UNREACHABLE
 from broker.cli.output import say
 from broker.errors import BrokerError, SetupError
+from broker.util.environment import keep_loopback_off_proxies
 
 # The order of `broker --help`, by module. One that is not listed comes last.
 PANELS = {
     "Set up": ("setup", "doctor"),
     "Work": ("run", "tasks", "sessions", "approvals", "outcomes", "replay", "eval"),
+    "On your laptop": ("laptop",),
     "Money": ("spend", "budgets", "ledger"),
     "Administer": ("keys", "people", "policy", "server"),
 }
@@ -37,13 +39,6 @@ def build() -> typer.Typer:
             command.rich_help_panel = panels.get(name, "Operate")
         app.add_typer(part)
     return app
-
-
-def keep_loopback_off_proxies() -> None:
-    """For every library at once. A company's proxy cannot reach this machine's servers, and must not see their keys."""
-    direct = os.getenv("no_proxy") or os.getenv("NO_PROXY") or ""
-    if direct != "*" and any(name.lower().endswith("_proxy") for name in os.environ):
-        os.environ["no_proxy"] = os.environ["NO_PROXY"] = f"{direct},localhost,127.0.0.1,::1".lstrip(",")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The running broker that `BROKER_URL` and `BROKER_KEY` name."""
+"""The running broker that `BROKER_URL` and `BROKER_KEY` name, or `broker login`."""
 
 import os
 import sys
@@ -20,7 +20,9 @@ def connect() -> "Client":
 
 def is_remote(config: Path) -> bool:
     """Whether a command that can read the store itself should ask a server instead."""
-    return config == DEFAULT_CONFIG and not config.exists() and bool(os.getenv("BROKER_KEY"))
+    from broker.laptop.credentials import saved
+
+    return config == DEFAULT_CONFIG and not config.exists() and bool(os.getenv("BROKER_KEY") or saved())
 
 
 def route(collection: str, *names: str) -> str:

@@ -1,9 +1,8 @@
 """The Python client. It imports nothing of the server."""
 
 from broker.client.blocking import Client
-from broker.client.connection import Unreachable
 from broker.client.operations import AsyncClient
-from broker.errors import BrokerError
+from broker.errors import BrokerError, Unreachable
 from broker.schemas.tasks import EventView, TaskRequest, TaskView
 
 __all__ = ["AsyncClient", "BrokerError", "Client", "EventView", "TaskRequest", "TaskView", "Unreachable"]

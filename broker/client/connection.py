@@ -10,9 +10,9 @@ from typing import Any, Self
 
 import httpx2
 
-from broker.errors import BrokerError, SetupError
+from broker.errors import BrokerError, SetupError, Unreachable
+from broker.laptop.credentials import DEFAULT_URL, Credentials
 
-DEFAULT_URL = "http://127.0.0.1:8080"
 # A report over the whole ledger can take minutes.
 TIMEOUT = httpx2.Timeout(600, connect=10)
 # The broker pings a quiet stream, so one that is silent for this long is dead.
@@ -21,12 +21,11 @@ FIRST_PAUSE_S, LONGEST_PAUSE_S = 0.1, 2.0
 GATEWAY_ERRORS = (502, 503, 504)
 
 
-class Unreachable(SetupError):
-    """No answer came. A request that changes something may or may not have arrived."""
-
-
 class Connection:
-    """`url` and `key` default to `BROKER_URL` and `BROKER_KEY`. A lost broker is waited for during `patience_s`."""
+    """`url` and `key` default to `BROKER_URL` and `BROKER_KEY`, and then to what `broker login` has saved.
+
+    A lost broker is waited for during `patience_s`.
+    """
 
     def __init__(
         self,
@@ -36,14 +35,12 @@ class Connection:
         patience_s: float = 60,
         transport: httpx2.AsyncBaseTransport | None = None,
     ) -> None:
-        key = (key or os.getenv("BROKER_KEY") or "").strip()
-        self.url = url or os.getenv("BROKER_URL") or DEFAULT_URL
-        if not (key and key.isascii() and key.isprintable()):
-            raise SetupError("Set BROKER_KEY to a key. `broker keys create PRINCIPAL` makes one.")
-        if not _is_address(self.url):
-            raise SetupError(f"{self.url!r} is not a broker's address. Set BROKER_URL to one such as {DEFAULT_URL}.")
-        headers = {"Authorization": f"Bearer {key}"}
-        self._http = httpx2.AsyncClient(base_url=self.url, headers=headers, timeout=TIMEOUT, transport=transport)
+        url = url or os.getenv("BROKER_URL")
+        if url and not _is_address(url):
+            raise SetupError(f"{url!r} is not a broker's address. Set BROKER_URL to one such as {DEFAULT_URL}.")
+        self._credentials = Credentials(url, key)
+        self.url = self._credentials.transport.url
+        self._http = httpx2.AsyncClient(base_url=self.url, timeout=TIMEOUT, transport=transport)
         self._patience_s, self._has_connected = patience_s, False
 
     async def __aenter__(self) -> Self:
@@ -112,9 +109,10 @@ class Connection:
 
     async def _open(self, method: str, path: str, query: Mapping[str, Any], **options: Any) -> httpx2.Response:
         given = {name: value for name, value in query.items() if value is not None}
-        reply = await self._http.send(
-            self._http.build_request(method, path, params=given or None, **options), stream=True
-        )
+        request = self._http.build_request(method, path, params=given or None, **options)
+        if "Authorization" not in request.headers:
+            request.headers.update(self._credentials.header())
+        reply = await self._http.send(request, stream=True)
         self._has_connected = True
         if reply.is_success:
             return reply

@@ -18,6 +18,8 @@ class Caller:
     sign_in_id: str = field(default="", compare=False)
     provider_groups: tuple[str, ...] | None = field(default=None, compare=False)
     """The identity provider's own names for the groups, from which `groups` comes."""
+    team: str | None = field(default=None, compare=False)
+    """Which of several teams pays, unless the request names one."""
 
 
 def new_credential(prefix: str) -> str:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from broker.config.oidc import OidcConfig
 from broker.identity import Caller, digest, keys, new_credential, people
-from broker.store import Db, Row, Where
+from broker.store import Db, Row, Where, marks
 from broker.util import clock
 from broker.util.ids import new_id
 from broker.util.jsontext import dumps
@@ -26,10 +26,18 @@ def start(db: Db, caller: Caller, client: str, expires_ms: int) -> str:
     """Returns the id of a sign-in that has no tokens yet."""
     sign_in_id, now = new_id("signin"), clock.now_ms()
     db.run("DELETE FROM sign_ins WHERE expires_ms <= ?", now)
-    row = {"id": sign_in_id, "client": client, "principal": caller.principal, "key_id": caller.key_id}
-    row |= {"roles": dumps(caller.groups), "provider_groups": people.stored_groups(caller)}
-    sql = f"INSERT INTO sign_ins ({', '.join(row)}, created_ms, expires_ms) VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
-    db.run(sql, *row.values(), now, expires_ms)
+    row = {
+        "id": sign_in_id,
+        "client": client,
+        "principal": caller.principal,
+        "roles": dumps(caller.groups),
+        "provider_groups": people.stored_groups(caller),
+        "key_id": caller.key_id,
+        "team": caller.team,
+        "created_ms": now,
+        "expires_ms": expires_ms,
+    }
+    db.run(f"INSERT INTO sign_ins ({', '.join(row)}) VALUES ({marks(list(row))})", *row.values())
     return sign_in_id
 
 
@@ -66,8 +74,9 @@ def keep_provider_token(db: Db, sign_in_id: str, encrypted: str | None) -> None:
 def holder(db: Db, token: str, purpose: Purpose, oidc: OidcConfig | None) -> Caller | None:
     """With the roles that their groups give now. A sign-in ends with the key or the provider that opened it."""
     row = db.one(
-        "SELECT s.id, principal, roles, provider_groups, key_id, s.expires_ms, t.expires_ms AS token_expires_ms "
-        "FROM sign_in_tokens t JOIN sign_ins s ON s.id = t.sign_in_id WHERE hash = ? AND purpose = ?",
+        "SELECT s.id, principal, roles, provider_groups, key_id, team, s.expires_ms, "
+        "t.expires_ms AS token_expires_ms FROM sign_in_tokens t JOIN sign_ins s ON s.id = t.sign_in_id "
+        "WHERE hash = ? AND purpose = ?",
         *(digest(token), purpose),
     )
     if row is None or (expires_ms := min(row["expires_ms"], row["token_expires_ms"])) <= clock.now_ms():
@@ -77,7 +86,7 @@ def holder(db: Db, token: str, purpose: Purpose, oidc: OidcConfig | None) -> Cal
     if oidc is None and row["principal"].startswith(people.PREFIX):
         return None
     roles, provider_groups = people.current_roles(row, oidc), people.provider_groups(row)
-    return Caller(row["principal"], roles, row["key_id"], expires_ms, row["id"], provider_groups)
+    return Caller(row["principal"], roles, row["key_id"], expires_ms, row["id"], provider_groups, row["team"])
 
 
 def owner_of(db: Db, token: str) -> Row | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 import re
+from dataclasses import replace
 from typing import NamedTuple
 
 from broker.errors import BrokerError
@@ -56,8 +57,9 @@ class Devices:
         await self._store.write(rates.take, [allowance])
         return await self._store.read(devices.pending, user_code)
 
-    async def decide(self, caller: Caller, user_code: str, *, approve: bool) -> None:
+    async def decide(self, caller: Caller, user_code: str, *, approve: bool, team: str | None) -> None:
         await self.pending(caller, user_code)
+        team = team if team in self._authority.describe(caller).teams else None
         longest_ms = self._runtime_ref.current.config.devices.sign_in_days * 86_400_000
 
         def decide(db: Db) -> None:
@@ -68,7 +70,7 @@ class Devices:
             # With nobody to ask whether the person is still here, the device gets no longer than the browser has.
             can_check = caller.key_id or browser["provider_token"]
             expires_ms = clock.now_ms() + longest_ms if can_check else browser["expires_ms"]
-            sign_in_id = sign_ins.start(db, caller, asked["client"], expires_ms)
+            sign_in_id = sign_ins.start(db, replace(caller, team=team), asked["client"], expires_ms)
             sign_ins.keep_provider_token(db, sign_in_id, browser["provider_token"])
             sign_ins.keep_provider_token(db, caller.sign_in_id, None)
             devices.decide(db, asked["user_code"], sign_in_id)

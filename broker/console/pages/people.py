@@ -39,11 +39,11 @@ async def device(context: PageContext) -> Response:
         # A form may not lead to another site, so one that has come from the form goes on by a link.
         onward = address("/sign-in/provider", next=address("/device", user_code=asked["user_code"]))
         return await context.render("device", asked=asked, onward=onward)
-    return await context.render("device", asked=asked)
+    return await context.render("device", asked=asked, teams=context.services.authority.describe(context.caller).teams)
 
 
 @page("POST /device")
 async def decide(context: PageContext) -> Response:
-    approve = context.field("decision") == "approve"
-    await context.services.devices.decide(context.caller, context.field("user_code"), approve=approve)
+    approve, team = context.field("decision") == "approve", context.field("team")
+    await context.services.devices.decide(context.caller, context.field("user_code"), approve=approve, team=team)
     return redirect("/account", done="device-approved" if approve else "device-denied")
