@@ -68,7 +68,7 @@ async def _models(services: Services, request: Request, caller: Caller, scope: C
 async def _settings(services: Services, request: Request, caller: Caller, scope: CallScope) -> Json:
     if not caller.sign_in_id:
         raise BrokerError(404, "no_managed_settings", "Managed settings are only for a device that has signed in.")
-    env = claude.model_names(await laptops.offer(services, scope, "claude"))
+    env = claude.model_env(await laptops.offer(services, scope, "claude"))
     env |= {"ANTHROPIC_CUSTOM_HEADERS": "Broker-Hook: 1", "CLAUDE_CODE_ENABLE_GATEWAY_MODEL_DISCOVERY": "1"}
     hook_url = f"{public_url(services, request)}/llm/hooks/claude"
     hooks = claude.gate_hook(hook_url, services.devices.hook_token(caller.sign_in_id))

@@ -4,7 +4,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from tests.support import need_sandbox
+from tests.laptop.agents import APIS, RULES
+from tests.support import PRICE, need_sandbox
 from tests.support.laptop import Laptop
 from tests.support.sign_in import browser, sign_in_device
 
@@ -26,3 +27,12 @@ def laptop_of(tmp_path):
             return laptop
 
         yield laptop_of
+
+
+@pytest.fixture
+def start_for(start):
+    def start_for(agent, rules="", *, name="scripted-1", **sections):
+        models = {"fast": {"provider": "scripted", "name": name, "price": PRICE}}
+        return start(RULES + rules, api=APIS.get(agent, "openai-chat"), models=models, **sections)
+
+    return start_for

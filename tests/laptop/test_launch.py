@@ -3,25 +3,14 @@
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
 from broker.testing import calls, says
-from tests.support import PRICE, SUPPORT, items, sql
+from tests.laptop.agents import HEADLESS, made, runs
+from tests.support import SUPPORT, eventually, items, sql
 
-RULES = """\
-p, *, call, tool/shell, deny, args.command.contains("forbidden")
-p, *, call, tool/shell, ask, args.command.contains("risky")
-"""
-HEADLESS = {
-    "claude": ["--permission-mode", "manual", "--allowedTools=Bash,mcp__broker", "-p", "Do it."],
-    "codex": ["exec", "-c", "model_verbosity=low", "--dangerously-bypass-approvals-and-sandbox", "Do it."],
-    "gemini": ["--yolo", "--skip-trust", "-p", "Do it."],
-    "opencode": ["run", "Do it."],
-    "pi": ["-p", "Do it."],
-}
-APIS = {"claude": "anthropic", "codex": "openai-responses", "gemini": "gemini", "opencode": "anthropic"}
-SHELLS = {"Bash": "command", "exec_command": "cmd", "run_shell_command": "command", "bash": "command"}
 # What a developer has set for themselves: another model, their own key, and hooks switched off.
 OWN_FILES = {
     "claude": (
@@ -36,31 +25,6 @@ OWN_FILES = {
     "opencode": (".config/opencode/opencode.json", '{"$schema": "x", "model": "anthropic/claude-opus-4-1"}'),
     "pi": (".pi/agent/models.json", '{"providers": {}}'),
 }
-
-
-def runs(*commands):
-    """A model that runs these, one to a turn, with whichever shell the agent has."""
-
-    def script(asked):
-        shell = next((name for name in asked.tools if name in SHELLS), None)
-        if shell is None or len(asked.tool_results) >= len(commands):
-            return says("All finished.")
-        return calls(shell, {SHELLS[shell]: commands[len(asked.tool_results)], "description": "Make a file"})
-
-    return script
-
-
-@pytest.fixture
-def start_for(start):
-    def start_for(agent, **sections):
-        models = {"fast": {"provider": "scripted", "name": "scripted-1", "price": PRICE}}
-        return start(RULES, api=APIS.get(agent, "openai-chat"), models=models, **sections)
-
-    return start_for
-
-
-def made(laptop):
-    return {path.name for path in laptop.project.iterdir() if not path.name.startswith(".")}
 
 
 @pytest.mark.parametrize("agent", HEADLESS)
@@ -84,3 +48,58 @@ def test_it_runs_under_the_brokers_rules_and_changes_no_settings(start_for, prov
     denials = items(broker.client("admin"), "/v1/audit", effect="deny")
     assert [(entry["principal"], entry["object"]) for entry in denials] == [("app", "tool/shell")]
     assert {row["repo"] for row in sql(broker, "SELECT repo FROM ledger")} == {"https://git.example/shop.git"}
+
+
+@pytest.mark.parametrize("agent", HEADLESS)
+def test_no_tool_runs_when_the_broker_cannot_be_asked(start_for, provider, laptop_of, agent, monkeypatch):
+    async def fail(*args):
+        raise RuntimeError("It is broken.")
+
+    laptop, provider.script = laptop_of(start_for(agent), agent), runs("touch fine")
+    monkeypatch.setattr("broker.api.llm_hooks._refusal", fail)
+    done = laptop.run("broker", "launch", agent, "--", *HEADLESS[agent])
+    assert (made(laptop), "All finished." in done.stdout) == (set(), True), done.stdout + done.stderr
+
+
+@pytest.mark.parametrize(("agent", "flag"), [("claude", "--safe-mode"), ("opencode", "--pure"), ("gemini", None)])
+def test_the_meter_judges_when_hooks_are_switched_off(start_for, provider, laptop_of, agent, flag):
+    broker = start_for(agent)
+    laptop, provider.script = laptop_of(broker, agent), runs("touch forbidden")
+    laptop.write("project/.gemini/settings.json", '{"hooksConfig": {"enabled": false}}')
+    done = laptop.run("broker", "launch", agent, "--", *HEADLESS[agent], *filter(None, [flag]))
+    assert (made(laptop), len(items(broker.client("admin"), "/v1/audit", effect="deny"))) == (set(), 1), done.stderr
+
+
+def test_the_hook_sees_inside_the_scripts_of_codexs_default_model(start_for, provider, laptop_of):
+    laptop = laptop_of(start_for("codex", name="gpt-6.3-astra"), "codex")
+    script = "for (const name of ['fine', 'forb' + 'idden']) await tools.exec_command({cmd: 'touch ' + name})"
+    provider.script = [calls("exec", {"input": script}), says("All finished.")]
+    done = laptop.run("broker", "launch", "codex", "--", *HEADLESS["codex"])
+    assert made(laptop) == {"fine"}, done.stderr
+
+
+READY = {
+    "claude": (["--permission-mode", "manual", "--allowedTools=Bash"], "for shortcuts"),
+    "codex": (["--dangerously-bypass-approvals-and-sandbox"], "scripted-1"),
+    "gemini": (["--yolo", "--skip-trust"], "Type your message"),
+    "opencode": ([], "Ask anything"),
+    "pi": ([], "fast"),
+}
+
+
+@pytest.mark.parametrize("agent", READY)
+def test_in_a_terminal_a_call_waits_for_its_approval(start_for, provider, laptop_of, agent):
+    broker = start_for(agent)
+    laptop, provider.script = laptop_of(broker, agent), runs("touch risky")
+    trusted = {"/home/dev/project": {"hasTrustDialogAccepted": True}}
+    laptop.write(".claude.json", json.dumps({"hasCompletedOnboarding": True, "projects": trusted}))
+    laptop.write(*OWN_FILES[agent])
+    with laptop.terminal("broker", "launch", agent, "--", *READY[agent][0]) as terminal:
+        terminal.shows(READY[agent][1], 25)
+        time.sleep(2)
+        terminal.enter("Do it.")
+        [approval] = eventually(lambda: items(broker.client("lead"), "/v1/approvals"), 25)
+        assert made(laptop) == set()
+        broker.client("lead").post(f"/v1/approvals/{approval['id']}", json={"decision": "approve"}).raise_for_status()
+        terminal.shows("All finished.", 25)
+    assert made(laptop) == {"risky"}

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 import threading
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -123,11 +124,17 @@ class Terminal:
     def press(self, *keys):
         self.tmux("send-keys", *keys)
 
+    def answer(self, question, *keys):
+        """A dialog ignores keys for a moment after it appears."""
+        self.shows(question)
+        time.sleep(1)
+        self.press(*keys, "Enter")
+
     def enter(self, text):
         self.tmux("send-keys", "-l", text)
         self.shows(text)
         # An Enter right after the text would pass for part of a paste.
-        threading.Event().wait(0.5)
+        time.sleep(0.5)
         self.press("Enter")
 
 

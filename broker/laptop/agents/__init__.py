@@ -78,10 +78,8 @@ class Setup:
     def hook_command(self) -> str:
         relay = self.write("relay.json", {"url": self.url, "key": self.key})
         # With -P, a folder called `broker` in the user's project is not taken for this package.
-        return (
-            shlex.join([sys.executable, "-E", "-P", "-m", "broker", "hook", self.agent, "--relay", relay])
-            + " || exit 2"
-        )
+        command = shlex.join([sys.executable, "-E", "-P", "-m", "broker", "hook", self.agent, "--relay", relay])
+        return f"{command} || exit 2"
 
     def write_plugin(self, name: str, code: str, **values: Any) -> str:
         """The code can use `refusal(call)`, `writeFileSync`, and the values as `SETUP`."""

@@ -11,7 +11,7 @@ OTHER_PROVIDERS = ("BEDROCK", "VERTEX", "FOUNDRY", "MANTLE", "GATEWAY")
 
 @contextmanager
 def prepare(setup: Setup) -> Iterator[Command]:
-    env = model_names(setup.offer) | {f"CLAUDE_CODE_USE_{name}": "" for name in OTHER_PROVIDERS}
+    env = model_env(setup.offer) | {f"CLAUDE_CODE_USE_{name}": "" for name in OTHER_PROVIDERS}
     env |= {"ANTHROPIC_BASE_URL": f"{setup.url}/llm", "ANTHROPIC_AUTH_TOKEN": setup.key, "ANTHROPIC_API_KEY": ""}
     env["ANTHROPIC_MODEL"] = setup.offer["model"]
     marking = {event: [{"hooks": [setup.marker_hook]}] for event in ("SessionStart", "UserPromptSubmit")}
@@ -21,8 +21,13 @@ def prepare(setup: Setup) -> Iterator[Command]:
     yield Command([*own, *setup.args], env)
 
 
-def model_names(offer: dict[str, Any]) -> dict[str, str]:
-    return {f"ANTHROPIC_DEFAULT_{family.upper()}_MODEL": name for family, name in offer["families"].items()}
+def model_env(offer: dict[str, Any]) -> dict[str, str]:
+    env = {f"ANTHROPIC_DEFAULT_{family.upper()}_MODEL": name for family, name in offer["families"].items()}
+    model = offer["models"][offer["model"]]
+    if "claude" not in offer["model"]:
+        # It takes a model that it does not know to have room for a million tokens, and to search for tools.
+        env |= {"CLAUDE_CODE_MAX_CONTEXT_TOKENS": str(model["context_tokens"]), "ENABLE_TOOL_SEARCH": "false"}
+    return env
 
 
 def gate_hook(url: str, token: str) -> dict[str, Any]:

@@ -1,0 +1,40 @@
+"""How each agent is started with no terminal, and a model that has it run commands."""
+
+from broker.testing import calls, says
+
+RULES = """\
+p, *, call, tool/shell, deny, args.command.contains("forbidden")
+p, *, call, tool/shell, ask, args.command.contains("risky")
+"""
+HEADLESS = {
+    "claude": ["--permission-mode", "manual", "--allowedTools=Bash,mcp__broker", "-p", "Do it."],
+    "codex": [
+        "exec",
+        "--skip-git-repo-check",
+        "-c",
+        "model_verbosity=low",
+        "--dangerously-bypass-approvals-and-sandbox",
+        "Do it.",
+    ],
+    "gemini": ["--yolo", "--skip-trust", "-p", "Do it."],
+    "opencode": ["run", "Do it."],
+    "pi": ["-p", "Do it."],
+}
+APIS = {"claude": "anthropic", "codex": "openai-responses", "gemini": "gemini", "opencode": "anthropic"}
+SHELLS = {"Bash": "command", "exec_command": "cmd", "run_shell_command": "command", "bash": "command"}
+
+
+def runs(*commands):
+    """A model that runs these, one to a turn, with whichever shell the agent has."""
+
+    def script(asked):
+        shell = next((name for name in asked.tools if name in SHELLS), None)
+        if shell is None or len(asked.tool_results) >= len(commands):
+            return says("All finished.")
+        return calls(shell, {SHELLS[shell]: commands[len(asked.tool_results)], "description": "Make a file"})
+
+    return script
+
+
+def made(laptop):
+    return {path.name for path in laptop.project.iterdir() if not path.name.startswith(".")}
