@@ -2,7 +2,6 @@
 
 import io
 import logging
-import os
 import pkgutil
 import sys
 from importlib import import_module

@@ -25,4 +25,7 @@ def settings(agent: str, url: str, program: str) -> str:
         "model_providers.broker": provider | {"auth": auth, "http_headers": {"Broker-Hook": "1"}},
         "hooks.PreToolUse": [{"matcher": ".*", "hooks": [hook]}],
     }
-    return "\n".join(f"{name} = {codex.toml(value)}" for name, value in requirements.items())
+    lines = [f"{name} = {codex.toml(value)}" for name, value in requirements.items()]
+    return "\n".join(
+        ['# Codex asks for its own default model. Give one of the broker\'s `aliases: ["gpt-*"]`.', *lines]
+    )

@@ -134,6 +134,13 @@ ACCESS = {
     "POST /a2a/": Access(KEYS, {"jsonrpc": "2.0", "id": 1, "method": "ListTasks"}),
     "GET /.well-known/agent-card.json": Access(KEYS | {"nobody"}),
     "GET /a2a/.well-known/agent-card.json": Access(KEYS | {"nobody"}),
+    # Laptops
+    "POST /v1/messages": Access(WORKERS | AGENT, MESSAGES),
+    "POST /v1/messages/count_tokens": Access(WORKERS | AGENT, {"model": "anthropic", "messages": CHAT["messages"]}),
+    "GET /v1/models": Access(WORKERS),
+    "GET /managed/settings": Access(KEYS, answers=404),
+    "GET /managed/agents/{agent}": Access(WORKERS),
+    "GET /api/oauth/usage": Access(KEYS),
     # The meter
     "POST /llm/hooks/{agent}": Access(KEYS, {"tool_name": "Bash", "tool_input": {"command": "ls"}}),
     "POST /llm/v1/chat/completions": Access(WORKERS | AGENT, CHAT),

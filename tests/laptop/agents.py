@@ -21,6 +21,8 @@ HEADLESS = {
     "pi": ["-p", "Do it."],
 }
 APIS = {"claude": "anthropic", "codex": "openai-responses", "gemini": "gemini", "opencode": "anthropic"}
+# Only a hook can see what this script of Codex's runs.
+HIDDEN_COMMANDS = "for (const name of ['fine', 'forb' + 'idden']) await tools.exec_command({cmd: 'touch ' + name})"
 SHELLS = {"Bash": "command", "exec_command": "cmd", "run_shell_command": "command", "bash": "command"}
 
 

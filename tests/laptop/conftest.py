@@ -31,8 +31,9 @@ def laptop_of(tmp_path):
 
 @pytest.fixture
 def start_for(start):
-    def start_for(agent, rules="", *, name="scripted-1", **sections):
-        models = {"fast": {"provider": "scripted", "name": name, "price": PRICE}}
+    def start_for(agent, rules="", *, name="scripted-1", aliases=(), **sections):
+        models = {"fast": {"provider": "scripted", "name": name, "aliases": aliases, "price": PRICE}}
+        models["dear"] = {"provider": "scripted", "name": "scripted-2", "price": PRICE}
         return start(RULES + rules, api=APIS.get(agent, "openai-chat"), models=models, **sections)
 
     return start_for

@@ -8,14 +8,14 @@ import time
 import pytest
 
 from broker.testing import calls, says
-from tests.laptop.agents import HEADLESS, made, runs
+from tests.laptop.agents import HEADLESS, HIDDEN_COMMANDS, made, runs
 from tests.support import SUPPORT, eventually, items, sql
 
 # What a developer has set for themselves: another model, their own key, and hooks switched off.
 OWN_FILES = {
     "claude": (
         ".claude/settings.json",
-        '{"model": "claude-opus-4-1", "disableAllHooks": true, "env": {"ANTHROPIC_API_KEY": "sk-ant-own"}}',
+        '{"model": "my-own", "disableAllHooks": true, "env": {"ANTHROPIC_API_KEY": "sk-ant-own"}}',
     ),
     "codex": (".codex/config.toml", 'model = "gpt-5.4"\n[projects."/home/dev/project"]\ntrust_level = "trusted"\n'),
     "gemini": (
@@ -31,7 +31,7 @@ OWN_FILES = {
 def test_it_runs_under_the_brokers_rules_and_changes_no_settings(start_for, provider, laptop_of, agent):
     shop = {"shop": {"command": [sys.executable, str(SUPPORT / "shop_server.py")]}}
     broker = start_for(agent, connectors=shop, devices={"token_s": 3})
-    laptop, provider.script = laptop_of(broker, agent), runs("touch forbidden", "sleep 3; touch fine")
+    laptop, provider.script = laptop_of(broker, agent), runs("sleep 3", "touch fine", "touch forbidden")
     laptop.write(*OWN_FILES[agent])
     origin = "https://dev:password@git.example/shop.git"
     for command in (["init", "-q"], ["remote", "add", "origin", origin]):
@@ -39,10 +39,9 @@ def test_it_runs_under_the_brokers_rules_and_changes_no_settings(start_for, prov
 
     done = laptop.run("broker", "launch", agent, "--", *HEADLESS[agent])
 
-    assert (done.returncode, "All finished." in done.stdout) == (0, True), done.stdout + done.stderr
+    assert (done.returncode, "Policy does not allow" in done.stdout) == (0, True), done.stdout + done.stderr
     assert made(laptop) == {"fine"}
     last = max(provider.asked, key=lambda asked: len(asked.tool_results))
-    assert "Policy does not allow" in last.tool_results[0]
     assert "Refund an order" in json.dumps(last.body)
     assert (laptop.home / OWN_FILES[agent][0]).read_text() == OWN_FILES[agent][1]
     denials = items(broker.client("admin"), "/v1/audit", effect="deny")
@@ -61,19 +60,19 @@ def test_no_tool_runs_when_the_broker_cannot_be_asked(start_for, provider, lapto
     assert (made(laptop), "All finished." in done.stdout) == (set(), True), done.stdout + done.stderr
 
 
-@pytest.mark.parametrize(("agent", "flag"), [("claude", "--safe-mode"), ("opencode", "--pure"), ("gemini", None)])
-def test_the_meter_judges_when_hooks_are_switched_off(start_for, provider, laptop_of, agent, flag):
-    broker = start_for(agent)
-    laptop, provider.script = laptop_of(broker, agent), runs("touch forbidden")
-    laptop.write("project/.gemini/settings.json", '{"hooksConfig": {"enabled": false}}')
-    done = laptop.run("broker", "launch", agent, "--", *HEADLESS[agent], *filter(None, [flag]))
-    assert (made(laptop), len(items(broker.client("admin"), "/v1/audit", effect="deny"))) == (set(), 1), done.stderr
+@pytest.mark.parametrize(("flags", "is_served"), [([], True), (["--safe-mode"], False)])
+def test_a_hook_that_is_switched_off_is_not_claimed(start_for, provider, laptop_of, flags, is_served):
+    laptop = laptop_of(
+        start_for("claude", "p, *, call, model/*, deny, session.client != '' && !session.hooked\n"), "claude"
+    )
+    provider.script = runs()
+    done = laptop.run("broker", "launch", "claude", "--", *flags, *HEADLESS["claude"])
+    assert ("All finished." in done.stdout, "Policy does not allow" in done.stdout) == (is_served, not is_served)
 
 
 def test_the_hook_sees_inside_the_scripts_of_codexs_default_model(start_for, provider, laptop_of):
     laptop = laptop_of(start_for("codex", name="gpt-6.3-astra"), "codex")
-    script = "for (const name of ['fine', 'forb' + 'idden']) await tools.exec_command({cmd: 'touch ' + name})"
-    provider.script = [calls("exec", {"input": script}), says("All finished.")]
+    provider.script = [calls("exec", {"input": HIDDEN_COMMANDS}), says("All finished.")]
     done = laptop.run("broker", "launch", "codex", "--", *HEADLESS["codex"])
     assert made(laptop) == {"fine"}, done.stderr
 
@@ -95,11 +94,11 @@ def test_in_a_terminal_a_call_waits_for_its_approval(start_for, provider, laptop
     laptop.write(".claude.json", json.dumps({"hasCompletedOnboarding": True, "projects": trusted}))
     laptop.write(*OWN_FILES[agent])
     with laptop.terminal("broker", "launch", agent, "--", *READY[agent][0]) as terminal:
-        terminal.shows(READY[agent][1], 25)
+        terminal.shows(READY[agent][1])
         time.sleep(2)
         terminal.enter("Do it.")
-        [approval] = eventually(lambda: items(broker.client("lead"), "/v1/approvals"), 25)
+        [approval] = eventually(lambda: items(broker.client("lead"), "/v1/approvals"))
         assert made(laptop) == set()
         broker.client("lead").post(f"/v1/approvals/{approval['id']}", json={"decision": "approve"}).raise_for_status()
-        terminal.shows("All finished.", 25)
-    assert made(laptop) == {"risky"}
+        assert eventually(lambda: made(laptop)) == {"risky"}
+        terminal.shows("All finished.")

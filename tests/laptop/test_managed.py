@@ -2,8 +2,8 @@
 
 import re
 
-from broker.testing import says
-from tests.laptop.agents import HEADLESS, made, runs
+from broker.testing import calls, says
+from tests.laptop.agents import HEADLESS, HIDDEN_COMMANDS, made, runs
 from tests.support import items
 from tests.support.sign_in import browser, confirm
 
@@ -14,14 +14,15 @@ def push(laptop, broker, agent, name):
     (laptop.etc / name).write_text(printed.stdout)
 
 
-def test_claude_code_signs_in_by_itself_gets_the_hook_and_shows_the_budget(start_for, provider, laptop_of):
+def test_claude_code_signs_in_by_itself_gets_the_hook_and_shows_the_budget(start_for, provider, laptop_of, monkeypatch):
     budgets = {"own": {"for": "*", "each": "principal", "limit_usd": 10, "per": "month"}}
-    broker = start_for("claude", budgets=budgets, devices={"token_s": 5})
+    broker = start_for("claude", "p, *, call, model/dear, deny\n", budgets=budgets, devices={"token_s": 5})
     laptop = laptop_of(broker, "claude", signed_in=False)
     push(laptop, broker, "claude", "claude-code/managed-settings.json")
-    provider.script = [says("That was dear.", input_tokens=8_200_000)]
+    provider.script = [says("That was dear.", input_tokens=100_000)]
     dear = {"model": "fast", "max_tokens": 100, "messages": [{"role": "user", "content": "x"}]}
-    broker.client("app").post("/llm/v1/messages", json=dear).raise_for_status()
+    for _ in range(78):
+        broker.client("app").post("/llm/v1/messages", json=dear).raise_for_status()
     with laptop.terminal("claude", "--permission-mode", "manual", "--allowedTools=Bash") as terminal:
         terminal.answer("text style")
         terminal.answer("enter to connect")
@@ -33,31 +34,30 @@ def test_claude_code_signs_in_by_itself_gets_the_hook_and_shows_the_budget(start
         terminal.answer("Trust this folder", "Down")
         terminal.answer("Managed settings require approval", "Down")
         terminal.answer("for shortcuts")
-        provider.script = runs("touch forbidden", "sleep 5; touch fine")
+        provider.script = runs("sleep 5", "touch fine", "touch forbidden")
         terminal.enter("Do it.")
-        terminal.shows("All finished.")
-        print(terminal.shows("82%", 5))
+        terminal.shows("79% of your usage credits")
+        terminal.shows("Policy does not allow")
         terminal.enter("/usage")
-        print(terminal.shows("/ $10.00", 10))
+        terminal.shows("$7.91 / $10.00 spent this month")
     assert made(laptop) == {"fine"}
-    [denial] = items(broker.client("admin"), "/v1/audit", effect="deny")
-    print(denial)
-    provider.script = runs("touch forbidden")
-    for flag in ("--bare", "--safe-mode"):
-        d = laptop.run("claude", flag, *HEADLESS["claude"])
-        print(flag, d.stdout, d.stderr, made(laptop))
-    import time
+    assert len(items(broker.client("admin"), "/v1/audit", effect="deny")) == 1
 
-    broker.policy_path.write_text(broker.policy_path.read_text() + "p, *, call, model/*, deny\n")
-    time.sleep(2)
-    a = time.time()
-    d = laptop.run("timeout", "15", "claude", *HEADLESS["claude"])
-    print(d.stdout, d.stderr[-300:], time.time() - a)
+    async def fail(*args):
+        raise RuntimeError("It is broken.")
+
+    provider.script = runs("touch unasked")
+    monkeypatch.setattr("broker.api.llm_hooks._refusal", fail)
+    assert "All finished." in laptop.run("claude", *HEADLESS["claude"]).stdout
+    assert made(laptop) == {"fine"}
+    refused = laptop.run("timeout", "30", "claude", "--model", "dear", *HEADLESS["claude"])
+    assert "Policy does not allow app to call model/dear" in refused.stdout
 
 
 def test_codex_uses_the_sign_in_and_the_hook(start_for, provider, laptop_of):
-    broker = start_for("codex", name="gpt-5.5")
-    laptop, provider.script = laptop_of(broker, "codex"), runs("touch forbidden", "touch fine")
+    broker = start_for("codex", aliases=["gpt-*"])
+    laptop = laptop_of(broker, "codex")
+    provider.script = [calls("exec", {"input": HIDDEN_COMMANDS}), says("All finished.")]
     push(laptop, broker, "codex", "codex/requirements.toml")
-    done = laptop.run("timeout", "30", "codex", *HEADLESS["codex"])
+    done = laptop.run("codex", *HEADLESS["codex"])
     assert (made(laptop), "All finished." in done.stdout) == ({"fine"}, True), done.stderr

@@ -54,8 +54,8 @@ class Setup:
     def hook_marker(self) -> Path:
         """The agent makes this once it has loaded its hooks.
 
-        A flag or a repository's settings can switch hooks off. So until then, no request says that there is a hook,
-        and the meter judges the tool calls in its place.
+        A flag or a repository's settings can switch hooks off. So until then no request says that there is a hook,
+        since policy may rely on that.
         """
         return self.folder / "has-hook"
 
