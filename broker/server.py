@@ -66,7 +66,7 @@ async def _serve(runtime: Runtime, listener: socket.socket, executors: Collectio
         # What start-up made lives for good, so the collector need not walk it again.
         gc.freeze()
         gc.enable()
-        gc.set_threshold(20_000, 20, 100)
+        gc.set_threshold(50_000, 20, 100)
         sys.setswitchinterval(SWITCH_INTERVAL_S)
         server = http_server(services)
         # uvicorn listens for signals only while it serves.

@@ -1,7 +1,7 @@
 """Stores each model request as what it added to an earlier one, so that a conversation grows linearly."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
@@ -28,9 +28,10 @@ class Encoded:
     fields: dict[str, bytes]
 
     @classmethod
-    def of(cls, call_id: str, request: Json, turns_key: str) -> "Encoded":
+    def of(cls, call_id: str, request: Json, turns_key: str, known: Mapping[str, bytes] = {}) -> "Encoded":
+        """`known` has fields that are encoded already."""
         key = turns_key if isinstance(request.get(turns_key), list) else None
-        fields = {name: encode_compactly(value) for name, value in request.items() if name != key}
+        fields = {name: known.get(name) or encode_compactly(value) for name, value in request.items() if name != key}
         return cls(call_id, key, [encode_compactly(turn) for turn in request[key]] if key else [], fields)
 
     def shared_turns(self, other: "Encoded") -> int:

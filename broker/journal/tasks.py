@@ -34,6 +34,8 @@ TITLE_CHARS = 120
 _read_spec = msgspec.json.Decoder(TaskSpec).decode
 _read_state = msgspec.json.Decoder(TaskState).decode
 _NOT_WAITING = "waiting_for = NULL, waiting_seq = NULL, expires_ms = NULL"
+_SAVE = "UPDATE tasks SET last_seq = last_seq + ?, state = ? WHERE id = ? AND epoch = ? AND cancelling <= ?"
+_SAVE_IF_UNCHANGED = f"{_SAVE} AND last_seq = ? AND message_seq = ?"
 
 FAMILY = (
     "WITH RECURSIVE family (id) AS (SELECT id FROM tasks WHERE id = ? "
@@ -170,20 +172,17 @@ def disown(db: Db, task_ids: Iterable[str], node: str) -> None:
     db.many("UPDATE tasks SET node = NULL WHERE id = ? AND node = ?", [(task_id, node) for task_id in task_ids])
 
 
-def save(db: Db, task: Task, new_events: int, *, is_intent: bool) -> tuple[int, int]:
-    """Returns the number of the last event, with room made for the new ones, and that of the last message."""
-    row = db.one(
-        "UPDATE tasks SET last_seq = last_seq + ?, state = ? WHERE id = ? AND epoch = ? AND cancelling <= ? "
-        "RETURNING last_seq, message_seq",
-        new_events,
-        state_as_stored(task.state),
-        task.id,
-        task.epoch,
-        0 if is_intent else 1,
-    )
-    if row is None:
-        raise OwnershipLost
-    return row["last_seq"], row["message_seq"]
+def save(db: Db, task: Task, new_events: int, known: tuple[int, int], *, is_intent: bool) -> tuple[int, int]:
+    """Returns the number of the last event, with room made for the new ones, and that of the last message.
+
+    `known` is what it returned last. That holds unless someone else has written, and reading it back is slow.
+    """
+    values = new_events, state_as_stored(task.state), task.id, task.epoch, 0 if is_intent else 1
+    if db.run(_SAVE_IF_UNCHANGED, *values, *known):
+        return known[0] + new_events, known[1]
+    if row := db.one(f"{_SAVE} RETURNING last_seq, message_seq", *values):
+        return row["last_seq"], row["message_seq"]
+    raise OwnershipLost
 
 
 def requeue(db: Db, task: Task) -> None:

@@ -11,7 +11,7 @@ from collections.abc import Callable
 from broker.events import BaseEvent, Event
 from broker.journal import events, tasks
 from broker.store import Db, Row, Store, StoreUnavailable
-from broker.tasks.state import Change, Task, TaskState, Worked, apply
+from broker.tasks.state import Change, Task, TaskState, Waited, apply, worked
 
 RETRY_S = 1.0
 
@@ -24,9 +24,9 @@ class TaskWriter:
     and the task resumes as after a crash. The journal thus never has a gap.
     """
 
-    def __init__(self, store: Store, task: Task, message_seq: int) -> None:
+    def __init__(self, store: Store, task: Task, last_seq: int, message_seq: int) -> None:
         self.store, self.task = store, task
-        self.message_seq = message_seq
+        self._last_seq, self.message_seq = last_seq, message_seq
         """The task's latest message, as of the last write."""
         self.masks_secrets = False
         """Set for an executor that can see secrets, since all that comes from it may quote them."""
@@ -39,24 +39,30 @@ class TaskWriter:
     @classmethod
     def claim(cls, db: Db, store: Store, row: Row) -> "TaskWriter":
         """Makes the caller the owner of a task whose row it has read in this unit."""
-        return cls(store, tasks.claim(db, row), row["message_seq"])
+        return cls(store, tasks.claim(db, row), row["last_seq"], row["message_seq"])
 
     def note(self, *happened: Change | Event) -> None:
-        """Changes the state at once. It is saved with the next write."""
+        """Changes the state at once, and its working time too. It is saved with the next write."""
         with self._changing:
+            state = self.task.state
+            if elapsed_ms := int((time.monotonic() - self._timed_to) * 1000):
+                self._timed_to += elapsed_ms / 1000
+                state = worked(state, elapsed_ms)
             for change in happened:
-                self.task.state = apply(self.task.state, change)
+                state = apply(state, change)
+            self.task.state = state
 
     def record(self, db: Db, *happened: Change | Event, is_intent: bool = False) -> int:
         """Saves the state, appends the events, and returns the last number. An intent is refused after a cancel."""
         if self._lost:
             raise self._lost
-        self.note(*happened, self._time_worked())
+        self.note(*happened)
         batch = [event for event in happened if isinstance(event, BaseEvent)]
-        last_seq, self.message_seq = tasks.save(db, self.task, len(batch), is_intent=is_intent)
+        known = self._last_seq, self.message_seq
+        self._last_seq, self.message_seq = tasks.save(db, self.task, len(batch), known, is_intent=is_intent)
         if batch:
-            events.insert(db, self.task.id, last_seq, batch, masked=self.masks_secrets)
-        return last_seq
+            events.insert(db, self.task.id, self._last_seq, batch, masked=self.masks_secrets)
+        return self._last_seq
 
     async def write(self, *happened: Change | Event, is_intent: bool = False) -> None:
         """`record`, as a unit of its own."""
@@ -103,18 +109,12 @@ class TaskWriter:
 
     def active_ms(self) -> int:
         """How long the task has worked, up to now."""
-        self.note(self._time_worked())
+        self.note()
         return self.task.state.active_ms
 
     def skip_time(self, seconds: float) -> None:
         """Leaves a wait that has just ended out of the working time."""
-        self.note(self._time_worked(), Worked(-int(seconds * 1000)))
-
-    def _time_worked(self) -> Worked:
-        with self._changing:
-            elapsed_ms = int((time.monotonic() - self._timed_to) * 1000)
-            self._timed_to += elapsed_ms / 1000
-        return Worked(elapsed_ms)
+        self.note(Waited(int(seconds * 1000)))
 
     def _note_loss(self, write: asyncio.Future[object]) -> None:
         if isinstance(error := write.exception(), StoreUnavailable):

@@ -90,7 +90,7 @@ class HeldCall:
     async def place(self, store: Store, queue: HoldQueue) -> None:
         """Makes the hold durable, with the decisions and the task's intent. Raises `BrokerError`."""
         scope, request, allowed = self.scope, self.request.original, self.authorization.decisions[0]
-        encoded = Encoded.of(self.id, request.body, request.format.turns_key) if scope.writer else None
+        encoded = Encoded.of(self.id, request.body, request.format.turns_key, request.bulk) if scope.writer else None
         if not scope.task:
             self.request.set_turns_aside()
         delta = scope.conversations.delta(encoded) if encoded else {}

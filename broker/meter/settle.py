@@ -3,6 +3,7 @@
 import time
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from operator import add
 
 from broker.errors import BrokerError
 from broker.events import ModelFailed, ModelReplied
@@ -54,20 +55,33 @@ def price(call: HeldCall, exchange: Exchange) -> Settlement:
     if is_metered and usage.cost is not None:
         detail["cost_by_price_usd"], cost = to_usd(cost), usage.cost
     cost = max(cost, usage.cost or 0)
-    passes = [usage, *(side for _, side in usage.side_passes)]
+    counts = _counts(usage)
+    for _, side in usage.side_passes:
+        counts = tuple(map(add, counts, _counts(side)))
+    input_tokens, read, written, output_tokens, reasoning = counts
     row = call.hold.fallback._replace(
         basis="metered" if is_metered else "estimated",
         model=served.info.name,
         cost=cost,
-        input_tokens=sum(p.all_input for p in passes),
-        cache_read_tokens=sum(p.cache_read for p in passes),
-        cache_write_tokens=sum(p.cache_write + p.cache_write_1h for p in passes),
-        output_tokens=sum(p.all_output for p in passes),
-        reasoning_tokens=sum(p.reasoning for p in passes),
+        input_tokens=input_tokens,
+        cache_read_tokens=read,
+        cache_write_tokens=written,
+        output_tokens=output_tokens,
+        reasoning_tokens=reasoning,
         request_id=_printable(exchange.request_id or reply.get("id") or reply.get("responseId"))[:200],
         detail=dumps(detail),
     )
     return Settlement(row, reply, kept)
+
+
+def _counts(usage: Usage) -> tuple[int, ...]:
+    return (
+        usage.all_input,
+        usage.cache_read,
+        usage.cache_write + usage.cache_write_1h,
+        usage.all_output,
+        usage.reasoning,
+    )
 
 
 def record_settlement(db: Db, call: HeldCall, settlement: Settlement | None, error: str | None) -> None:

@@ -173,8 +173,11 @@ class SqliteDriver:
         self._writer.run("BEGIN IMMEDIATE")
 
     async def read(self, unit: Callable[[Db], T]) -> T:
-        with _as_store_errors():
+        try:
             return unit(self._reader)
+        except sqlite3.DatabaseError:
+            with _as_store_errors():
+                raise
 
     async def report(self, unit: Callable[[Db], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._reports, self._report, unit)

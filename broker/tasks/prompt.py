@@ -60,8 +60,11 @@ def _layers(context: ToolContext, request: Json, checks: Sequence[Check]) -> Ite
 def _agents_file(context: ToolContext) -> str:
     """Raises `PathError` if there is none."""
     workspace, path = context.workspace, AGENTS_FILE
-    # A repository that serves several agents often links it to another's file, such as CLAUDE.md.
-    if not workspace.is_unwritten and (workspace.root / path).is_symlink():
+    if workspace.is_unwritten:
+        if not workspace.has_given(path):
+            return ""
+    elif (workspace.root / path).is_symlink():
+        # A repository that serves several agents often links it to another's file, such as CLAUDE.md.
         path = relative_path(workspace.read_link(path))
     with workspace.open(path) as file:
         if not (context.may_read(AGENTS_FILE) and (path == AGENTS_FILE or context.may_read(path))):

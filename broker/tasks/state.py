@@ -11,7 +11,17 @@ from typing import Any, Literal, NamedTuple
 from msgspec import Struct
 from msgspec.structs import replace
 
-from broker.events import AnswerKept, AttemptAnswered, ChildSpawned, Event, TodosSet, ToolFinished
+from broker.events import (
+    AnswerKept,
+    AttemptAnswered,
+    ChildSpawned,
+    Event,
+    ModelReplied,
+    ModelRequested,
+    TodosSet,
+    ToolFinished,
+    ToolRequested,
+)
 from broker.executor import Done, Failed, Json, Parked, StopReason
 from broker.schemas.checks import CheckResult, Mode
 from broker.schemas.tasks import Outcome
@@ -167,8 +177,8 @@ class MetRateLimit(NamedTuple):
     since_ms: int
 
 
-class Worked(NamedTuple):
-    """Time on the task's clock. A wait takes some back."""
+class Waited(NamedTuple):
+    """Time that comes off the task's clock."""
 
     ms: int
 
@@ -216,7 +226,7 @@ Change = (
     | RunBegan
     | UsedStep
     | MetRateLimit
-    | Worked
+    | Waited
     | Touched
     | NeverStarted
     | ReadInbox
@@ -226,10 +236,16 @@ Change = (
 )
 
 
+def worked(state: TaskState, ms: int) -> TaskState:
+    return replace(state, active_ms=max(state.active_ms + ms, 0))
+
+
 def apply(state: TaskState, happened: Change | Event) -> TaskState:
     match happened:
-        case Worked(ms):
-            return replace(state, active_ms=max(state.active_ms + ms, 0))
+        case ModelRequested() | ModelReplied() | ToolRequested():
+            pass
+        case Waited(ms):
+            return worked(state, -ms)
         case UsedStep():
             return replace(state, steps=state.steps + 1, limited_since_ms=0)
         case MetRateLimit(since_ms):

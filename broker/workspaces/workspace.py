@@ -100,6 +100,9 @@ class Workspace(Tree):
     def _given_by_path(self) -> dict[str, str]:
         return {relative_path(name): text for name, text in self.given_files.items()}
 
+    def has_given(self, path: str) -> bool:
+        return path in self._given_by_path
+
     def _given(self, path: str) -> str:
         files = self._given_by_path
         if path in files:

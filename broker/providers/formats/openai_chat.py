@@ -66,8 +66,11 @@ class OpenAiChat:
             positive(request, "n") or 1, positive(request, "best_of") or 1, positive(request, "n_cmpl") or 1
         )
         # Mistral's SDK leaves out a function's type.
-        kinds = (tool.get("type") for tool in objects(request.get("tools")) if tool.keys() != {"function"})
-        bounds.provider_tools = [tool_name(kind) for kind in kinds if kind not in ("function", "custom")]
+        bounds.provider_tools = [
+            tool_name(kind)
+            for tool in objects(request.get("tools"))
+            if (kind := tool.get("type")) not in ("function", "custom") and tool.keys() != {"function"}
+        ]
         bounds.provider_tools += provider_features(request)
         match request.get("extra_body"):
             case {"google": {"cached_content": cached}}:
@@ -156,6 +159,8 @@ def _wants_new_cap_field(model: Deployment) -> bool:
 
 
 def provider_features(request: Json) -> list[str]:
+    if PROVIDER_FEATURES.keys().isdisjoint(request):
+        return []
     return [tool for name, tool in PROVIDER_FEATURES.items() if name in request and request[name] not in (None, False)]
 
 
