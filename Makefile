@@ -2,19 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 SERVERS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/harness-broker/servers
 BASE_IMAGE := $(dir $(SERVERS))debian.tar
+KUBERNETES := $(dir $(SERVERS))kubernetes
 FOCUS := $(dir $(SERVERS))focus-validator
 ON_BOTH_DATABASES := $(patsubst %,tests/%.py,store/test_store ledger/test_books meter/test_meter api/test_rest \
   tasks/test_admission services/test_approvals identity/test_rate_limits)
 
-.PHONY: demo test lint bench agents lock servers focus-validator base-image
+.PHONY: demo test lint bench agents lock servers focus-validator base-image kubernetes test-image
 
 demo: .venv/runtime
 	@$(BIN)/broker install claude-code >/dev/null || true
 	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
 
-test: lint agents base-image servers focus-validator tests/api/node/node_modules tests/console/axe/node_modules tests/support/oidc/node_modules tests/support/node/node_modules
+test: lint agents base-image kubernetes servers focus-validator tests/api/node/node_modules tests/console/axe/node_modules tests/support/oidc/node_modules tests/support/node/node_modules
 	$(BIN)/pytest -n 2 $(ARGS)
 	BROKER_TEST_BACKEND=postgresql $(BIN)/pytest -n 2 $(ON_BOTH_DATABASES)
+
+# It builds the whole image, which takes minutes.
+test-image: .venv/development agents base-image kubernetes servers
+	$(BIN)/pytest tests/deploy/built_image.py $(ARGS)
 
 lint: .venv/development
 	$(BIN)/ruff check .
@@ -43,6 +48,11 @@ servers: $(SERVERS)/bin/weed
 
 $(SERVERS)/bin/weed:
 	micromamba create -q -y -p $(SERVERS) -c conda-forge temporalio-cli seaweedfs || true
+
+kubernetes: $(KUBERNETES)/bin/helm
+
+$(KUBERNETES)/bin/helm:
+	micromamba create -q -y -p $(KUBERNETES) -c conda-forge kubernetes-server=1.34 etcd kubernetes-helm docker-compose || true
 
 focus-validator: $(FOCUS)/bin/focus-validator
 

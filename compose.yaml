@@ -1,7 +1,10 @@
-# A cluster on one host. docs/operations.md has the two lines that config/broker.yaml needs.
+# A cluster on one host. docs/deployment.md has the two lines that config/broker.yaml needs.
 x-node: &node
   build: .
-  init: true
+  read_only: true
+  tmpfs: [/tmp]
+  cap_drop: [ALL]
+  security_opt: [no-new-privileges]
   restart: unless-stopped
   stop_grace_period: 30s
   environment:
@@ -27,8 +30,6 @@ services:
     <<: *node
     command: [worker, --port, "8080"]
     deploy: {replicas: 2}
-    # bubblewrap makes namespaces and mounts /proc, which Docker's defaults forbid.
-    security_opt: [seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
 
   postgres:
     image: postgres:15

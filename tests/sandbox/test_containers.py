@@ -1,16 +1,19 @@
 """What containers do beyond the conformance suite, under real Podman."""
 
 import json
+import os
 import subprocess
 import sys
 
 import pytest
 
 from broker.routing.executors import adapter_class
+from broker.sandbox.container.arguments import DEFAULT_IMAGE
 from broker.testing import calls, says
 from tests.support import PRICE, eventually, file_of, need, need_sandbox, submit
 from tests.support.agents import shell_agent
 from tests.support.podman import IMAGE, podman
+from tests.workspaces.test_workspaces import remote  # noqa: F401
 
 SHELL = {"sh": shell_agent('eval "$(cat)"')}
 MODELS = {"claude-code": "claude-haiku-4-5", "codex": "gpt-5.5", "gemini-cli": "gemini-3.8-flash"}
@@ -104,3 +107,20 @@ def test_doctor_names_the_back_end_and_tries_each_image(start, containers, toolc
         "ok",
         "failed",
     ]
+
+
+def test_a_clone_reaches_only_the_hosts_that_policy_allows(start, containers, remote):  # noqa: F811
+    url = f"{remote[0]}/private"
+    credentials = [{"url": url, "for": ["*"], "token": "made-up-git-token"}]
+    rule = "p, app, connect, host/127.0.0.1, allow\n"
+    broker = start(rule, executors=SHELL, sandbox=containers, git_credentials=credentials)
+    task = submit(broker, "cat app.txt; git status --short", workspace={"git": f"{url}/repo"})
+    assert task["output"] == "two", task["error"]
+    assert "403" in submit(broker, f"no_proxy= NO_PROXY= git ls-remote {url}/repo", by="other")["error"]
+
+
+def test_with_no_settings_and_no_bubblewrap_it_uses_a_container(start, containers, tmp_path):
+    podman("tag", IMAGE, DEFAULT_IMAGE)
+    (tmp_path / "bwrap").symlink_to("/bin/false")
+    broker = start(executors=SHELL, own_process=True, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    assert submit(broker, "ls /run/broker")["output"].split() == ["program", "python"]

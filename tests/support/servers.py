@@ -37,7 +37,7 @@ class Server:
         return None if find(cls.program) else f"`{cls.program}` is missing. Run `make servers`."
 
     def __enter__(self):
-        self.folder = Path(tempfile.mkdtemp(prefix=f"broker-{self.program}-"))
+        self.folder = Path(tempfile.mkdtemp(prefix=f"broker-{Path(self.program).name}-"))
         self.port, *self.other_ports = free_ports(9)
         self.options = {"cwd": self.folder, "env": {"PATH": os.environ["PATH"], "HOME": str(self.folder)}}
         self.prepare()
