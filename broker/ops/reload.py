@@ -118,7 +118,7 @@ class Reloader:
         runtime = load_runtime(self._path)
         watch.check_reloadable(self._runtime_ref.current.config, runtime.config)
         # A new back end is tried here, or the first task would do that on the event loop.
-        backends.problem(runtime.config)
+        backends.probe(runtime.config)
         return runtime
 
     def _put_in_force(self, runtime: Runtime, files: watch.Snapshot) -> None:

@@ -48,6 +48,7 @@ class Profile:
     executors: dict[str, str | None] = field(default_factory=dict)
     """Those that it is meant to run, each with the reason why it cannot."""
     sandbox_problem: str | None = None
+    image_problem: str | None = None
     reload_error: str | None = None
 
     def runs(self, executor: str) -> bool:
@@ -103,7 +104,7 @@ class Nodes:
 
     async def join(self) -> None:
         self._store.subscribe(CHANGED, lambda _: self._due.set())
-        await asyncio.to_thread(backends.problem, self._runtime_ref.current.config)
+        await asyncio.to_thread(backends.probe, self._runtime_ref.current.config)
         await self._store.write(self._beat, is_news=True)
 
     def configure(self, runtime: Runtime) -> None:
@@ -194,6 +195,7 @@ class Nodes:
             tools_since_ms=clock.now_ms(),
             executors={each.name: each.problem for each in executors if self._only is None or each.name in self._only},
             sandbox_problem=backends.problem(runtime.config),
+            image_problem=backends.image_problem(runtime.config),
         )
 
 

@@ -52,6 +52,18 @@ def problem(config: Config, image: str | None = None) -> str | None:
     return None
 
 
+def image_problem(config: Config) -> str | None:
+    """Why the environments that name an image cannot be used on this machine. It blocks the first time."""
+    image = next((each.image for each in config.environments.values() if each.image), None)
+    return problem(config, image) if image else None
+
+
+def probe(config: Config) -> None:
+    """Call it on a thread, so that no later question blocks the event loop."""
+    problem(config)
+    image_problem(config)
+
+
 class Sandboxes:
     """The back ends that one run has used, which may keep a container for its next command until this is closed."""
 

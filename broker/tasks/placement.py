@@ -36,6 +36,10 @@ def check(db: Db, router: Router, runtime_ref: RuntimeRef, row: Row, *, is_overd
     is_worse_equipped = own.sandbox_problem and any(not profile.sandbox_problem for profile in capable)
     if is_worse_equipped and drafting.needs_sandbox(runtime_ref.current.config, tasks.submitted(db, task.id)):
         raise NotHere("Only other nodes have a sandbox.")
+    if own.image_problem and any(not profile.image_problem for profile in capable):
+        name = tasks.submitted(db, task.id).get("workspace", {}).get("environment")
+        if (environment := runtime_ref.current.config.environments.get(name)) and environment.image:
+            raise NotHere("Only other nodes can run its image.")
     if is_overdue or all(node.profile.config_version == own.config_version for node in alive):
         return
     if task.spec.tools_version != own.tools_version and _is_spreading(task.spec.tools_version, alive):

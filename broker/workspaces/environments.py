@@ -45,7 +45,7 @@ async def check_request(scope: CallScope, request: TaskRequest) -> None:
         config = scope.runtime.config
         image = _environment(config, source.environment).image
         # In a cluster, the node that takes the request need not be one that runs it.
-        if image and not config.cluster and (problem := await asyncio.to_thread(backends.problem, config, image)):
+        if image and not config.cluster and (problem := backends.problem(config, image)):
             raise BrokerError(503, "sandbox_unavailable", f"Environment {source.environment!r} has an image. {problem}")
         if source.git:
             url = parse_url(source.git)

@@ -10,7 +10,7 @@ import pytest
 from broker.routing.executors import adapter_class
 from broker.sandbox.container.arguments import DEFAULT_IMAGE
 from broker.testing import calls, says
-from tests.support import PRICE, eventually, file_of, need, need_sandbox, submit
+from tests.support import PRICE, ended, eventually, file_of, need, need_sandbox, submit
 from tests.support.agents import shell_agent
 from tests.support.podman import IMAGE, podman
 from tests.workspaces.test_workspaces import remote  # noqa: F401
@@ -124,3 +124,14 @@ def test_with_no_settings_and_no_bubblewrap_it_uses_a_container(start, container
     (tmp_path / "bwrap").symlink_to("/bin/false")
     broker = start(executors=SHELL, own_process=True, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert submit(broker, "ls /run/broker")["output"].split() == ["program", "python"]
+
+
+def test_a_node_with_no_engine_leaves_a_task_with_an_image_to_another(start, backend, toolchain, tmp_path):
+    need_sandbox()
+    for program in ("podman", "docker"):
+        (tmp_path / program).symlink_to("/bin/false")
+    node = {"executors": SHELL, "environments": {"tools": {"image": toolchain}}, **backend("cluster")}
+    start(**node)
+    bare = start(own_process=True, env={"PATH": f"{tmp_path}:{os.environ['PATH']}"}, **node)
+    tasks = [submit(bare, "build", wait=0, workspace={"environment": "tools"}) for _ in range(6)]
+    assert [ended(bare, task)["output"] for task in tasks] == ["built"] * 6

@@ -64,6 +64,8 @@ def settings_in(folder):
 def own_store():
     """While it lasts, `podman` uses it in this process and those that it starts."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+        # A container with users of its own has to reach its files.
+        os.chmod(folder, 0o711)
         os.environ.update(variables := settings_in(folder))
         try:
             podman("import", "--change", f"ENV PATH={PATH}", BASE, IMAGE)
