@@ -6,10 +6,6 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
-
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # A table that goes to a pipe is not squeezed into 80 columns.
 PIPE_WIDTH = 240
@@ -20,6 +16,9 @@ def plain(value: object) -> str:
 
 
 def say(text: str, style: str = "") -> None:
+    from rich.console import Console  # Slow to import, and a server never needs it.
+    from rich.text import Text
+
     Console(stderr=True).print(Text(plain(text), style), soft_wrap=True)
 
 
@@ -35,6 +34,10 @@ def print_table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as
     if as_json:
         print_json(rows)
         return
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
     table = Table(box=None, header_style="bold", pad_edge=False)
     for column in columns:
         is_figure = column.endswith(("_usd", "_tokens"))

@@ -1,8 +1,13 @@
 """What crosses the API, as pydantic models. It imports nothing of the server, so that a client can use it."""
 
+import ast
+import inspect
+import sys
+from functools import cache
+from itertools import pairwise
 from typing import Annotated, Any, Generic, TypeVar
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, StringConstraints
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetJsonSchemaHandler, StringConstraints
 
 Item = TypeVar("Item")
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
@@ -25,14 +30,46 @@ def _shallow(value: dict[str, Any]) -> dict[str, Any]:
 JsonObject = Annotated[dict[str, Any], AfterValidator(_shallow)]
 
 
-class Incoming(BaseModel):
+class Described(BaseModel):
+    """Its JSON Schema describes a field by the docstring under it. Pydantic's own option would slow every start."""
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, core_schema: Any, handler: GetJsonSchemaHandler) -> dict[str, Any]:
+        schema = handler(core_schema)
+        properties = handler.resolve_ref_schema(schema).get("properties", {})
+        texts = {name: text for base in reversed(cls.__mro__) for name, text in _docstrings(base).items()}
+        for name, field in cls.model_fields.items():
+            if name in texts and (described := properties.get(field.alias or name)) is not None:
+                described.setdefault("description", texts[name])
+        return schema
+
+
+@cache
+def _docstrings(model: type) -> dict[str, str]:
+    found = {}
+    # A model that is made at run time, such as `Page[TaskView]`, has no source.
+    source = _classes(model.__module__).get(model.__name__) if issubclass(model, Described) else None
+    for pair in pairwise(source.body if source else ()):
+        match pair:
+            case ast.AnnAssign(target=ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                found[name] = inspect.cleandoc(text)
+    return found
+
+
+@cache
+def _classes(module: str) -> dict[str, ast.ClassDef]:
+    statements = ast.parse(inspect.getsource(sys.modules[module])).body
+    return {node.name: node for node in statements if isinstance(node, ast.ClassDef)}
+
+
+class Incoming(Described):
     """An unknown field is an error, so that a misspelt limit is never dropped."""
 
-    model_config = ConfigDict(extra="forbid", use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(extra="forbid", defer_build=True)
 
 
-class Outgoing(BaseModel):
-    model_config = ConfigDict(use_attribute_docstrings=True, defer_build=True)
+class Outgoing(Described):
+    model_config = ConfigDict(defer_build=True)
 
 
 class PageQuery(Incoming):
@@ -46,9 +83,6 @@ class NumberedPageQuery(Incoming):
 
 
 class Page(Outgoing, Generic[Item]):
-    # For each kind of page, pydantic would search every loaded module for the docstrings.
-    model_config = ConfigDict(use_attribute_docstrings=False)
-
     items: list[Item]
     next: str | None = Field(default=None, description="The `cursor` for the next page, or null on the last.")
 
