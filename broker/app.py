@@ -33,6 +33,7 @@ from broker.services.approvals import Approvals
 from broker.services.authority import Authority
 from broker.services.books import Books
 from broker.services.budgets import Budgets
+from broker.services.connections import Connections
 from broker.services.devices import Devices
 from broker.services.keys import Keys
 from broker.services.notes import Notes
@@ -84,7 +85,8 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
         meter, catalogue, tokens, router = Meter(store, holds), Catalogue(), TaskTokens(), Router(store, nodes)
         stack.push_async_callback(meter.close)
         stack.push_async_callback(catalogue.close)
-        catalogue.configure(runtime)
+        configure_tools = partial(catalogue.configure, store)
+        configure_tools(runtime)
         gate = Gate(store, holds, catalogue)
         dispatcher = _dispatcher(store, runtime_ref, router)
         admission = Admission(store, runtime_ref, router, dispatcher)
@@ -95,7 +97,7 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
         tasks = Tasks(store, runtime_ref, authority, storage)
         stack.push_async_callback(dispatcher.stop)
         stack.callback(store.stop_waiting)
-        reloader = Reloader(store, runtime_ref, [nodes.configure, catalogue.configure, dispatcher.configure])
+        reloader = Reloader(store, runtime_ref, [nodes.configure, configure_tools, dispatcher.configure])
         await reloader.note_version()
         await dispatcher.start(runner)
         for chore in (
@@ -129,6 +131,7 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             approvals=Approvals(store, runtime_ref, storage),
             keys=keys,
             sign_ins=SignIns(store, runtime_ref, authority),
+            connections=Connections(store, runtime_ref, authority),
             devices=Devices(store, runtime_ref, authority),
             people=People(store, runtime_ref, authority),
             sessions=Sessions(store, authority),

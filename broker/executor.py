@@ -22,7 +22,10 @@ from broker.util.stderr_log import StderrLog as StderrLog
 E = TypeVar("E", bound=Event)
 Api = Literal["openai-chat", "openai-responses", "anthropic", "gemini"]
 Effect = Literal["reads", "changes", "irreversible"]
-WaitingFor = Literal["approval", "input", "budget", "tasks", "rate_limit", "pause"]
+CONNECT_TOOL = "connect_account"
+"""A connector's only tool, until the person has connected their own account there."""
+
+WaitingFor = Literal["approval", "input", "budget", "tasks", "rate_limit", "pause", "connection"]
 UNATTENDED_WAITS = ("tasks", "rate_limit")
 """These end with nobody acting."""
 StopReason = Literal[

@@ -52,6 +52,8 @@ def notice(task: TaskView, base_url: str) -> str:
             state = "has not finished: it waits for a budget to be raised or renewed."
         case "rate_limit":
             state = "has not finished: it waits for its provider's rate limit, and will go on by itself."
+        case "connection":
+            state = f"has not finished: {(task.waiting or {}).get('reason')}"
         case "pause":
             state = "has not finished: an admin has paused it, and it will go on afterwards."
         case "operator":

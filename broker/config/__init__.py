@@ -118,6 +118,8 @@ class Config(Section):
         self._policies_as_given = context.get("policies", self.policies)
         if self.cluster and not self.database:
             raise ValueError("cluster: nodes share their state through PostgreSQL. Set `database` too.")
+        if self.cluster and not self.encryption_key and any(each.oauth for each in self.connectors.values()):
+            raise ValueError("connectors: in a cluster, `oauth` needs `encryption_key`. Try `openssl rand -hex 32`.")
         for name, model in self.models.items():
             for index, deployment in enumerate(model.served_by):
                 place = f"models.{name}.deployments.{index}" if model.deployments else f"models.{name}"

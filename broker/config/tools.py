@@ -2,9 +2,18 @@
 
 from typing import Self
 
-from pydantic import Field, SecretStr, model_validator
+from pydantic import Field, SecretStr, field_validator, model_validator
 
-from broker.config.base import Name, Section
+from broker.config.base import Name, Secret, Section
+from broker.config.oidc import is_secure
+
+
+class ConnectorOAuthConfig(Section):
+    client_id: str | None = None
+    """Default: the broker registers itself."""
+    client_secret: Secret | None = None
+    scopes: list[str] = Field(default_factory=list)
+    """Default: those that the server asks for."""
 
 
 class ConnectorConfig(Section):
@@ -14,6 +23,8 @@ class ConnectorConfig(Section):
     env: dict[str, str] = Field(default_factory=dict, repr=False)
     url: str | None = Field(default=None, pattern="^https?://")
     headers: dict[str, SecretStr] = Field(default_factory=dict)
+    oauth: ConnectorOAuthConfig | None = None
+    """Each person connects their own account."""
     category: Name | None = None
     data: list[Name] = Field(default_factory=list)
     """The data classes that a task has touched once it has used this connector."""
@@ -28,10 +39,19 @@ class ConnectorConfig(Section):
     per_task: bool = False
     """Each task gets a process of its own, in an empty folder. `{proxy}` in its command obeys the task's `connect`."""
 
+    @field_validator("oauth", mode="before")
+    @classmethod
+    def _switch(cls, given: object) -> object:
+        return {} if given is True else None if given is False else given
+
     @model_validator(mode="after")
     def _one_transport(self) -> Self:
         if (self.url is None) == (self.command is None):
             raise ValueError("give either `url` or `command`")
+        if self.oauth and not is_secure(self.url or ""):
+            raise ValueError("`oauth` needs an https:// `url`. Plain http:// is only for loopback")
+        if self.oauth and (self.per_task or "authorization" in map(str.lower, self.headers)):
+            raise ValueError("`oauth` goes with neither `per_task` nor an Authorization header. Remove one")
         return self
 
 

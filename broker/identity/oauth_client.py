@@ -49,7 +49,7 @@ class OAuthClient:
             raise TokenError(repr(error)) from None
         if not isinstance(answer, dict):
             raise TokenError("the answer is not a JSON object")
-        if "access_token" not in answer and "id_token" not in answer:
+        if not isinstance(answer.get("access_token"), str):
             cause = ": ".join(str(answer[part])[:300] for part in ("error", "error_description") if part in answer)
             raise TokenError(cause, str(answer.get("error")))
         return answer

@@ -78,6 +78,13 @@ def budget_waiters_mark(db: Db) -> tuple[int, str | None]:
     return row["n"], row["last"]
 
 
+def may_wait_for_connection(db: Db, person: str) -> list[str]:
+    """One that is running may be just about to."""
+    sql = "SELECT id FROM tasks WHERE {} AND ? IN (principal, on_behalf_of)"
+    conditions = ("waiting_for = 'connection'", "ended_ms IS NULL AND status = 'running'")
+    return [row["id"] for condition in conditions for row in db.all(sql.format(condition), person)]
+
+
 def take_slot(db: Db, account: str, task_id: str, slots: int) -> bool:
     """Says whether one was free. Those of tasks that have ended are cleared only when the account looks full."""
     status = "account = ? AND (SELECT status FROM tasks WHERE id = task_id)"

@@ -25,6 +25,7 @@ from broker.sandbox import backends
 from broker.sandbox.interface import ProcessSpec
 from broker.sandbox.process import confine, run_script
 from broker.store import check_integrity, write_once
+from broker.tools import connector_oauth
 from broker.tools.connectors import Connector
 from broker.util.redaction import redact
 
@@ -188,6 +189,10 @@ def _model(model: Deployment, server: Discovery) -> tuple[Status, str]:
 
 
 def _use_connector(name: str, config: ConnectorConfig, folder: Path) -> str:
+    if config.oauth:
+        issuer = asyncio.run(connector_oauth.discover(name, str(config.url))).metadata["issuer"]
+        return f"each person connects at {issuer}"
+
     async def list_tools() -> Connector:
         connector = Connector(name, config, folder)
         try:

@@ -1,4 +1,4 @@
-from broker.schemas import Outgoing, PageQuery, ShortText
+from broker.schemas import Incoming, Outgoing, PageQuery, ShortText
 
 
 class SignInQuery(PageQuery):
@@ -35,3 +35,15 @@ class PersonView(Outgoing):
     """How many are active."""
     last_seen_at: str | None
     sign_ins: list[SignInView]
+
+
+class ConnectionQuery(Incoming):
+    principal: ShortText | None = None
+    """Default: you."""
+
+
+class ConnectionView(Outgoing):
+    connector: str
+    principal: str
+    connected_at: str | None
+    """Null until the person has connected their account."""

@@ -9,6 +9,7 @@ from broker.services.approvals import Approvals
 from broker.services.authority import Authority
 from broker.services.books import Books
 from broker.services.budgets import Budgets
+from broker.services.connections import Connections
 from broker.services.devices import Devices
 from broker.services.keys import Keys
 from broker.services.notes import Notes
@@ -49,6 +50,7 @@ class Services:
     keys: Keys
     teams: Teams
     sign_ins: SignIns
+    connections: Connections
     devices: Devices
     people: People
     sessions: Sessions

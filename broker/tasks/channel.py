@@ -22,6 +22,7 @@ from broker.tasks import provider_limits
 from broker.tasks.control import RunControl
 from broker.tasks.state import MetRateLimit, UsedStep
 from broker.tools.gate import ApprovalNeeded, Gate
+from broker.tools.personal_connectors import ConnectionNeeded
 from broker.tools.tool import ToolContext
 from broker.util import clock, lanes
 from broker.util.ids import new_id
@@ -153,6 +154,10 @@ class AgentChannel:
                     return await ask_gate()
                 except ApprovalNeeded:
                     if time.monotonic() >= deadline:
+                        raise
+                except ConnectionNeeded:
+                    # Only an agent that starts again lists its tools again.
+                    if resumable:
                         raise
                 with control.paused(writer.skip_time) if resumable else nullcontext():
                     await woken.next(min(deadline - time.monotonic(), RECHECK_S))

@@ -11,6 +11,7 @@ from broker.ledger.holds import OutOfMoney
 from broker.store import StoreUnavailable
 from broker.tasks.provider_limits import RateLimited
 from broker.tools.gate import ApprovalNeeded
+from broker.tools.personal_connectors import ConnectionNeeded
 from broker.util import clock
 from broker.util.money import to_usd
 
@@ -97,6 +98,9 @@ class RunControl:
         except ApprovalNeeded as needed:
             parked = Parked("approval", {"approval_id": needed.approval_id})
             self.stop(parked, EXIT_GRACE_S)
+            raise Stop(parked) from None
+        except ConnectionNeeded as needed:
+            self.stop(parked := Parked("connection", needed.detail), EXIT_GRACE_S)
             raise Stop(parked) from None
         except BrokerError as error:
             if result := self.stop_if_fatal(error):

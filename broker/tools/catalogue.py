@@ -9,9 +9,11 @@ from broker.policy.patterns import matches
 from broker.runtime import Runtime
 from broker.sandbox import backends
 from broker.scope import CallScope
+from broker.store import Store
 from broker.tools import files, memory, planning
 from broker.tools.connectors import Connector
 from broker.tools.fetch import fetch
+from broker.tools.personal_connectors import PersonalConnector
 from broker.tools.python import hooks, python_tools
 from broker.tools.shell import shell
 from broker.tools.skills import skill_tool
@@ -31,28 +33,36 @@ class Catalogue:
         self.tools: dict[str, Tool] = {}
         """All but those of connectors."""
         self.connectors: dict[str, Connector] = {}
+        self.personal: dict[str, PersonalConnector] = {}
         self._closing: set[asyncio.Task[None]] = set()
         for tool in (*OWN_TOOLS, *python_tools()):
             if self.tools.setdefault(tool.spec.name, tool) is not tool:
                 raise SetupError(f"Two tools are called {tool.spec.name!r}. Rename the entry point in broker.tools.")
 
-    def configure(self, runtime: Runtime) -> None:
+    def configure(self, store: Store, runtime: Runtime) -> None:
         """Starts the connectors. On a reload, those that have not changed stay connected."""
         config = runtime.config
         self.tools["load_skill"] = skill_tool(runtime.skills)
         earlier, self.connectors = self.connectors, {}
+        personal, self.personal = self.personal, {}
         for name, entry in config.connectors.items():
+            if entry.oauth:
+                is_same = name in personal and personal[name].serves(config)
+                self.personal[name] = personal.pop(name) if is_same else PersonalConnector(name, config, store)
+                continue
             is_same = name in earlier and earlier[name].config == entry
             self.connectors[name] = earlier.pop(name) if is_same else Connector(name, entry, config.folder)
             self.connectors[name].refresh()
-        for connector in earlier.values():
+        gone: list[Connector | PersonalConnector] = [*earlier.values(), *personal.values()]
+        for connector in gone:
             self._closing.add(closing := asyncio.create_task(connector.close()))
             closing.add_done_callback(self._closing.discard)
 
     async def close(self) -> None:
         await asyncio.gather(*self._closing, *(connector.close() for connector in self.connectors.values()))
+        await asyncio.gather(*(connector.close() for connector in self.personal.values()))
 
-    async def find(self, name: str) -> Tool | None:
+    async def find(self, name: str, scope: CallScope) -> Tool | None:
         if name in self.tools:
             return self.tools[name]
         for connector in self.connectors.values():
@@ -60,6 +70,9 @@ class Catalogue:
                 await connector.ready()
                 if name in connector.tools:
                     return connector.tools[name]
+        for personal in list(self.personal.values()):
+            if name.startswith(f"{personal.name}.") and (tool := await personal.find(name, scope)):
+                return tool
         return None
 
     async def offered(self, scope: CallScope) -> list[ToolSpec]:
@@ -72,6 +85,8 @@ class Catalogue:
         for connector in list(self.connectors.values()):
             await connector.ready()
             tools |= connector.tools
+        for personal in list(self.personal.values()):
+            tools |= await personal.tools(scope)
         could_allow = scope.runtime.policy.could_allow
         return [
             tool.spec

@@ -21,6 +21,7 @@ from broker.tools.tool import Tool, ToolContext, ToolError
 from broker.util.jsontext import dumps
 
 if TYPE_CHECKING:
+    import httpx2
     from mcp import types
 
 log = logging.getLogger(__name__)
@@ -34,13 +35,13 @@ _NAME = re.compile(r"[\w./-]{1,128}")
 class Connector:
     """One configured MCP server, and the tools that it last listed."""
 
-    def __init__(self, name: str, config: ConnectorConfig, folder: Path) -> None:
+    def __init__(self, name: str, config: ConnectorConfig, folder: Path, auth: "httpx2.Auth | None" = None) -> None:
         self.name, self.config = name, config
         self.tools: dict[str, Tool] = {}
         self.failure = ""
         """Why the latest listing failed."""
         # For a connector that runs once for each task, this one only lists the tools.
-        self._shared = McpSession(name, config, folder, self._command(proxy="http://127.0.0.1:9"))
+        self._shared = McpSession(name, config, folder, self._command(proxy="http://127.0.0.1:9"), auth)
         self._listing: asyncio.Task[None] | None = None
         self._listed: list[Json] = []
         self._stale_at = 0.0

@@ -91,6 +91,10 @@ class Gate:
         with traces.tool_span(name[:200], call_id, context.scope.trace) as span:
             call = await self._examine(context, call_id, name, args, is_native=False)
             tool, call.is_repeat = call.tool, interrupted
+            if tool and tool.waits_for and not (call.refusal or interrupted):
+                if context.scope.task:
+                    raise tool.waits_for
+                call.refusal = str(tool.waits_for)
             if interrupted and not (call.only_reads or (tool and tool.idempotent)):
                 result = ToolResult(UNKNOWN_OUTCOME, is_error=True)
                 await self.report(context, call_id, result)
@@ -152,7 +156,7 @@ class Gate:
     ) -> GatedCall:
         """Validates the call and asks policy. It records nothing and changes nothing."""
         tools = self.catalogue.tools
-        call = GatedCall(context, call_id, name, await self.catalogue.find(name), args, [])
+        call = GatedCall(context, call_id, name, await self.catalogue.find(name, context.scope), args, [])
         if call.tool and call.tool.needs_task and context.scope.task is None:
             call.tool = None
         spec = call.tool.spec if call.tool else ToolSpec(name, "", {}, "changes", "native")

@@ -36,7 +36,15 @@ METHOD_NOT_FOUND = b"-32601"
 class McpSession:
     """Its methods raise `ToolError`, in words for the model."""
 
-    def __init__(self, name: str, config: ConnectorConfig, folder: Path, command: Sequence[str] | None) -> None:
+    def __init__(
+        self,
+        name: str,
+        config: ConnectorConfig,
+        folder: Path,
+        command: Sequence[str] | None,
+        auth: "httpx2.Auth | None" = None,
+    ) -> None:
+        self._auth = auth
         self._name, self._config, self._folder, self._command = name, config, folder, command
         self.open_calls = 0
         self.failure = ""
@@ -152,7 +160,9 @@ class McpSession:
         else:
             headers = {name: value.get_secret_value() for name, value in config.headers.items()}
             http = await stack.enter_async_context(
-                httpx2.AsyncClient(headers=headers, timeout=None, event_hooks={"response": [self._read_status]})
+                httpx2.AsyncClient(
+                    headers=headers, auth=self._auth, timeout=None, event_hooks={"response": [self._read_status]}
+                )
             )
             server = streamable_http_client(
                 config.url or "", http_client=http, max_sse_event_size=MAX_EVENT_BYTES, keep_open_on_network_error=True
@@ -169,10 +179,15 @@ class McpSession:
         request, status = response.request, response.status_code
         if request.method != "POST":
             return
-        fix = f"Check connectors.{self._name}.headers."
+        whose, fix = "the broker's credentials", f"Check connectors.{self._name}.headers."
+        if self._auth:
+            whose, fix = (
+                "this person's account",
+                "Call it again: if they have to connect anew, the task waits for that.",
+            )
         # Within a session, a 403 is about one call.
         is_refused = status == 401 or (status == 403 and not self._ready.done())
-        self._refusal = f"{self._name} refused the broker's credentials ({status}). {fix}" if is_refused else ""
+        self._refusal = f"{self._name} refused {whose} ({status}). {fix}" if is_refused else ""
         if status in GATEWAY_ERRORS and self._ready.done():
             raise httpx2.RemoteProtocolError(f"A gateway answered {status}.", request=request)
         # Many servers answer a session that they have lost with 400. A ping has nothing else in it to be wrong.

@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeVar
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from broker.errors import describe
+from broker.errors import MustWait, describe
 from broker.events import TaskMessage
 from broker.executor import Child, Effect, Json, Process, ToolResult, ToolSpec
 from broker.journal.writer import TaskWriter
@@ -98,6 +98,8 @@ class Tool:
     timeout_s: float | None = None
     data: Sequence[str] = ()
     also_judged_as: Callable[[Json], Sequence[tuple[str, Json]]] = lambda args: ()
+    waits_for: MustWait | None = None
+    """Set on a stand-in for a tool that cannot be had yet."""
 
 
 class Arguments(BaseModel):

@@ -89,6 +89,8 @@ ACCESS = {
     "GET /v1/people": Access(ADMIN),
     "GET /v1/sign-ins": Access(KEYS),
     "POST /v1/sign-ins/{id}/end": Access(OWNER),
+    "GET /v1/connections": Access(KEYS),
+    "DELETE /v1/connections/{name}": Access(KEYS, answers=404),
     "GET /.well-known/oauth-authorization-server": Access(EVERYONE),
     "POST /oauth/device_authorization": Access(EVERYONE),
     "POST /oauth/token": Access(EVERYONE, answers=400),

@@ -88,6 +88,8 @@ def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
     cli("budgets remove people", by="admin")
     cli(f"keys show {key}", by="admin")
     cli("add-team sales --model fast --budget 5 --key-for seller", by="admin")
+    assert cli("connections --json") == []
+    cli("connections end notes", exits=1)
     cli(f"keys rotate {key}", by="admin")
     cli(f"keys revoke {key}", by="admin")
     cli(f"approvals deny {approval}", by="lead")

@@ -32,6 +32,7 @@ INTERRUPTED = (
 AFTER_WAIT = {
     "approval": "Your last tool call did not run: it waited for approval. "
     "Make the same call again, unchanged, unless a message below says otherwise.",
+    "connection": "Your last tool call did not run: it waited for an account to be connected. Go on with the task.",
     "tasks": "Your last tool call waited for other tasks. Make the same call again, unchanged, to get their results.",
     "input": "Here is the answer to your question. Go on with the task.",
 }

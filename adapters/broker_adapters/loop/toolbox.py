@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from itertools import groupby
 
-from broker.executor import Json, Run, ToolResult, ToolSpec
+from broker.executor import CONNECT_TOOL, Json, Run, ToolResult, ToolSpec
 from broker_adapters.loop.formats.base import Format, Results, ToolCall, wire_name
 from broker_adapters.loop.schemas import without_references
 
@@ -88,7 +88,17 @@ class Toolbox:
         if self._searches and call.tool == "search_tools":
             return self._search(request, str(call.args.get("query", "")))
         spec = self.spec(call)
-        return await self._run.call(call_id, spec.name if spec else call.tool.replace("__", ".", 1), call.args)
+        name = spec.name if spec else call.tool.replace("__", ".", 1)
+        result = await self._run.call(call_id, name, call.args)
+        if name.endswith(f".{CONNECT_TOOL}"):
+            await self._add_connector(request, name.removesuffix(CONNECT_TOOL))
+        return result
+
+    async def _add_connector(self, request: Json, prefix: str) -> None:
+        """Its tools were not known until the person had connected their account."""
+        tools = [tool for tool in await self._run.tools() if tool.name.startswith(prefix)]
+        self._tools |= {wire_name(tool.name): tool for tool in tools}
+        self._show(request, tools[: MAX_DECLARED // 2])
 
     def _search(self, request: Json, query: str) -> ToolResult:
         words = set(re.findall(r"[^\W_]+", query.casefold()[:500]))

@@ -21,6 +21,7 @@ STATES = {
     "input": "INPUT_REQUIRED",
     # Someone has to grant something out of band, after which the task goes on by itself.
     "approval": "AUTH_REQUIRED",
+    "connection": "AUTH_REQUIRED",
     "budget": "AUTH_REQUIRED",
     "pause": "AUTH_REQUIRED",
     "operator": "AUTH_REQUIRED",

@@ -1,4 +1,4 @@
-"""`broker people` and `broker sign-ins`."""
+"""`broker people`, `broker sign-ins` and `broker connections`."""
 
 from typing import Annotated
 
@@ -11,6 +11,10 @@ from broker.cli.output import print_json, print_table, say
 app = typer.Typer()
 sign_ins = typer.Typer()
 app.add_typer(sign_ins, name="sign-ins")
+connections = typer.Typer()
+app.add_typer(connections, name="connections")
+
+Whose = Annotated[str | None, typer.Option(help="Default: you.")]
 
 
 @app.command()
@@ -32,7 +36,7 @@ def people(search: Annotated[str, typer.Argument(help="Part of a name.")] = "", 
 @sign_ins.callback(invoke_without_command=True)
 def list_sign_ins(
     context: typer.Context,
-    principal: Annotated[str | None, typer.Option(help="Default: you.")] = None,
+    principal: Whose = None,
     as_json: AsJson = False,
 ) -> None:
     """List the browsers and devices where someone is signed in."""
@@ -49,3 +53,21 @@ def end(sign_in_id: str, as_json: AsJson = False) -> None:
         print_json(ended)
     else:
         say(f"Ended {ended['principal']}'s sign-in with {ended['client']}.")
+
+
+@connections.callback(invoke_without_command=True)
+def list_connections(context: typer.Context, principal: Whose = None, as_json: AsJson = False) -> None:
+    """List the connectors that take a person's own account. Connect one in the console, at /account."""
+    if context.invoked_subcommand is None:
+        rows = list(connect().items("/v1/connections", principal=principal))
+        print_table(rows, ("connector", "principal", "connected_at"), as_json=as_json)
+
+
+@connections.command("end")
+def end_connection(connector: str, principal: Whose = None, as_json: AsJson = False) -> None:
+    """Disconnect an account, and revoke its tokens."""
+    ended = connect().request("DELETE", route("connections", connector), principal=principal)
+    if as_json:
+        print_json(ended)
+    else:
+        say(f"Disconnected {ended['principal']} from {connector}.")

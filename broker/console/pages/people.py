@@ -3,8 +3,9 @@
 from starlette.responses import Response
 
 from broker.console.context import PageContext, address, page, redirect
+from broker.console.pages.connections import link_proof
 from broker.errors import BrokerError
-from broker.schemas.people import PeopleQuery, SignInQuery
+from broker.schemas.people import ConnectionQuery, PeopleQuery, SignInQuery
 
 
 @page("GET /admin/people")
@@ -17,7 +18,9 @@ async def people(context: PageContext) -> Response:
 async def account(context: PageContext) -> Response:
     services, caller = context.services, context.caller
     sign_ins = await services.people.sign_ins(caller, SignInQuery(limit=1000))
-    return await context.render("account", me=services.authority.describe(caller), sign_ins=sign_ins.items)
+    connections = await services.connections.list(caller, ConnectionQuery())
+    shown = {"sign_ins": sign_ins.items, "connections": connections.items, "proof": link_proof(context)}
+    return await context.render("account", me=services.authority.describe(caller), **shown)
 
 
 @page("POST /sign-ins/{id}/end", counted=False)
