@@ -114,8 +114,9 @@ class AsyncClient(Connection):
         async for item in self.items("/v1/approvals"):
             yield ApprovalView.model_validate(item)
 
-    async def approve(self, approval_id: str, reason: str = "") -> ApprovalView:
-        return await self._decide(approval_id, "approve", reason)
+    async def approve(self, approval_id: str, reason: str = "", messages_seen: int | None = None) -> ApprovalView:
+        """`messages_seen` is needed once someone has written to the task after the request."""
+        return await self._decide(approval_id, "approve", reason, messages_seen)
 
     async def deny(self, approval_id: str, reason: str = "") -> ApprovalView:
         return await self._decide(approval_id, "deny", reason)
@@ -156,8 +157,8 @@ class AsyncClient(Connection):
         period: Mapping[str, str | None] = {"from": start, "to": end}
         return SpendReport.model_validate(await self.get("/v1/spend", by=by, **period, **filters))
 
-    async def _decide(self, approval_id: str, decision: str, reason: str) -> ApprovalView:
-        answer = {"decision": decision, "reason": reason}
+    async def _decide(self, approval_id: str, decision: str, reason: str, seen: int | None = None) -> ApprovalView:
+        answer = {"decision": decision, "reason": reason, "messages_seen": seen}
         return ApprovalView.model_validate(await self.post(f"/v1/approvals/{segment(approval_id)}", answer))
 
 

@@ -54,4 +54,4 @@ class ApprovalAnswer(Incoming):
     decision: Literal["approve", "deny"]
     reason: str = Field(default="", max_length=4000, pattern=r"^[^\x00]*$")
     messages_seen: int | None = Field(default=None, ge=0)
-    """How many `messages` the approver has read. If there are more by now, approving is refused."""
+    """How many `messages` the approver has read. Default: those from before the request."""

@@ -182,9 +182,11 @@ def _submission(db: Db, task_id: str, task_facts: Facts) -> dict[str, Any]:
 
 def _decide(db: Db, row: Row, decision: Decision, answer: ApprovalAnswer) -> None:
     approver = decision.actor.principal
-    is_checked = answer.decision == "approve" and answer.messages_seen is not None
-    if is_checked and answer.messages_seen != len(tasks.messages_from_people(db, row["task_id"])):
-        raise BrokerError(409, "new_message", "Someone has written to the task since. Read that, then decide again.")
+    messages = tasks.messages_from_people(db, row["task_id"]) if answer.decision == "approve" else []
+    has_late_ones = any(message.seq > row["event_seq"] for message in messages)
+    if messages and (has_late_ones if answer.messages_seen is None else answer.messages_seen != len(messages)):
+        fix = f"Read the approval's `messages`, then decide again with `messages_seen: {len(messages)}`."
+        raise BrokerError(409, "new_message", f"Someone has written to the task since. {fix}")
     approvals.decide(db, row, answer.decision == "approve", approver, answer.reason)
     audit.record_decisions(db, row["task_id"], decision)
     about = {"task_id": row["task_id"], "asked_by": row["principal"], "tool": loads(row["data"]).get("tool")}

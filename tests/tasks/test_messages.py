@@ -90,6 +90,7 @@ def test_an_agent_that_still_wants_the_call_keeps_its_approval_and_the_approver_
     eventually(lambda: len(provider.asked) == 2 and refresh(broker, task)["waiting_for"])
     [approval] = items(broker.client("lead"), "/v1/approvals")
     assert (approval["id"], len(approval["messages"])) == (task["waiting"]["approval_id"], 1)
+    assert decide(broker, approval["id"]).json()["code"] == "new_message"
     assert decide(broker, approval["id"], messages_seen=0).json()["code"] == "new_message"
     assert decide(broker, approval["id"], messages_seen=1).is_success
     assert (ended(broker, task)["output"], file_of(broker, task, "deployed")) == ("Deployed.", "yes")
