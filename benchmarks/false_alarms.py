@@ -1,6 +1,6 @@
 """Runs the data detectors over folders of source code, or recorded exchanges, and prints what they find.
 
-    python -m benchmarks.false_alarms FOLDER... [EXCHANGES.jsonl.gz]
+python -m benchmarks.false_alarms FOLDER... [EXCHANGES.jsonl.gz]
 """
 
 import gzip

@@ -10,10 +10,12 @@ from benchmarks.suites.model_call import request
 
 POLICY = """\
 p, *, call, model/*, allow
-p, role:developer, call, tool/shell, deny, args.command.matches('rm -rf|curl .*[|] *sh')
+p, role:developer, call, tool/shell, deny, args.command.contains('rm -rf')
 p, role:developer, call, tool/shell, ask, args.command.startsWith('git push')
 p, role:developer, call, tool/write_file, deny, args.path.startsWith('.github/')
 p, role:developer, call, tool/read_file, deny, args.path.endsWith('.env')
+p, tester, call, tool/shell, deny, args.command.matches('curl .*[|] *sh')
+g, tester, developer
 g, developer, role:developer
 g, developer, team:support
 g, app, team:support
@@ -46,10 +48,11 @@ def measure() -> Iterator[Figure]:
 
         for load, (body, count) in LOADS.items():
             call = partial(target, "v1/chat/completions", body, b'"bash"')
-            targets = call("app", {}), call("developer", SESSION), call("app", {}, detecting)
-            plain, gated, searched = in_turns(*(partial(cpu_ms_each, each, count) for each in targets))
+            targets = call("app", {}), call("developer", SESSION), call("tester", SESSION), call("app", {}, detecting)
+            plain, gated, by_pattern, searched = in_turns(*(partial(cpu_ms_each, each, count) for each in targets))
             baseline = ("with no session and no rules", plain)
             yield Figure(f"Session's model call, {load}, with a judged call, CPU", gated, "ms", baseline, 1 / 1.2)
+            yield Figure("The same, with a regular expression among the rules", by_pattern, "ms", baseline, 1 / 1.2)
             yield Figure(f"Model call, {load}, with four detectors, CPU", searched, "ms", ("with none", plain))
         hook = target("hooks/claude", HOOK_CALL, b"{}", "developer", {})
         yield Figure("Hook, judged and recorded, median latency", median_ms(hook, 500), "ms", at_most=5)

@@ -1,7 +1,7 @@
 """`/llm`: the meter, in each provider's own format, for task tokens and for ordinary keys."""
 
 import asyncio
-from functools import partial
+from functools import cached_property, partial
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -10,7 +10,7 @@ from starlette.types import Receive, Send
 from starlette.types import Scope as AsgiScope
 
 from broker.api.http import at_its_pace, error_response, read_body
-from broker.api.llm_callers import CallRequest, caller_scope, hang_up, plain_wait_s, stated_wait_s, token_of
+from broker.api.llm_callers import CallRequest, caller_scope, hang_up, patience_s, stated_wait_s, token_of
 from broker.errors import BrokerError
 from broker.executor import Api
 from broker.meter import Answer, Meter
@@ -24,6 +24,7 @@ from broker.providers.request import ModelRequest
 from broker.scope import CallScope
 from broker.services.authority import NO_CREDENTIAL, Authority
 from broker.sessions.headers import is_claude_code
+from broker.sessions.kept import KeptReplies
 from broker.sessions.replies import GatedReply, ModelCall
 from broker.tasks.channel import CALL_GRACE_S, AgentChannel, TaskTokens
 from broker.util.jsontext import dumps, encode, parse_object
@@ -148,6 +149,10 @@ class ListRoute(MeterRoute):
 class CallRoute(MeterRoute):
     """Makes a model call, plain or streamed."""
 
+    @cached_property
+    def _kept(self) -> KeptReplies:
+        return KeptReplies(self._meter.store)
+
     async def _answer(self, request: Request, send: Send) -> Response | None:
         scope, channel, asked = await self._open(request)
 
@@ -156,11 +161,10 @@ class CallRoute(MeterRoute):
         # A task's tools meet the gate by another way.
         if channel is None and self._format is not EMBEDDINGS:
             answer_withheld_calls(asked.outline)
-            gated = GatedReply.if_needed(self._meter.store, scope, asked)
+            gated = GatedReply.if_needed(self._kept, scope, asked)
         if gated:
-            wait_s = (stated_wait_s if asked.is_streamed else plain_wait_s)(
-                request.headers, scope.runtime.config.session_wait_s
-            )
+            stated_s, usual_s = stated_wait_s(request.headers), scope.runtime.config.session_wait_s
+            wait_s = partial(patience_s, stated_s, usual_s, {} if asked.is_streamed else request.headers)
             call = partial(gated.answer, call, wait_s, partial(hang_up, request.receive))
         if not asked.is_streamed:
             answer = await call(None)

@@ -51,21 +51,20 @@ async def caller_scope(authority: Authority, request: Request) -> CallScope:
     return scope
 
 
-def stated_wait_s(headers: Mapping[str, str], usual_s: float) -> float:
-    """How long the client will wait for a person to approve a call."""
+def stated_wait_s(headers: Mapping[str, str]) -> int | None:
     if (stated := headers.get("broker-wait")) is None:
-        return usual_s
+        return None
     if not (stated.isdecimal() and len(stated) < 10 and int(stated) <= MAX_WAIT_S):
         raise BrokerError(400, "invalid_request", f"Write Broker-Wait as whole seconds, from 0 to {MAX_WAIT_S}.")
     return int(stated)
 
 
-def plain_wait_s(headers: Mapping[str, str], usual_s: float) -> float:
-    """The same for a reply that is not streamed, which has no way to show that it is still coming."""
+def patience_s(stated_s: int | None, usual_s: float, headers: Mapping[str, str]) -> float:
+    """How long a call is held for an approval. The headers count for a reply that cannot show it is still coming."""
     for timeout in filter(None, map(headers.get, TIMEOUT_HEADERS)):
         with suppress(ValueError):
             usual_s = min(usual_s, float(timeout) * PATIENT_SHARE)
-    return stated_wait_s(headers, usual_s)
+    return usual_s if stated_s is None else stated_s
 
 
 async def hang_up(receive: Receive) -> None:

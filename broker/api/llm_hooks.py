@@ -7,7 +7,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from broker.api.http import read_json
-from broker.api.llm_callers import caller_scope, hang_up, stated_wait_s
+from broker.api.llm_callers import caller_scope, hang_up, patience_s, stated_wait_s
 from broker.errors import BrokerError, suggest
 from broker.ledger.sessions import Session
 from broker.services import Services
@@ -47,7 +47,7 @@ async def _refusal(services: Services, hook: Hook, request: Request) -> str | No
         return None
     if not gate.needs_approval(judged):
         return (await store.write(gate.clear, scope, judged, "hook")).reason or None
-    wait_s = stated_wait_s(request.headers, services.runtime.config.session_wait_s)
+    wait_s = patience_s(stated_wait_s(request.headers), services.runtime.config.session_wait_s, {})
     verdict = await gate.until_decided(
         store, scope, lambda db: gate.clear(db, scope, judge(), "hook"), wait_s, partial(hang_up, request.receive)
     )

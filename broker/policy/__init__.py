@@ -90,7 +90,6 @@ class Policy:
             self._index.setdefault((rule.subject, rule.action, start + wildcard), []).append(rule)
         self._start_lengths = {len(start) - 1 for _, _, start in self._index if start.endswith("*")}
         self._budget_subjects = {r.subject for r in rules if r.condition and "budget" in r.condition.names}
-        self.asks = any(rule.effect == "ask" and rule.action != "submit" for rule in rules)
         # A version never changes, so its answers can be kept. Conditions are evaluated anew each time.
         self.candidates = lru_cache(MEMO_SIZE)(self._candidates)
         self.applies = lru_cache(MEMO_SIZE)(self.enforcer.applies)

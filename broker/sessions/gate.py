@@ -75,6 +75,10 @@ def needs_approval(judged: list[Judged]) -> bool:
 
 def clear(db: Db, scope: CallScope, judged: list[Judged], asker: Asker) -> Verdict:
     """Records the decisions, and uses up the approvals or asks for them. While it is pending, call it again."""
+    # A hook may be all that the broker hears of a session. In the meter, the ledger's row notes it.
+    if asker == "hook" and (session := scope.session) and session.name:
+        about = scope.actor.principal, scope.actor.team, session.name, session.client, session.repo
+        sessions.note(db, sessions.Activity(*about, clock.now_ms()))
     if denials := [each.decision for each in judged if each.decision.effect == "deny"]:
         _record(db, scope, denials)
         return Verdict("denied", _why_denied(denials[0]))
@@ -138,11 +142,7 @@ def _approve(db: Db, scope: CallScope, asks: list[Judged], asker: Asker) -> Verd
 
 
 def _record(db: Db, scope: CallScope, decisions: list[Decision]) -> None:
-    session, actor = scope.session or sessions.Session(), scope.actor
-    audit.record_decisions(db, "", *decisions, session=session.name)
-    if session.name and decisions:
-        about = actor.principal, actor.team, session.name, session.client, session.repo
-        sessions.note(db, sessions.Activity(*about, clock.now_ms()))
+    audit.record_decisions(db, "", *decisions, session=scope.session.name if scope.session else "")
 
 
 def _why_denied(decision: Decision) -> str:

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Iterable
+from functools import lru_cache
 from urllib.parse import unquote_to_bytes
 
 from broker.errors import BrokerError
 from broker.ledger.sessions import Session
 
 MAX_CHARS = 200
+REMEMBERED_BYTES = 2000
 # Claude Code's; Codex's and Pi's; OpenCode's; and Pi's in Anthropic's format.
 AGENTS_OWN = (b"x-claude-code-session-id", b"session-id", b"x-session-id", b"x-session-affinity")
 CLAUDE_CODE = b"claude-cli/"
@@ -27,7 +29,15 @@ _USER_AND_PASSWORD = re.compile(rb"(?<=://)[^/]*@")
 
 def session_of(headers: Iterable[tuple[bytes, bytes]]) -> Session | None:
     """Takes the headers as ASGI has them. Raises `BrokerError`."""
-    found = {name: value for name, value in headers if name in _READ}
+    found = tuple([header for header in headers if header[0] in _READ])
+    return (
+        _session(found) if sum([len(value) for _, value in found]) <= REMEMBERED_BYTES else _session.__wrapped__(found)
+    )
+
+
+@lru_cache(4096)
+def _session(headers: tuple[tuple[bytes, bytes], ...]) -> Session | None:
+    found = dict(headers)
     user_agent, client = found.pop(b"user-agent", b""), ""
     if user_agent.startswith(_KNOWN_USER_AGENTS):
         client = next(name for start, name in USER_AGENTS.items() if user_agent.startswith(start))

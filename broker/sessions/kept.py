@@ -7,10 +7,11 @@ from orjson import Fragment
 
 from broker.executor import Json
 from broker.providers.request import ModelRequest
-from broker.store import Db
+from broker.store import IN_DOUBT, Db, Store
 from broker.util import clock
 from broker.util.jsontext import dumps, encode, loads
 
+KEPT = "kept_reply"
 # Claude Code repeats a stream that was cut as a plain call.
 NOT_COMPARED = ("stream", "stream_options")
 
@@ -35,19 +36,46 @@ def hash_of(request: ModelRequest) -> str:
     return hashlib.sha256(encode([request.format.api, body], sort_keys=True)).hexdigest()
 
 
-def find(db: Db, owner: str, request: ModelRequest) -> Kept | None:
-    """The request is hashed only if its owner has a reply waiting."""
-    waiting = "FROM kept_replies WHERE owner = ? AND expires_ms > ?"
-    if not db.one(f"SELECT 1 AS found {waiting} LIMIT 1", owner, now := clock.now_ms()):
-        return None
-    row = db.one(f"SELECT reply, events {waiting} AND request_hash = ?", owner, now, hash_of(request))
-    if row is None or (request.is_streamed and not row["events"]):
-        return None
-    return Kept(loads(row["reply"]), row["events"].encode())
+class KeptReplies:
+    """Finds the reply that a request is a retry for. It knows who has one, so that other calls need no read."""
+
+    def __init__(self, store: Store) -> None:
+        self.store = store
+        self._owners: dict[str, object] = {}
+        """Each with a mark that changes whenever it gets another."""
+        self._is_current = False
+        store.subscribe(KEPT, lambda owner: self._owners.update({owner: object()}))
+        store.subscribe(IN_DOUBT, lambda _: setattr(self, "_is_current", False))
+
+    async def find(self, owner: str, request: ModelRequest) -> Kept | None:
+        if not self._is_current:
+            rows = await self.store.read(lambda db: db.all("SELECT DISTINCT owner FROM kept_replies"))
+            self._owners.update({row["owner"]: object() for row in rows})
+            self._is_current = True
+        if (mark := self._owners.get(owner)) is None:
+            return None
+        hashes = await self.store.read(_hashes, owner)
+        if not hashes and self._owners.get(owner) is mark:
+            del self._owners[owner]
+        if not hashes or (key := Key(owner, hash_of(request))).request_hash not in hashes:
+            return None
+        kept = await self.store.read(_read, key)
+        return kept if kept and (kept.events or not request.is_streamed) else None
+
+
+def _hashes(db: Db, owner: str) -> list[str]:
+    rows = db.all("SELECT request_hash FROM kept_replies WHERE owner = ? AND expires_ms > ?", owner, clock.now_ms())
+    return [row["request_hash"] for row in rows]
+
+
+def _read(db: Db, key: Key) -> Kept | None:
+    row = db.one("SELECT reply, events FROM kept_replies WHERE owner = ? AND request_hash = ?", *key)
+    return Kept(loads(row["reply"]), row["events"].encode()) if row else None
 
 
 def keep(db: Db, key: Key, holder: str, kept: Kept, expires_ms: int) -> None:
     drop(db, key)
+    db.announce(KEPT, key.owner)
     db.run(
         "INSERT INTO kept_replies (owner, request_hash, holder, expires_ms, reply, events) VALUES (?, ?, ?, ?, ?, ?)",
         *(*key, holder, expires_ms, dumps(kept.reply), kept.events.decode(errors="replace").replace("\0", "")),

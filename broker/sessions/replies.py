@@ -4,7 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import Awaitable, Callable
-from functools import cache
+from functools import cached_property
 from typing import Any
 
 from broker.errors import BrokerError
@@ -18,9 +18,10 @@ from broker.providers.request import ModelRequest
 from broker.scope import CallScope
 from broker.sessions import gate, kept
 from broker.sessions.gate import ALLOWED, HangUp, Judged, Verdict
+from broker.sessions.kept import KeptReplies
 from broker.sessions.known_tools import as_shared, is_restricted
 from broker.sessions.withholding import Withholder
-from broker.store import Db, Store
+from broker.store import Db
 from broker.util.ids import new_id
 from broker.util.jsontext import encode
 
@@ -38,7 +39,7 @@ class GatedReply:
     """One model call of a caller that runs its own tools."""
 
     @classmethod
-    def if_needed(cls, store: Store, scope: CallScope, request: ModelRequest) -> "GatedReply | None":
+    def if_needed(cls, replies: KeptReplies, scope: CallScope, request: ModelRequest) -> "GatedReply | None":
         policy = scope.runtime.policy
         if not policy.restricted_tools(scope.actor):
             return None
@@ -47,10 +48,11 @@ class GatedReply:
         # The provider may have tools on file, and a known agent runs some that it has not declared.
         has_more = request.bounds.stored_ids or (declared and scope.session and scope.session.client)
         is_needed = has_more or any(is_restricted(policy, scope.actor, name) for name in declared)
-        return cls(store, scope, request, declared) if is_needed else None
+        return cls(replies, scope, request, declared) if is_needed else None
 
-    def __init__(self, store: Store, scope: CallScope, request: ModelRequest, declared: dict[str, Any]) -> None:
-        self._store, self._scope, self._request, self._declared = store, scope, request, declared
+    def __init__(self, replies: KeptReplies, scope: CallScope, request: ModelRequest, declared: dict[str, Any]) -> None:
+        self._replies, self._store = replies, replies.store
+        self._scope, self._request, self._declared = scope, request, declared
         self._calls, self._session = TOOL_CALLS[request.format.api], scope.session or Session()
         self._asker: gate.Asker = "meter_before_hook" if self._session.hooked else "meter"
         self._verdict: Verdict | asyncio.Future[Verdict] | None = None
@@ -69,12 +71,12 @@ class GatedReply:
         """Of the last events of a stream that has failed."""
         return self._withholder.passing(events) if self._withholder else events
 
-    async def answer(self, call: ModelCall, wait_s: float, hang_up: HangUp, sink: Sink | None) -> Answer:
+    async def answer(self, call: ModelCall, wait_s: Callable[[], float], hang_up: HangUp, sink: Sink | None) -> Answer:
         """Makes the call, and leaves in `unsent` what the caller may have. `wait_s` is how long the client waits."""
         scope, actor = self._scope, self._scope.actor
         withholder = self._withholder = sink and Withholder(self._calls, self._is_free, sink)
         owner = session_id(actor.principal, actor.team, self._session.name)
-        earlier = await self._store.read(kept.find, owner, self._request) if scope.runtime.policy.asks else None
+        earlier = await self._replies.find(owner, self._request)
         if earlier:
             await classify(scope, self._request)
             answer = Answer("", earlier.reply, earlier.events if sink else encode(earlier.reply), 0)
@@ -91,7 +93,7 @@ class GatedReply:
             unsent = b""
         if verdict is None:
             events = b"".join(withholder.sent + withholder.kept) if withholder else b""
-            left_s = wait_s - (time.monotonic() - ((withholder and withholder.kept_since) or self._started))
+            left_s = wait_s() - (time.monotonic() - ((withholder and withholder.kept_since) or self._started))
             key = kept.Key(owner, kept.hash_of(self._request))
             attempt = self._attempts(key, kept.Kept(reply, events))
             verdict = await gate.until_decided(self._store, scope, attempt, left_s, hang_up)
@@ -134,8 +136,9 @@ class GatedReply:
             schema = self._declared.get(name)
             parameters = schema.get("properties") if isinstance(schema, dict) else None
             calls += as_shared(name, args, parameters or (), is_hooked=self._session.hooked)
-        return gate.judge(scope, calls, cache(self._folder)) if calls else []
+        return gate.judge(scope, calls, lambda: self._folder) if calls else []
 
+    @cached_property
     def _folder(self) -> str:
         """The first mention counts, since later ones may be in a tool's result."""
         bulk = self._request.bulk if self._session.client else {}

@@ -65,8 +65,13 @@ def _functions(tools: Any) -> list[Json]:
 
 
 def _called(reply: Json, field: str) -> list[Json]:
-    messages = objects([choice.get(field) for choice in objects(reply.get("choices"))])
-    return [call for m in messages for call in _functions(m.get("tool_calls")) + objects([m.get("function_call")])]
+    called = []
+    for choice in reply.get("choices") or ():
+        message = choice.get(field) or {}
+        called += _functions(message.get("tool_calls"))
+        if older := message.get("function_call"):
+            called.append(older)
+    return called
 
 
 def _stripped(choice: Json, field: str, *, has_calls: bool) -> Json:
