@@ -65,15 +65,15 @@ def _edits(path: str, old: str, new: str) -> Known:
     return Known((path, "edits"), EDITS, translate)
 
 
-def _search(path: str, glob: str = "", *, shows_text: bool = False) -> Known:
+def _search(glob: str = "", *, shows_text: bool = False) -> Known:
     def translate(args: Json) -> list[Call]:
-        place = args.get(path) or "."
+        place = args.get("path") or args.get("dir_path") or "."
         if not shows_text:
             return [("search_files", {"text": "", "path": place, "glob": args["pattern"]})]
         search = {"text": args["pattern"], "path": place, "glob": args.get(glob) or "*"}
-        return [("search_files", search), *([("read_file", {"path": place})] if args.get(path) else [])]
+        return [("search_files", search), *([("read_file", {"path": place})] if place != "." else [])]
 
-    return Known(("pattern",), ("search_files", "read_file"), translate)
+    return Known(("pattern",), ("search_files", "read_file") if shows_text else ("search_files",), translate)
 
 
 def _text_editor(args: Json) -> list[Call]:
@@ -117,8 +117,8 @@ KNOWN: dict[str, list[Known]] = {
     "Edit": [_renamed("edit_file", {"replace_all": "replace_all"}, **_REPLACEMENT)],
     "MultiEdit": [_edits("file_path", "old_string", "new_string")],
     "NotebookEdit": [_renamed("write_file", path="notebook_path", content="new_source")],
-    "Grep": [_search("path", "glob", shows_text=True)],
-    "Glob": [_search("path")],
+    "Grep": [_search("glob", shows_text=True)],
+    "Glob": [_search()],
     "WebFetch": [_renamed("fetch", url="url")],
     # Codex, and the tools that OpenAI defines
     "exec_command": [_command("cmd")],
@@ -136,7 +136,9 @@ KNOWN: dict[str, list[Known]] = {
     "read_file": [_READ],
     "write_file": [_WRITE],
     "replace": [_renamed("edit_file", {"replace_all": "allow_multiple"}, **_REPLACEMENT)],
-    "grep_search": [_search("dir_path", "include_pattern", shows_text=True)],
+    "grep_search": [_search("include_pattern", shows_text=True)],
+    "list_directory": [_renamed("search_files", path="dir_path")],
+    "web_fetch": [_renamed("fetch", prompt="prompt")],
     # OpenCode, then Pi
     "bash": [_command("command")],
     "read": [_renamed("read_file", path="filePath"), _renamed("read_file", path="path")],
@@ -145,8 +147,8 @@ KNOWN: dict[str, list[Known]] = {
         _renamed("edit_file", {"replace_all": "replaceAll"}, path="filePath", old="oldString", new="newString"),
         _edits("path", "oldText", "newText"),
     ],
-    "grep": [_search("path", "include", shows_text=True)],
-    "glob": [_search("path")],
+    "grep": [_search("include", shows_text=True)],
+    "glob": [_search()],
     "webfetch": [_renamed("fetch", url="url")],
     # The editor that Anthropic defines
     "str_replace_based_edit_tool": [_EDITOR],

@@ -5,7 +5,7 @@ from typing import Any
 
 from broker.executor import Json
 from broker.providers.formats.base import objects
-from broker.providers.formats.tool_calls.base import ToolCall, arguments, named_event
+from broker.providers.formats.tool_calls.base import ToolCall, after, arguments, named_event
 
 CUT_OFF = ("max_tokens", "model_context_window_exceeded")
 
@@ -34,19 +34,23 @@ class AnthropicCalls:
 
     def without_calls(self, reply: Json, note: str) -> Json:
         content = [block for block in reply["content"] if block.get("type") != "tool_use"]
-        return _ended(reply) | {"content": [*content, {"type": "text", "text": note}]}
+        return _ended(reply) | {"content": [*content, {"type": "text", "text": after(_has_text(reply), note)}]}
 
     def ending(self, kept: list[Json], reply: Json, note: str, *, has_calls: bool) -> bytes:
         at = {"index": kept[0]["index"]}
         events = [
             {"type": "content_block_start", **at, "content_block": {"type": "text", "text": ""}},
-            {"type": "content_block_delta", **at, "delta": {"type": "text_delta", "text": note}},
+            {"type": "content_block_delta", **at, "delta": {"type": "text_delta", "text": after(_has_text(reply), note)}},
             {"type": "content_block_stop", **at},
         ]
         for event in kept:
             if event.get("type") == "message_delta":
                 events.append(event if has_calls else event | {"delta": _ended(event.get("delta") or {})})
         return b"".join(map(named_event, [*events, {"type": "message_stop"}]))
+
+
+def _has_text(reply: Json) -> bool:
+    return any(block.get("text") for block in reply["content"])
 
 
 def _ended(holder: Json) -> Json:

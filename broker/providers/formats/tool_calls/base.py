@@ -51,7 +51,7 @@ def arguments(given: Any) -> Json | None:
 
 
 def after(said: object, note: str) -> str:
-    """For formats in which the note runs on from the model's own text."""
+    """Clients join the note to the model's own text."""
     return f"\n\n{note}" if said else note
 
 

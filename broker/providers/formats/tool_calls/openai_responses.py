@@ -7,7 +7,7 @@ from typing import Any
 from broker.executor import Json
 from broker.providers.formats.base import objects
 from broker.providers.formats.openai_responses import LAST_EVENTS
-from broker.providers.formats.tool_calls.base import ToolCall, arguments, named_event
+from broker.providers.formats.tool_calls.base import ToolCall, after, arguments, named_event
 
 # The tools that OpenAI defines and the caller runs, by the type of their calls.
 DEFINED = {
@@ -48,10 +48,11 @@ class ResponsesCalls:
 
     def without_calls(self, reply: Json, note: str) -> Json:
         first = reply["output"].index(_calls(reply["output"])[0])
-        return _cut(reply, first, _message(note))
+        return _cut(reply, first, _message(_after(reply, first, note)))
 
     def ending(self, kept: list[Json], reply: Json, note: str, *, has_calls: bool) -> bytes:
-        index, message = kept[0]["output_index"], _message(note)
+        index = kept[0]["output_index"]
+        message = _message(note := _after(reply, index, note))
         [part], at = message["content"], {"item_id": message["id"], "output_index": index, "content_index": 0}
         last = next((event["type"] for event in kept if event.get("type") in LAST_EVENTS), LAST_EVENTS[0])
         events: list[tuple[str, Json]] = [
@@ -107,6 +108,10 @@ def _arguments(item: Json) -> Json | None:
         case "local_shell_call" | "shell_call":
             return arguments(item.get("action"))
     return {name: item[name] for name in ("operation", "action", "actions") if name in item}
+
+
+def _after(reply: Json, index: int, note: str) -> str:
+    return after(any(item.get("type") == "message" for item in reply["output"][:index]), note)
 
 
 def _message(note: str) -> Json:
