@@ -3,8 +3,6 @@
 import hashlib
 from typing import NamedTuple
 
-from orjson import Fragment
-
 from broker.executor import Json
 from broker.providers.request import ModelRequest
 from broker.store import IN_DOUBT, Db, Store
@@ -31,8 +29,8 @@ class Kept(NamedTuple):
 
 
 def hash_of(request: ModelRequest) -> str:
-    body = {name: value for name, value in request.outline.items() if name not in NOT_COMPARED}
-    body |= {name: Fragment(data) for name, data in request.bulk.items()}
+    """Of its values. Its bytes differ by whether something has had to read them."""
+    body = {name: value for name, value in request.body.items() if name not in NOT_COMPARED}
     return hashlib.sha256(encode([request.format.api, body], sort_keys=True)).hexdigest()
 
 

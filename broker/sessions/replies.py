@@ -4,6 +4,7 @@ import asyncio
 import re
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -89,7 +90,7 @@ class GatedReply:
         reply, unsent = answer.body, answer.unsent
         verdict = await self._verdict if isinstance(self._verdict, asyncio.Future) else self._verdict
         if withholder and verdict is not ALLOWED:
-            await withholder(unsent)
+            await withholder.finish(unsent)
             unsent = b""
         if verdict is None:
             events = b"".join(withholder.sent + withholder.kept) if withholder else b""
@@ -167,12 +168,10 @@ class GatedReply:
     def _without_calls(self, reply: Json, verdict: Verdict) -> bytes:
         self.withheld = verdict.status
         note = f"[Broker] {verdict.reason}"
-        try:
+        with suppress(*MALFORMED):
             if self._withholder is None:
                 return encode(self._calls.without_calls(reply, note))
-            if self._withholder.kept:
+            if self._withholder.kept_since:
                 return self._withholder.ending(reply, note)
-        except MALFORMED:
-            pass
         # The reply has a shape that cannot be ended in the usual way.
         raise BrokerError(403, "tool_call_refused", verdict.reason)

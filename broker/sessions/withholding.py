@@ -43,6 +43,15 @@ class Withholder:
             self._has_sent_calls = self._has_sent_calls or bool(names)
         return events
 
+    async def finish(self, events: bytes) -> None:
+        """Takes the end of a reply that may be refused. Some servers name a call only in their last event."""
+        passing = self.passing(events)
+        if not self.kept:
+            self.kept = [passing]
+        elif passing:
+            self.sent.append(passing)
+            await self._sink(passing)
+
     def ending(self, reply: Json, note: str) -> bytes:
         """What the caller gets in place of all that was kept back."""
         events = []

@@ -175,6 +175,17 @@ def test_a_plain_call_is_held_for_less_than_the_timeout_that_its_sdk_states(star
     assert post(broker, headers={"X-Stainless-Read-Timeout": "0.2"}).headers["broker-withheld"] == "pending"
 
 
+def test_a_retry_is_known_though_its_long_turns_were_read_for_a_translation(start, provider):
+    broker = start(RULES, executors={})
+    provider.script = [calls("refund", {"amount": 500})]
+    body = {"model": "fast", "max_tokens": 500, "tools": [{"name": "refund", "input_schema": SCHEMAS["refund"]}]}
+    text = json.dumps(body | {"messages": [{"role": "user", "content": "Café " * 9000}]}, separators=",:")
+    for _ in range(2):
+        reply = broker.client("app").post("/llm/v1/messages", content=text, headers=NO_WAIT)
+        assert reply.headers["broker-withheld"] == "pending"
+    assert len(provider.served) == 1
+
+
 def test_the_same_call_twice_in_a_reply_needs_two_approvals(start, provider):
     broker = start(RULES, executors={})
     provider.script = [Turn(tool_calls=[("refund", {"amount": 500})] * 2)]
@@ -216,6 +227,29 @@ def test_a_stream_that_breaks_brings_no_call(start, provider):
     provider.script = [calls("bash", {"command": "rm -rf ."}, text="Cleaning.", chunks=1, drop_after=4)]
     reply = post(broker, CHAT | {"stream": True}).text
     assert "error" in reply and "bash" not in reply
+
+
+def test_a_call_that_only_the_last_event_names_is_not_let_through(start, provider):
+    broker = start(RULES, api="openai-responses", executors={})
+    call = {"type": "function_call", "call_id": "c", "name": "bash", "arguments": '{"command": "rm -rf ."}'}
+    event = {"type": "response.completed", "response": {"status": "completed", "output": [call]}}
+    provider.script = [Turn(recorded=f"event: response.completed\ndata: {json.dumps(event)}\n\n")]
+    body = {"model": "fast", "input": "Hi", "stream": True, "tools": [{"type": "function", "name": "bash"}]}
+    reply = broker.client("app").post("/llm/v1/responses", json=body)
+    assert "tool_call_refused" in reply.text and "function_call" not in reply.text
+
+
+def test_another_node_serves_the_retry_and_hears_of_the_approval(start, provider, backend, pool):
+    shared = backend("cluster")
+    first, second = start(RULES, **shared), start(RULES, **shared)
+    post(second)
+    provider.script = [calls("refund", {"amount": 500})]
+    post(first, headers=NO_WAIT)
+    [approval], before = pending(second), sql(first, "SELECT holder FROM kept_replies")
+    waiting = pool.submit(post, second)
+    eventually(lambda: sql(first, "SELECT holder FROM kept_replies") != before)
+    decide(first, approval)
+    assert waiting.result().json()["choices"][0]["finish_reason"] == "tool_calls" and len(provider.served) == 2
 
 
 def test_a_stored_response_can_be_followed_though_its_call_was_taken_out(start, provider):

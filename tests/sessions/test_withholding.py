@@ -40,4 +40,5 @@ def test_a_real_reply_loses_its_calls_and_stays_whole():
             ended = calls.without_calls(reply, NOTE)
         assert calls.calls(ended) == [] and NOTE in json.dumps(ended), name
         assert FORMATS[exchange["api"]].usage(ended) == FORMATS[exchange["api"]].usage(reply), name
-    assert len(seen) == 8
+    # No recorded stream of Anthropic's has a call.
+    assert seen == {(api, streamed) for api in FORMATS for streamed in (False, True)} - {("anthropic", True)}

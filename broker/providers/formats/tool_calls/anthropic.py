@@ -40,7 +40,11 @@ class AnthropicCalls:
         at = {"index": kept[0]["index"]}
         events = [
             {"type": "content_block_start", **at, "content_block": {"type": "text", "text": ""}},
-            {"type": "content_block_delta", **at, "delta": {"type": "text_delta", "text": after(_has_text(reply), note)}},
+            {
+                "type": "content_block_delta",
+                **at,
+                "delta": {"type": "text_delta", "text": after(_has_text(reply), note)},
+            },
             {"type": "content_block_stop", **at},
         ]
         for event in kept:
