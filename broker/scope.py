@@ -99,6 +99,10 @@ class CallScope(Struct):
         return self.task.id if self.task else ""
 
     @property
+    def session_name(self) -> str:
+        return self.session.name if self.session else ""
+
+    @property
     def pause(self) -> Paused | None:
         if pauses := self.runtime_ref.pauses:
             policy = self.runtime.policy

@@ -37,6 +37,7 @@ _ACTIONS = {
     "tasks.cancel": "{who} cancelled the task {object}.",
     "tasks.resume": "{who} resumed the task {object}.",
     "tasks.erase": "{who} erased the content of {tasks}.",
+    "sessions.erase": "{who} erased the calls of the session {object}.",
     "memories.delete": "{who} deleted the memory {object}.",
     "webhook_secret.rotate": "{who} replaced their webhook secret.",
     "reconcile": "{who} booked {adjustments} adjustments from an invoice of {name}.",

@@ -26,20 +26,11 @@ def seek_approval(db: Db, scope: CallScope, asking: Decision, tool: str | None, 
     if known := approvals.use(db, task, tool, args, expires_ms):
         return known
     approval = approvals.request(db, scope.writer, tool, args, asking.facts, rule, expires_ms)
-    _tell_approvers(db, scope, approval, tool, rule, expires_ms)
+    tell_approvers(db, scope, approval, tool, rule, expires_ms)
     return approval
 
 
-def request_session_approval(
-    db: Db, scope: CallScope, asking: Decision, call: tuple[str, Json], call_hash: str, expires_ms: int
-) -> Approval:
-    session = scope.session.name if scope.session else ""
-    approval = approvals.request_in_session(db, asking, call, session, call_hash, expires_ms)
-    _tell_approvers(db, scope, approval, call[0], str(asking.rule), expires_ms)
-    return approval
-
-
-def _tell_approvers(db: Db, scope: CallScope, approval: Approval, tool: str | None, rule: str, expires_ms: int) -> None:
+def tell_approvers(db: Db, scope: CallScope, approval: Approval, tool: str | None, rule: str, expires_ms: int) -> None:
     """A channel has more readers than the approval has approvers, so the arguments stay out of it."""
     actor, task = scope.actor, scope.task
     about = {"task_id": task and task.id, "principal": actor.principal, "team": actor.team or None}

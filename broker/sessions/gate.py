@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
 from broker.journal import approvals
+from broker.journal.approvals import Approval
 from broker.ledger import audit, sessions
-from broker.notifications import request_session_approval
+from broker.notifications import session_approvals
 from broker.policy import OWN_TOOL, SEVERITY, Decision
 from broker.scope import CallScope
 from broker.sessions.known_tools import READING_TOOLS, Call, spellings
@@ -17,7 +18,6 @@ from broker.util import clock
 
 # A notice of an answer can be lost.
 RECHECK_S = 5
-DAY_MS = 86_400_000
 
 HangUp = Callable[[], Coroutine[Any, Any, None]]
 """Returns when the client has gone."""
@@ -112,37 +112,26 @@ async def until_decided(
         has_left.cancel()
 
 
-def expiry_ms(scope: CallScope) -> int:
-    """Nobody is left waiting at a laptop for the week that a task may wait."""
-    return min(scope.wait_until_ms(), clock.now_ms() + DAY_MS)
-
-
 def _approve(db: Db, scope: CallScope, asks: list[Judged], asker: Asker) -> Verdict:
-    actor, name = scope.actor, scope.session.name if scope.session else ""
-    found: dict[str, approvals.Approval] = {}
-    pending = []
+    # The same call twice in one reply needs two approvals.
+    found: dict[str, tuple[Approval, Decision]] = {}
     for call, shown, decision in asks:
-        call_hash = approvals.session_call_hash(actor.principal, actor.team, *call)
-        known = approvals.open_in_session(db, name, call_hash, with_passed=asker == "hook")
-        # The same call twice in one reply needs two approvals.
-        approval = next((each for each in known if each.id not in found), None)
-        if approval is None:
-            approval = request_session_approval(db, scope, decision, shown, call_hash, expiry_ms(scope))
+        if not (approval := session_approvals.find(db, scope, call, found, for_hook=asker == "hook")):
+            approval = session_approvals.request(db, scope, decision, call, shown)
             _record(db, scope, [replace(decision, facts={**decision.facts, "approval_id": approval.id})])
-        found[approval.id] = approval
-        if approval.status == "pending":
-            pending.append((approval.id, decision))
-    if refused := next((each for each in found.values() if each.status == "denied"), None):
+        found[approval.id] = approval, decision
+    by_status = {approval.status: (approval, decision) for approval, decision in reversed(found.values())}
+    if "denied" in by_status:
         approvals.use_up(db, list(found))
-        return Verdict("denied", f"{refused.refusal.rstrip('.')}. The call did not run. Do not retry it.")
-    if pending:
-        return Verdict("pending", _why_pending(scope, *pending[0]))
+        return Verdict("denied", session_approvals.why_not_run(scope, *by_status["denied"]))
+    if "pending" in by_status:
+        return Verdict("pending", session_approvals.why_not_run(scope, *by_status["pending"]))
     approvals.use_up(db, list(found), for_hook=asker == "meter_before_hook")
     return ALLOWED
 
 
 def _record(db: Db, scope: CallScope, decisions: list[Decision]) -> None:
-    audit.record_decisions(db, "", *decisions, session=scope.session.name if scope.session else "")
+    audit.record_decisions(db, "", *decisions, session=scope.session_name)
 
 
 def _why_denied(decision: Decision) -> str:
@@ -152,10 +141,3 @@ def _why_denied(decision: Decision) -> str:
     return f"{decision.reason} The call did not run. Do not retry it."
 
 
-def _why_pending(scope: CallScope, approval_id: str, decision: Decision) -> str:
-    url = scope.runtime.config.public_url
-    where = f"{url}/approvals/{approval_id}" if url else f"`broker approvals show {approval_id}`"
-    return (
-        f"The call of {decision.object} has not run: it waits for a person's approval ({decision.rule}). See {where}. "
-        "Once it is approved, the same call, unchanged, will run once."
-    )

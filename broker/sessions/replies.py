@@ -14,6 +14,7 @@ from broker.ledger.sessions import Session, session_id
 from broker.meter import Answer
 from broker.meter.detection import classify
 from broker.meter.send import MALFORMED, Sink
+from broker.notifications.session_approvals import expiry_ms
 from broker.providers.formats.tool_calls import TOOL_CALLS
 from broker.providers.request import ModelRequest
 from broker.scope import CallScope
@@ -159,7 +160,7 @@ class GatedReply:
             if verdict.status != "pending":
                 kept.drop(db, key)
             elif not is_kept:
-                kept.keep(db, key, holder, waiting, gate.expiry_ms(self._scope))
+                kept.keep(db, key, holder, waiting, expiry_ms(self._scope))
                 is_kept = True
             return verdict
 

@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from broker.errors import MustWait, suggest
 from broker.events import ToolFinished, ToolRequested
 from broker.executor import Json, ToolResult, ToolSpec
-from broker.journal import tasks
+from broker.journal import approvals, tasks
 from broker.ledger import audit
 from broker.ledger.queue import HoldQueue
-from broker.notifications import seek_approval
+from broker.notifications import seek_approval, session_approvals
 from broker.policy import SEVERITY, Decision
 from broker.store import Db, Store
 from broker.tasks.state import ShowedMessages, Touched
@@ -210,7 +210,9 @@ def _clear(db: Db, call: GatedCall) -> str | None:
     """Returns the id of an approval that the call has to wait for."""
     scope, deciding = call.context.scope, call.deciding
     if deciding and deciding.effect == "ask" and not (call.refusal or call.is_repeat):
-        if scope.task is None:
+        if scope.session:
+            call.refusal = _ask_in_session(db, call, deciding)
+        elif scope.task is None:
             call.refusal = f"This call needs an approval ({deciding.rule}). Submit it as a task."
         elif unseen := _unseen_messages(db, call.context):
             call.refusal = MESSAGES_FIRST + unseen
@@ -222,6 +224,16 @@ def _clear(db: Db, call: GatedCall) -> str | None:
             call.refusal = approval.refusal or None
     _record(db, call, ToolResult(call.refusal, is_error=True) if call.refusal else None)
     return None
+
+
+def _ask_in_session(db: Db, call: GatedCall, asking: Decision) -> str | None:
+    """Returns why the call does not run yet. An MCP client would give up long before a person answers."""
+    scope, asked = call.context.scope, (call.name, call.args)
+    approval = session_approvals.find(db, scope, asked) or session_approvals.request(db, scope, asking, asked, asked)
+    asking.facts = {**asking.facts, "approval_id": approval.id}
+    if approval.status != "pending":
+        approvals.use_up(db, [approval.id])
+    return None if approval.status == "approved" else session_approvals.why_not_run(scope, approval, asking)
 
 
 def _unseen_messages(db: Db, context: ToolContext) -> str:
@@ -236,7 +248,7 @@ def _unseen_messages(db: Db, context: ToolContext) -> str:
 def _record(db: Db, call: GatedCall, result: ToolResult | None) -> None:
     """Without a result, this is the intent to run the call."""
     scope, deciding = call.context.scope, call.deciding
-    audit.record_decisions(db, scope.task_id, *call.decisions)
+    audit.record_decisions(db, scope.task_id, *call.decisions, session=scope.session_name)
     if scope.writer is None:
         if not (call.refusal or call.price):
             charges.note_free(db, scope, call.name, call.call_id)

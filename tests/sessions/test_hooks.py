@@ -1,8 +1,10 @@
+import sys
+
 import httpx2
 import pytest
 
 from tests.sessions.conftest import RULES, decide, judged, pending
-from tests.support import items
+from tests.support import SUPPORT, items
 
 SHELLS = {"claude": "Bash", "codex": "Bash", "gemini": "run_shell_command", "opencode": "bash", "pi": "bash"}
 
@@ -97,6 +99,23 @@ def test_faults_are_refusals_since_agents_run_the_tool_after_an_error(broker):
     assert hook(broker, "Bash", {"command": 7})
     assert httpx2.post(f"{broker.url}/llm/hooks/claude", json={}, trust_env=False).status_code == 401
     assert "'claude'" in broker.client("app").post("/llm/hooks/claud", json={}).json()["detail"]
+
+
+def test_a_connector_that_a_session_calls_is_judged_once_and_can_be_approved(start):
+    shop = {"shop": {"command": [sys.executable, str(SUPPORT / "shop_server.py")]}}
+    broker = start("p, *, call, tool/shop.refund, ask\np, *, call, tool/client.*, deny\n", connectors=shop)
+
+    def refund():
+        assert hook(broker, "mcp__broker__shop_refund", {"order": 7}) is None
+        call = {"name": "shop.refund", "arguments": {"order": 7}}
+        headers = {"Accept": "application/json, text/event-stream", "Broker-Session": "s1"}
+        body = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": call}
+        return broker.client("app").post("/mcp", json=body, headers=headers).text
+
+    assert "waits for a person" in refund()
+    decide(broker, *pending(broker))
+    assert "Order 7 is refunded." in refund()
+    assert "waits for a person" in refund()
 
 
 def test_policy_can_refuse_a_session_that_has_no_hook(start):

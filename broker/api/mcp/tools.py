@@ -16,6 +16,7 @@ from broker.schemas import Incoming, ShortText
 from broker.schemas.playbooks import PlaybookView
 from broker.schemas.tasks import MAX_WAIT_S, Message, TaskRequest
 from broker.scope import CallScope
+from broker.sessions.headers import session_of
 from broker.telemetry import traces
 from broker.tools.tool import ToolContext, schema_of
 from broker.util.ids import new_id
@@ -86,6 +87,7 @@ class Toolset:
         """A connector's tool or a Python tool, with no task around it."""
         services, scope = self.context.services, self._scope()
         scope.trace = traces.from_headers(self.trace)
+        scope.session = session_of(self.context.request.scope["headers"])
         context = ToolContext.without_task(services.store, scope)
         async with context.resources:
             return await services.gate.call(context, new_id("call"), name, args)
