@@ -15,7 +15,9 @@ DAY_MS = 86_400_000
 Call = tuple[str, Json]
 
 
-def find(db: Db, scope: CallScope, call: Call, taken: Collection[str] = (), *, for_hook: bool = False) -> Approval | None:
+def find(
+    db: Db, scope: CallScope, call: Call, taken: Collection[str] = (), *, for_hook: bool = False
+) -> Approval | None:
     """The oldest approval of this exact call that is still open, and not among those `taken`."""
     known = approvals.open_in_session(db, scope.session_name, _hash(scope, call), with_passed=for_hook)
     return next((approval for approval in known if approval.id not in taken), None)

@@ -139,5 +139,3 @@ def _why_denied(decision: Decision) -> str:
         fix = "Write each call as tools.NAME({...}) with plain values, or start the agent with `broker launch`."
         return f"{decision.reason} The script works out this call's arguments, so the rule cannot be checked. {fix}"
     return f"{decision.reason} The call did not run. Do not retry it."
-
-
