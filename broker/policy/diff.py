@@ -35,7 +35,8 @@ def compare(
     for row in _decisions(db, start_ms, end_ms):
         actor, action, object_, facts = _actor(row["detail"]), row["action"], row["object"], {}
         needed = draft.names_read(actor, action, object_) | (in_force or draft).names_read(actor, action, object_)
-        if needed or action == "connect":
+        # Only the facts say whether a host was private, or a tool the caller's own.
+        if needed or action == "connect" or (object_.startswith("tool/") and not row["task_id"]):
             if not (facts := loads(row["facts"] or "{}")):
                 skipped += 1
                 continue

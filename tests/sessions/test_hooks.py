@@ -48,6 +48,20 @@ def test_a_callers_own_tools_need_no_allow_and_wildcards_spare_its_functions(sta
     assert judged(broker) == [("tool/shell", "deny")]
 
 
+def test_explain_and_diff_know_that_own_tools_need_no_allow(start):
+    admin = "p, admin, *, *, allow\n"
+    broker = start(policy=admin + "p, app, call, tool/shell, ask\n", executors={})
+    hook(broker, "Bash", {"command": "ls"}, headers={"Broker-Wait": "0"})
+
+    def effect(tool, **context):
+        question = {"principal": "app", "action": "call", "object": f"tool/{tool}", "context": context}
+        return broker.client("admin").post("/v1/policy/explain", json=question).json()["effect"]
+
+    assert [effect("shell"), effect("shell", session={}), effect("client.refund")] == ["deny", "ask", "allow"]
+    [change] = broker.client("admin").post("/v1/policy/diff", json={"files": {"a.csv": admin}}).json()["changes"]
+    assert (change["object"], change["was"], change["becomes"]) == ("tool/shell", "ask", "allow")
+
+
 def test_paths_are_judged_from_the_agents_folder(broker):
     edit = {"file_path": "/home/me/shop/src/../secrets/key", "old_string": "a", "new_string": "b"}
     assert hook(broker, "Edit", edit, cwd="/home/me/shop")
