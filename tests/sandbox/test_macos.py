@@ -40,6 +40,11 @@ def test_every_system_call_is_one_that_python_has_on_a_mac(tmp_path):
                     used[module, attribute] = name
             case ast.ImportFrom(module=module, names=aliases) if module in SYSTEM_MODULES:
                 used |= {(module, alias.name): name for alias in aliases}
+            case ast.ImportFrom(module=module, names=aliases):
+                imported = [f"{module}.{alias.name}".replace(".", "/") + ".py" for alias in aliases]
+                assert not any(
+                    path.startswith(("broker/sandbox/bubblewrap", "broker/sandbox/linux")) for path in imported
+                ), name
             case ast.Import(names=aliases):
                 assert "ctypes" not in [alias.name for alias in aliases], name
     lines = [f"import {', '.join(SYSTEM_MODULES)}", *(".".join(pair) for pair in used)]
