@@ -23,6 +23,7 @@ from broker.meter import Meter
 from broker.notifications import budgets as budget_alerts
 from broker.notifications.sender import WebhookSender
 from broker.notifications.spend import keep_reporting
+from broker.ops.audit_export import keep_exporting
 from broker.ops.reload import Reloader
 from broker.ops.retention import keep_pruning
 from broker.routing.nodes import Nodes
@@ -105,6 +106,7 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             keep_pruning(store, runtime_ref, storage),
             keep_ticking(store, runtime_ref, admission),
             keep_indexing(store),
+            keep_exporting(store),
             pauses.keep_current(store, runtime_ref.pauses),
             reloader.keep_current(),
             WebhookSender(store, runtime_ref, partial(_describe_task, tasks)).keep_delivering(),

@@ -32,14 +32,17 @@ def captures_content() -> bool:
     return wanted.upper() in ("SPAN_ONLY", "SPAN_AND_EVENT")
 
 
+def resource() -> Resource:
+    found = Resource.create()
+    is_named = not str(found.attributes["service.name"]).startswith("unknown_service")
+    return found if is_named else found.merge(Resource({"service.name": "harness-broker"}))
+
+
 def start(ids: IdGenerator) -> TracerProvider | None:
     """None if spans go nowhere."""
     if (exporter := _exporter()) is None:
         return None
-    resource = Resource.create()
-    if str(resource.attributes["service.name"]).startswith("unknown_service"):
-        resource = resource.merge(Resource({"service.name": "harness-broker"}))
-    provider = TracerProvider(resource=resource, shutdown_on_exit=False, id_generator=ids)
+    provider = TracerProvider(resource=resource(), shutdown_on_exit=False, id_generator=ids)
     delay_ms = None if os.getenv("OTEL_BSP_SCHEDULE_DELAY") else EXPORT_DELAY_MS
     provider.add_span_processor(BatchSpanProcessor(_Filtered(exporter), schedule_delay_millis=delay_ms))
     return provider
