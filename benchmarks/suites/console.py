@@ -58,6 +58,8 @@ LEFT_OUT = (
     "/sign-in/link",
     "/sign-in/provider",
     "/sign-in/callback",
+    "/connections/{name}/connect",
+    "/connections/{name}/callback",
     "/spend/export",
     "/v1/ledger/export",
     "/v1/ledger/verify",

@@ -68,6 +68,8 @@ async def restore(config: Config, folder: Path, by: str) -> Json:
         holds.abandon(db, expired_by_ms=FOREVER_MS)
         # A tick that was missed, as far as the backup knows, may have run since.
         db.run("DELETE FROM schedule_ticks")
+        # A device's sign-in may have been ended since, and its refresh token replaced.
+        db.run("DELETE FROM sign_ins WHERE client NOT IN ('console', 'link')")
         audit.record_admin(db, by, "restore", "store", {"waiting_for_operator": held})
         return {"waiting_for_operator": held}
 

@@ -5,8 +5,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx2
 import pytest
 
+from broker.config.oidc import OidcConfig
+from broker.identity import Caller, digest, people, sign_ins
+from broker.store.migrations import migrate
+from broker.store.sqlite import SqliteDb
 from broker.util import clock
-from tests.support import items, sql
+from tests.support import ROOT, eventually, items, sql
 from tests.support.sign_in import (
     DEVICE_GRANT,
     bearer,
@@ -184,3 +188,27 @@ def test_signing_out_works_while_rate_limited(start):
     assert [person.get("/tasks").status_code for _ in range(3)][-1] == 429
     assert send_form(person, "/sign-out").url.path == "/sign-in"
     assert person.get("/tasks", headers=kept).url.path == "/sign-in"
+
+
+def test_browsers_and_people_of_format_1_keep_the_roles_that_a_group_still_gives(tmp_path):
+    db = SqliteDb(tmp_path / "old.db")
+    db.connection.executescript((ROOT / "tests/store/format_1/sqlite.sql").read_text())
+    roles, now = '["role:finance","role:gone"]', clock.now_ms()
+    db.run("INSERT INTO sessions VALUES (?, 0, 'oidc:alice', ?, NULL, ?)", digest("cookie"), roles, now + 60_000)
+    db.run("INSERT INTO people VALUES ('oidc:alice', ?, ?)", roles, now)
+    migrate(db)
+    oidc = OidcConfig(issuer="https://login.example", audience="x", groups=GROUPS)
+    assert sign_ins.holder(db, "cookie", "cookie", oidc) == Caller("oidc:alice", ("role:finance",))
+    assert people.groups_of(db, "oidc:alice", oidc) == ["role:finance"]
+    db.close()
+
+
+def test_a_waiting_task_loses_the_roles_of_a_removed_mapping(start):
+    broker = start("p, *, submit, kind/held, ask\n")
+    with identity_provider(broker, {"Finance": "team:support"}) as (oidc, _):
+        headers = bearer(sign_in_device(broker, browser(broker), "alice"))
+        admin = broker.client("admin")
+        task = admin.post("/v1/tasks?wait=60", json={"input": "x", "kind": "held"}, headers=headers).json()
+        reconfigure(broker, oidc=oidc | {"groups": {}})
+        admin.post(f"/v1/approvals/{task['waiting']['approval_id']}", json={"decision": "approve"}).raise_for_status()
+        assert eventually(lambda: admin.get(f"/v1/tasks/{task['id']}").json()["stop_reason"]) == "denied"

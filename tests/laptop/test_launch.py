@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import time
 
 import pytest
 
@@ -94,11 +93,30 @@ def test_in_a_terminal_a_call_waits_for_its_approval(start_for, provider, laptop
     laptop.write(".claude.json", json.dumps({"hasCompletedOnboarding": True, "projects": trusted}))
     laptop.write(*OWN_FILES[agent])
     with laptop.terminal("broker", "launch", agent, "--", *READY[agent][0]) as terminal:
-        terminal.shows(READY[agent][1])
-        time.sleep(2)
+        terminal.answer(READY[agent][1])
         terminal.enter("Do it.")
         [approval] = eventually(lambda: items(broker.client("lead"), "/v1/approvals"))
         assert made(laptop) == set()
         broker.client("lead").post(f"/v1/approvals/{approval['id']}", json={"decision": "approve"}).raise_for_status()
         assert eventually(lambda: made(laptop)) == {"risky"}
         terminal.shows("All finished.")
+
+
+def test_gemini_resumes_a_session_and_compresses_it_with_the_brokers_model(start_for, provider, laptop_of):
+    laptop, provider.script = laptop_of(start_for("gemini"), "gemini"), [says("All finished.")]
+    laptop.run("broker", "launch", "gemini", "--", *HEADLESS["gemini"])
+    with laptop.terminal("broker", "launch", "gemini", "--", "--skip-trust", "--resume", "latest") as terminal:
+        terminal.shows("All finished.")
+        terminal.answer("Type your message")
+        terminal.enter("And again.")
+        eventually(lambda: len(provider.asked) == 2)
+        terminal.answer("Type your message")
+        terminal.enter("/compress")
+        eventually(lambda: any("state_snapshot" in json.dumps(asked.body) for asked in provider.asked))
+
+
+@pytest.mark.parametrize("agent", ["claude", "codex", "gemini"])
+def test_it_works_with_a_model_of_another_format(start, provider, laptop_of, agent):
+    laptop, provider.script = laptop_of(start(api="openai-chat"), agent), runs("touch fine")
+    done = laptop.run("broker", "launch", agent, "--", *HEADLESS[agent])
+    assert (made(laptop), "All finished." in done.stdout) == ({"fine"}, True), done.stdout + done.stderr

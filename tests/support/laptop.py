@@ -5,6 +5,7 @@ Run as a program inside it, this file is that way: it listens at the broker's po
 
 import os
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
@@ -92,6 +93,9 @@ class Laptop:
 
     @contextmanager
     def terminal(self, *argv):
+        from tests.support import need
+
+        need(None if shutil.which("tmux") else "tmux is missing. Run `apt install tmux`.")
         (script := Path(self._sockets.name, "start")).write_text(f"{shlex.join(self.command(*argv))}; exec sleep 600")
         terminal = Terminal(f"{self._sockets.name}/tmux")
         terminal.tmux("-f", os.devnull, "new-session", "-d", "-x", "200", "-y", "60", "sh", script)

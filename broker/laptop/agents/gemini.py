@@ -14,6 +14,14 @@ from broker.laptop.agents import HOOK_TIMEOUT_S, Command, Setup
 
 SETTINGS = "settings.json"
 SESSION_FOLDERS = ("tmp", "history")
+# For these it would call Google's models by their names, whichever model the user has chosen.
+CHORES = (
+    *("classifier", "prompt-completion", "fast-ack-helper", "edit-corrector", "loop-detection-double-check"),
+    *("summarizer-default", "summarizer-shell", "agent-history-provider-summarizer"),
+    *(f"gemini-{version}-flash-base" for version in ("2.5", "3", "3.5")),
+    *(f"chat-compression-{size}" for size in ("default", "3-pro", "3-flash", "3.1-flash-lite")),
+    *(f"chat-compression-2.5-{size}" for size in ("pro", "flash", "flash-lite")),
+)
 _STRING_OR_COMMENT = re.compile(r'("(?:[^"\\]|\\.)*")|//[^\n]*|/\*.*?\*/', re.DOTALL)
 
 
@@ -34,8 +42,9 @@ def prepare(setup: Setup) -> Iterator[Command]:
         "hooksConfig": {"enabled": True},
         "hooks": {"BeforeTool": [{"matcher": ".*", "hooks": [gate]}], "BeforeAgent": [{"hooks": [setup.marker_hook]}]},
         "mcpServers": {"broker": {"httpUrl": f"{setup.url}/mcp", "headers": setup.headers}},
-        # It calls other models by their names for chores, such as summing up a long session.
-        "modelConfigs": {"customOverrides": [{"match": {"model": "base"}, "modelConfig": {"model": model}}]},
+        "modelConfigs": {
+            "customOverrides": [{"match": {"model": use}, "modelConfig": {"model": model}} for use in CHORES]
+        },
     }
     setup.write(f".gemini/{SETTINGS}", _merged(_read(theirs / SETTINGS), settings))
     env = {"GEMINI_CLI_HOME": str(setup.folder), "GEMINI_MODEL": model}
