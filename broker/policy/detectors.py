@@ -59,7 +59,10 @@ _TOKENS = [
         ("hf_", r"([A-Za-z]{34})\b"),
     )
 ]
-_PRIVATE_KEY = re.compile(r"PRIVATE KEY(?: BLOCK)?-----[\s\d\"'+,→|:]*(?:[\w-]+: .*\s+)*[A-Za-z0-9+/]{40}")
+_PRIVATE_KEY = re.compile(
+    r"PRIVATE KEY(?: BLOCK)?-----[\s\d\"'+,→|:]{0,40}"
+    r"(?:[\w-]{1,20}: .{0,99}+\s*+){0,4}[A-Za-z0-9+/]{40}"
+)
 _PLACEHOLDER = re.compile(r"(?i)example|xxxx|your|0000|12345|abcde")
 MIN_DISTINCT_CHARS = 10
 

@@ -2,10 +2,11 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
+from broker.errors import BrokerError
 from broker.journal import approvals
 from broker.journal.approvals import Approval
 from broker.ledger import audit, sessions
@@ -18,11 +19,19 @@ from broker.util import clock
 
 # A notice of an answer can be lost.
 RECHECK_S = 5
+MAX_CALLS = 1000
 
 HangUp = Callable[[], Coroutine[Any, Any, None]]
 """Returns when the client has gone."""
 Asker = Literal["meter", "meter_before_hook", "hook"]
 """Where both see a call, the meter holds it back or seeks its approval, and the hook records one that is allowed."""
+
+
+class Unjudgeable(BrokerError):
+    """A rule could match a call, but cannot be checked against it."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(403, "tool_call_refused", f"A tool call did not run: {cause}, so policy cannot judge it.")
 
 
 class Judged(NamedTuple):
@@ -47,8 +56,10 @@ class Verdict:
 ALLOWED = Verdict("allowed")
 
 
-def judge(scope: CallScope, calls: Iterable[Call], folder: Callable[[], str]) -> list[Judged]:
+def judge(scope: CallScope, calls: list[Call], folder: Callable[[], str]) -> list[Judged]:
     """Leaves out the calls that no rule could match. It records nothing. Call `scope.read_budget` first."""
+    if len(calls) > MAX_CALLS:
+        raise Unjudgeable(f"it has over {MAX_CALLS} files and commands")
     judged, policy = [], scope.runtime.policy
     for call in calls:
         spelt = list(spellings(call, folder))

@@ -19,7 +19,7 @@ from broker.providers.formats.tool_calls import TOOL_CALLS
 from broker.providers.request import ModelRequest
 from broker.scope import CallScope
 from broker.sessions import gate, kept
-from broker.sessions.gate import ALLOWED, HangUp, Judged, Verdict
+from broker.sessions.gate import ALLOWED, HangUp, Judged, Unjudgeable, Verdict
 from broker.sessions.kept import KeptReplies
 from broker.sessions.known_tools import as_shared, is_restricted
 from broker.sessions.withholding import Withholder
@@ -30,11 +30,8 @@ from broker.util.jsontext import encode
 ModelCall = Callable[[Sink | None], Awaitable[Answer]]
 # How agents tell their model where they work, as it stands in JSON.
 _FOLDER = re.compile(rb'(?:orking directory: |<cwd>)((?:/|[A-Za-z]:\\\\)(?:[^\\"<]|\\\\)*)')
+UNREADABLE = "the reply cannot be read"
 TAKEN_OVER = "The tool call has not run here: a retry of the same request now waits for its approval."
-
-
-class _Unjudgeable(Exception):
-    """A rule could match a call whose arguments cannot be read."""
 
 
 class GatedReply:
@@ -115,9 +112,9 @@ class GatedReply:
         """The meter calls it just before it settles, so that the decisions share that commit. It must not raise."""
         try:
             judged = self._judge(scope, reply)
-        except (_Unjudgeable, BrokerError, *MALFORMED) as error:
-            cause = error if isinstance(error, _Unjudgeable) else "the reply cannot be read"
-            self._verdict = Verdict("denied", f"A tool call did not run: {cause}, so policy cannot judge it.")
+        except (BrokerError, *MALFORMED) as error:
+            refusal = error if isinstance(error, BrokerError) else Unjudgeable(UNREADABLE)
+            self._verdict = Verdict("denied", refusal.detail)
             return
         if gate.needs_approval(judged):
             return
@@ -128,13 +125,13 @@ class GatedReply:
 
     def _judge(self, scope: CallScope, reply: Json) -> list[Judged]:
         if not reply:
-            raise _Unjudgeable("the reply cannot be read")
+            raise Unjudgeable(UNREADABLE)
         calls = []
         for name, args in self._calls.calls(reply):
             if not is_restricted(scope.runtime.policy, scope.actor, name):
                 continue
             if args is None:
-                raise _Unjudgeable(f"the arguments of {name[:100]} are cut off or are not a JSON object")
+                raise Unjudgeable(f"the arguments of {name[:100]} are cut off or are not a JSON object")
             schema = self._declared.get(name)
             parameters = schema.get("properties") if isinstance(schema, dict) else None
             calls += as_shared(name, args, parameters or (), is_hooked=self._session.hooked)

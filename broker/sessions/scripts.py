@@ -9,7 +9,7 @@ from broker.executor import Json
 
 TOOL = "exec"
 _TOKEN = re.compile(
-    r"""\s+|//[^\n]*|/\*.*?\*/|(?P<token>"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|`(?:[^`\\]|\\.)*+`|[\w$]+|.)""",
+    r"""\s+|//[^\n]*|(?P<token>"(?:[^"\\\n]|\\.)*+"|'(?:[^'\\\n]|\\.)*+'|`(?:[^`\\]|\\.)*+`|[\w$]+|.)""",
     re.DOTALL,
 )
 _CALL = re.compile(r"(?<![\w$])tools\s*\.\s*([\w$]+)\s*\(")
@@ -18,10 +18,14 @@ _INDIRECT = re.compile(r"(?<![\w$])(?:tools|globalThis|eval|Function|constructor
 _ESCAPE = re.compile(r"\\(x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|u\{[0-9a-fA-F]{1,5}\}|.)", re.DOTALL)
 _ESCAPED = {"n": "\n", "t": "\t", "r": "\r", "b": "\b", "f": "\f", "v": "\v", "\n": ""}
 MAX_CALLS = 200
+MAX_CHARS = 300_000
 
 
 def calls_in(code: str) -> Iterator[tuple[str, Json | None]]:
     """Each call's tool and arguments. The tool is empty, or the arguments None, where only running it would tell."""
+    if len(code) > MAX_CHARS:
+        yield "", None
+        return
     unread, read_to = [], 0
     # A call counts wherever it stands, even in a text, since a misread quote must not hide one.
     for number, call in enumerate(_CALL.finditer(code)):

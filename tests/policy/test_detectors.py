@@ -23,6 +23,7 @@ FOUND = {
         f'"sk_live_{RANDOM}"',
         "-----BEGIN RSA PRIVATE " + f"KEY-----\n{RANDOM}{RANDOM}",
         "     1\t-----BEGIN PRIVATE " + f"KEY-----\n     2\t{RANDOM}{RANDOM}",
+        "PRIVATE " + f"KEY-----\nProc-Type: 4,ENCRYPTED\nDEK-Info: AES-128-CBC,0A\n\n{RANDOM}{RANDOM}",
     ],
 }
 HARMLESS = [
@@ -35,6 +36,7 @@ HARMLESS = [
     "AKIAIOSFODNN7EXAMPLE ghp_" + "x" * 36,
     f"task-{RANDOM}",
     'header = "-----BEGIN PRIVATE KEY-----"',
+    "PRIVATE KEY-----" + " a: b " * 100,
 ]
 
 

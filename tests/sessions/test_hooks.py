@@ -111,6 +111,7 @@ def test_faults_are_refusals_since_agents_run_the_tool_after_an_error(broker):
     assert "tool_name" in hook(broker, None, {})
     assert "not in team" in hook(broker, "Bash", {"command": "ls"}, headers={"Broker-Team": "sales"})
     assert hook(broker, "Bash", {"command": 7})
+    assert "over 1000 files" in hook(broker, "apply_patch", {"command": "*** Add File: a\n" * 1001}, "codex")
     assert httpx2.post(f"{broker.url}/llm/hooks/claude", json={}, trust_env=False).status_code == 401
     assert "'claude'" in broker.client("app").post("/llm/hooks/claud", json={}).json()["detail"]
 

@@ -62,7 +62,7 @@ def in_script(code, **options):
             "await Promise.all([tools.exec_command({cmd: `ls tools`}), tools . exec_command({cmd: '\\x72m'})])",
             ["ls tools", "rm"],
         ),
-        ('tools.exec_command({cmd: "ls", /* or */ cmd: "rm"}).then(r => text(r.output.split(/\\n/)))', ["rm"]),
+        ('tools.exec_command({cmd: "ls", // or\n cmd: "rm"}).then(r => text(r.output.split(/\\n/)))', ["rm"]),
         ("text(1 + 1)", []),
     ],
 )
