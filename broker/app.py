@@ -31,6 +31,7 @@ from broker.routing.router import Router
 from broker.runtime import Runtime, RuntimeRef
 from broker.services import Services
 from broker.services.approvals import Approvals
+from broker.services.audit import Audit
 from broker.services.authority import Authority
 from broker.services.books import Books
 from broker.services.budgets import Budgets
@@ -139,6 +140,7 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             sessions=Sessions(store, authority),
             pauses=Pauses(store, runtime_ref, authority),
             policies=Policies(store, runtime_ref, authority),
+            audit=Audit(store, authority),
             policy_edits=policy_edits,
             teams=Teams(store, authority, reloader, policy_edits, keys),
             notifications=Notifications(store, authority),

@@ -17,6 +17,8 @@ import uvloop
 
 from broker.app import running, web_app
 from broker.errors import SetupError, suggest
+from broker.identity import Caller
+from broker.ops import first_admin
 from broker.ops.reload import load_runtime
 from broker.runtime import Runtime
 from broker.services import Services
@@ -73,8 +75,27 @@ async def _serve(runtime: Runtime, listener: socket.socket, executors: Collectio
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, server.handle_exit)
         host, port = listener.getsockname()[:2]
-        log.info("serving", extra={"url": f"http://{f'[{host}]' if ':' in host else host}:{port}"})
+        url = f"http://{f'[{host}]' if ':' in host else host}:{port}"
+        log.info("serving", extra={"url": url})
+        await _show_the_way_in(services, runtime.config.public_url or url)
         await server.serve([listener])
+
+
+async def _show_the_way_in(services: Services, url: str) -> None:
+    """On a first run. A link is a credential, so it goes only to a terminal, and never to a log."""
+    config, admin = services.runtime.config, Caller(first_admin.ADMIN)
+    if config.cluster or config.oidc or not services.authority.decide(admin, "admin", "keys").allowed:
+        return
+    if not await services.store.read(first_admin.is_awaited):
+        return
+    if sys.stderr.isatty():
+        link = await services.store.write(first_admin.sign_in_link, url, admin.principal, "local:serve")
+        print(
+            f"\nOpen the console as admin. This link works once; `broker console` prints another.\n  {link}\n",
+            file=sys.stderr,
+        )
+    else:
+        log.info("run `broker console` beside the config for a link that signs you in as admin")
 
 
 class _DrainingServer(uvicorn.Server):

@@ -61,6 +61,8 @@ LEFT_OUT = (
     "/connections/{name}/connect",
     "/connections/{name}/callback",
     "/spend/export",
+    "/admin/audit/export",
+    "/v1/audit/export",
     "/v1/ledger/export",
     "/v1/ledger/verify",
     "/v1/tasks/{id}/archive",

@@ -4,7 +4,11 @@ import json
 import re
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from decimal import Decimal
+from pathlib import Path
+from typing import Any, Literal
+
+from broker.errors import SetupError
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # A table that goes to a pipe is not squeezed into 80 columns.
@@ -28,6 +32,25 @@ def print_text(text: str) -> None:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def table_format(file: Path) -> Literal["csv", "xlsx"]:
+    if file.suffix.lower() not in (".csv", ".xlsx"):
+        raise SetupError(f"--output {file}: end the name in .xlsx or .csv.")
+    return "csv" if file.suffix.lower() == ".csv" else "xlsx"
+
+
+def save_table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], file: Path) -> None:
+    from broker.util.spreadsheet import table_file
+
+    cells = (
+        [Decimal(row[name]) if name.endswith("_usd") and ":" not in name else row[name] for name in columns]
+        for row in rows
+    )
+    try:
+        file.write_bytes(table_file(table_format(file), columns, cells))
+    except OSError as error:
+        raise SetupError(f"{file} cannot be written ({error.strerror}). Give another path.") from None
 
 
 def print_table(rows: Sequence[Mapping[str, Any]], columns: Sequence[str], *, as_json: bool = False) -> None:

@@ -9,6 +9,7 @@ from broker.console.context import Page, PageContext, PageRoute, page
 from broker.console.pages import (
     admin,
     approvals,
+    audit,
     budgets,
     connections,
     keys,
@@ -42,6 +43,7 @@ _MODULES = (
     connections,
     keys,
     policy,
+    audit,
     time_zone,
     assets,
 )

@@ -9,6 +9,7 @@ from typing import Any
 from zoneinfo import ZoneInfo, available_timezones
 
 from broker.util import clock
+from broker.util.money import to_usd
 
 MAX_CHARS = 200_000
 MAX_DIFF_LINES = 5000
@@ -127,7 +128,7 @@ def diff_lines(diff: str) -> list[tuple[str, str]]:
 FILTERS: dict[str, Any] = {
     show.__name__: show
     for show in (
-        *(money, share, percent, change, compact, duration, since, ago, day, local_time, cents_up),
+        *(money, share, percent, change, compact, duration, since, ago, day, local_time, cents_up, to_usd),
         *(words, as_json, unmasked, clipped, diff_lines),
     )
 }

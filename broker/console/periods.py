@@ -35,7 +35,7 @@ class Period:
     @classmethod
     def asked(cls, query: Mapping[str, str]) -> "Period":
         asked = _Asked.model_validate(query)
-        today = clock.to_datetime(clock.now_ms()).astimezone(asked.tz).date()
+        today = _today(asked.tz)
         if asked.first or asked.last:
             last = asked.last or today
             period = cls(asked.first or last - 29 * DAY, last, asked.tz)
@@ -58,6 +58,11 @@ class Period:
         return (self.last - self.first).days + 1
 
     @property
+    def days_so_far(self) -> int:
+        """Days that are still to come have no spend, and would lower an average."""
+        return max((min(self.last, _today(self.zone)) - self.first).days + 1, 1)
+
+    @property
     def grain(self) -> str:
         return "day" if self.days <= 45 else "week" if self.days <= 80 else "month"
 
@@ -66,9 +71,11 @@ class Period:
         """Months are compared with months, and a month so far with the same days of the last."""
         is_whole = self.first.day == 1 and (self.last + DAY).day == 1 and self.preset not in ("7d", "30d")
         if not (is_whole or self.preset in ("month", "12m")):
-            return Period(self.first - self.days * DAY, self.first - DAY, self.zone)
+            first = self.first - self.days * DAY
+            return Period(first, first + (self.days_so_far - 1) * DAY, self.zone)
         months = (self.last.year - self.first.year) * 12 + self.last.month - self.first.month + 1
-        last = self.first - DAY if is_whole else _months_back(self.last, months)
+        reached = self.first + (self.days_so_far - 1) * DAY
+        last = self.first - DAY if is_whole and reached == self.last else _months_back(reached, months)
         return Period(_months_back(self.first, months), last, self.zone)
 
     def bounds(self) -> dict[str, str]:
@@ -86,6 +93,10 @@ class Period:
     def __str__(self) -> str:
         first = f"{self.first.day} {self.first:%b}" + f" {self.first.year}" * (self.first.year != self.last.year)
         return f"{first} to {self.last.day} {self.last:%b %Y}"
+
+
+def _today(zone: ZoneInfo) -> date:
+    return clock.to_datetime(clock.now_ms()).astimezone(zone).date()
 
 
 def _months_back(day: date, months: int) -> date:

@@ -31,6 +31,7 @@ _ACTIONS = {
     "config.reload": "{who} changed the config: {sections}.",
     "sessions.open": "{who} signed in.",
     "sign_ins.approve": "{who} signed in a device for {client}.",
+    "sign_ins.link": "{who} made a link that signs in as {object}.",
     "sign_ins.end": "{who} ended the sign-in {object}.",
     "pause": "{who} paused the calls of {object}.",
     "unpause": "{who} ended the pause of {object}.",

@@ -4,21 +4,25 @@ import csv
 import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from decimal import Decimal
+from functools import cached_property
 from typing import Any
 from zoneinfo import ZoneInfo
 
 import orjson
 
+from broker.errors import BrokerError
 from broker.ledger import focus
 from broker.ledger.reports import Selection
 from broker.schemas.books import ExportFormat, LedgerRowView
 from broker.store import Db, Row
 from broker.util import clock
 from broker.util.money import to_usd
+from broker.util.spreadsheet import FORMULA_STARTS, Workbook, as_text
 
 PAGE = 1000
 COLUMNS = tuple(LedgerRowView.model_fields)
-FORMULA_STARTS = frozenset("=+-@\t\r\n")
+MAX_WORKBOOK_ROWS = 100_000
 _STORED = tuple({"at": "at_ms", "cost_usd": "cost"}.get(name, name) for name in COLUMNS)
 _AT, _COST = COLUMNS.index("at"), COLUMNS.index("cost_usd")
 
@@ -38,8 +42,13 @@ class Export:
     semicolons: bool
     account: str
 
+    @cached_property
+    def workbook(self) -> Workbook:
+        """For `xlsx`, where pages go in here and give no bytes."""
+        return Workbook(COLUMNS)
+
     def header(self) -> bytes:
-        if self.format == "jsonl":
+        if self.format in ("jsonl", "xlsx"):
             return b""
         # Without the mark, Excel reads the file in the system's code page.
         return _csv([focus.COLUMNS], ",") if self.format == "focus" else "\ufeff".encode() + self._table([COLUMNS])
@@ -54,6 +63,9 @@ class Export:
     def _render(self, rows: Sequence[Row]) -> bytes:
         if self.format == "jsonl":
             return b"".join([orjson.dumps(shown(row), option=orjson.OPT_APPEND_NEWLINE) for row in rows])
+        if self.format == "xlsx":
+            self.workbook.add(map(self._typed_cells, rows))
+            return b""
         if self.format == "focus":
             return _csv((line for row in rows for line in focus.lines(row, self.account, as_text)), ",")
         return self._table(self._cells(rows))
@@ -66,13 +78,20 @@ class Export:
             cells[_COST] = to_usd(values[_COST]).replace(".", "," if self.semicolons else ".")
             yield cells
 
+    def _typed_cells(self, row: Row) -> list[Any]:
+        cells = [row[name] for name in _STORED]
+        cells[_AT], cells[_COST] = clock.to_datetime(cells[_AT]).astimezone(self.zone), Decimal(to_usd(cells[_COST]))
+        return cells
+
     def _table(self, lines: Iterable[Sequence[Any]]) -> bytes:
         return _csv(lines, ";" if self.semicolons else ",")
 
 
-def as_text(value: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    return "'" + value if value[:1] in FORMULA_STARTS else value
+def check_workbook_size(db: Db, selection: Selection) -> None:
+    where = selection.rows()
+    if db.one(f"SELECT seq FROM ledger WHERE {where} LIMIT 1 OFFSET {MAX_WORKBOOK_ROWS}", *where.params):
+        detail = f"That is over {MAX_WORKBOOK_ROWS:,} rows, too many for XLSX. Choose fewer days, or take CSV."
+        raise BrokerError(422, "export_too_large", detail)
 
 
 def shown(row: Row) -> dict[str, Any]:

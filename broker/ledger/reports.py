@@ -33,6 +33,8 @@ COLUMNS = (
 PERIODS = ("day", "week", "month")
 DIMENSIONS = (*COLUMNS, *PERIODS, "session", "label")
 LABEL = "label:"
+LABEL_KEYS = "label_keys"
+"""A dimension for finding which keys are in use."""
 BASES = ("metered", "reported", "flat", "estimated")
 FIGURES = (*MEASURES, *BASES)
 MAX_GROUPS = 100_000
@@ -79,6 +81,11 @@ class Piece(NamedTuple):
 
 def page(db: Db, where: Where, limit: int) -> list[Row]:
     return db.all(f"SELECT * FROM ledger WHERE {where} ORDER BY seq LIMIT ?", *where.params, limit)
+
+
+def row_sums(db: Db, where: Where) -> dict[str, int]:
+    summed = ", ".join(f"CAST(COALESCE(SUM({name}), 0) AS BIGINT) AS {name}" for name in SUMS)
+    return dict(db.all(f"SELECT {summed} FROM ledger WHERE {where}", *where.params)[0])
 
 
 def spend(db: Db, selection: Selection, by: Sequence[str], zone: ZoneInfo = UTC) -> Sums:
@@ -172,6 +179,8 @@ def _read(db: Db, selection: Selection, by: Sequence[str], pieces: Sequence[Piec
 
 
 def _label(labels: Mapping[str, str], dimension: str) -> str:
+    if dimension == LABEL_KEYS:
+        return " ".join(labels)
     if dimension.startswith(LABEL):
         return labels.get(dimension.removeprefix(LABEL), "")
     return ", ".join(f"{key}={value}" for key, value in labels.items())

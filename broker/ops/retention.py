@@ -112,6 +112,7 @@ def _erase_on_request(db: Db, task_ids: Sequence[str], by: str) -> None:
 def _erase_payloads(db: Db, task_ids: Sequence[str], by: str) -> None:
     for task_id in task_ids:
         db.run("DELETE FROM approvals WHERE task_id = ?", task_id)
+        db.run("UPDATE executor_failures SET error = '' WHERE task_id = ?", task_id)
         tasks.forget_payloads(db, task_id, TaskErased(by))
     naming = " OR ".join(["data LIKE ?"] * len(task_ids))
     db.run(f"DELETE FROM outbox WHERE {naming}", *(f'%"{task_id}"%' for task_id in task_ids))

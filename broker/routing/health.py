@@ -5,10 +5,13 @@ It only moves an executor to the back of a route. Callers can cause errors, and 
 
 from collections import Counter
 
+from broker.store import Db, Row
 from broker.util import clock
+from broker.util.redaction import redact
 
 FAILURES_TO_OPEN = 3
 PROBE_INTERVAL_MS = 30_000
+MAX_ERROR_CHARS = 1000
 
 
 class Health:
@@ -17,6 +20,7 @@ class Health:
     def __init__(self) -> None:
         self._failures: Counter[str] = Counter()
         self._next_probe_ms: dict[str, int] = {}
+        self._next_clearing_ms: dict[str, int] = {}
 
     def is_healthy(self, name: str) -> bool:
         return self._failures[name] < FAILURES_TO_OPEN
@@ -35,3 +39,23 @@ class Health:
         self._failures[name] = 0 if worked else self._failures[name] + 1
         self.chosen(name)
         return self.is_healthy(name) != was_healthy
+
+    def store_failure(self, db: Db, name: str, task_id: str, error: str) -> None:
+        """For people to read, on any node and after a restart. Routing goes by this node's own count."""
+        self._next_clearing_ms.pop(name, None)
+        db.run(
+            "INSERT INTO executor_failures (executor, failures, at_ms, task_id, error) VALUES (?, 1, ?, ?, ?) "
+            "ON CONFLICT (executor) DO UPDATE SET failures = executor_failures.failures + 1, "
+            "at_ms = excluded.at_ms, task_id = excluded.task_id, error = excluded.error",
+            *(name, clock.now_ms(), task_id, redact(error)[:MAX_ERROR_CHARS].replace("\0", " ")),
+        )
+
+    def store_success(self, db: Db, name: str) -> None:
+        """Only now and then while all is well, since this is on the path of every task."""
+        if (now := clock.now_ms()) >= self._next_clearing_ms.get(name, 0):
+            self._next_clearing_ms[name] = now + PROBE_INTERVAL_MS
+            db.run("DELETE FROM executor_failures WHERE executor = ?", name)
+
+
+def failing(db: Db) -> dict[str, Row]:
+    return {row["executor"]: row for row in db.all("SELECT * FROM executor_failures")}

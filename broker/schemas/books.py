@@ -1,16 +1,27 @@
 import re
 from datetime import date, datetime
 from decimal import Decimal
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import AfterValidator, BeforeValidator, ConfigDict, Field, StringConstraints
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    PrivateAttr,
+    StringConstraints,
+    model_validator,
+)
 
 from broker.schemas import Incoming, Name, NumberedPageQuery, Outgoing, Page, ShortText, UsdText
 
-ExportFormat = Literal["csv", "jsonl", "focus"]
+ExportFormat = Literal["csv", "xlsx", "jsonl", "focus"]
 Head = Annotated[str, StringConstraints(pattern=r"^(0:|[1-9]\d{0,17}:[0-9a-f]{64})$")]
 FIRST_DAY, LAST_DAY = date(1971, 1, 1), date(2999, 12, 31)
+MAX_LABEL_FILTERS = 50
+_NEXT_LABEL = re.compile(r",\s*(?=[\w.-]+=)")
 
 
 def _month_as_day(value: Any) -> Any:
@@ -48,7 +59,26 @@ class Filters(Incoming):
     type: Literal["model", "tool", "executor", "outcome", "adjustment"] | None = None
     basis: Literal["metered", "reported", "flat", "estimated"] | None = None
     label: str | None = Field(default=None, max_length=2000, pattern=r"^[\w.-]+=[^\x00-\x1f]*$")
-    """`KEY=VALUE`, or several with commas between them."""
+    """`KEY=VALUE`, or several with commas between them. A parameter named `label:KEY` takes any value as it is."""
+
+    _labels: dict[str, str] = PrivateAttr(default_factory=dict)
+
+    @property
+    def labels(self) -> dict[str, str]:
+        pairs = (pair.partition("=") for pair in _NEXT_LABEL.split(self.label)) if self.label else ()
+        return {key: value for key, _, value in pairs} | self._labels
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _take_labels(cls, given: Any, validate: ModelWrapValidatorHandler[Self]) -> Self:
+        if not isinstance(given, dict):
+            return validate(given)
+        named = {name: value for name, value in given.items() if re.fullmatch(r"label:[\w.-]{1,100}", name)}
+        if len(named) > MAX_LABEL_FILTERS:
+            raise ValueError(f"give at most {MAX_LABEL_FILTERS} labels")
+        filters = validate({name: value for name, value in given.items() if name not in named})
+        filters._labels = {name.removeprefix("label:"): value for name, value in named.items()}
+        return filters
 
 
 class LedgerQuery(NumberedPageQuery, Filters):

@@ -62,7 +62,9 @@ class ScheduleView(Outgoing):
     last_at: str | None
     last_task_id: str | None
     last_error: str | None
-    """Why the last tick was refused."""
+    """Why the last tick was refused, or its task failed."""
+    last_status: str | None
+    """That of the last tick's task, or `refused`."""
 
 
 class WebhookSecret(Outgoing):

@@ -63,6 +63,8 @@ class OutcomeRow(Outgoing):
     mean_duration_s: float | None
     feedback_accepted: int
     feedback_refused: int
+    cheapest: bool = False
+    """It has its kind's lowest cost per success, among rows with at least 5 attempts."""
 
 
 class ExecutorView(Outgoing):
@@ -75,3 +77,9 @@ class ExecutorView(Outgoing):
     problem: str | None
     running: int
     max_running: int | None
+    failures: int = 0
+    """How many of its latest attempts have failed in a row, on any node."""
+    last_failed_at: str | None = None
+    last_error: str | None = None
+    """This and `last_failed_task_id` need `admin tasks`."""
+    last_failed_task_id: str | None = None

@@ -1,5 +1,6 @@
 from datetime import datetime
 from typing import Any, Literal
+from zoneinfo import ZoneInfo
 
 from pydantic import Field
 
@@ -153,7 +154,7 @@ class VersionDetail(PolicyVersion):
     """Against the version before it."""
 
 
-class AuditQuery(NumberedPageQuery):
+class AuditFilters(Incoming):
     type: Literal["decision", "admin", "budget"] | None = None
     """`budget` is a refusal for lack of money."""
     principal: ShortText | None = None
@@ -164,10 +165,19 @@ class AuditQuery(NumberedPageQuery):
     """A month, a date or a time, in UTC unless it has an offset."""
     end: Moment | None = Field(default=None, alias="to")
     """Is not included."""
+
+
+class AuditQuery(NumberedPageQuery, AuditFilters):
     after: int | None = Field(default=None, ge=0, le=2**62)
     """Reads onward from this `seq`, oldest first. 0 is the beginning."""
     facts: bool = False
     """Adds what was judged, such as a tool's arguments, for the teams whose tasks you may read."""
+
+
+class AuditExportQuery(AuditFilters):
+    format: Literal["csv", "xlsx"] = "csv"
+    tz: ZoneInfo = Field(default_factory=lambda: ZoneInfo("UTC"))
+    """Of `from` and `to`, and of the times in the file."""
 
 
 class AuditEntry(Outgoing):

@@ -6,6 +6,7 @@ from broker.meter import Meter
 from broker.routing.router import Router
 from broker.runtime import Runtime, RuntimeRef
 from broker.services.approvals import Approvals
+from broker.services.audit import Audit
 from broker.services.authority import Authority
 from broker.services.books import Books
 from broker.services.budgets import Budgets
@@ -56,6 +57,7 @@ class Services:
     sessions: Sessions
     pauses: Pauses
     policies: Policies
+    audit: Audit
     policy_edits: PolicyEdits
     notifications: Notifications
     books: Books

@@ -1,7 +1,6 @@
 """The ledger and spend, as far as a caller may read them. They hold no prompts."""
 
 import asyncio
-import re
 import time
 from collections.abc import AsyncIterator, Iterable
 from datetime import datetime
@@ -32,7 +31,7 @@ from broker.schemas.books import (
     Verification,
 )
 from broker.services.authority import Authority
-from broker.store import Db, Store
+from broker.store import Db, Store, Where
 from broker.util import clock
 from broker.util.money import to_usd
 
@@ -40,7 +39,7 @@ ALL_SPEND = "spend/*"
 BUSY_REST = 19
 """While other work is being recorded, an export rests this many times as long as it works."""
 LONGEST_REST_S = 2.0
-_NEXT_LABEL = re.compile(r",\s*(?=[\w.-]+=)")
+CHUNK_BYTES = 2**18
 _SHOWN_AS = [f"{name}_usd" if name in ("cost", *reports.BASES) else name for name in FIGURES]
 
 
@@ -55,20 +54,23 @@ class Books:
         where = await self._authority.visible(caller, "spend")
         for column in reports.COLUMNS:
             where.add(f"{column} = ?", getattr(filters, column))
-        pairs = (pair.partition("=") for pair in _NEXT_LABEL.split(filters.label)) if filters.label else ()
         start_ms, end_ms = _ms(filters.start, filters.tz, 0), _ms(filters.end, filters.tz, FOREVER_MS)
         if end_ms <= start_ms:
             detail = "to: it must be after `from`. It is not included, so for one day give the next day."
             raise BrokerError(422, "invalid_request", detail)
-        return Selection(where, {key: value for key, _, value in pairs}, start_ms, end_ms, filters.session)
+        return Selection(where, filters.labels, start_ms, end_ms, filters.session)
 
     async def ledger(self, caller: Caller, query: LedgerQuery) -> Page[LedgerRowView]:
         where = (await self.select(caller, query)).rows().add("seq > ?", query.cursor)
-        # A task's cost takes in that of its children, so its charges do too. Their outcomes are their own.
-        where.add(f"task_id IN ({tasks.FAMILY}) AND (type <> 'outcome' OR task_id = ?)", query.task, query.task)
+        where = _of_task(where, query.task)
         rows = await self._store.report(reports.page, where, query.limit + 1)
         items = [LedgerRowView(**exports.shown(row)) for row in rows[: query.limit]]
         return Page(items=items, next=str(items[-1].seq) if len(rows) > query.limit else None)
+
+    async def task_total(self, caller: Caller, task_id: str) -> dict[str, int]:
+        """The sums of the rows that `ledger` lists for a task."""
+        where = _of_task((await self.select(caller, Filters())).rows(), task_id)
+        return await self._store.report(reports.row_sums, where)
 
     async def spend(self, caller: Caller, query: SpendQuery) -> SpendReport:
         """In the order of time, if it is split by time, and then largest first."""
@@ -78,6 +80,12 @@ class Books:
                 detail = f"by: spend cannot be split by {name!r}. {suggest(name, (*reports.DIMENSIONS, 'label:KEY'))}"
                 raise BrokerError(422, "invalid_request", detail)
         return await self._store.report(_spend, await self.select(caller, query), by, query.tz)
+
+    async def label_keys(self, caller: Caller, filters: Filters) -> list[str]:
+        """Those with the most spend first."""
+        sums = await self._store.report(reports.spend, await self.select(caller, filters), [reports.LABEL_KEYS])
+        ranked = sorted(sums, key=lambda key: -sums[key][0])
+        return list(dict.fromkeys(key for (keys,) in ranked for key in keys.split()))
 
     async def costliest(self, caller: Caller, query: CostliestQuery) -> Page[TaskCost]:
         rows = await self._store.report(costliest.tasks, await self.select(caller, query), query.limit)
@@ -96,6 +104,8 @@ class Books:
     async def export(self, caller: Caller, query: ExportQuery) -> AsyncIterator[bytes]:
         """Refuses before it returns, so that an error never comes in the middle of a file."""
         selection, head = await self.select(caller, query), await self._store.read(verify.head)
+        if query.format == "xlsx":
+            await self._store.report(exports.check_workbook_size, selection)
         last_seq, account = int(head.partition(":")[0]), self._runtime_ref.current.config.billing_account
         return self._pages(Export(selection, last_seq, query.format, query.tz, query.delimiter == "semicolon", account))
 
@@ -108,9 +118,14 @@ class Books:
             data, cursor = await self._store.report(export.page, cursor)
             worked_s = time.monotonic() - started
             yield data
-            if cursor and seen != (head := await self._store.read(verify.head)):
+            # A workbook sends nothing until it is whole, and resting would outlast the client's patience.
+            if cursor and export.format != "xlsx" and seen != (head := await self._store.read(verify.head)):
                 seen = head
                 await asyncio.sleep(min(worked_s * BUSY_REST, LONGEST_REST_S))
+        if export.format == "xlsx":
+            with await asyncio.to_thread(export.workbook.finish) as file:
+                while chunk := file.read(CHUNK_BYTES):
+                    yield chunk
 
     async def head(self, caller: Caller) -> ChainHead:
         await self._authority.require(caller, "read", ALL_SPEND)
@@ -144,6 +159,11 @@ class Books:
             for item in found.items:
                 item.status = "adjusted" if item.status == "differs" else item.status
         return found
+
+
+def _of_task(where: Where, task_id: str | None) -> Where:
+    """A task's cost takes in that of its children, so its charges do too. Their outcomes are their own."""
+    return where.add(f"task_id IN ({tasks.FAMILY}) AND (type <> 'outcome' OR task_id = ?)", task_id, task_id)
 
 
 def _ms(moment: datetime | None, zone: ZoneInfo, default: int) -> int:

@@ -2,6 +2,7 @@
 
 from dataclasses import asdict
 from datetime import UTC, date, datetime, time, timedelta
+from decimal import Decimal
 
 import orjson
 
@@ -10,7 +11,7 @@ from broker.events import FeedbackGiven
 from broker.identity import Caller
 from broker.journal import tasks
 from broker.policy import Actor
-from broker.routing import outcomes
+from broker.routing import health, outcomes
 from broker.routing.executors import Executor
 from broker.routing.router import Router
 from broker.runtime import RuntimeRef
@@ -28,6 +29,8 @@ from broker.tasks.admission import Admission
 from broker.util import clock
 from broker.util.money import to_usd
 from broker.util.redaction import refuse_secrets
+
+MIN_ATTEMPTS_TO_RANK = 5
 
 
 class Outcomes:
@@ -56,7 +59,10 @@ class Outcomes:
             detail = "to: it must be after `from`. It is not included, so for one day give the next day."
             raise BrokerError(422, "invalid_request", detail)
         rows = await self._store.report(outcomes.report, where.add("kind = ?", query.kind), by, *span)
-        return Page(items=[_outcome_row(row, by) for row in rows])
+        items = [_outcome_row(row, by) for row in rows]
+        if ("kind" in by or query.kind) and by != ["kind"]:
+            _mark_cheapest(items)
+        return Page(items=items)
 
     async def give_feedback(self, caller: Caller, task_id: str, feedback: Feedback) -> TaskView:
         """It stands beside the outcome and never changes it. The latest counts."""
@@ -92,9 +98,24 @@ class Outcomes:
         executors = self._runtime_ref.current.executors.values()
         return [self._executor_view(e) for e in executors if self._could(caller, "run", f"executor/{e.name}")]
 
+    async def executor_health(self, caller: Caller) -> list[ExecutorView]:
+        """The same with their latest failures or, with `admin tasks`, all of them with the reasons."""
+        sees_all = self._authority.decide(caller, "admin", "tasks").allowed
+        everyone = self._runtime_ref.current.executors.values()
+        views = [self._executor_view(executor) for executor in everyone] if sees_all else self.executors(caller)
+        failing = await self._store.read(health.failing)
+        for view in views:
+            if row := failing.get(view.name):
+                view.failures, view.last_failed_at = row["failures"], clock.to_iso(row["at_ms"])
+                if view.health == "healthy" and view.failures >= health.FAILURES_TO_OPEN:
+                    view.health = "unhealthy"
+                if sees_all:
+                    view.last_error, view.last_failed_task_id = row["error"] or None, row["task_id"]
+        return views
+
     async def schedules(self, caller: Caller) -> list[ScheduleView]:
         sees_all = self._authority.decide(caller, "admin", "tasks").allowed
-        listed = await self._store.read(schedules.listing, self._runtime_ref)
+        listed = await self._store.report(schedules.listing, self._runtime_ref)
         return [schedule for schedule in listed if sees_all or schedule.principal == caller.principal]
 
     def _could(self, caller: Caller, action: str, object: str) -> bool:
@@ -127,6 +148,14 @@ def _record_feedback(db: Db, task_id: str, by: str, feedback: Feedback) -> None:
     outcomes.add(db, tasks.from_row(row), row["ended_ms"], amounts)
     tasks.annotate(db, task_id, FeedbackGiven(feedback.accepted, feedback.label, feedback.comment, by))
     tasks.set_feedback(db, task_id, {"accepted": feedback.accepted, "label": feedback.label, "by": by})
+
+
+def _mark_cheapest(rows: list[OutcomeRow]) -> None:
+    """One lucky attempt says too little, so a row needs a few."""
+    best: dict[object, OutcomeRow] = {}
+    tried = (row for row in rows if row.attempts >= MIN_ATTEMPTS_TO_RANK and row.cost_per_success_usd)
+    for row in sorted(tried, key=lambda row: (Decimal(row.cost_per_success_usd or 0), -(row.success_rate or 0))):
+        best.setdefault((row.model_extra or {}).get("kind"), row).cheapest = True
 
 
 def _ms(day: date) -> int:

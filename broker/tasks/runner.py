@@ -221,6 +221,10 @@ class Runner:
         # Work that is wrong still shows that the executor is up.
         worked = result.outcome is not None
         is_telling = worked or (result.stop_reason == "error" and not result.is_final)
+        if worked:
+            self.router.health.store_success(db, executor)
+        elif is_telling and isinstance(result.result, Failed):
+            self.router.health.store_failure(db, executor, scope.task.id, result.result.error)
         if is_telling and self.router.health.record(executor, worked=worked):
             notify(
                 db, self.runtime_ref, "executor.recovered" if worked else "executor.unhealthy", {"executor": executor}

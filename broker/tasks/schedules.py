@@ -3,12 +3,14 @@
 import asyncio
 import logging
 from collections.abc import Mapping
+from typing import Any
 
 from cronsim import CronSim
 
 from broker.config.routes import ScheduleConfig
 from broker.errors import BrokerError
 from broker.identity import Caller
+from broker.journal import tasks
 from broker.runtime import RuntimeRef
 from broker.schemas.operations import ScheduleView
 from broker.store import Db, Store
@@ -99,7 +101,14 @@ def listing(db: Db, runtime_ref: RuntimeRef) -> list[ScheduleView]:
             next_at=clock.to_iso(next_ms) if (next_ms := _nearest(schedule, clock.now_ms())) else None,
             last_at=clock.to_iso(ticked[name]["last_ms"]) if name in ticked else None,
             last_task_id=ticked.get(name, {}).get("task_id"),
-            last_error=ticked.get(name, {}).get("error"),
+            **_last_result(db, ticked.get(name, {})),
         )
         for name, schedule in runtime_ref.current.config.schedules.items()
     ]
+
+
+def _last_result(db: Db, tick: Mapping[str, Any]) -> dict[str, Any]:
+    if (task := tasks.find(db, tick.get("task_id") or "")) is None:
+        return {"last_status": "refused" if tick.get("error") else None, "last_error": tick.get("error")}
+    ended = tasks.result(db, task) if task["status"] == "failed" else None
+    return {"last_status": task["status"], "last_error": ended and (ended.error or ended.stop_reason)}

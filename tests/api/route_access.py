@@ -103,6 +103,7 @@ ACCESS = {
     "GET /v1/policy/versions": Access(ADMIN),
     "GET /v1/policy/versions/{number}": Access(ADMIN),
     "POST /v1/policy/versions/{number}/restore": Access(ADMIN, {"base": "stale"}, answers=409),
+    "GET /v1/audit/export": Access(ADMIN),
     "GET /v1/audit": Access(ADMIN),
     # Money
     "GET /v1/ledger": Access(KEYS),

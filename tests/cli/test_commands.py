@@ -90,6 +90,7 @@ def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
     cli("add-team sales --model fast --budget 5 --key-for seller", by="admin")
     assert cli("connections --json") == []
     cli("connections end notes", exits=1)
+    cli("audit -o ../audit.csv", by="admin")
     cli(f"keys rotate {key}", by="admin")
     cli(f"keys revoke {key}", by="admin")
     cli(f"approvals deny {approval}", by="lead")

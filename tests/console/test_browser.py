@@ -105,7 +105,7 @@ def test_finance_drills_down_to_a_task_and_exports_the_same_totals(start, provid
     page.keyboard.press("Escape")
     assert "secret" not in page.content()
     page.get_by_role("link", name="task_").first.click()
-    expect(page.get_by_text("$0.123512")).to_be_visible()
+    expect(page.locator("tfoot").get_by_text("$0.123512")).to_be_visible()
     assert "secret" not in page.content()
     check(page)
 
@@ -243,7 +243,7 @@ def test_an_admin_questions_the_policy_and_manages_keys_and_memory(start, provid
     expect(page.get_by_text("The key is revoked.")).to_be_visible()
     assert broker.client("app").get("/v1/me", headers=headers).status_code == 401
 
-    shown = {"Executors": "Healthy", "Schedules": "nightly", "Notifications": "Nothing is", "Audit": "keys.revoke"}
+    shown = {"Executors": "Healthy", "Schedules": "nightly", "Notifications": "Nothing is", "Audit": "admin revoked"}
     for tab, text in (shown | {"Memory": "It is red."}).items():
         press(page, tab, "link")
         expect(page.locator("main")).to_contain_text(text)

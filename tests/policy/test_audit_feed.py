@@ -38,7 +38,7 @@ def test_arguments_are_only_for_those_who_may_read_the_task(start, provider, mon
         return [entry["facts"] for entry in entries if entry["object"] == "tool/write_file"]
 
     assert facts("siem") == facts("editor", facts=True) == [None]
-    monkeypatch.setattr("broker.services.policies.MAX_FACTS_CHARS", 1)
+    monkeypatch.setattr("broker.services.audit.MAX_FACTS_CHARS", 1)
     assert [seen["args"] for seen in facts("siem", facts=True)] == [
         {"path": "a.txt", "content": "12345678901234567890"}
     ]

@@ -19,9 +19,11 @@ from broker.schemas.books import (
     Verification,
     VerifyQuery,
 )
+from broker.util.spreadsheet import XLSX_TYPE
 
 FILES = {
     "csv": ("ledger.csv", "text/csv"),
+    "xlsx": ("ledger.xlsx", XLSX_TYPE),
     "jsonl": ("ledger.jsonl", "application/x-ndjson"),
     "focus": ("focus.csv", "text/csv"),
 }
@@ -35,7 +37,7 @@ async def list_ledger(context: RequestContext) -> Page[LedgerRowView]:
 
 @endpoint("GET /v1/ledger/export", query=ExportQuery)
 async def export_ledger(context: RequestContext) -> Response:
-    """Stream ledger rows as CSV, JSON Lines or FOCUS."""
+    """Stream ledger rows as CSV, XLSX, JSON Lines or FOCUS."""
     name, media_type = FILES[context.query.format]
     headers = {"Content-Disposition": f'attachment; filename="{name}"'}
     return StreamingResponse(

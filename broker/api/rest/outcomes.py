@@ -36,8 +36,8 @@ async def list_playbooks(context: RequestContext) -> Page[PlaybookView]:
 
 @endpoint("GET /v1/executors", Page[ExecutorView])
 async def list_executors(context: RequestContext) -> Page[ExecutorView]:
-    """List the executors that you might run, with their guarantees and their health on this node."""
-    return Page(items=context.services.outcomes.executors(context.caller))
+    """List the executors that you might run or, with `admin tasks`, all, with their guarantees and their health."""
+    return Page(items=await context.services.outcomes.executor_health(context.caller))
 
 
 @endpoint("GET /v1/schedules", Page[ScheduleView])

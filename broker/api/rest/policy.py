@@ -1,10 +1,16 @@
 """`/v1/policy` and `/v1/audit`."""
 
+import io
+
+from starlette.responses import Response
+
 from broker.api.context import RequestContext
+from broker.api.http import attachment
 from broker.api.rest.endpoint import endpoint
 from broker.schemas import NumberedPageQuery, Page
 from broker.schemas.policy import (
     AuditEntry,
+    AuditExportQuery,
     AuditQuery,
     Draft,
     Explanation,
@@ -73,4 +79,11 @@ async def restore_policy_version(context: RequestContext) -> VersionDetail:
 @endpoint("GET /v1/audit", Page[AuditEntry], query=AuditQuery)
 async def list_audit(context: RequestContext) -> Page[AuditEntry]:
     """List policy decisions and admin actions, newest first."""
-    return await context.services.policies.audit(context.caller, context.query)
+    return await context.services.audit.page(context.caller, context.query)
+
+
+@endpoint("GET /v1/audit/export", query=AuditExportQuery)
+async def export_audit(context: RequestContext) -> Response:
+    """Get the entries that match as CSV or XLSX, oldest first."""
+    content = await context.services.audit.export(context.caller, context.query)
+    return attachment(io.BytesIO(content), f"audit.{context.query.format}")

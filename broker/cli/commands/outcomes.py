@@ -24,7 +24,8 @@ def outcomes(
     rows = list(connect().items("/v1/outcomes", by=by, **{"from": start, "to": end}))
     figures = ("attempts", "verified", "success_rate", "cost_per_success_usd", "failed_cost_usd", "mean_duration_s")
     estimates = ["cost_usd", "estimated_usd"] if any(float(row["estimated_usd"]) for row in rows) else []
-    print_table(rows, (*(name.strip() for name in by.split(",")), *figures, *estimates), as_json=as_json)
+    shown = rows if as_json else [row | {"cheapest": "yes" if row["cheapest"] else ""} for row in rows]
+    print_table(shown, (*(name.strip() for name in by.split(",")), *figures, *estimates, "cheapest"), as_json=as_json)
 
 
 @app.command()
@@ -38,14 +39,14 @@ def playbooks(as_json: AsJson = False) -> None:
 @app.command()
 def executors(as_json: AsJson = False) -> None:
     """List the executors, with their health."""
-    columns = ("name", "adapter", "model", "health", "running", "problem")
+    columns = ("name", "adapter", "model", "health", "running", "problem", "last_failed_at", "last_error")
     print_table(list(connect().items("/v1/executors")), columns, as_json=as_json)
 
 
 @app.command()
 def schedules(as_json: AsJson = False) -> None:
     """List the schedules."""
-    columns = ("name", "cron", "principal", "kind", "next_at", "last_task_id", "last_error")
+    columns = ("name", "cron", "principal", "kind", "next_at", "last_at", "last_task_id", "last_status", "last_error")
     print_table(list(connect().items("/v1/schedules")), columns, as_json=as_json)
 
 

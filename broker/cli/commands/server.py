@@ -8,8 +8,8 @@ import typer
 
 from broker.cli import inputs
 from broker.cli.connection import connect, download
-from broker.cli.options import AsJson
-from broker.cli.output import print_json, print_table, print_text
+from broker.cli.options import AsJson, TableFile
+from broker.cli.output import print_json, print_table, print_text, table_format
 
 app = typer.Typer()
 
@@ -35,10 +35,14 @@ def audit(
         int | None, typer.Option(min=0, help="Print all since this `seq` as JSON lines, oldest first, with arguments.")
     ] = None,
     limit: Annotated[int | None, typer.Option(min=1, help="Default: 50, or all with --after.")] = None,
+    output: TableFile = None,
     as_json: AsJson = False,
 ) -> None:
     """List policy decisions and admin actions, newest first."""
     query = inputs.pairs(where) | {"from": start, "to": end}
+    if output:
+        download("/v1/audit/export", output, **query | {"format": table_format(output)})
+        return
     if after is not None:
         for entry in islice(
             connect().items("/v1/audit", **query | {"after": after, "facts": True, "limit": 1000}), limit
@@ -46,7 +50,7 @@ def audit(
             print(json.dumps(entry))
         return
     rows = list(islice(connect().items("/v1/audit", **query | {"limit": min(limit or 50, 1000)}), limit or 50))
-    print_table(rows, ("at", "principal", "action", "object", "effect", "rule"), as_json=as_json)
+    print_table(rows, ("at", "principal", "action", "object", "effect", "summary"), as_json=as_json)
 
 
 @app.command()

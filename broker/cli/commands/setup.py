@@ -1,6 +1,7 @@
 """Setting up and running a server."""
 
 import gc
+import getpass
 import os
 import sys
 from pathlib import Path
@@ -43,6 +44,7 @@ def init(
         "broker doctor",
         "broker serve & sleep 3",
         'broker run "Say hello"',
+        "broker console    # prints a link that signs you in as admin",
     ]
     say(f"Wrote {', '.join(map(str, written))} for {preset.model} at {preset.name}. Next:\n")
     say("\n".join(f"  {step}" for step in steps))
@@ -62,6 +64,31 @@ def serve(
     from broker import server
 
     server.serve(config, host, port, log_level, executors=None if work else (), needs_cluster=not work)
+
+
+@app.command()
+def console(
+    principal: Annotated[str, typer.Argument(help="Who to sign in as.")] = "admin",
+    config: ConfigFile = DEFAULT_CONFIG,
+    as_json: AsJson = False,
+) -> None:
+    """Print a link that signs in to the console once. It works on the store, and needs no key."""
+    from broker.client.connection import DEFAULT_URL
+    from broker.config.load import load_config
+    from broker.identity.keys import is_principal
+    from broker.ops.first_admin import sign_in_link
+    from broker.store import write_once
+
+    if not is_principal(principal):
+        raise typer.BadParameter(f"{principal!r} cannot sign in. Name a person, such as admin, and not a role.")
+    settings = load_config(config, needs_secrets=False)
+    url = (settings.public_url or os.getenv("BROKER_URL") or DEFAULT_URL).rstrip("/")
+    link = write_once(settings, sign_in_link, url, principal, f"local:{getpass.getuser()}")
+    if as_json:
+        print_json({"url": link})
+    else:
+        print(link)
+        say(f"Open it within 15 minutes, while `broker serve` runs. The policy says what {principal} may do.", "dim")
 
 
 @app.command()

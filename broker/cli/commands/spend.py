@@ -6,8 +6,8 @@ from typing import Annotated, Literal
 import typer
 
 from broker.cli.connection import connect, download
-from broker.cli.options import AsJson
-from broker.cli.output import print_table, say
+from broker.cli.options import AsJson, TableFile
+from broker.cli.output import print_table, save_table, say
 from broker.errors import SetupError
 
 app = typer.Typer()
@@ -22,16 +22,12 @@ Only = Annotated[
 
 def _filters(start: str | None, end: str | None, tz: str, where: list[str] | None) -> dict[str, str]:
     query = {name: value for name, value in {"from": start, "to": end, "tz": tz}.items() if value}
-    labels = []
     for condition in where or ():
         name, equals, value = condition.partition("=")
         if not equals or name in query:
             raise SetupError(f"--where {condition}: give each dimension once, as DIMENSION=VALUE.")
-        if name.startswith("label:"):
-            labels.append(condition.removeprefix("label:"))
-        else:
-            query[name] = value
-    return query | {"label": ",".join(labels)} if labels else query
+        query[name] = value
+    return query
 
 
 @app.command()
@@ -42,19 +38,20 @@ def spend(
     tz: Zone = "UTC",
     where: Only = None,
     costliest: Annotated[int | None, typer.Option(metavar="N", help="List the N costliest tasks instead.")] = None,
+    output: TableFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Sum up what was spent."""
     filters = _filters(start, end, tz, where)
     if costliest is not None:
         tasks = connect().get("/v1/spend/tasks", **filters | {"limit": costliest})["items"]
-        print_table(tasks, ("task_id", "at", "principal", "team", "kind", "cost_usd", "estimated_usd"), as_json=as_json)
+        shown = ("task_id", "at", "principal", "team", "kind", "cost_usd", "estimated_usd")
+        save_table(tasks, shown, output) if output else print_table(tasks, shown, as_json=as_json)
         return
     report = connect().get("/v1/spend", **filters | {"by": by})
     dimensions = list(dict.fromkeys(name.strip() for name in by.split(",") if name.strip()))
-    print_table(
-        report["items"], (*dimensions, "input_tokens", "output_tokens", "cost_usd", "estimated_usd"), as_json=as_json
-    )
+    columns = (*dimensions, "input_tokens", "output_tokens", "cost_usd", "estimated_usd")
+    save_table(report["items"], columns, output) if output else print_table(report["items"], columns, as_json=as_json)
     if not as_json:
         total = report["total"]
         parts = (f"${total[f'{basis}_usd']} {basis}" for basis in ("metered", "reported", "flat", "estimated"))
@@ -63,7 +60,10 @@ def spend(
 
 @app.command()
 def export(
-    format: Literal["csv", "jsonl", "focus", "sqlite"] = "csv",
+    format: Annotated[
+        Literal["csv", "xlsx", "jsonl", "focus", "sqlite"] | None,
+        typer.Option(help="Default: csv, or xlsx for such a file."),
+    ] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", dir_okay=False, help="Default: stdout.")] = None,
     start: Start = None,
     end: End = None,
@@ -75,6 +75,7 @@ def export(
     as_json: Annotated[bool, typer.Option("--json", help="The same as --format jsonl.")] = False,
 ) -> None:
     """Write out ledger rows."""
+    format = format or ("xlsx" if output and output.suffix.lower() == ".xlsx" else "csv")
     query = _filters(start, end, tz, where) | {"format": "jsonl" if as_json else format, "delimiter": delimiter}
     if query["format"] != "sqlite":
         download("/v1/ledger/export", output, **query)

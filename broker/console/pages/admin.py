@@ -1,16 +1,15 @@
-"""Executors, nodes, schedules, memory, undelivered messages and the audit log."""
+"""Executors, nodes, schedules, memory and undelivered messages."""
 
 from starlette.responses import Response
 
 from broker.console.context import PageContext, page, redirect
 from broker.schemas import PageQuery
-from broker.schemas.policy import AuditQuery
 from broker.services.nodes import listing
 
 
 @page("GET /admin/executors")
 async def executors(context: PageContext) -> Response:
-    return await context.render("executors", executors=context.services.outcomes.executors(context.caller))
+    return await context.render("executors", executors=await context.services.outcomes.executor_health(context.caller))
 
 
 @page("GET /admin/nodes")
@@ -40,9 +39,3 @@ async def notifications(context: PageContext) -> Response:
     query = PageQuery.model_validate(context.filled("cursor"))
     messages = await context.services.notifications.undelivered(context.caller, query)
     return await context.render("notifications", messages=messages)
-
-
-@page("GET /admin/audit")
-async def audit(context: PageContext) -> Response:
-    query = AuditQuery.model_validate(context.filled("type", "principal", "task", "action", "effect", "cursor"))
-    return await context.render("audit", entries=await context.services.policies.audit(context.caller, query))

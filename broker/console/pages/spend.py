@@ -1,14 +1,13 @@
 """Spend. It holds no prompts."""
 
 import asyncio
-import csv
-import io
 import re
 from collections import defaultdict
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from pydantic import BaseModel
 from starlette.responses import Response, StreamingResponse
 
 from broker.console import charts
@@ -16,16 +15,17 @@ from broker.console.context import PageContext, page
 from broker.console.formats import words
 from broker.console.periods import PRESETS, Period
 from broker.errors import BrokerError, suggest
-from broker.ledger.exports import as_text
 from broker.schemas.books import (
     CostliestQuery,
     ExportQuery,
+    Filters,
     LedgerQuery,
     SpendQuery,
     SpendReport,
     SpendRow,
     TaskCost,
 )
+from broker.util import spreadsheet
 
 DIMENSIONS = ("team", "cost_centre", "executor", "model", "kind", "principal", "client", "repo", "label")
 FILTERS = (*DIMENSIONS, "basis")
@@ -44,10 +44,12 @@ class Slice:
 class View:
     """What the address asks for."""
 
-    def __init__(self, context: PageContext) -> None:
+    def __init__(self, context: PageContext, period: Period | None = None) -> None:
         self.context = context
-        self.period = Period.asked(context.filled("period", "first", "last", "tz"))
-        self.filters = {name: context.query[name] for name in FILTERS if name in context.query}
+        self.period = period or _period(context)
+        self.filters = {
+            name: value for name, value in context.query.items() if name in FILTERS or name.startswith("label:")
+        }
         self.by = context.query.get("by", "team")
         self.label_keys: list[str] = []
         if self.by not in (*DIMENSIONS, "task") and not re.fullmatch(r"label:[\w.-]+", self.by):
@@ -64,8 +66,8 @@ class View:
     async def settle_label(self) -> None:
         """A row can have many labels, so shares add up only within one key."""
         if self.by.startswith("label"):
-            pairs = (pair for row in (await self.report("label")).items for pair in _value(row, "label").split(", "))
-            self.label_keys = list(dict.fromkeys(pair.partition("=")[0] for pair in pairs if "=" in pair))[:20]
+            filters = Filters.model_validate(self.selection())
+            self.label_keys = (await self.context.services.books.label_keys(self.context.caller, filters))[:20]
             if self.by == "label" and self.label_keys:
                 self.by = f"label:{self.label_keys[0]}"
 
@@ -88,17 +90,17 @@ class View:
         return value or ("All spend" if self.by == "task" else f"No {words(self.by.split(':')[-1]).lower()}")
 
     def drill(self, value: str) -> str:
-        narrower = {self.by: value}
-        if self.by.startswith("label"):
-            pairs = (self.filters.get("label"), f"{self.by[6:]}={value}" if self.by != "label" else None)
-            narrower = {"label": ",".join(filter(None, pairs))} if any(pairs) else {}
+        narrower = {self.by: value} if self.by != "label" else {}
         by = next(name for name in DRILL_ORDER if name not in self.filters | narrower)
         return self.context.link(**narrower, by=by)
 
 
 @page("GET /spend")
 async def show(context: PageContext) -> Response:
-    view = View(context)
+    period = Period.asked({"tz": context.zone.key})
+    with context.keeping_mistakes():
+        period = _period(context)
+    view = View(context, period)
     await view.settle_label()
     is_tasks, grain = view.by == "task", view.period.grain
     costliest, over_time, (slices, total, before) = await asyncio.gather(
@@ -114,9 +116,15 @@ async def show(context: PageContext) -> Response:
         total=total,
         cost=Decimal(total.cost_usd),
         before=Decimal(before.cost_usd),
+        charged=sum(max(part.cost, Decimal()) for part in slices),
         chart=_chart(view, [part.value for part in slices if part.figures], over_time),
         costliest=costliest,
+        in_other_tasks=Decimal(total.cost_usd) - sum(Decimal(task.cost_usd) for task in costliest),
     )
+
+
+def _period(context: PageContext) -> Period:
+    return Period.asked({"tz": context.zone.key} | context.filled("period", "first", "last", "tz"))
 
 
 def _chart(view: View, largest_first: list[str], over_time: SpendReport) -> charts.Stacked:
@@ -136,20 +144,29 @@ def _value(row: SpendRow, dimension: str) -> str:
 
 @page("GET /spend/table.csv")
 async def export_table(context: PageContext) -> Response:
-    view = View(context)
+    return await _table(View(context), "csv")
+
+
+@page("GET /spend/table.xlsx")
+async def export_workbook(context: PageContext) -> Response:
+    return await _table(View(context), "xlsx")
+
+
+async def _table(view: View, format: spreadsheet.Format) -> Response:
     await view.settle_label()
-    table = csv.writer(text := io.StringIO())
+    rows: list[list[spreadsheet.Cell]]
     if view.by == "task":
-        table.writerow(["task_id", "at", "principal", "team", "kind", "charges", "cost_usd"])
-        for task in await view.costliest():
-            names = (task.task_id, task.at, task.principal, task.team or "", task.kind)
-            table.writerow([*map(as_text, names), task.charges, task.cost_usd])
+        columns = ["task_id", "at", "principal", "team", "kind", "charges", "cost_usd"]
+        rows = [_cells(task, columns) for task in await view.costliest()]
     else:
-        table.writerow([view.by, *SpendRow.model_fields, "previous_cost_usd"])
-        for part in (await view.slices())[0]:
-            figures = [getattr(part.figures, name, 0) for name in SpendRow.model_fields]
-            table.writerow([as_text(part.value), *figures, f"{part.before:f}"])
-    return Response("\ufeff" + text.getvalue(), headers=_download(view, "spend", "csv"), media_type="text/csv")
+        columns = [view.by, *SpendRow.model_fields, "previous_cost_usd"]
+        rows = [[part.value, *_cells(part.figures, columns[1:-1]), part.before] for part in (await view.slices())[0]]
+    content = await asyncio.to_thread(spreadsheet.table_file, format, columns, rows)
+    return Response(content, headers=_download(view, "spend", format), media_type="application/octet-stream")
+
+
+def _cells(row: BaseModel | None, names: list[str]) -> list[spreadsheet.Cell]:
+    return [Decimal(getattr(row, name, 0)) if name.endswith("_usd") else getattr(row, name, 0) for name in names]
 
 
 @page("GET /spend/export")
@@ -167,5 +184,6 @@ def _download(view: View, name: str, suffix: str) -> dict[str, str]:
 
 @page("GET /spend/tasks/{id}")
 async def show_charges(context: PageContext) -> Response:
-    query = LedgerQuery.model_validate(context.filled("cursor") | {"task": context["id"], "limit": 200})
-    return await context.render("charges", rows=await context.services.books.ledger(context.caller, query))
+    books, query = context.services.books, {"task": context["id"], "limit": 200}
+    rows = await books.ledger(context.caller, LedgerQuery.model_validate(context.filled("cursor") | query))
+    return await context.render("charges", rows=rows, total=await books.task_total(context.caller, context["id"]))

@@ -208,7 +208,8 @@ function sortKey(cell) {
   const exact = cell.dataset.sort ?? cell.querySelector("time")?.dateTime, text = exact ?? cell.textContent.trim();
   if (!cell.classList.contains("figure") && cell.dataset.sort === undefined) return text;
   const number = parseFloat(text.replace("\u2212", "-").replace(/[$,<>]/g, ""));
-  return Number.isNaN(number) ? -Infinity : number;
+  const unit = { k: 1e3, M: 1e6, B: 1e9, ms: 1e-3, min: 60, h: 3600, d: 86400 }[/\d ?([a-zA-Z]+)$/.exec(text)?.[1]] ?? 1;
+  return Number.isNaN(number) ? -Infinity : number * unit;
 }
 
 function sortBy(heading) {

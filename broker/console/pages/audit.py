@@ -1,0 +1,67 @@
+"""The audit log, day by day."""
+
+from datetime import datetime, time
+from typing import Any
+
+from pydantic import BaseModel
+from starlette.responses import Response
+
+from broker.console.context import PageContext, address, download, page
+from broker.console.periods import DAY, Day
+from broker.errors import BrokerError
+from broker.ledger.audit_wording import is_check_of_right
+from broker.schemas.policy import AuditEntry, AuditExportQuery, AuditQuery
+
+_RESULTS = {"approvals.approve": "approved", "approvals.deny": "denied", "top_up.request": "asked"}
+_EFFECTS = {"allow": "allowed", "ask": "asked", "deny": "refused"}
+
+
+class _Days(BaseModel):
+    first: Day | None = None
+    last: Day | None = None
+
+
+@page("GET /admin/audit")
+async def show(context: PageContext) -> Response:
+    query = AuditQuery()
+    with context.keeping_mistakes():
+        query = AuditQuery.model_validate(_filters(context) | context.filled("cursor"))
+    entries = await context.services.audit.page(context.caller, query)
+    return await context.render("audit", entries=entries, result_of=_result, links_of=_links)
+
+
+@page("GET /admin/audit/export")
+async def export(context: PageContext) -> Response:
+    query = AuditExportQuery.model_validate(_filters(context) | context.filled("format") | {"tz": context.zone})
+    return download(f"audit.{query.format}", await context.services.audit.export(context.caller, query))
+
+
+def _filters(context: PageContext) -> dict[str, Any]:
+    days = _Days.model_validate(context.filled("first", "last"))
+    if days.first and days.last and days.last < days.first:
+        raise BrokerError(422, "invalid_request", "The last day must be on or after the first.")
+    bounds = {"from": days.first, "to": days.last and days.last + DAY}
+    moments = {name: datetime.combine(day, time(), context.zone) for name, day in bounds.items() if day}
+    return context.filled("type", "principal", "task", "action", "effect") | moments
+
+
+def _result(entry: AuditEntry) -> str:
+    if entry.effect == "allow" and is_check_of_right(entry.action):
+        return "has_the_right"
+    return _EFFECTS.get(entry.effect or "") or _RESULTS.get(entry.action, "admin_action")
+
+
+def _links(entry: AuditEntry) -> dict[str, str]:
+    """To what the entry is about, by name."""
+    family, _, name = entry.object.partition("/")
+    task_id = entry.task_id or (entry.object if entry.action in ("tasks.cancel", "tasks.resume") else None)
+    links = {
+        "Task": task_id and f"/tasks/{task_id}",
+        "Approval": entry.action.startswith("approvals.") and f"/approvals/{entry.object}",
+        "Key": entry.action.startswith("keys.") and f"/admin/keys/{entry.object}",
+        "Budget": family == "budget" and address("/budgets", q=name),
+        "Version": entry.action == "policy.reload"
+        and "number" in entry.detail
+        and f"/admin/policy/versions/{entry.detail['number']}",
+    }
+    return {label: link for label, link in links.items() if isinstance(link, str)}
