@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from functools import partial
 
 from starlette.applications import Starlette
@@ -50,7 +50,7 @@ from broker.services.sessions import Sessions
 from broker.services.sign_ins import SignIns
 from broker.services.tasks import Tasks
 from broker.services.teams import Teams
-from broker.store import Store, open_store
+from broker.store import Store, StoreUnavailable, open_store
 from broker.tasks.admission import Admission
 from broker.tasks.channel import TaskTokens
 from broker.tasks.dispatch import Dispatcher
@@ -100,7 +100,8 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
         stack.push_async_callback(dispatcher.stop)
         stack.callback(store.stop_waiting)
         reloader = Reloader(store, runtime_ref, [nodes.configure, configure_tools, dispatcher.configure])
-        await reloader.note_version()
+        with suppress(StoreUnavailable):  # The reloader tries again.
+            await reloader.note_version()
         await dispatcher.start(runner)
         for chore in (
             keep_sweeping(store, runtime_ref),

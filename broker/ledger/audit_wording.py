@@ -5,6 +5,8 @@ from collections import defaultdict
 from broker.executor import Json
 from broker.store import Row
 
+RIGHTS = ("approve", "admin")
+"""An allow of these says only that someone could act. What they then did has a row of its own."""
 _WISHES = {
     "submit": "submit a task of kind {name}",
     "run": "run the executor {name}",
@@ -70,12 +72,7 @@ def _decision(row: Row, detail: Json, wish: str) -> str:
         return f"{who} was not allowed to {wish}. {why}"
     if row["effect"] == "ask":
         return f"{who} needed approval to {wish}."
-    return f"{who} has the right to {wish}." if is_check_of_right(row["action"]) else f"{who} was allowed to {wish}."
-
-
-def is_check_of_right(action: str) -> bool:
-    """Such a decision says only that someone could act. What they then did has a row of its own."""
-    return action in ("approve", "admin")
+    return f"{who} has the right to {wish}." if row["action"] in RIGHTS else f"{who} was allowed to {wish}."
 
 
 def _plain(value: object) -> str:

@@ -53,6 +53,7 @@ class Reloader:
         self._store, self._runtime_ref, self._listeners = store, runtime_ref, listeners
         self._path, self._tried = runtime_ref.current.path, runtime_ref.current.files
         self._turn = asyncio.Lock()
+        self._noted: Runtime | None = None
 
     async def keep_current(self) -> None:
         lanes.enter("reloading the files")
@@ -68,13 +69,16 @@ class Reloader:
                     earlier, last = last, await self._look()
                     if last != self._tried and watch.is_settled(earlier, last):
                         await self._reload(last)
+                    await self.note_version()
             except Exception:
                 log.exception("the config and policy files could not be watched")
 
     async def note_version(self, author: str | None = None, note: str = "") -> None:
         """Stores what is in force, if it is new. At start-up, that catches edits made while the broker was stopped."""
-        if found := await self._store.report(versions.changes, self._runtime_ref.current):
-            await self._store.write(versions.record, found, author, note)
+        if (runtime := self._runtime_ref.current) is not self._noted:
+            if found := await self._store.report(versions.changes, runtime):
+                await self._store.write(versions.record, found, author, note)
+            self._noted = runtime
 
     async def save(self, edit: Callable[[Runtime], editing.Contents], author: str, note: str = "") -> None:
         """Writes the files that `edit` gives and puts them in force, or changes nothing. Raises `BrokerError`."""
@@ -86,22 +90,28 @@ class Reloader:
             # An edit on disk that has not been seen yet is not this author's.
             if (files := await self._look()) != self._tried:
                 await self._reload(files)
-            undo: editing.Contents = {}
+            await self.note_version()
             try:
-                contents = await asyncio.to_thread(edit, self._runtime_ref.current)
-                for path in contents:
-                    if reason := editing.why_read_only(self._runtime_ref.current.config, path.parent):
-                        raise BrokerError(409, "read_only", f"{reason} Change them where they are kept.")
-                undo = await asyncio.to_thread(editing.write, contents)
-                runtime = await asyncio.to_thread(self._load)
+                runtime = await asyncio.to_thread(self._write_and_load, edit)
             except OSError as error:
                 raise BrokerError(409, "read_only", f"The files cannot be written ({error.strerror}).") from None
             except SetupError as error:
-                await asyncio.to_thread(editing.write, undo)
                 detail = f"Nothing was saved, since the files would not load. {redact(str(error))}"
                 raise BrokerError(409, "files_not_in_force", detail) from None
             self._put_in_force(runtime, runtime.files)
             await self.note_version(author, note)
+
+    def _write_and_load(self, edit: Callable[[Runtime], editing.Contents]) -> Runtime:
+        contents = edit(current := self._runtime_ref.current)
+        for path in contents:
+            if reason := editing.why_read_only(current.config, path.parent):
+                raise BrokerError(409, "read_only", f"{reason} Change them where they are kept.")
+        undo = editing.write(contents)
+        try:
+            return self._load()
+        except Exception:
+            editing.write(undo)
+            raise
 
     async def _reload(self, files: watch.Snapshot) -> None:
         try:
@@ -112,7 +122,6 @@ class Reloader:
             return
         if watch.is_settled(files, await self._look()):
             self._put_in_force(runtime, files)
-            await self.note_version()
 
     def _load(self) -> Runtime:
         runtime = load_runtime(self._path)

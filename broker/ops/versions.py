@@ -9,6 +9,7 @@ import orjson
 
 from broker.ledger import audit
 from broker.policy.load import version_of
+from broker.routing.nodes import PER_NODE
 from broker.runtime import Runtime
 from broker.store import Db, Row
 from broker.util import clock
@@ -19,7 +20,6 @@ Subject = Literal["policy", "budgets", "config"]
 ON_DISK = "local:files"
 """Who the audit log names for an edit that was not made through the broker."""
 MAX_AUDITED_CHARS = 20_000
-_KEPT_APART = {"budgets", "policies", "data_dir", "database", "cluster"}
 
 
 class Change(NamedTuple):
@@ -96,7 +96,7 @@ def _contents(runtime: Runtime) -> dict[Subject, Mapping[str, str]]:
     config = runtime.config
     budgets = (f"{name}: {{{budget.as_text()}}}\n" for name, budget in sorted(config.budgets.items()))
     # Without the defaults, a new release's new settings are no change.
-    sections = config.model_dump(exclude=_KEPT_APART, exclude_defaults=True)
+    sections = config.model_dump(exclude={"budgets", *PER_NODE}, exclude_defaults=True)
     sections["playbooks"] = {kind: playbook.version for kind, playbook in runtime.playbooks.items()}
     sections["skills"] = {name: [skill.description, skill.body] for name, skill in runtime.skills.items()}
     return {

@@ -165,6 +165,8 @@ class AuditFilters(Incoming):
     """A month, a date or a time, in UTC unless it has an offset."""
     end: Moment | None = Field(default=None, alias="to")
     """Is not included."""
+    rights_checks: bool = True
+    """False leaves out the allowed `admin` and `approve` decisions, which say only that someone had the right."""
 
 
 class AuditQuery(NumberedPageQuery, AuditFilters):

@@ -9,11 +9,12 @@ from broker.errors import BrokerError
 from broker.executor import Json
 from broker.identity import Caller
 from broker.ledger import audit_wording
+from broker.ledger.audit_wording import RIGHTS
 from broker.policy.rules import ACTIONS
 from broker.schemas import Page
 from broker.schemas.policy import AuditEntry, AuditExportQuery, AuditFilters, AuditQuery
 from broker.services.authority import Authority
-from broker.store import Db, Row, Store, Where
+from broker.store import Db, Row, Store, Where, marks
 from broker.util import clock, spreadsheet
 from broker.util.jsontext import dumps, loads
 
@@ -82,6 +83,8 @@ def _matching(filters: AuditFilters, zone: tzinfo = UTC) -> Where:
     # A partial index serves only a query that repeats its condition. Admin actions have no effect.
     where.add("task_id = ? AND task_id <> ''", filters.task or None)
     where.add("effect = ?" if filters.effect == "allow" else "effect = ? AND effect <> 'allow'", filters.effect)
+    if not filters.rights_checks:
+        where.add(f"NOT (effect = 'allow' AND action IN ({marks(RIGHTS)}))", *RIGHTS)
     if filters.type == "budget" or filters.action == "spend":
         where.add("effect = 'deny' AND effect <> 'allow'")
     elif filters.type == "admin" or filters.action not in (None, *ACTIONS):

@@ -76,11 +76,13 @@ class Budgets:
             raise BrokerError(404, "budget_not_found", f"There is no budget {name[:100]!r} that covers you.")
         refuse_secrets({"reason": request.reason})
 
+        team = next(iter(self._authority.describe(caller).teams), None)
+
         def ask(db: Db) -> Account:
             account = budgets.account(name, caller.principal, clock.now_ms())
             if top_ups.ask(db, account, amount, caller.principal, request.reason):
                 data = {"budget": name, "principal": caller.principal, "amount_usd": to_usd(amount)}
-                notify(db, self._runtime_ref, "budget.requested", data | {"reason": request.reason})
+                notify(db, self._runtime_ref, "budget.requested", data | {"team": team, "reason": request.reason})
             return account
 
         return await self._change(caller, ask)

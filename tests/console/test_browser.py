@@ -3,49 +3,23 @@
 import base64
 import csv
 import json
-import shutil
 import subprocess
 from decimal import Decimal
 from pathlib import Path
 
-import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from broker.identity import Caller
 from broker.testing import calls, says
+from tests.console.conftest import AXE
 from tests.support import SUPPORT, events_of, eventually, file_of, items, ledger, need, refresh, submit, total
 
-HERE = Path(__file__).parent
-AXE = HERE / "axe" / "node_modules" / "axe-core" / "axe.min.js"
 MARKUP = """"'></textarea></pre><img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}"""
 PIXEL = "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAYAAAAfFcSJAAAADUlEQVR42mNk+M9QDwADhgGAWjR9awAAAABJRU5ErkJggg=="
 PLAYBOOK = (
     "---\ndescription: Sort it.\nfields:\n  ticket: {type: text}\n  plan: {options: [free, paid]}\n---\nSort it.\n"
 )
 expect.set_options(timeout=30_000)
-
-
-# Not for the whole session: Playwright keeps an event loop running, which async tests could not share.
-@pytest.fixture(scope="module")
-def browser():
-    need(None if shutil.which("chromium") else "Chromium is missing. Run `apt install chromium`.")
-    need(None if AXE.exists() else "axe-core is missing. Run `npm ci` in tests/console/axe.")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"))
-
-
-@pytest.fixture
-def page(browser):
-    """Fails the test on any error in the page, but for the refusals that the test has asked for."""
-    with browser.new_context() as context:
-        page, errors = context.new_page(), []
-        page.refusals = 0
-        page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-        page.on("pageerror", lambda error: errors.append(str(error)))
-        page.on("dialog", lambda asked: asked.accept() if asked.type == "confirm" else errors.append(asked.message))
-        yield page
-    assert [error for error in errors if "status of 4" not in error] == []
-    assert len(errors) == page.refusals, errors
 
 
 def sign_in(page, broker, principal, path="/"):

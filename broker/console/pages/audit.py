@@ -9,7 +9,7 @@ from starlette.responses import Response
 from broker.console.context import PageContext, address, download, page
 from broker.console.periods import DAY, Day
 from broker.errors import BrokerError
-from broker.ledger.audit_wording import is_check_of_right
+from broker.ledger.audit_wording import RIGHTS
 from broker.schemas.policy import AuditEntry, AuditExportQuery, AuditQuery
 
 _RESULTS = {"approvals.approve": "approved", "approvals.deny": "denied", "top_up.request": "asked"}
@@ -42,11 +42,12 @@ def _filters(context: PageContext) -> dict[str, Any]:
         raise BrokerError(422, "invalid_request", "The last day must be on or after the first.")
     bounds = {"from": days.first, "to": days.last and days.last + DAY}
     moments = {name: datetime.combine(day, time(), context.zone) for name, day in bounds.items() if day}
-    return context.filled("type", "principal", "task", "action", "effect") | moments
+    given = context.filled("type", "principal", "task", "action", "effect", "rights_checks")
+    return {"rights_checks": given.get("action") in RIGHTS} | given | moments
 
 
 def _result(entry: AuditEntry) -> str:
-    if entry.effect == "allow" and is_check_of_right(entry.action):
+    if entry.effect == "allow" and entry.action in RIGHTS:
         return "has_the_right"
     return _EFFECTS.get(entry.effect or "") or _RESULTS.get(entry.action, "admin_action")
 

@@ -25,7 +25,7 @@ async def show(context: PageContext) -> Response:
     report = await context.services.outcomes.report(context.caller, query)
     rows = [row.model_dump() for row in report.items]
     for row in rows:
-        row["name"] = row[by] or f"No {by}"
+        row["name"] = row[by] or ("An agent's own model" if by == "model" else "Unnamed")
     names = sorted({row["name"] for row in rows})
     for row in rows:
         row["colour"] = min(names.index(row["name"]), charts.COLOURS)
