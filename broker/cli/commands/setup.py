@@ -73,9 +73,9 @@ def console(
     as_json: AsJson = False,
 ) -> None:
     """Print a link that signs in to the console once. It works on the store, and needs no key."""
-    from broker.client.connection import DEFAULT_URL
     from broker.config.load import load_config
     from broker.identity.keys import is_principal
+    from broker.laptop.credentials import DEFAULT_URL
     from broker.ops.first_admin import sign_in_link
     from broker.store import write_once
 
