@@ -176,6 +176,12 @@ def test_an_admin_sets_up_a_team_and_handles_its_keys(broker, page):
     press(page, "shop", "link")
     expect(page.get_by_role("row", name="executor/loop")).to_contain_text("team:sales")
     check(page)
+    press(page, "Policy", "link")
+    page.get_by_label("team-sales.csv").fill("")
+    press(page, "Check this draft")
+    press(page, "Save and put in force")
+    expect(page.get_by_text("The policy is saved")).to_be_visible()
+    assert [file.name for file in broker.policy_path.parent.iterdir()] == ["policy.csv"]
 
 
 @pytest.mark.parametrize("page", [{"timezone_id": "Europe/Berlin"}], indirect=True)

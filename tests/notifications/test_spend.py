@@ -1,6 +1,7 @@
 """The weekly digest and the alert on a jump, by webhook, Slack and mail."""
 
 import socket
+import ssl
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from email import message_from_bytes, policy
@@ -10,14 +11,17 @@ from aiosmtpd.controller import Controller
 from aiosmtpd.smtp import AuthResult
 
 from broker.config.load import load_config
+from broker.config.operations import TargetConfig
 from broker.ledger import rows
 from broker.ledger.rows import LedgerRow
+from broker.notifications import mail
 from broker.store import write_once
 from broker.util import clock
 from broker.util.money import NANO
 from tests.notifications.test_notifications import SECRET
 from tests.support import eventually, items
 from tests.support.receiver import Receiver
+from tests.support.relay import mutual_tls
 
 MONDAY = datetime(2027, 1, 18, 9, tzinfo=UTC)
 
@@ -41,7 +45,7 @@ def spend(broker, *charges):
 
 
 @contextmanager
-def mail_server():
+def mail_server(**tls):
     class Inbox(list):
         async def handle_RCPT(self, server, session, envelope, address, options):
             if address.startswith("gone"):
@@ -58,7 +62,7 @@ def mail_server():
 
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
-    options = {"authenticator": check, "auth_required": True, "auth_require_tls": False}
+    options = {"authenticator": check, "auth_required": True, "auth_require_tls": False} | tls
     controller = Controller(inbox := Inbox(), hostname="127.0.0.1", port=port, **options)
     controller.start()
     yield f"smtp://broker:made%40up-password@127.0.0.1:{port}", inbox
@@ -68,12 +72,12 @@ def mail_server():
 def test_each_target_that_asks_for_it_gets_last_weeks_digest_once(start):
     with Receiver() as hook, Receiver() as slack, Receiver() as usual, mail_server() as (url, inbox):
         wanted = {"topics": ["spend.digest"]}
-        mail = wanted | {"url": url, "format": "email", "from": "broker@acme.example"}
+        email = wanted | {"url": url, "format": "email", "from": "broker@acme.example"}
         targets = {
             "hook": wanted | {"url": hook.url, "secret": SECRET, "timezone": "Europe/Berlin"},
             "sales": wanted | {"url": slack.url, "format": "slack", "teams": ["sales"]},
-            "mail": mail | {"to": ["cfo@acme.example"]},
-            "wrong": mail | {"to": ["gone@acme.example"]},
+            "mail": email | {"to": ["cfo@acme.example"]},
+            "wrong": email | {"to": ["gone@acme.example"]},
             "usual": {"url": usual.url, "format": "slack"},
         }
         broker = start(notifications=targets, public_url="http://broker.example")
@@ -108,3 +112,30 @@ def test_a_jump_is_told_once_and_a_usual_monday_or_a_small_sum_is_none(start):
         "Team sales has spent $45.00 on 2027-01-18. A usual day is $15.00.",
         "Team new has spent $10.00 on 2027-01-18. A usual day is $0.00.",
     ]
+
+
+@pytest.mark.parametrize(
+    ("scheme", "offers", "is_trusted", "error"),
+    [
+        ("smtp", "tls_context", True, None),
+        ("smtps", "ssl_context", True, None),
+        ("smtp", "tls_context", False, "certificate verify failed"),
+        ("smtp", None, True, "STARTTLS extension not supported"),
+    ],
+)
+def test_mail_to_another_machine_goes_only_over_verified_tls(tmp_path, monkeypatch, scheme, offers, is_trusted, error):
+    monkeypatch.setattr(mail, "LOOPBACK", ())
+    context, files = mutual_tls(tmp_path, "localhost")
+    context.verify_mode = ssl.CERT_NONE
+    if is_trusted:
+        monkeypatch.setenv("SSL_CERT_FILE", files["ca"])
+    with mail_server(**{offers: context} if offers else {}) as (url, inbox):
+        url = url.replace("127.0.0.1", "localhost").replace("smtp", scheme)
+        target = TargetConfig.model_validate(
+            {"format": "email", "url": url, "from": "a@b.example", "to": ["c@b.example"]}
+        )
+        failure, _ = mail.send(target, "msg_1", "Zoë asks for more.\nBcc: d@b.example", 30)
+    assert error in failure if error else failure is None
+    assert [(m["Subject"], m["Bcc"]) for m in inbox] == (
+        [] if error else [("Harness Broker: Zoë asks for more.", None)]
+    )

@@ -73,7 +73,9 @@ def _question(context: PageContext) -> Question:
 
 
 def _draft(context: PageContext) -> dict[str, str]:
-    return {name.removeprefix("file:"): context.field(name) for name in context.form if name.startswith("file:")}
+    """A file that has been emptied is left out, and so deleted."""
+    texts = {name.removeprefix("file:"): context.field(name) for name in context.form if name.startswith("file:")}
+    return {name: text for name, text in texts.items() if text.strip()} or texts
 
 
 async def _page(
