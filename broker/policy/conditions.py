@@ -1,11 +1,14 @@
 """A rule's condition: CEL, checked and compiled once."""
 
+import re
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from importlib.machinery import PathFinder
 from importlib.util import find_spec, module_from_spec
 from typing import Any
 from zoneinfo import ZoneInfo
+
+from pydantic_core import SchemaValidator, core_schema
 
 from broker.errors import suggest
 from broker.policy import context, data_classes
@@ -29,6 +32,8 @@ _ADDED: dict[str, Callable[..., Any]] = {
     "getHours": lambda moment, zone="UTC": moment.astimezone(ZoneInfo(zone)).hour,
     "getDayOfWeek": lambda moment, zone="UTC": moment.astimezone(ZoneInfo(zone)).isoweekday() % 7,
 }
+# The library would compile the pattern of `matches` at each use, which takes ten times as long as the rest.
+_WRITTEN_PATTERN = re.compile(rf"{context.TEXT}|(?P<call>\.\s*matches)(?=\s*\(\s*r?(?:{context.TEXT})\s*\))")
 
 
 class Condition:
@@ -57,10 +62,13 @@ class Condition:
         self._reads_data = "task" in self.names and "data" in text
         folded = data_classes.in_condition(text)
         self._spell = data_classes.in_lower_case if folded else partial(data_classes.as_spelled_in, text)
-        if (rewritten := folded or data_classes.with_caseless_patterns(text)) != text:
+        rewritten = folded or data_classes.with_caseless_patterns(text)
+        rewritten = _WRITTEN_PATTERN.sub(lambda found: ".matchesCompiled" if found["call"] else found[0], rewritten)
+        if rewritten != text:
             self._program = _cel().compile(rewritten)
             called = self._program.functions()
-        self._functions = {name: _ADDED[name] for name in called if name in _ADDED}
+        functions = _ADDED | {"matchesCompiled": _matches}
+        self._functions = {name: functions[name] for name in called if name in functions}
 
     def evaluate(self, facts: Facts) -> bool:
         """Raises ValueError if it fails, or gives something else than true or false."""
@@ -82,6 +90,18 @@ class Condition:
             return self.evaluate(facts)
         except ValueError:
             return on_error
+
+
+def _matches(text: object, pattern: str) -> bool:
+    if not isinstance(text, str):
+        raise TypeError("matches() is for text")
+    return _compiled(pattern).isinstance_python(text)
+
+
+@lru_cache(4096)
+def _compiled(pattern: str) -> SchemaValidator:
+    """Pydantic has the engine that CEL's library uses. Unlike Python's, it never backtracks."""
+    return SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex"))
 
 
 def _check_size(text: str) -> None:
