@@ -23,6 +23,9 @@ ON_THE_LOOP_BYTES = 50_000
 # Images, documents, signatures and encrypted reasoning.
 _ENCODED = re.compile(r"(?:data:[\w/+.-]+;base64,)?[A-Za-z0-9+/_=-]{256,}")
 
+# Web pages and word processors keep a number's groups together with these.
+NO_BREAK_SPACES = "\u00a0\u2007\u2009\u202f"
+
 Classes = tuple[tuple[str, DataClassConfig], ...]
 Found = tuple[tuple[str, str], ...]
 """Each class, with what was found of it."""
@@ -60,6 +63,8 @@ async def classify(scope: CallScope, request: ModelRequest) -> None:
 def found_in(value: Any, classes: Classes) -> Found:
     # Tools' arguments and results are often JSON inside a text.
     text, found = "\n".join(_texts(value)).replace("\\n", "\n").replace("\\t", "\t"), []
+    for space in NO_BREAK_SPACES:
+        text = text.replace(space, " ")
     for name, settings in classes:
         what = next((DETECTORS[each].finds for each in settings.detect if DETECTORS[each].is_in(text)), None)
         if what or any(re.search(pattern, text) for pattern in settings.patterns):

@@ -1,5 +1,7 @@
 import pytest
 
+from broker.config.data_classes import DataClassConfig
+from broker.meter.detection import found_in
 from broker.policy.detectors import DETECTORS
 
 # In pieces, so that this file does not set off a scanner.
@@ -43,6 +45,12 @@ HARMLESS = [
 @pytest.mark.parametrize(("name", "text"), [(name, text) for name, texts in FOUND.items() for text in texts])
 def test_each_detector_finds_its_own_kind(name, text):
     assert [each for each, detector in DETECTORS.items() if detector.is_in(text)] == [name]
+
+
+@pytest.mark.parametrize("space", ["\u00a0", "\u202f"])
+@pytest.mark.parametrize("number", ["4556 7375 8689 9855", "GB29 NWBK 6016 1331 9268 19"])
+def test_a_number_that_is_copied_from_a_page_is_found(number, space):
+    assert found_in([number.replace(" ", space)], (("pii", DataClassConfig(detect=["card", "iban"])),))
 
 
 @pytest.mark.parametrize("text", HARMLESS)
