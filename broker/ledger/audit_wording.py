@@ -42,6 +42,7 @@ _ACTIONS = {
     "tasks.cancel": "{who} cancelled the task {object}.",
     "tasks.resume": "{who} resumed the task {object}.",
     "tasks.erase": "{who} erased the content of {tasks}.",
+    "calls.erase": "{who} erased the calls that {object} made outside tasks.",
     "sessions.erase": "{who} erased the calls of the session {object}.",
     "memories.delete": "{who} deleted the memory {object}.",
     "webhook_secret.rotate": "{who} replaced their webhook secret.",

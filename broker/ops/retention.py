@@ -12,8 +12,10 @@ from broker.events import TaskErased, TaskFollowed
 from broker.journal import archives, events, index, search, tasks
 from broker.journal.tasks import Erased
 from broker.ledger import audit, stored_ids
+from broker.ledger.sessions import session_id
 from broker.runtime import RuntimeRef
 from broker.schemas.sessions import SessionView
+from broker.sessions import conversations
 from broker.store import Db, Store, marks
 from broker.util import clock
 from broker.workspaces.storage import Storage
@@ -44,6 +46,18 @@ async def erase(store: Store, storage: Storage, task_ids: Sequence[str], by: str
 async def erase_session(store: Store, session: SessionView, by: str) -> None:
     await store.write(_erase_session, session, by)
     await store.empty_log()
+
+
+async def erase_calls_of(store: Store, principal: str, by: str) -> bool:
+    """All that a principal did outside tasks, in sessions or in none. Says whether there was any."""
+    # No index leads to these rows, so the search is kept out of the writer's way.
+    after = 0
+    while found := await store.report(_decisions_outside_tasks, principal, after):
+        await store.write(_blank_decisions, found)
+        after = found[-1]
+    await store.write(_erase_waiting_calls, principal, by)
+    await store.empty_log()
+    return after > 0
 
 
 def select(db: Db, task_id: str | None, labels: Mapping[str, str]) -> dict[str, bool]:
@@ -77,6 +91,7 @@ async def prune(store: Store, storage: Storage, retention: RetentionConfig) -> N
         await store.report(storage.tidy)
     await store.write(_forget_abandoned_holds, now - ABANDONED_HOLD_MS)
     await store.write(lambda db: db.run("DELETE FROM kept_replies WHERE expires_ms <= ?", now))
+    await store.write(conversations.forget_old)
     while await store.write(stored_ids.forget_old):
         pass
     if retention.payload_days:
@@ -126,6 +141,23 @@ def _erase_session(db: Db, session: SessionView, by: str) -> None:
     db.run(f"DELETE FROM approvals WHERE task_id = '' AND {its}", *values)
     db.run("DELETE FROM kept_replies WHERE owner = ?", session.id)
     audit.record_admin(db, by, "sessions.erase", session.id, {})
+
+
+def _decisions_outside_tasks(db: Db, principal: str, after: int) -> list[int]:
+    sql = "SELECT seq FROM audit WHERE seq > ? AND principal = ? AND task_id = '' AND facts <> '{}' ORDER BY seq"
+    return [row["seq"] for row in db.all(f"{sql} LIMIT {AUDIT_AT_ONCE}", after, principal)]
+
+
+def _blank_decisions(db: Db, seqs: Sequence[int]) -> None:
+    db.run(f"UPDATE audit SET facts = '{{}}' WHERE seq IN ({marks(seqs)})", *seqs)
+
+
+def _erase_waiting_calls(db: Db, principal: str, by: str) -> None:
+    theirs = "FROM approvals WHERE task_id = '' AND principal = ?"
+    for row in db.all(f"SELECT DISTINCT team, session {theirs}", principal):
+        db.run("DELETE FROM kept_replies WHERE owner = ?", session_id(principal, row["team"], row["session"]))
+    db.run(f"DELETE {theirs}", principal)
+    audit.record_admin(db, by, "calls.erase", principal, {})
 
 
 def _forget_session_approvals(db: Db, before_ms: int, now_ms: int) -> None:

@@ -13,11 +13,13 @@ class ErasureRequest(Incoming):
     """A task must have them all."""
     session: str | None = Field(default=None, pattern=r"^\w{1,100}$")
     """A session's id. The arguments of its calls are erased."""
+    calls_of: str | None = Field(default=None, pattern=r"^[^\x00-\x1f]{1,300}$")
+    """A principal. The same for all its calls outside tasks, in a session or not."""
 
     @model_validator(mode="after")
     def _one_way(self) -> Self:
-        if bool(self.task) + bool(self.labels) + bool(self.session) != 1:
-            raise ValueError("give one of `task`, `labels` and `session`")
+        if bool(self.task) + bool(self.labels) + bool(self.session) + bool(self.calls_of) != 1:
+            raise ValueError("give one of `task`, `labels`, `session` and `calls_of`")
         return self
 
 

@@ -14,6 +14,9 @@ async def erase(services: Services, caller: Caller, request: ErasureRequest) -> 
         session = await services.sessions.get(caller, request.session)
         await retention.erase_session(services.store, session, caller.principal)
         return ErasureView(erased=[session.id], unfinished=[])
+    if request.calls_of:
+        had_any = await retention.erase_calls_of(services.store, request.calls_of, caller.principal)
+        return ErasureView(erased=[request.calls_of] if had_any else [], unfinished=[])
     if request.task:
         await services.tasks.readable(caller, request.task)
     found = await services.store.report(retention.select, request.task, request.labels)

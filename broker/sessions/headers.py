@@ -24,7 +24,8 @@ USER_AGENTS = {
 }
 _READ = frozenset((b"broker-session", b"broker-client", b"broker-repo", b"broker-hook", b"user-agent", *AGENTS_OWN))
 _KNOWN_USER_AGENTS = tuple(USER_AGENTS)
-_USER_AND_PASSWORD = re.compile(rb"(?<=://)[^/]*@")
+# A token can stand in an address's account, or in its query.
+_CREDENTIALS = re.compile(r"(?<=://)[^/]*@|\?.*")
 
 
 def session_of(headers: Iterable[tuple[bytes, bytes]]) -> Session | None:
@@ -43,11 +44,11 @@ def _session(headers: tuple[tuple[bytes, bytes], ...]) -> Session | None:
         client = next(name for start, name in USER_AGENTS.items() if user_agent.startswith(start))
     elif not found:
         return None
-    name = _text("Broker-Session", found.get(b"broker-session"))
+    name = _text("Broker-Session", _decoded(found.get(b"broker-session")))
     return Session(
         name or next((as_name(found[own].decode("latin-1")) for own in AGENTS_OWN if own in found), ""),
-        _text("Broker-Client", found.get(b"broker-client")) or client,
-        _text("Broker-Repo", (repo := found.get(b"broker-repo")) and _USER_AND_PASSWORD.sub(b"", repo)),
+        _text("Broker-Client", _decoded(found.get(b"broker-client"))) or client,
+        _text("Broker-Repo", _CREDENTIALS.sub("", _decoded(found.get(b"broker-repo")))),
         found.get(b"broker-hook") == b"1",
     )
 
@@ -61,9 +62,11 @@ def as_name(given: object) -> str:
     return given if isinstance(given, str) and len(given) <= MAX_CHARS and given.isprintable() else ""
 
 
-def _text(header: str, value: bytes | None) -> str:
-    if not value:
-        return ""
-    if text := as_name(unquote_to_bytes(value).decode(errors="replace")):
+def _decoded(value: bytes | None) -> str:
+    return unquote_to_bytes(value or b"").decode(errors="replace")
+
+
+def _text(header: str, text: str) -> str:
+    if text == as_name(text):
         return text
     raise BrokerError(400, "invalid_request", f"{header} may have {MAX_CHARS} characters, all of them printable.")

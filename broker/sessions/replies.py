@@ -16,9 +16,10 @@ from broker.meter.detection import classify
 from broker.meter.send import MALFORMED, Sink
 from broker.notifications.session_approvals import expiry_ms
 from broker.providers.formats.tool_calls import TOOL_CALLS
+from broker.providers.formats.tool_calls.openai_responses import add_results, named_calls
 from broker.providers.request import ModelRequest
 from broker.scope import CallScope
-from broker.sessions import gate, kept
+from broker.sessions import conversations, gate, kept
 from broker.sessions.gate import ALLOWED, HangUp, Judged, Unjudgeable, Verdict
 from broker.sessions.kept import KeptReplies
 from broker.sessions.known_tools import as_shared, is_restricted
@@ -39,15 +40,12 @@ class GatedReply:
 
     @classmethod
     def if_needed(cls, replies: KeptReplies, scope: CallScope, request: ModelRequest) -> "GatedReply | None":
-        policy = scope.runtime.policy
-        if not policy.restricted_tools(scope.actor):
+        if not (scope.runtime.policy.restricted_tools(scope.actor) or conversations.id_in(request)):
             return None
         # Only Responses declares tools in its turns, and those are never skimmed.
         declared = TOOL_CALLS[request.format.api].declared(request.outline)
-        # The provider may have tools on file, and a known agent runs some that it has not declared.
-        has_more = request.bounds.stored_ids or (declared and scope.session and scope.session.client)
-        is_needed = has_more or any(is_restricted(policy, scope.actor, name) for name in declared)
-        return cls(replies, scope, request, declared) if is_needed else None
+        # Any tool will do, since a client may run more than it offers in one turn. The provider may have some on file.
+        return cls(replies, scope, request, declared) if declared or request.bounds.stored_ids else None
 
     def __init__(self, replies: KeptReplies, scope: CallScope, request: ModelRequest, declared: dict[str, Any]) -> None:
         self._replies, self._store = replies, replies.store
@@ -58,6 +56,9 @@ class GatedReply:
         """None while a person may have to be asked."""
         self._withholder: Withholder | None = None
         self._started = time.monotonic()
+        self._conversation = conversations.id_in(request)
+        self._hash = ""
+        """Of the request as it came, if results have been added to it since."""
         self.withheld = ""
         """`denied` or `pending`, once the reply has lost its calls."""
 
@@ -80,11 +81,7 @@ class GatedReply:
             await classify(scope, self._request)
             answer = Answer("", earlier.reply, earlier.events if sink else encode(earlier.reply), 0)
         else:
-            scope.on_reply = self._review
-            try:
-                answer = await call(withholder)
-            finally:
-                scope.on_reply = None
+            answer = await self._new_answer(call, withholder)
         reply, unsent = answer.body, answer.unsent
         verdict = await self._verdict if isinstance(self._verdict, asyncio.Future) else self._verdict
         if withholder and verdict is not ALLOWED:
@@ -93,13 +90,34 @@ class GatedReply:
         if verdict is None:
             events = b"".join(withholder.sent + withholder.kept) if withholder else b""
             left_s = wait_s() - (time.monotonic() - ((withholder and withholder.kept_since) or self._started))
-            key = kept.Key(owner, kept.hash_of(self._request))
+            key = kept.Key(owner, self._hash or kept.hash_of(self._request))
             attempt = self._attempts(key, kept.Kept(reply, events))
             verdict = await gate.until_decided(self._store, scope, attempt, left_s, hang_up)
         if verdict is not ALLOWED:
             answer.unsent = self._without_calls(reply, verdict)
-        elif withholder:
+            return answer
+        if self._conversation and self._verdict is not ALLOWED:
+            await self._store.write(conversations.set_withheld, self._conversation, [])
+        if withholder:
             answer.unsent = b"".join([*withholder.kept, unsent])
+        return answer
+
+    async def _new_answer(self, call: ModelCall, withholder: Withholder | None) -> Answer:
+        conversation = self._conversation
+        unanswered = await self._store.read(conversations.withheld, conversation) if conversation else []
+        if unanswered:
+            self._hash = kept.hash_of(self._request)
+            add_results(self._request.outline, unanswered)
+        self._scope.on_reply = self._review
+        try:
+            answer = await call(withholder)
+        finally:
+            self._scope.on_reply = None
+        if conversation:
+            # They count as withheld until they are let through, since the client may leave while they wait.
+            calls = [] if self._verdict is ALLOWED else named_calls(answer.body.get("output"))
+            if calls or unanswered:
+                await self._store.write(conversations.set_withheld, conversation, calls)
         return answer
 
     def _is_free(self, name: str) -> bool:

@@ -29,7 +29,7 @@ def charges(broker, by, **filters):
 
 
 def test_cost_is_split_by_session_client_and_repository(broker, provider):
-    post(broker, headers=CLAUDE | {"Broker-Repo": "https://me:made-up@git.example/shop"})
+    post(broker, headers=CLAUDE | {"Broker-Repo": "https://me:made-up@git.example/shop?token=made-up"})
     post(broker, headers=CLAUDE | {"Broker-Labels": "project=x"})
     post(broker, headers={"Broker-Session": "caf%C3%A9", "Broker-Client": "till", "session-id": "passed over"})
     post(broker, headers={"Broker-Labels": "project=x"})
@@ -85,7 +85,7 @@ def test_calls_are_shown_only_to_those_who_may_read_the_work(broker):
     assert mine in browser(broker, "finance").get("/sessions?principal=app").text
 
 
-@pytest.mark.parametrize("way", ["erasure", "retention"])
+@pytest.mark.parametrize("way", ["session", "calls_of", "retention"])
 def test_what_a_session_said_is_erased(broker, provider, monkeypatch, way):
     provider.script = [calls("refund", {"amount": 500, "to": "Ada Quill"})]
     post(broker, headers=CLAUDE | NO_WAIT)
@@ -99,8 +99,13 @@ def test_what_a_session_said_is_erased(broker, provider, monkeypatch, way):
         ]
 
     assert len(stored()) == 3
-    if way == "erasure":
+    if way == "session":
         assert broker.client("admin").post("/v1/erasures", json={"session": session["id"]}).is_success
+    elif way == "calls_of":
+        post(broker, headers=NO_WAIT)
+        for principal, erased in (("other", []), ("app", ["app"])):
+            assert len(stored()) == 3
+            assert broker.client("admin").post("/v1/erasures", json={"calls_of": principal}).json()["erased"] == erased
     else:
         later = clock.now_ms() + 3 * 86_400_000
         monkeypatch.setattr(clock, "now_ms", lambda: later)

@@ -7,8 +7,16 @@ import httpx2
 import openai
 import pytest
 from google import genai
+from openai.lib.streaming.chat import ChatCompletionStreamState
+from pydantic import TypeAdapter
 
 from broker.api import llm
+from broker.providers.formats.tool_calls.openai_responses import (
+    NOT_RUN,
+    NOT_RUN_RESULTS,
+    ResponsesCalls,
+    answer_withheld_calls,
+)
 from broker.testing import Turn, calls, says
 from tests.sessions.conftest import RULES, decide, judged, pending
 from tests.sessions.test_hooks import hook
@@ -21,6 +29,7 @@ HELLO = [{"role": "user", "content": "Hello"}]
 NO_WAIT = {"Broker-Wait": "0"}
 CHAT = {"model": "fast", "messages": HELLO}
 CHAT["tools"] = [{"type": "function", "function": {"name": n, "parameters": s}} for n, s in SCHEMAS.items()]
+RESPONSES = {"model": "fast", "tools": [{"type": "function", "name": "bash", "parameters": SCHEMAS["bash"]}]}
 every_way = pytest.mark.parametrize(("api", "stream"), [(api, stream) for api in APIS for stream in (False, True)])
 
 
@@ -64,7 +73,7 @@ def ask(broker, api, stream, headers=None):
         assert reply.status == "completed"
         return reply.output_text, [(i.name, json.loads(i.arguments)) for i in reply.output if i.type == "function_call"]
     if stream:
-        state = openai.lib.streaming.chat.ChatCompletionStreamState()
+        state = ChatCompletionStreamState()
         for chunk in client.chat.completions.create(**CHAT, stream=True):
             state.handle_chunk(chunk)
         [choice] = state.get_final_completion().choices
@@ -256,13 +265,63 @@ def test_a_stored_response_can_be_followed_though_its_call_was_taken_out(start, 
     broker = start(RULES, api="openai-responses", executors={})
     provider.script = [calls("bash", {"command": "rm -rf ."}, thinking="Hm.", reply_fields={"store": True})]
     responses = openai.OpenAI(base_url=f"{broker.url}/llm/v1", api_key=broker.key("app")).responses
-    request = {"model": "fast", "tools": [{"type": "function", "name": "bash", "parameters": SCHEMAS["bash"]}]}
-    first = responses.create(input="Hello", **request)
+    first = responses.create(input="Hello", **RESPONSES)
     assert [item.type for item in first.output] == ["message"]
     provider.script = [says("All right.")]
-    assert responses.create(input="Leave it.", previous_response_id=first.id, **request).output_text == "All right."
+    assert responses.create(input="Leave it.", previous_response_id=first.id, **RESPONSES).output_text == "All right."
     sent = provider.asked[-1].body
     assert "~" not in sent["previous_response_id"] and sent["input"][0]["type"] == "function_call_output"
+
+
+@pytest.mark.parametrize("kind", NOT_RUN_RESULTS)
+def test_each_kind_of_withheld_call_gets_a_result_that_openais_sdk_knows(kind):
+    reply = {"id": "resp_1", "store": True, "output": [{"type": kind, "call_id": "call_1"}]}
+    request = {"previous_response_id": ResponsesCalls().without_calls(reply, "No.")["id"]}
+    answer_withheld_calls(request)
+    [result] = request["input"]
+    assert (request["previous_response_id"], result["type"], result["call_id"]) == (
+        "resp_1",
+        f"{kind}_output",
+        "call_1",
+    )
+    TypeAdapter(openai.types.responses.ResponseInputItem).validate_python(result)
+
+
+def test_the_brokers_note_can_be_sent_back_by_its_id(start, provider):
+    broker = start(RULES, api="openai-responses", executors={})
+    provider.script = [calls("bash", {"command": "rm -rf ."}), says("All right.")]
+    responses = openai.OpenAI(base_url=f"{broker.url}/llm/v1", api_key=broker.key("app")).responses
+    note = {"type": "item_reference", "id": responses.create(input=HELLO, **RESPONSES).output[0].id}
+    assert responses.create(input=[*HELLO, note, *HELLO], **RESPONSES).output_text == "All right."
+    assert provider.asked[-1].body["input"][1] == {"role": "assistant", "content": NOT_RUN}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_stored_conversation_is_told_once_of_each_call_that_did_not_run(start, provider, stream):
+    owned = provider.config("openai-responses") | {"owners": {"conv_1": "app"}}
+    broker = start(RULES, api="openai-responses", executors={}, providers={"scripted": owned})
+
+    def results_sent_with(text, turn):
+        provider.script = [turn]
+        body = RESPONSES | {"conversation": "conv_1", "input": text, "stream": stream}
+        reply = broker.client("app").post("/llm/v1/responses", json=body, headers=NO_WAIT).raise_for_status()
+        return provider.asked[-1].tool_results, "[Broker]" in reply.text
+
+    push = calls("bash", {"command": "git push"})
+    assert results_sent_with("Clean up.", calls("bash", {"command": "rm -rf ."})) == ([], True)
+    assert results_sent_with("Push, then.", push) == ([NOT_RUN], True)
+    decide(broker, pending(broker)[0])
+    assert (results_sent_with("Push, then.", push)[1], len(provider.served)) == (False, 2)
+    assert results_sent_with("List them.", calls("bash", {"command": "ls"})) == ([], False)
+    assert results_sent_with("Thanks.", says("Bye.")) == ([], False)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_call_of_a_tool_that_this_turn_does_not_offer_is_judged(start, provider, stream):
+    broker = start("p, *, call, tool/client.refund, deny\n", executors={})
+    provider.script = [calls("refund", {"amount": 5})]
+    reply = post(broker, CHAT | {"tools": CHAT["tools"][-1:], "stream": stream})
+    assert ("[Broker] Policy" in reply.text, '"tool_calls"' in reply.text) == (True, False)
 
 
 def test_a_refusal_reaches_claude_code_with_a_status_that_it_does_not_retry(start):

@@ -92,14 +92,18 @@ def erase(
     task_id: Annotated[str | None, typer.Argument()] = None,
     label: Annotated[list[str] | None, typer.Option(metavar="KEY=VALUE", help="A task must have them all.")] = None,
     session: Annotated[str | None, typer.Option(metavar="ID", help="Erase the arguments of its calls.")] = None,
+    calls_of: Annotated[
+        str | None, typer.Option(metavar="PRINCIPAL", help="The same for all its calls outside tasks.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Erase the payloads and files of a task, or of all tasks with a label. The ledger stays."""
     if any("=" not in pair for pair in label or ()):
         raise SetupError("Write --label as KEY=VALUE.")
     labels = dict(pair.split("=", 1) for pair in label or ())
-    done = connect().post("/v1/erasures", {"task": task_id, "labels": labels, "session": session})
-    _tell(done, as_json, "Erased the session's calls." if session else f"Erased {len(done['erased'])} tasks.")
+    done = connect().post("/v1/erasures", {"task": task_id, "labels": labels, "session": session, "calls_of": calls_of})
+    of_calls = "Erased the calls." if done["erased"] else f"Nothing is stored of any call by {calls_of}."
+    _tell(done, as_json, of_calls if session or calls_of else f"Erased {len(done['erased'])} tasks.")
     if done["unfinished"]:
         raise SetupError(f"These have not ended. Cancel them, then erase again: {' '.join(done['unfinished'])}")
 

@@ -21,6 +21,15 @@ CALL_TYPES = ("function_call", "custom_tool_call", *DEFINED)
 # out names them, after this mark, and a request that goes on from it is given their results.
 WITHHELD = "~"
 NOT_RUN = "This call did not run: policy refused it, or it was not approved in time."
+NOT_RUN_RESULTS: dict[str, Json] = {
+    "function_call": {"output": NOT_RUN},
+    "custom_tool_call": {"output": NOT_RUN},
+    "local_shell_call": {"output": NOT_RUN},
+    "apply_patch_call": {"output": NOT_RUN, "status": "failed"},
+    "shell_call": {"output": [{"stdout": "", "stderr": NOT_RUN, "outcome": {"type": "exit", "exit_code": 1}}]},
+}
+# How the id of the broker's own message starts. Clients expect hexadecimal digits.
+NOTE_ID = "msg_00000000"
 
 
 class ResponsesCalls:
@@ -74,10 +83,31 @@ def answer_withheld_calls(request: Json) -> None:
     """For a request that may go on from a response whose calls were taken out."""
     previous = request.get("previous_response_id")
     if isinstance(previous, str) and WITHHELD in previous:
-        request["previous_response_id"], *call_ids = previous.split(WITHHELD)
-        given = request.get("input") or []
-        results = [{"type": "function_call_output", "call_id": call_id, "output": NOT_RUN} for call_id in call_ids]
-        request["input"] = results + (given if isinstance(given, list) else [{"role": "user", "content": given}])
+        request["previous_response_id"], *calls = previous.split(WITHHELD)
+        add_results(request, calls)
+    for item in objects(request.get("input")):
+        # Some SDKs send back only a message's id, and the provider never had this one.
+        if "content" not in item and str(item.get("id")).startswith(NOTE_ID):
+            item.clear()
+            item.update(role="assistant", content=NOT_RUN)
+
+
+def named_calls(items: Any) -> list[str]:
+    """Each call as `TYPE.CALL_ID`, which is all that its result needs."""
+    return [f"{item['type']}.{item.get('call_id')}" for item in _calls(items)]
+
+
+def add_results(request: Json, calls: list[str]) -> None:
+    """Says of each of these `named_calls` that it did not run, unless the request has its result."""
+    given = request.get("input") or []
+    given = given if isinstance(given, list) else [{"role": "user", "content": given}]
+    answered = {str(item.get("call_id")) for item in objects(given)}
+    request["input"] = [
+        {"type": f"{kind}_output", "call_id": call_id, **NOT_RUN_RESULTS[kind]}
+        | ({"id": call_id} if kind == "local_shell_call" else {})
+        for kind, _, call_id in (call.partition(".") for call in calls)
+        if kind in NOT_RUN_RESULTS and call_id not in answered
+    ] + given
 
 
 def _calls(items: Any) -> list[Json]:
@@ -116,7 +146,7 @@ def _after(reply: Json, index: int, note: str) -> str:
 
 def _message(note: str) -> Json:
     content = [{"type": "output_text", "text": note, "annotations": []}]
-    named = {"id": f"msg_{secrets.token_hex(24)}", "type": "message"}
+    named = {"id": NOTE_ID + secrets.token_hex(20), "type": "message"}
     return named | {"role": "assistant", "status": "completed", "content": content}
 
 
@@ -125,5 +155,5 @@ def _cut(reply: Json, index: int, message: Json) -> Json:
     # OpenAI refuses a reasoning item that comes back without the item that followed it.
     while output and output[-1].get("type") == "reasoning":
         output.pop()
-    call_ids = [item["call_id"] for item in dropped if item.get("type") == "function_call" and reply.get("store")]
-    return reply | {"id": WITHHELD.join([reply.get("id", ""), *call_ids]), "output": [*output, message]}
+    calls = named_calls(dropped) if reply.get("store") else []
+    return reply | {"id": WITHHELD.join([reply.get("id", ""), *calls]), "output": [*output, message]}
