@@ -13,7 +13,7 @@ demo: .venv/runtime
 	@$(BIN)/broker install claude-code >/dev/null || true
 	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
 
-test: lint agents base-image kubernetes servers focus-validator tests/api/node/node_modules tests/console/axe/node_modules tests/support/oidc/node_modules tests/support/node/node_modules
+test: lint agents base-image kubernetes servers focus-validator tests/api/node/node_modules tests/console/axe/node_modules tests/support/oidc/node_modules tests/support/node/node_modules tests/support/github/node_modules
 	$(BIN)/pytest -n 2 $(ARGS)
 	BROKER_TEST_BACKEND=postgresql $(BIN)/pytest -n 2 $(ON_BOTH_DATABASES)
 
@@ -44,10 +44,10 @@ $(BASE_IMAGE):
 	  && tar -cf $@.new -C $$root --exclude='./var/cache/apt/*' --exclude='./var/lib/apt/lists/*' . && mv $@.new $@; \
 	  rm -rf --one-file-system $$root
 
-servers: $(SERVERS)/bin/weed
+servers: $(SERVERS)/bin/gitea
 
-$(SERVERS)/bin/weed:
-	micromamba create -q -y -p $(SERVERS) -c conda-forge temporalio-cli seaweedfs || true
+$(SERVERS)/bin/gitea:
+	micromamba create -q -y -p $(SERVERS) -c conda-forge temporalio-cli seaweedfs gitea || true
 
 kubernetes: $(KUBERNETES)/bin/helm
 

@@ -17,11 +17,12 @@ from broker.api.router import IndexedRouter
 from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
 from broker.identity import Caller, pauses
+from broker.integrations import forge_events, forge_polling, hooks, webhooks
 from broker.journal.index import keep_indexing
 from broker.ledger.queue import HoldQueue
 from broker.meter import Meter
 from broker.notifications import budgets as budget_alerts
-from broker.notifications.sender import WebhookSender
+from broker.notifications.sender import Handler, WebhookSender
 from broker.notifications.spend import keep_reporting
 from broker.ops.audit_export import keep_exporting
 from broker.ops.reload import Reloader
@@ -38,6 +39,7 @@ from broker.services.budgets import Budgets
 from broker.services.connections import Connections
 from broker.services.devices import Devices
 from broker.services.keys import Keys
+from broker.services.links import Links
 from broker.services.notes import Notes
 from broker.services.notifications import Notifications
 from broker.services.outcomes import Outcomes
@@ -111,13 +113,12 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             keep_exporting(store),
             pauses.keep_current(store, runtime_ref.pauses),
             reloader.keep_current(),
-            WebhookSender(store, runtime_ref, partial(_describe_task, tasks)).keep_delivering(),
             budget_alerts.keep_watching(store, runtime_ref),
             keep_reporting(store, runtime_ref),
         ):
             stack.callback(asyncio.create_task(chore).cancel)
         keys, policy_edits = Keys(store, runtime_ref, authority), PolicyEdits(store, runtime_ref, authority, reloader)
-        yield Services(
+        services = Services(
             store=store,
             runtime_ref=runtime_ref,
             storage=storage,
@@ -147,7 +148,16 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             notifications=Notifications(store, authority),
             budgets=Budgets(store, runtime_ref, authority, reloader),
             books=Books(store, runtime_ref, authority),
+            links=Links(store, runtime_ref, authority),
         )
+        handlers: dict[str, Handler] = {
+            hooks.FORGE_TARGET: partial(forge_events.handle, services),
+            hooks.TRIGGER_TARGET: partial(webhooks.submit, services),
+        }
+        sender = WebhookSender(store, runtime_ref, partial(_describe_task, tasks), handlers)
+        for chore in (sender.keep_delivering(), forge_polling.keep_asking(services)):
+            stack.callback(asyncio.create_task(chore).cancel)
+        yield services
 
 
 def _dispatcher(store: Store, runtime_ref: RuntimeRef, router: Router) -> Dispatcher:
@@ -174,6 +184,7 @@ def web_app(services: Services) -> Starlette:
         *agent.routes(services.tokens),
         *gateway.routes(services, llm_routes),
         *oauth.routes(services),
+        *hooks.routes(services),
         *health.routes(services),
         *console.routes(services),
     ]

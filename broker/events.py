@@ -15,6 +15,7 @@ __all__ = [
     "AttemptStarted",
     "Checkpoint",
     "ChildSpawned",
+    "Delivered",
     "Event",
     "FeedbackGiven",
     "Image",
@@ -34,6 +35,7 @@ __all__ = [
     "ToolOutput",
     "ToolRequested",
     "ToolResult",
+    "WorkChecked",
     "WorkspaceReady",
 ]
 
@@ -214,6 +216,29 @@ class AttemptAnswered(BaseEvent):
 
 
 @dataclass
+class WorkChecked(BaseEvent):
+    """The answer and the files have passed, and are still to be delivered."""
+
+    type = "attempt.checked"
+    output: str
+    detail: Json
+    checks: list[Json]
+    changed_files: list[str]
+    parsed_output: Any = None
+
+
+@dataclass
+class Delivered(BaseEvent):
+    """The change is in a pull request. `commit` differs from `checked` if it was put on top of someone else's."""
+
+    type = "task.delivered"
+    url: str
+    branch: str
+    commit: str
+    checked: str
+
+
+@dataclass
 class AnswerKept(BaseEvent):
     """An answer that a message overtook. It stays a part of the result, whatever the executor says next."""
 
@@ -388,6 +413,8 @@ Event = (
     | AttemptResumed
     | Checkpoint
     | AttemptAnswered
+    | WorkChecked
+    | Delivered
     | AnswerKept
     | AttemptEnded
     | ModelRequested

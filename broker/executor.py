@@ -25,8 +25,8 @@ Effect = Literal["reads", "changes", "irreversible"]
 CONNECT_TOOL = "connect_account"
 """A connector's only tool, until the person has connected their own account there."""
 
-WaitingFor = Literal["approval", "input", "budget", "tasks", "rate_limit", "pause", "connection"]
-UNATTENDED_WAITS = ("tasks", "rate_limit")
+WaitingFor = Literal["approval", "input", "budget", "tasks", "rate_limit", "pause", "connection", "forge"]
+UNATTENDED_WAITS = ("tasks", "rate_limit", "forge")
 """These end with nobody acting."""
 StopReason = Literal[
     "done",

@@ -6,6 +6,7 @@ from broker.events import (
     AgentEvent,
     AttemptResumed,
     AttemptStarted,
+    Delivered,
     Event,
     ModelFailed,
     ModelReplied,
@@ -34,6 +35,8 @@ def describe_event(event: Event) -> str | None:
             line = f"{tool} {json.dumps(args, ensure_ascii=False)}"
         case ToolFinished(result=result) if result.is_error:
             line = f"  failed: {result.text}"
+        case Delivered(branch=branch):
+            line = f"pushed to {branch}"
         case TaskWaiting(waiting_for, detail):
             line = f"waiting for {waiting_for} {detail.get('approval_id') or detail.get('reason') or ''}"
         case AgentEvent(data, "agent.text" | "agent.progress"):

@@ -141,6 +141,10 @@ class CallScope(Struct):
                 break
         return deployment, decision
 
+    def is_among(self, subjects: Sequence[str]) -> bool:
+        """For a list of principals and roles in the config."""
+        return not {"*", self.actor.principal, *self.runtime.policy.standing(self.actor).grants}.isdisjoint(subjects)
+
     def objection_to(self, data: Sequence[str]) -> Decision | None:
         """The denial, if the executor at work could not have been given the task with these data classes in it."""
         if not self.task or set(data) <= set(self.task.state.data):

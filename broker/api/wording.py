@@ -52,6 +52,8 @@ def notice(task: TaskView, base_url: str) -> str:
             state = "has not finished: it waits for a budget to be raised or renewed."
         case "rate_limit":
             state = "has not finished: it waits for its provider's rate limit, and will go on by itself."
+        case "forge":
+            state = "has not finished: it cannot reach its forge, and will try again by itself."
         case "connection":
             state = f"has not finished: {(task.waiting or {}).get('reason')}"
         case "pause":

@@ -42,6 +42,8 @@ def show_result(task: dict[str, Any], as_json: bool) -> None:
         print_text(task["output"])
     if task["error"]:
         say(task["error"], "red")
+    if pull := task.get("pull_request"):
+        say(f"Pull request ({pull['state']}): {pull['url']}")
     say(describe_ending(task), "bold")
 
 

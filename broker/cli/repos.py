@@ -9,6 +9,7 @@ import subprocess
 import tarfile
 from collections.abc import Sequence
 from pathlib import Path
+from urllib.parse import urlsplit
 
 from broker.cli import conversions
 from broker.cli.connection import download, route
@@ -36,6 +37,30 @@ def source(repo: str, hidden: Sequence[str]) -> dict[str, str]:
     except OSError as error:
         raise SetupError(f"{repo} cannot be packed: {error}") from None
     return {"archive": base64.b64encode(packed.getvalue()).decode()}
+
+
+def pushed_commit(folder: Path) -> dict[str, str]:
+    """The folder's branch on its forge, which must have just what the folder has."""
+    branch = (_git(folder, "symbolic-ref", "-q", "HEAD") or "").strip() if folder.is_dir() else ""
+    if not branch:
+        raise SetupError(f"--pr needs {folder} to be a git repository that is on a branch.")
+    if _git(folder, "status", "--porcelain") != "":
+        raise SetupError(f"{folder} has changes that the pull request would lack. Commit and push them, or stash them.")
+    told = "--format=%(objectname) %(upstream:remotename) %(upstream:remoteref)"
+    commit, *upstream = (_git(folder, "for-each-ref", told, branch) or "").split() or [""]
+    remote, ref = upstream if len(upstream) == 2 else ("origin", branch)
+    if (_git(folder, "ls-remote", "--", remote, ref) or "").split()[:1] != [commit]:
+        raise SetupError(f"{remote} does not have this commit as {ref}, or cannot be reached. Push, or pull, first.")
+    url = _as_http((_git(folder, "remote", "get-url", "--", remote) or "").strip())
+    return {"git": url, "ref": ref.removeprefix("refs/heads/")}
+
+
+def _as_http(url: str) -> str:
+    """Without any credential. A forge has the same path over SSH."""
+    parts = urlsplit(url if "://" in url else f"ssh://{url.replace(':', '/', 1)}")
+    if parts.scheme in ("http", "https"):
+        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    return f"https://{parts.hostname}{parts.path}"
 
 
 def save_patch(task_id: str, path: Path, repo: str | None, **query: bool | str) -> None:

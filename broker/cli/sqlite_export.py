@@ -23,7 +23,7 @@ INDEXED = ("at", "team", "principal", "kind", "executor", "model", "task_id")
 OUTCOMES = """
 INSERT INTO outcomes SELECT seq, at, task_id, attempt, team, principal, kind, executor, model, outcome, stop_reason,
     json_extract(detail, '$.attempt_cost_usd'), json_extract(detail, '$.duration_ms'), labels
-FROM ledger WHERE type = 'outcome'
+FROM ledger WHERE type = 'outcome' AND stop_reason <> ''
 """
 OUTCOME_COLUMNS = {
     **{name: COLUMNS[name] for name in ("seq", "at", "task_id", "attempt", "team", "principal", "kind", "executor")},

@@ -15,6 +15,7 @@ from broker.events import (
     AttemptStarted,
     Checkpoint,
     ChildSpawned,
+    Delivered,
     ModelFailed,
     ModelReplied,
     ModelRequested,
@@ -27,6 +28,7 @@ from broker.events import (
     ToolFinished,
     ToolOutput,
     ToolRequested,
+    WorkChecked,
 )
 from broker.executor import Json
 from broker.schemas.tasks import EventView
@@ -105,6 +107,10 @@ def _wording(view: EventView) -> tuple[str, str, str]:
             return "Asked for approval", f"{asked} {_gist(args)}" if asked else "", "warn"
         case ApprovalDecided(_, decision, by, reason):
             return f"{words(decision)} by {by}", reason, "good" if decision == "approved" else "bad"
+        case WorkChecked():
+            return "Ready to deliver", "", ""
+        case Delivered(url, branch):
+            return f"Pushed to {branch}", url, "good"
         case TaskEnded(status, outcome=outcome, error=error):
             return words(status), outcome or error or "", {"succeeded": "good", "failed": "bad"}.get(status, "")
     return words(view.type.removeprefix("task.")), str(view.data.get("text") or ""), ""

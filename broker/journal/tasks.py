@@ -89,7 +89,9 @@ def find(db: Db, task_id: str) -> Row | None:
 def with_results(db: Db, task_ids: Sequence[str]) -> list[Row]:
     """Newest first, each with what it has `spent`, and the data of its result or of its wait as `latest`."""
     return db.all(
-        "SELECT tasks.*, balances.spent, balances.estimated, events.data AS latest FROM tasks "
+        "SELECT tasks.*, balances.spent, balances.estimated, events.data AS latest, "
+        "pulls.url AS pull_url, pulls.state AS pull_state FROM tasks "
+        "LEFT JOIN pull_requests AS pulls ON pulls.id = tasks.pull_request_id "
         "LEFT JOIN balances ON balances.account = tasks.id "
         "LEFT JOIN events ON events.task_id = tasks.id AND events.seq = COALESCE(tasks.result_seq, tasks.waiting_seq) "
         f"WHERE tasks.id IN ({marks(task_ids)}) ORDER BY tasks.id DESC",
@@ -225,6 +227,8 @@ def _paused(db: Db, task: Task, how: TaskWaiting | TaskEnded) -> None:
     db.announce(PAUSED, task.id)
     if task.spec.has_webhook:
         outbox.add(db, outbox.TASK_TARGET + task.principal, how.type, {"id": task.id})
+    if task.spec.origin:
+        outbox.add(db, task.spec.origin, how.type, {"id": task.id})
 
 
 # Writes from outside, which need no claim.
@@ -246,6 +250,7 @@ def create(db: Db, task: Task, request: Json, idempotency_key: str | None, reque
         "idempotency_key": idempotency_key,
         "request_hash": request_hash,
         "parent_id": task.parent_id,
+        "pull_request_id": request.get("delivery", {}).get("id"),
         "status": "queued",
         "last_seq": 1,
     }
@@ -253,6 +258,8 @@ def create(db: Db, task: Task, request: Json, idempotency_key: str | None, reque
     events.insert(db, task.id, 1, [TaskSubmitted(request)])
     index.add_labels(db, task.id, task.spec.labels)
     teams.note(db, task.team)
+    if task.spec.origin:
+        outbox.add(db, task.spec.origin, TaskSubmitted.type, {"id": task.id})
     db.announce(QUEUED, task.id)
 
 

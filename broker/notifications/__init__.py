@@ -19,9 +19,11 @@ def notify(db: Db, runtime_ref: RuntimeRef, topic: Topic, data: Json) -> None:
             outbox.add(db, name, topic, data)
 
 
-def seek_approval(db: Db, scope: CallScope, asking: Decision, tool: str | None, args: Json) -> Approval:
+def seek_approval(
+    db: Db, scope: CallScope, asking: Decision, tool: str | None, args: Json, why: str | None = None
+) -> Approval:
     """Uses up the answer to this exact call or, the first time, asks for one. With no tool, it is the submission."""
-    task, rule, expires_ms = scope.task, str(asking.rule), scope.wait_until_ms()
+    task, rule, expires_ms = scope.task, why or str(asking.rule), scope.wait_until_ms()
     assert task and scope.writer
     if known := approvals.use(db, task, tool, args, expires_ms):
         return known

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 
 from broker import outbound
 from broker.errors import BrokerError
@@ -27,13 +27,18 @@ MAX_REPLY_BYTES = 100
 
 DescribeTask = Callable[[str, str], Awaitable[Json]]
 """A task as its principal sees it, by principal and id."""
+Handler = Callable[[str, str, Json], Awaitable[None]]
+"""Acts on a message for a target `KIND:NAME`, given the name, the topic and the data. A 5xx refusal is tried again."""
 
 
 class WebhookSender:
     """Delivers the outbox's messages, and tries again those that fail."""
 
-    def __init__(self, store: Store, runtime_ref: RuntimeRef, describe_task: DescribeTask) -> None:
+    def __init__(
+        self, store: Store, runtime_ref: RuntimeRef, describe_task: DescribeTask, handlers: Mapping[str, Handler]
+    ) -> None:
         self._store, self._runtime_ref, self._describe_task = store, runtime_ref, describe_task
+        self._handlers = handlers
         self._sending = Counter[str]()
 
     async def keep_delivering(self) -> None:
@@ -78,7 +83,11 @@ class WebhookSender:
         name, data, scope = message["target"], loads(message["data"]), None
         secret: str | None
         target = None
+        kind, colon, own_name = name.partition(":")
         try:
+            if handle := self._handlers.get(kind + colon):
+                await handle(own_name, message["topic"], data)
+                return None, False
             if name.startswith(outbox.TASK_TARGET):
                 task, url, secret = await self._store.write(_task_address, data["id"])
                 format, scope = "webhook", CallScope.of_task(self._runtime_ref, task)

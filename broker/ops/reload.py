@@ -5,12 +5,13 @@ import logging
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from broker.config import watch
+from broker.config import Config, watch
 from broker.config.load import load_config
 from broker.errors import BrokerError, SetupError
 from broker.ledger.budgets import Budgets
 from broker.notifications import notify
 from broker.ops import editing, policy_check, versions
+from broker.policy.conditions import expression
 from broker.policy.load import load_policy
 from broker.providers.deployments import load_models
 from broker.routing.executors import load_executors
@@ -32,6 +33,7 @@ def load_runtime(path: Path) -> Runtime:
     """Raises `SetupError`."""
     config = load_config(path)
     backends.check_config(config)
+    _check_triggers(config)
     return Runtime(
         path=path,
         files=watch.snapshot(path, config),
@@ -44,6 +46,17 @@ def load_runtime(path: Path) -> Runtime:
         playbooks=load_playbooks(config),
         skills=load_skills(config.folder / "skills"),
     )
+
+
+def _check_triggers(config: Config) -> None:
+    for name, trigger in config.triggers.items():
+        texts = {"when": trigger.when, "input": trigger.input, **{f"fields.{k}": v for k, v in trigger.fields.items()}}
+        for place, text in texts.items():
+            try:
+                if text:
+                    expression(text)
+            except ValueError as error:
+                raise SetupError(f"triggers.{name}.{place}: {error}") from None
 
 
 class Reloader:

@@ -41,16 +41,7 @@ class Condition:
 
     def __init__(self, text: str) -> None:
         """Raises ValueError, which says what to change."""
-        _check_size(text)
-        self.text = text
-        try:
-            self._program = _cel().compile(text)
-        except ValueError as error:
-            fault = str(error).rpartition("ERROR: <input>:")[2].splitlines()[0].partition(" expecting")[0]
-            raise ValueError(
-                f"the condition is not valid CEL ({fault[:120]}). Keep it on one line, with straight quotes, "
-                "and write ==, && and ||."
-            ) from None
+        self.text, self._program = text, _compiled(text)
         variables, called = self._program.variables(), self._program.functions()
         context.check(text, variables)
         for name in called:
@@ -77,11 +68,7 @@ class Condition:
             known["task"] = {**known["task"], "data": self._spell(known["task"]["data"])}
         if "now" in self.names and "now" not in facts:
             known["now"] = clock.to_datetime(clock.now_ms())
-        try:
-            value = self._program.execute(known)
-        except Exception as error:
-            raise ValueError(f"{type(error).__name__}: {str(error).partition('. ')[0][:200]}") from None
-        if not isinstance(value, bool):
+        if not isinstance(value := _value(self._program, known), bool):
             raise ValueError("it gives neither true nor false")
         return value
 
@@ -95,13 +82,41 @@ class Condition:
 def _matches(text: object, pattern: str) -> bool:
     if not isinstance(text, str):
         raise TypeError("matches() is for text")
-    return _compiled(pattern).isinstance_python(text)
+    return _regex(pattern).isinstance_python(text)
 
 
 @lru_cache(4096)
-def _compiled(pattern: str) -> SchemaValidator:
+def _regex(pattern: str) -> SchemaValidator:
     """Pydantic has the engine that CEL's library uses. Unlike Python's, it never backtracks."""
     return SchemaValidator(core_schema.str_schema(pattern=pattern, regex_engine="rust-regex"))
+
+
+@lru_cache(1024)
+def expression(text: str) -> Callable[[Facts], Any]:
+    """CEL of any value, about an `event`. Making it and calling it raise ValueError."""
+    program = _compiled(text)
+    for name in set(program.variables()) - {"event", *re.findall(context.MACRO, text)}:
+        raise ValueError(f"{name!r} is not known here. The body is `event`, and text needs 'quotes'.")
+    return lambda event: _value(program, {"event": event, **_ADDED})
+
+
+def _compiled(text: str) -> Any:
+    _check_size(text)
+    try:
+        return _cel().compile(text)
+    except ValueError as error:
+        fault = str(error).rpartition("ERROR: <input>:")[2].splitlines()[0].partition(" expecting")[0]
+        raise ValueError(
+            f"the condition is not valid CEL ({fault[:120]}). Keep it on one line, with straight quotes, "
+            "and write ==, && and ||."
+        ) from None
+
+
+def _value(program: Any, known: dict[str, Any]) -> Any:
+    try:
+        return program.execute(known)
+    except Exception as error:
+        raise ValueError(f"{type(error).__name__}: {str(error).partition('. ')[0][:200]}") from None
 
 
 def _check_size(text: str) -> None:

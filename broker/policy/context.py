@@ -79,6 +79,7 @@ def seen_by(action: str, object: str) -> set[str]:
         "call": calling if object.startswith(("model/", "tool/")) else {"model", "tool", "args"},
         "approve": {"tool", "args"},
         "connect": {"host"},
+        "deliver": {"args"},
         "*": set(NAMES),
     }
     working = set() if action in ("submit", "impersonate", "read", "admin") else {"executor"}

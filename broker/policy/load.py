@@ -112,7 +112,9 @@ class _Reader:
                 f"this {effect} would never match {object!r}. The objects of {action} are {names.forms(action)}."
             )
         if effect == "ask" and not _can_wait(action, object):
-            raise ValueError("only `submit` and `call tool/NAME` can wait for approval. Write allow or deny.")
+            raise ValueError(
+                "only `submit`, `deliver` and `call tool/NAME` can wait for approval. Write allow or deny."
+            )
         return Rule(_folded(subject), action, object, cast(Effect, effect), self._condition(readings), place)
 
     def _subject(self, text: str, place: str) -> str:

@@ -13,6 +13,7 @@ OBJECTS = {
     "delegate": ("executor/",),
     "call": ("model/", "tool/"),
     "connect": ("host/",),
+    "deliver": ("repo/",),
     "read": ("spend/", "tasks/", "metrics"),
     "admin": ("keys", "policy", "budgets", "tasks"),
 }
@@ -37,6 +38,8 @@ def object(action: str, text: str) -> str:
         return text
     if family in ("spend/", "tasks/"):
         name = subject(name).removeprefix("team:")
+    elif family == "repo/":
+        name = name.lower()
     elif family == "host/":
         name = _host(name)
     elif family == "tool/" and name.lower() in BUILT_IN_TOOLS:

@@ -13,6 +13,7 @@ KEY = ("grain", "start_ms", "team", "principal", "kind", "executor", "model")
 SUMS = (
     *("attempts", "verified", "unverified", "rejected", "cost", "failed_cost", "duration_ms"),
     *("feedback_accepted", "feedback_refused", "estimated"),
+    *("delivery_cost", "opened", "merged", "closed"),
 )
 _UPSERT = (
     f"INSERT INTO outcomes ({', '.join(KEY + SUMS)}) VALUES ({marks(KEY + SUMS)}) ON CONFLICT ({', '.join(KEY)}) "
@@ -55,6 +56,6 @@ def endings_since(db: Db, start_ms: int) -> list[Row]:
     """Read from the ledger's own rows, so keep the period short."""
     return db.all(
         "SELECT executor, stop_reason, outcome, COUNT(*) AS attempts FROM ledger "
-        "WHERE at_ms >= ? AND type = 'outcome' GROUP BY executor, stop_reason, outcome",
+        "WHERE at_ms >= ? AND type = 'outcome' AND stop_reason <> '' GROUP BY executor, stop_reason, outcome",
         start_ms,
     )

@@ -49,6 +49,13 @@ def learn(db: Db, kind: str, executor: str, cost: int, verified: bool) -> None:
     )
 
 
+def correct(db: Db, kind: str, executor: str, successes: int) -> None:
+    """For an attempt that has turned out better or worse than its checks said."""
+    if (known := records(db, kind).get(executor)) and successes:
+        corrected = min(max(known.successes + successes, 0), known.attempts)
+        db.run("UPDATE track_records SET successes = ? WHERE kind = ? AND executor = ?", corrected, kind, executor)
+
+
 def records(db: Db, kind: str) -> dict[str, Record]:
     rows = db.all("SELECT * FROM track_records WHERE kind = ?", kind)
     return {row["executor"]: Record(row["attempts"], row["successes"], row["cost"]) for row in rows}

@@ -60,6 +60,12 @@ class OutcomeRow(Outgoing):
     cost_per_success_usd: UsdText | None
     """Failed attempts included."""
     cost_per_verified_usd: UsdText | None
+    pull_requests: int
+    merged: int
+    closed: int
+    """Without being merged."""
+    cost_per_merged_usd: UsdText | None
+    """All attempts at a pull request, the failed ones and follow-ups too, for each that was merged."""
     mean_duration_s: float | None
     feedback_accepted: int
     feedback_refused: int

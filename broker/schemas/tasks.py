@@ -22,6 +22,8 @@ MAX_FILES = 2000
 MAX_LABELS = 16
 MAX_DATA_CLASSES = 32
 MAX_WAIT_S = 3600
+UNTRUSTED = "untrusted"
+"""The data class of a task whose text anyone may have written."""
 
 
 class TaskLimits(Incoming):
@@ -70,6 +72,8 @@ class TaskRequest(Incoming):
     """Have the loop write its text as `model.text` events while the model produces it."""
     follows: ShortText | None = None
     """An ended task of yours, whose conversation and workspace this one goes on with."""
+    deliver: Literal["pull_request", "none"] | None = None
+    """`pull_request` pushes the checked change, and opens one. Default: as the task that it follows did, or `none`."""
 
     def given_fields(self) -> dict[str, Any]:
         """Without the defaults, since an empty `checks` in a follow-up means more than none."""
@@ -109,6 +113,11 @@ class AppliedLimits(Outgoing):
     timeout_s: float
 
 
+class PullRequestView(Outgoing):
+    url: str
+    state: Literal["open", "merged", "closed"]
+
+
 class TaskView(Outgoing):
     id: str
     status: Status
@@ -128,6 +137,8 @@ class TaskView(Outgoing):
     unresolved_errors: list[dict[str, str]] = Field(default_factory=list)
     """Tool calls that failed and never succeeded afterwards."""
     next_steps: list[str] = Field(default_factory=list)
+    pull_request: PullRequestView | None = None
+    """The one that it, or a task of its thread, has opened."""
     feedback: FeedbackView | None
     route: list[RouteStep]
     model: str | None

@@ -13,6 +13,7 @@ from broker.services.budgets import Budgets
 from broker.services.connections import Connections
 from broker.services.devices import Devices
 from broker.services.keys import Keys
+from broker.services.links import Links
 from broker.services.notes import Notes
 from broker.services.notifications import Notifications
 from broker.services.outcomes import Outcomes
@@ -54,6 +55,7 @@ class Services:
     connections: Connections
     devices: Devices
     people: People
+    links: Links
     sessions: Sessions
     pauses: Pauses
     policies: Policies

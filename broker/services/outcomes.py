@@ -178,5 +178,9 @@ def _outcome_row(row: Row, by: list[str]) -> OutcomeRow:
         mean_cost_usd=cost_for_each(attempts),
         cost_per_success_usd=cost_for_each(successes),
         cost_per_verified_usd=cost_for_each(row["verified"]),
+        pull_requests=row["opened"],
+        merged=row["merged"],
+        closed=row["closed"],
+        cost_per_merged_usd=to_usd(row["delivery_cost"] // row["merged"]) if row["merged"] else None,
         mean_duration_s=round(row["duration_ms"] / attempts / 1000, 3) if attempts else None,
     )

@@ -15,7 +15,7 @@ from broker.ledger import audit
 from broker.runtime import RuntimeRef
 from broker.schemas import NumberedPageQuery, Page
 from broker.schemas.outcomes import RouteStep
-from broker.schemas.tasks import ENDED, AppliedLimits, EventView, FileView, TaskQuery, TaskView
+from broker.schemas.tasks import ENDED, AppliedLimits, EventView, FileView, PullRequestView, TaskQuery, TaskView
 from broker.services.authority import Authority
 from broker.store import Db, Row, Store
 from broker.tasks import endings
@@ -243,6 +243,7 @@ def view(row: Row) -> TaskView:
         outcome=row["outcome"],
         stop_reason=row["stop_reason"],
         **{name: result[name] for name in _FROM_RESULT if name in result},
+        pull_request=row["pull_url"] and PullRequestView(url=row["pull_url"], state=row["pull_state"]),
         feedback=row["feedback"] and loads(row["feedback"]),
         route=[RouteStep(**step) for step in spec.route],
         model=state.model or None,

@@ -25,6 +25,7 @@ from broker.schemas.tasks import TaskRequest
 from broker.scope import CallScope
 from broker.store import Db, Store, StoreUnavailable
 from broker.tasks import checks, children, drafting, follow_ups
+from broker.tasks.delivery import destination
 from broker.tasks.dispatch import Dispatcher
 from broker.tasks.state import Task
 from broker.telemetry import traces
@@ -69,9 +70,13 @@ class Admission:
         idempotency_key: str | None = None,
         trace_headers: Mapping[str, str] | None = None,
         parent: TaskWriter | None = None,
+        origin: Json | None = None,
     ) -> str:
-        """Returns the task's id once it is durable. Raises `BrokerError`."""
-        payload = request.model_dump(mode="json", exclude_defaults=True)
+        """Returns the task's id once it is durable. Raises `BrokerError`.
+
+        `origin` says where it was asked for. The outbox tells its `target` of each wait and of the end.
+        """
+        payload = request.model_dump(mode="json", exclude_defaults=True) | ({"origin": origin} if origin else {})
         identify = partial(_Idempotency, caller.principal, idempotency_key, payload)
         archive = request.workspace and request.workspace.archive
         key = await asyncio.to_thread(identify) if archive else identify()
@@ -144,6 +149,8 @@ class Admission:
         submitting = _permissions(scope, request)
         if denial := next((decision for decision in submitting if decision.effect == "deny"), None):
             raise denial.refusal()
+        if payload.get("deliver") == "pull_request":
+            await self._plan_delivery(scope, task, payload)
         if any(decision.effect == "ask" for decision in submitting):
             task.state = replace(task.state, phase="approval")
         needs_sandbox = None
@@ -154,6 +161,12 @@ class Admission:
             task.spec.tools_version = self._router.nodes.profile.tools_version
         candidates = await self._router.candidates(scope, task, request.executor, needs_workspace, needs_sandbox)
         return Plan(scope, task, payload, submitting, candidates)
+
+    async def _plan_delivery(self, scope: CallScope, task: Task, payload: Json) -> None:
+        """Refuses now what could never be delivered. Policy is asked again once the change is known."""
+        to, task.spec.delivers = destination.settle(scope, payload), True
+        await self._store.read(destination.require_open, to.id)
+        destination.require_possible(scope, to)
 
     def _accept(self, db: Db, plan: Plan, key: "_Idempotency", parent: TaskWriter | None) -> str | BrokerError:
         """Returns a refusal instead of raising it, so that its decisions stay on record."""

@@ -10,7 +10,7 @@ from functools import partial
 from typing import get_args
 
 from broker.errors import BrokerError
-from broker.events import AttemptAnswered, TaskMessage
+from broker.events import AttemptAnswered, TaskMessage, WorkChecked
 from broker.executor import (
     Done,
     Failed,
@@ -27,10 +27,12 @@ from broker.executor import (
 from broker.journal import events, tasks
 from broker.ledger.queue import HoldQueue
 from broker.meter import Meter
+from broker.schemas.checks import CheckResult
 from broker.store import Db, StoreUnavailable
 from broker.tasks import answers, checks, flat_cost, follow_ups, prompt
 from broker.tasks.checks import CannotCheck, CheckRunner
 from broker.tasks.control import result_of_refusal
+from broker.tasks.delivery import Delivery
 from broker.tasks.run import TaskRun
 from broker.tasks.state import Ending, NeverStarted
 from broker.util import lanes
@@ -44,6 +46,7 @@ log = logging.getLogger(__name__)
 
 # Each check has a timeout of its own.
 CHECKS_TIMEOUT_S = 86_400
+DELIVERY_TIMEOUT_S = 1800
 DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
@@ -66,6 +69,8 @@ class Attempt:
                     await stack.enter_async_context(self._storage.holding(self._writer, self._workspace))
                 except WorkspaceLost as lost:
                     return Ending(Failed(lost.detail))
+            if self._task.state.phase == "delivering":
+                return await self._deliver()
             result = await (self._recorded_answer() if self._task.state.phase == "checking" else self._work())
             return result if isinstance(result, Parked) else await self._check(result)
 
@@ -73,6 +78,25 @@ class Attempt:
         answered = await self._store.read(lambda db: events.latest(db, self._task.id, 0, AttemptAnswered))
         assert answered
         return Done(answered.output, answered.detail)
+
+    async def _deliver(self) -> Ending | Parked:
+        work = await self._store.report(lambda db: events.latest(db, self._task.id, 0, WorkChecked))
+        assert work
+        delivery = Delivery(self._scope, self._storage, self._workspace, self._request, work)
+        try:
+            result = await self._control.run(delivery.run, DELIVERY_TIMEOUT_S, Failed("The push did not finish."))
+        except StoreUnavailable:
+            raise
+        except BrokerError as error:
+            result = self._result_of(error)
+        if isinstance(result, Parked):
+            return result
+        results = [CheckResult(**check) for check in work.checks]
+        ending = Ending(result, None, results, work.output, work.parsed_output, work.changed_files, is_final=True)
+        if isinstance(result, Done):
+            ending.outcome = "verified" if results else "unverified"
+            ending.planned_steps = self._request.get("playbook", {}).get("next_steps", ())
+        return ending
 
     async def _work(self) -> Result:
         result = await self._run_within_limits()
@@ -141,7 +165,7 @@ class Attempt:
             return
         if workspace.follows:
             session = self._executor.adapter.session_paths
-            await follow_ups.lay_out(self._store, self._storage, self._scope.runtime_ref, workspace, session)
+            await follow_ups.lay_out(self._store, self._storage, self._scope, workspace, session)
         else:
             await environments.lay_out(self._store, self._scope, workspace)
 

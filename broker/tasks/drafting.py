@@ -48,6 +48,7 @@ def draft(scope: CallScope, request: TaskRequest, payload: Json) -> Task:
         labels=dict(request.labels),
         on_behalf_of=scope.actor.on_behalf_of,
         has_webhook=bool(request.webhook),
+        origin=payload.get("origin", {}).get("target", ""),
         max_cost=to_nano(limits.max_cost_usd),
         max_steps=limits.max_steps,
         timeout_s=limits.timeout_s,
@@ -57,7 +58,8 @@ def draft(scope: CallScope, request: TaskRequest, payload: Json) -> Task:
         model_is_required=request.model is not None,
         repairs=repairs,
         playbook=playbook.version if playbook else None,
-        teaches_routing=bool(playbook and playbook.checks) and SKEWING.isdisjoint(payload),
+        teaches_routing=bool(playbook and (playbook.checks or request.deliver == "pull_request"))
+        and SKEWING.isdisjoint(payload),
     )
     data = sorted({*request.data, *scope.runtime.policy.data_classes(scope.actor)})
     return Task(new_id("task"), scope.actor.principal, scope.actor.team, request.kind, "", spec, TaskState(data=data))

@@ -3,7 +3,16 @@
 import logging
 from datetime import datetime
 
-from broker.events import AnswerKept, AttemptEnded, AttemptResumed, AttemptStarted, TaskEnded, TaskMessage, TaskWaiting
+from broker.events import (
+    AnswerKept,
+    AttemptEnded,
+    AttemptResumed,
+    AttemptStarted,
+    TaskEnded,
+    TaskMessage,
+    TaskWaiting,
+    WorkChecked,
+)
 from broker.executor import Done, Failed, Json, Parked, StopReason
 from broker.identity import pauses
 from broker.journal import approvals, events, tasks
@@ -28,6 +37,8 @@ log = logging.getLogger(__name__)
 # These say something of the executor. A cancel, a denial or a wait that expired does not.
 TEACHES: tuple[StopReason, ...] = ("done", "max_cost", "max_steps", "timeout", *FALLS_BACK)
 MAX_CHANGES_LISTED = 200
+TIMED_WAITS = ("rate_limit", "forge")
+"""These end by themselves, at their `until`."""
 REPAIR = "Your work failed the task's checks. Put it right, then give your final answer again."
 
 
@@ -53,7 +64,7 @@ def conclude(db: Db, scope: CallScope, result: Parked | Ending) -> Move:
     match move, result:
         case "wait", Parked(waiting_for, detail):
             waiting = TaskWaiting(waiting_for, detail)
-            until = detail.get("until") if waiting_for == "rate_limit" else None
+            until = detail.get("until") if waiting_for in TIMED_WAITS else None
             until_ms = clock.to_ms(datetime.fromisoformat(until)) if until else scope.wait_until_ms()
             tasks.park(db, task, waiting, writer.record(db, waiting), until_ms)
             if waiting_for == "pause" and not pauses.exists(db, str(detail.get("subject"))):
@@ -64,6 +75,9 @@ def conclude(db: Db, scope: CallScope, result: Parked | Ending) -> Move:
             tasks.post(db, task.id, TaskMessage(text, by=None, attempt=state.attempt))
         case "recall", Ending(result=Done(output)):
             writer.requeue(db, state, AnswerKept(output))
+        case "deliver", Ending(result=Done(_, detail)):
+            results, changed = [check.model_dump() for check in result.checks], [*result.changed[:MAX_CHANGES_LISTED]]
+            writer.requeue(db, state, WorkChecked(result.output or "", detail, results, changed, result.parsed))
         case "fall_back", Ending():
             _close_attempt(db, scope, result, spent, estimated)
             task.executor = task.spec.executors[state.attempt - 1]
@@ -150,6 +164,8 @@ def _close_attempt(db: Db, scope: CallScope, ending: Ending, spent: int, estimat
     row = scope.row("outcome", "metered", model=state.model, outcome=outcome, stop_reason=stop_reason)
     rows.append(db, row._replace(detail=dumps(detail)))
     amounts = {"cost": cost, "estimated": estimated, "failed_cost": 0 if stop_reason == "done" else cost}
+    if task.spec.delivers:
+        amounts["delivery_cost"] = cost
     if stop_reason != "cancelled":
         amounts |= {"attempts": 1, "duration_ms": duration_ms} | ({outcome: 1} if outcome else {})
     outcomes.add(db, task, row.at_ms, amounts)

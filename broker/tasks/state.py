@@ -26,22 +26,24 @@ from broker.executor import Done, Failed, Json, Parked, StopReason
 from broker.schemas.checks import CheckResult, Mode
 from broker.schemas.tasks import Outcome
 
-Phase = Literal["approval", "ready", "working", "checking", "damaged"]
+Phase = Literal["approval", "ready", "working", "checking", "delivering", "damaged"]
 """What the task's next run has to do first.
 
 - approval: have the submission approved.
 - ready: start an attempt.
 - working: resume the attempt's executor.
 - checking: check the answer that is on record, without the executor.
+- delivering: make a pull request of the change, which has passed.
 - damaged: fail, since what is stored of the task cannot be read.
 """
 
-Move = Literal["wait", "repair", "recall", "fall_back", "end"]
+Move = Literal["wait", "repair", "recall", "deliver", "fall_back", "end"]
 """What follows a run.
 
 - wait: the task is parked until something wakes it.
 - repair: the failed checks go back to the executor.
 - recall: the executor runs again, to read a message that came as it finished.
+- deliver: the work has passed, and the next run delivers it.
 - fall_back: the next executor on the route starts an attempt.
 - end: the task has its result.
 """
@@ -78,6 +80,9 @@ class TaskSpec:
     on_behalf_of: str = ""
     person_groups: list[str] = field(default_factory=list)
     has_webhook: bool = False
+    origin: str = ""
+    """The outbox's target for the place where it was asked for, such as a forge."""
+    delivers: bool = False
     tools_version: str = ""
     """In a cluster, that of the node which admitted it."""
 
@@ -106,6 +111,7 @@ class TaskState(Struct, frozen=True):
     active_before_ms: int = 0
     charged: bool = False
     """The executor's flat cost is paid."""
+    may_deliver: bool = False
 
     # Messages, each by the number of its event.
     inbox_seq: int = 0
@@ -152,6 +158,10 @@ class Task:
 
 class Approved(NamedTuple):
     """A person has approved the submission."""
+
+
+class DeliveryCleared(NamedTuple):
+    """Policy, and any approver that it called for, has let the change go."""
 
 
 class ChoseModel(NamedTuple):
@@ -222,6 +232,7 @@ class FlatCost(NamedTuple):
 
 Change = (
     Approved
+    | DeliveryCleared
     | ChoseModel
     | RunBegan
     | UsedStep
@@ -271,6 +282,8 @@ def apply(state: TaskState, happened: Change | Event) -> TaskState:
             return replace(state, changed_outside=False)
         case Approved():
             return replace(state, phase="ready")
+        case DeliveryCleared():
+            return replace(state, may_deliver=True)
         case AttemptAnswered():
             return replace(state, phase="checking")
         case AnswerKept():
@@ -318,11 +331,15 @@ def advance(
     """What follows a run that came to this result, and the state in which that begins."""
     if isinstance(result, Parked):
         return "wait", state
+    if state.phase == "delivering":
+        return "end", state
     # A change that policy forbade is no slip for the agent to put right.
     if result.outcome == "rejected" and state.repairs < spec.repairs and result.checks[0].kind != "policy":
         return "repair", replace(state, phase="working", repairs=state.repairs + 1)
     if result.stop_reason == "done" and has_unread and result.can_go_on and state.recalled_at_seq != state.inbox_seq:
         return "recall", replace(state, phase="working", recalled_at_seq=state.inbox_seq)
+    if result.stop_reason == "done" and spec.delivers:
+        return "deliver", replace(state, phase="delivering")
     is_safe_to_repeat = result.stop_reason in FALLS_BACK and not (result.is_final or state.changed_outside)
     if is_safe_to_repeat and state.attempt < len(spec.executors):
         return "fall_back", TaskState(

@@ -40,7 +40,7 @@ async def _expire(store: Store, runtime_ref: RuntimeRef) -> None:
 
     def end(db: Db, task_id: str) -> None:
         if (row := tasks.find(db, task_id)) and (row["expires_ms"] or FOREVER_MS) <= now:
-            if row["waiting_for"] == "rate_limit":
+            if row["waiting_for"] in endings.TIMED_WAITS:
                 tasks.wake(db, task_id)
                 return
             error = f"The task waited too long for {row['waiting_for']}. Submit it again, or raise max_wait_s."

@@ -6,11 +6,14 @@ from contextlib import asynccontextmanager, closing
 from functools import partial
 from pathlib import Path, PurePosixPath
 
+from pydantic import SecretStr
+
+from broker import forges
 from broker.config import Config
 from broker.config.workspaces import EnvironmentConfig, GitCredential
 from broker.errors import BrokerError, suggest
 from broker.events import WorkspaceReady
-from broker.executor import ProcessError
+from broker.executor import Json, ProcessError
 from broker.outbound import parse_url, permitted_addresses
 from broker.sandbox import backends, proxy
 from broker.sandbox.backends import Sandboxes
@@ -60,7 +63,7 @@ async def lay_out(store: Store, scope: CallScope, workspace: Workspace) -> None:
     try:
         if workspace.source:
             if not workspace.baseline.exists():
-                await _build(store, scope, workspace)
+                await build(store, scope, workspace, workspace.source)
             await asyncio.to_thread(baseline.reset, workspace)
         elif len(workspace.given_files) > FEW_FILES or not workspace.is_unwritten:
             await asyncio.to_thread(workspace.fill, workspace.given_files)
@@ -124,15 +127,16 @@ async def confine_task(
             yield process
 
 
-async def _build(store: Store, scope: CallScope, workspace: Workspace) -> None:
+async def build(store: Store, scope: CallScope, workspace: Workspace, origin: Json) -> None:
+    """Makes the baseline from a repository or an archive, and runs the environment's setup in it."""
     from broker.workspaces.archive import unpack  # Its formats are slow to import.
 
-    config, source, ready = scope.runtime.config, workspace.source, WorkspaceReady()
+    config, source, ready = scope.runtime.config, workspace.source | origin, WorkspaceReady()
     with workspace.staging(workspace.baseline) as staged:
         if url := source.get("git"):
             permit = partial(permitted_addresses, store, scope)
             ready.commit = await clone(
-                config, url, source.get("ref", "HEAD"), staged.root, _credential(scope, url), permit
+                config, url, source.get("ref", "HEAD"), staged.root, await _credential(scope, url), permit
             )
         elif source.get("archive"):
             async with _decoding.turn():
@@ -147,8 +151,9 @@ async def _build(store: Store, scope: CallScope, workspace: Workspace) -> None:
             await run_script(confined, f"The setup of environment {source['environment']!r}")
             await _to_the_end(unlock_tree, staged.root)
         await _to_the_end(baseline.strip_hidden, workspace, staged)
-    if scope.writer:
-        await scope.writer.write(ready)
+        # Before the baseline is in place, after which nothing would record its commit.
+        if scope.writer:
+            await scope.writer.write(ready)
 
 
 async def _to_the_end(work: Callable[..., None], *arguments: object) -> None:
@@ -160,10 +165,15 @@ async def _to_the_end(work: Callable[..., None], *arguments: object) -> None:
         await asyncio.wait([thread])
 
 
-def _credential(scope: CallScope, url: str) -> GitCredential | None:
-    subjects = {"*", scope.actor.principal, *scope.runtime.policy.standing(scope.actor).grants}
-    usable = (c for c in scope.runtime.config.git_credentials if c.covers(url) and subjects.intersection(c.subjects))
-    return max(usable, key=lambda credential: len(credential.url), default=None)
+async def _credential(scope: CallScope, url: str) -> GitCredential | None:
+    config = scope.runtime.config
+    if usable := [each for each in config.git_credentials if each.covers(url) and scope.is_among(each.subjects)]:
+        return max(usable, key=lambda credential: len(credential.url))
+    forge, repo = forges.hosting(config, url) or (None, "")
+    if forge is None or not scope.is_among(forge.config.subjects):
+        return None
+    token = SecretStr(await forge.token(repo, to_write=False))
+    return GitCredential.model_construct(url=url, subjects=forge.config.subjects, token=token)
 
 
 def _environment(config: Config, name: str | None) -> EnvironmentConfig:

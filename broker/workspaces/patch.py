@@ -19,26 +19,38 @@ MAX_PATCHED_MB = 512
 INSTALLED = {"node_modules", ".venv", "venv"}
 
 
-def patch(thread: Sequence[Workspace], *, with_ignored: bool = False, checks_need_ignored: bool = False) -> BinaryIO:
-    """Of one task, or of several that follow each other. Blocks. Raises `PathError`."""
+def content(
+    thread: Sequence[Workspace], *, with_ignored: bool = False, checks_need_ignored: bool = False
+) -> tuple[list[Change], Callable[[str], Tree]]:
+    """The changes of one task, or of several that follow each other, with the tree that has each path's new content.
+
+    Blocks. Raises `PathError`.
+    """
     changes, holder = (
         baseline.thread_changes(thread) if thread[1:] else (baseline.changes(thread[0]), lambda _: thread[0])
     )
-    made = [change for change in changes if not change.is_incidental]
-    result = tempfile.TemporaryFile()  # noqa: SIM115
-    if not made:
-        return result
+    if not (made := [change for change in changes if not change.is_incidental]):
+        return [], holder
     if not shutil.which("git"):
         raise PathError("A patch needs git on the broker's machine.")
+    ignored = set() if with_ignored else _ignored(baseline.original(thread[0]), made)
+    if checks_need_ignored:
+        ignored = set(filter(_is_installed, ignored))
+    kept = [change for change in made if change.path not in ignored]
+    for fault in leaks.faults(thread[-1], (change.path for change in kept if change.new_mode)).values():
+        raise PathError(f"The patch is withheld. {fault}")
+    return kept, holder
+
+
+def patch(thread: Sequence[Workspace], *, with_ignored: bool = False, checks_need_ignored: bool = False) -> BinaryIO:
+    """The same as a patch."""
+    kept, holder = content(thread, with_ignored=with_ignored, checks_need_ignored=checks_need_ignored)
+    result = tempfile.TemporaryFile()  # noqa: SIM115
+    if not kept:
+        return result
     start = baseline.original(thread[0])
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as stream:
         _git(scratch, "init", "-q", "--template=")
-        ignored = set() if with_ignored else _ignored(scratch, start, made)
-        if checks_need_ignored:
-            ignored = set(filter(_is_installed, ignored))
-        kept = [change for change in made if change.path not in ignored]
-        for fault in leaks.faults(thread[-1], (change.path for change in kept if change.new_mode)).values():
-            raise PathError(f"The patch is withheld. {fault}")
         _commit(stream, "old", lambda _: start, [(change.path, change.old_mode) for change in kept])
         _commit(stream, "new", holder, [(change.path, change.new_mode) for change in kept])
         stream.seek(0)
@@ -53,23 +65,23 @@ def left_out(workspace: Workspace, changes: Sequence[Change]) -> set[str]:
     added = [change for change in changes if change.kind == "added" and not _is_installed(change.path)]
     if not (added and shutil.which("git")):
         return set()
-    with tempfile.TemporaryDirectory() as scratch:
-        _git(scratch, "init", "-q", "--template=")
-        return _ignored(scratch, baseline.original(workspace), [change for change in added if not change.is_incidental])
+    return _ignored(baseline.original(workspace), [change for change in added if not change.is_incidental])
 
 
 def _is_installed(path: str) -> bool:
     return not INSTALLED.isdisjoint(path.split("/")[:-1])
 
 
-def _ignored(scratch: str, start: Tree, made: Sequence[Change]) -> set[str]:
+def _ignored(start: Tree, made: Sequence[Change]) -> set[str]:
     """New files that the `.gitignore` files named at the start, such as build output."""
-    added, rules = [change.path for change in made if change.kind == "added"], Tree(Path(scratch))
-    for path in {str(folder / ".gitignore") for new in added for folder in Path(new).parents}:
-        with suppress(PathError), start.open(path) as source, rules.open(path, write=True) as file:
-            shutil.copyfileobj(source, file)
-    names = b"".join(os.fsencode(f"./{path}\0") for path in added)
-    found = _git(scratch, "check-ignore", "--no-index", "--stdin", "-z", input=names, worst_code=1)
+    added = [change.path for change in made if change.kind == "added"]
+    with tempfile.TemporaryDirectory() as scratch:
+        _git(scratch, "init", "-q", "--template=")
+        for path in {str(folder / ".gitignore") for new in added for folder in Path(new).parents}:
+            with suppress(PathError), start.open(path) as source, Tree(Path(scratch)).open(path, write=True) as file:
+                shutil.copyfileobj(source, file)
+        names = b"".join(os.fsencode(f"./{path}\0") for path in added)
+        found = _git(scratch, "check-ignore", "--no-index", "--stdin", "-z", input=names, worst_code=1)
     return {name.removeprefix("./") for name in os.fsdecode(found).split("\0") if name}
 
 

@@ -88,6 +88,9 @@ def test_the_commands_reach_every_rest_route(broker, cli, monkeypatch):
     cli("budgets remove people", by="admin")
     cli(f"keys show {key}", by="admin")
     cli("add-team sales --model fast --budget 5 --key-for seller", by="admin")
+    assert cli("links --json") == []
+    cli("links add code ana", exits=1)
+    cli("links end code")
     assert cli("connections --json") == []
     cli("connections end notes", exits=1)
     cli("audit -o ../audit.csv", by="admin")

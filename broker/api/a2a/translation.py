@@ -18,6 +18,7 @@ STATES = {
     "running": "WORKING",
     "tasks": "WORKING",
     "rate_limit": "WORKING",
+    "forge": "WORKING",
     "input": "INPUT_REQUIRED",
     # Someone has to grant something out of band, after which the task goes on by itself.
     "approval": "AUTH_REQUIRED",

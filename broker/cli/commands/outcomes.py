@@ -25,7 +25,8 @@ def outcomes(
     figures = ("attempts", "verified", "success_rate", "cost_per_success_usd", "failed_cost_usd", "mean_duration_s")
     estimates = ["cost_usd", "estimated_usd"] if any(float(row["estimated_usd"]) for row in rows) else []
     shown = rows if as_json else [row | {"cheapest": "yes" if row["cheapest"] else ""} for row in rows]
-    print_table(shown, (*(name.strip() for name in by.split(",")), *figures, *estimates, "cheapest"), as_json=as_json)
+    pulls = ["pull_requests", "merged", "cost_per_merged_usd"] if any(row["pull_requests"] for row in rows) else []
+    print_table(shown, (*(name.strip() for name in by.split(",")), *figures, *pulls, *estimates, "cheapest"), as_json=as_json)
 
 
 @app.command()

@@ -40,6 +40,7 @@ def run(
     read_only: Annotated[Several, _option("Workspace", "What the agent cannot change.", "GLOB")] = None,
     hidden: Annotated[Several, _option("Workspace", "What the agent cannot see.", "GLOB")] = None,
     patch: Annotated[Path | None, _option("Workspace", "Where to save the changes.", dir_okay=False)] = None,
+    pr: Annotated[bool, _option("Workspace", "Open a pull request with the checked change.", None, "--pr")] = False,
     since: Since = "task",
     check: Annotated[Several, _option("Checks", "It must pass on the result.", "COMMAND")] = None,
     file_exists: Annotated[Several, _option("Checks", "A file that the task must leave.", "PATH")] = None,
@@ -72,6 +73,10 @@ def run(
     if [input, request, json_schema, *(text.partition("=@")[2] for text in field or ())].count("-") > 1:
         raise typer.BadParameter("only one of the arguments can read stdin")
     workspace = {"ref": ref, "environment": environment, "read_only": read_only, "hidden": hidden}
+    if pr and not follows and "://" not in (repo or ""):
+        source = repos.pushed_commit(Path(repo or "."))
+    else:
+        source = repos.source(repo, hidden or []) if repo else {}
     singles = {"command": check, "file_exists": file_exists, "contains": contains, "rubric": rubric}
     checks: list[dict[str, Any]] = [{name: value} for name, values in singles.items() for value in values or ()]
     checks += [{"unchanged": unchanged}] if unchanged else []
@@ -85,7 +90,8 @@ def run(
         "mode": mode,
         "follows": follows,
         "files": inputs.workspace_files(file),
-        "workspace": workspace | (repos.source(repo, hidden or []) if repo else {}),
+        "workspace": workspace | source,
+        "deliver": "pull_request" if pr else None,
         "checks": checks,
         "repairs": repairs,
         "team": team,

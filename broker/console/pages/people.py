@@ -5,6 +5,7 @@ from starlette.responses import Response
 from broker.console.context import PageContext, address, page, redirect
 from broker.console.pages.connections import link_proof
 from broker.errors import BrokerError
+from broker.schemas.links import LinkQuery, LinkRequest, LinkView
 from broker.schemas.people import ConnectionQuery, PeopleQuery, SignInQuery
 
 
@@ -16,10 +17,34 @@ async def people(context: PageContext) -> Response:
 
 @page("GET /account")
 async def account(context: PageContext) -> Response:
+    return await _account(context)
+
+
+@page("POST /links/{service}")
+async def begin_link(context: PageContext) -> Response:
+    begun = None
+    with context.keeping_mistakes():
+        asked = LinkRequest.model_validate(context.filled("name", "team"))
+        begun = await context.services.links.begin(context.caller, context["service"], asked)
+    return await _account(context, begun)
+
+
+@page("POST /links/{service}/end")
+async def end_link(context: PageContext) -> Response:
+    await context.services.links.end(context.caller, context["service"], LinkQuery())
+    return redirect("/account", done="disconnected")
+
+
+async def _account(context: PageContext, begun: LinkView | None = None) -> Response:
     services, caller = context.services, context.caller
     sign_ins = await services.people.sign_ins(caller, SignInQuery(limit=1000))
     connections = await services.connections.list(caller, ConnectionQuery())
-    shown = {"sign_ins": sign_ins.items, "connections": connections.items, "proof": link_proof(context)}
+    shown: dict[str, object] = {
+        "sign_ins": sign_ins.items,
+        "connections": connections.items,
+        "proof": link_proof(context),
+    }
+    shown |= {"links": (await services.links.list(caller, LinkQuery())).items, "begun": begun}
     return await context.render("account", me=services.authority.describe(caller), **shown)
 
 
