@@ -48,11 +48,11 @@ def routes(services: Services) -> list[Route]:
                     422, "invalid_event", f"This is no event of {forge.config.type}: {error!r}."
                 ) from None
             key = f"ci/{event.commit}" if isinstance(event, CiFailed) else key
-            target, data = FORGE_TARGET + name, event and msgspec.to_builtins(event)
+            target, data = FORGE_TARGET + name, msgspec.to_builtins(event)
         else:
             key = webhooks.id_of(config.triggers[name], headers) or key
             target, data = TRIGGER_TARGET + name, webhooks.request_for(name, config.triggers[name], body)
-        is_new = bool(data) and await services.store.write(take_once, target, key, data)
+        is_new = data is not None and await services.store.write(take_once, target, key, data)
         return JSONResponse({"accepted": is_new}, 202 if is_new else 200)
 
     return [Route("/hooks/{name}", take_in, methods=["POST"])]

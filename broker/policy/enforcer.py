@@ -11,6 +11,7 @@ import casbin
 
 from broker.errors import SetupError, suggest
 from broker.policy import hosts
+from broker.policy.names import CAN_WAIT
 from broker.policy.patterns import matches
 from broker.policy.roles import Actor, Roles
 from broker.policy.rules import Effect, Rule
@@ -58,7 +59,7 @@ class Enforcer:
             allowed, rule = self._enforce(request, [rule for rule in reversed(met) if rule.effect != "ask"])
             if not allowed:
                 return "deny", rule
-            can_wait = action == "submit" or (action == "call" and object.startswith("tool/"))
+            can_wait = action in CAN_WAIT and object.startswith(CAN_WAIT[action])
             _, asking = self._enforce(request, [rule for rule in reversed(met) if can_wait and rule.effect == "ask"])
         except Exception:
             log.exception("the matcher in model.conf failed, so the request is denied")

@@ -149,5 +149,4 @@ def _folded(subject: str) -> str:
 
 
 def _can_wait(action: str, object: str) -> bool:
-    submissions = action in ("submit", "*") and names.overlaps(object, "kind/")
-    return submissions or (action in ("call", "*") and names.overlaps(object, "tool/"))
+    return any(action in (each, "*") and names.overlaps(object, family) for each, family in names.CAN_WAIT.items())

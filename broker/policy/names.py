@@ -17,6 +17,8 @@ OBJECTS = {
     "read": ("spend/", "tasks/", "metrics"),
     "admin": ("keys", "policy", "budgets", "tasks"),
 }
+CAN_WAIT = {"submit": "kind/", "call": "tool/", "deliver": "repo/"}
+"""What an `ask` can hold for a person."""
 BUILT_IN_TOOLS = ("shell", "read_file", "write_file", "edit_file", "search_files", "fetch")
 
 _PREFIX = re.compile(r"(team|role|org|data|oidc):", re.IGNORECASE)

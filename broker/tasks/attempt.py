@@ -87,7 +87,7 @@ class Attempt:
             result = await self._control.run(delivery.run, DELIVERY_TIMEOUT_S, Failed("The push did not finish."))
         except StoreUnavailable:
             raise
-        except BrokerError as error:
+        except Exception as error:
             result = self._result_of(error)
         if isinstance(result, Parked):
             return result

@@ -78,7 +78,7 @@ def filled(broker, path, access):
     elif "{id}" in path:
         task = submit(broker, "Answer." if access.ended else "Write.", files={"a.txt": "a"})
         values["id"] = task["waiting"]["approval_id"] if "/approvals/" in path else task["id"]
-    return re.sub(r"\{(\w+)(:\w+)?\}", lambda parameter: values[parameter[1]], path)
+    return re.sub(r"\{(\w+)(:\w+)?\}", lambda parameter: (values | {"service": "code"})[parameter[1]], path)
 
 
 def test_every_route_has_an_entry(broker):

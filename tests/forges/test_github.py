@@ -129,7 +129,8 @@ def test_the_address_of_the_api():
 def test_every_example_of_an_event_is_read_or_passed_over():
     forge, found = github(token="made-up-forge-token"), {}
     for kind in published("webhooks-examples/api.github.com/index.json"):
-        for body in kind["examples"]:
+        # None of them is of a failure.
+        for body in json.loads(json.dumps(kind["examples"]).replace('"success"', '"failure"')):
             if event := forge.event({"x-github-event": kind["name"]}, body):
                 found[kind["name"], body.get("action")] = type(event)
     assert found == {
@@ -141,6 +142,7 @@ def test_every_example_of_an_event_is_read_or_passed_over():
         ("pull_request", "closed"): PullChanged,
         ("pull_request", "reopened"): PullChanged,
         ("pull_request_review", "submitted"): Reviewed,
+        ("status", None): CiFailed,
         ("check_run", "completed"): CiFailed,
         ("workflow_run", "completed"): CiFailed,
     }

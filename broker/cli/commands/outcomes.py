@@ -26,7 +26,9 @@ def outcomes(
     estimates = ["cost_usd", "estimated_usd"] if any(float(row["estimated_usd"]) for row in rows) else []
     shown = rows if as_json else [row | {"cheapest": "yes" if row["cheapest"] else ""} for row in rows]
     pulls = ["pull_requests", "merged", "cost_per_merged_usd"] if any(row["pull_requests"] for row in rows) else []
-    print_table(shown, (*(name.strip() for name in by.split(",")), *figures, *pulls, *estimates, "cheapest"), as_json=as_json)
+    print_table(
+        shown, (*(name.strip() for name in by.split(",")), *figures, *pulls, *estimates, "cheapest"), as_json=as_json
+    )
 
 
 @app.command()

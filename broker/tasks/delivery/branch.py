@@ -8,6 +8,8 @@ import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
+from subprocess import PIPE
+from tempfile import TemporaryFile
 from typing import NamedTuple
 
 from broker.config.proxies import proxy_for
@@ -113,12 +115,20 @@ class Branches:
     async def _git(self, *arguments: str, paths: Sequence[str] = ()) -> str:
         if not shutil.which("git"):
             raise ForgeError("A pull request needs git on the broker's machine.")
-        pipes = dict.fromkeys(("stdin", "stdout", "stderr"), asyncio.subprocess.PIPE)
-        git = await asyncio.create_subprocess_exec(
-            "git", *arguments, cwd=self._files.root, env=self._env, start_new_session=True, **pipes
-        )
+        with TemporaryFile() as listed:
+            listed.writelines(os.fsencode(path) + b"\0" for path in paths)
+            listed.seek(0)
+            git = await asyncio.create_subprocess_exec(
+                *("git", *arguments),
+                cwd=self._files.root,
+                env=self._env,
+                start_new_session=True,
+                stdin=listed,
+                stdout=PIPE,
+                stderr=PIPE,
+            )
         try:
-            out, error = await git.communicate(b"".join(os.fsencode(path) + b"\0" for path in paths))
+            out, error = await git.communicate()
         except BaseException:
             with suppress(ProcessLookupError):
                 os.killpg(git.pid, signal.SIGKILL)
