@@ -110,7 +110,7 @@ class Forge(ABC):
                 return CiFailed(repo_in(body), run["head_sha"], f"{name}: {run['html_url']}", run["id"])
             case "status", _ if body["state"] in FAILURES:
                 told = (body["context"], body.get("description"), body.get("target_url"))
-                return CiFailed(repo_in(body), body["sha"], ": ".join(filter(None, told)))
+                return CiFailed(repo_in(body), body["sha"], "\n".join(filter(None, told)))
         return self._own_event(kind, body)
 
     # Repositories and pull requests.
@@ -145,7 +145,7 @@ class Forge(ABC):
         if (review_id := await self._review_id(review)) is None:
             return []
         found = await self._all(review.issue.repo, f"/pulls/{review.issue.number}/reviews/{review_id}/comments")
-        return [f"In {each['path']}, at:\n{_last_lines(each['diff_hunk'])}\n{each['body']}" for each in found]
+        return [f"In {each['path']}, {_place(each)}:\n{each['body']}" for each in found]
 
     async def failed_logs(self, repo: str, run_id: int) -> list[str]:
         """How each failed job's log ends, as far as the credential may read that."""
@@ -211,5 +211,6 @@ def as_pull(found: Json) -> Pull:
     )
 
 
-def _last_lines(hunk: str) -> str:
-    return "\n".join(hunk.splitlines()[-4:])
+def _place(remark: Json) -> str:
+    lines = remark["diff_hunk"].splitlines()[-4:]
+    return "\n".join(["after", *lines]) if lines else f"at line {remark.get('position') or remark['original_position']}"

@@ -80,7 +80,7 @@ class GitHub(Forge):
                 # Its own workflows have an event that leads to their logs.
                 if run["app"].get("slug") != "github-actions":
                     told = (run["name"], run["output"].get("title"), run["output"].get("summary"), run["html_url"])
-                    return CiFailed(repo_in(body), run["head_sha"], ": ".join(filter(None, told)))
+                    return CiFailed(repo_in(body), run["head_sha"], "\n".join(filter(None, told)))
         return None
 
     async def _review_id(self, review: Reviewed) -> int | None:

@@ -78,7 +78,6 @@ def test_an_issue_becomes_a_pull_request_that_reviews_and_ci_follow_up_and_a_mer
     failing = f"/statuses/{repo.head(branch)}"
     for context in ("unit", "lint"):
         repo.call("bot", "POST", failing, state="failure", context=context, description="$ touch fixed")
-    print([(t["title"], t["changed_files"]) for t in tasks(broker, 3)])
     assert (tasks(broker, 3)[2]["principal"], repo.read("fixed", branch)) == ("app", "")
     say(repo, "ben", 3, "@broker one more thing")
     eventually(lambda: any("all its follow-ups" in text for text in repo.comments(3)))
