@@ -2,7 +2,7 @@ image:
   repository: ""          # where you have pushed the image that the Dockerfile builds
   tag: ""                 # default: the chart's appVersion
   pullPolicy: IfNotPresent
-  pullSecrets: []
+  pullSecrets: []         # such as [{name: registry}]
 
 # The text of broker.yaml. Leave `data_dir` and `policies` at their defaults.
 # With `database` and `cluster` in it, the chart runs a cluster. Otherwise it runs one server on a volume.

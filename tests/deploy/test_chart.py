@@ -94,6 +94,14 @@ def test_a_clusters_servers_stay_restricted_and_its_workers_get_a_user_namespace
         ({"secrets": {"PIN": 12345678}}, "secrets.PIN must be a string"),
         ({"config": CLUSTER % ""}, "ReadWriteMany"),
         ({"sandboxWorkers": {"enabled": True}}, "sandboxWorkers need"),
+        ({"config": 'cluster: {temporal: "temporal:7233", storage: "s3://broker"}'}, "Set `database`"),
+        ({"config": "drain_s: ${DRAIN_S}"}, "Write it as a number"),
+        ({"policies": {"policy": "p, *, *, *, allow"}}, "ends in .csv"),
+        ({"policies": {"policy": {"csv": "p, *, *, *, allow"}}}, "policies/policy"),
+        ({"sandboxWorker": {"enabled": True}}, "sandboxWorker"),
+        ({"sandboxWorkers": {"enable": True}}, "enable"),
+        ({"persistence": {"existingclaim": "ledger"}}, "existingclaim"),
+        ({"image": {"repository": "localhost/broker", "tag": 1.10}}, "image/tag"),
     ],
 )
 def test_values_that_could_not_work_are_refused(tmp_path, values, error):

@@ -70,6 +70,26 @@ def test_a_runs_commands_share_one_container_which_goes_with_the_run(start, prov
     eventually(lambda: not running())
 
 
+def test_a_command_finds_nothing_that_the_one_before_left_outside_the_workspace(start, provider, containers, tmp_path):
+    (mount := tmp_path / "tools").mkdir()
+    look = f"ls /dev /dev/mqueue /sys/fs/cgroup {tmp_path}; stat -c %a /tmp ~ /dev/null; ipcs; nice; ulimit -n"
+    litter = [
+        "touch /dev/left",
+        "touch /dev/mqueue/left",
+        f"touch {tmp_path}/left",
+        "rm /dev/null; touch /dev/null",
+        "ipcmk -M 1000",
+        "chmod 500 /tmp",
+        "renice -n 19 -p 1",
+        "prlimit --pid 1 --nofile=99",
+    ]
+    commands = [look, *(command for each in litter for command in (each, f"{look} # after {each}"))]
+    provider.script = [*(calls("shell", {"command": command}) for command in commands), says("Done.")]
+    submit(start(sandbox=containers | {"mounts": [str(mount)]}), wait=120)
+    first, *later = provider.asked[-1].tool_results[::2]
+    assert "urandom" in first and dict(zip(litter, later, strict=True)) == dict.fromkeys(litter, first)
+
+
 def test_the_kernel_holds_the_limits(start, containers):
     broker = start(executors=SHELL, sandbox=containers | {"max_memory_mb": 100, "max_processes": 10, "max_cpus": 1})
     limits = "cd /sys/fs/cgroup; cat memory.max pids.max memory/memory.limit_in_bytes pids/pids.max 2>/dev/null; nproc"

@@ -12,7 +12,8 @@ from broker.sandbox.disk import MEBIBYTE
 from broker.sandbox.interface import THREADS_PER_PROCESS, ProcessSpec, private_folders
 from broker.workspaces.tree import PathError, Tree, printable
 
-DEFAULT_IMAGE = "python:3.13"
+# With its registry, since Podman has no default one.
+DEFAULT_IMAGE = "docker.io/library/python:3.13"
 LABEL = "harness-broker.sandbox"
 SOURCE = Path(__file__).parents[3]
 PROGRAM, OWN_PYTHON = "/run/broker/program", "/run/broker/python"
@@ -33,7 +34,11 @@ _ISOLATION = (
     # Its stdio carries prompts and credentials.
     "--log-driver none --no-healthcheck"
 )
-_PODMAN_ISOLATION = "--read-only-tmpfs=false --image-volume ignore --systemd false --http-proxy=false"
+_PODMAN_ISOLATION = (
+    "--read-only-tmpfs=false --image-volume ignore --systemd false --http-proxy=false "
+    # It looks for these keys in the input even without a terminal, and the relay's frames may hold any bytes.
+    "--detach-keys="
+)
 # Docker hands its client's proxies to a container, passwords included.
 _PROXIES = [f"{scheme}_proxy" for scheme in ("http", "https", "ftp", "all", "no")]
 

@@ -12,6 +12,7 @@ import ctypes
 import os
 import resource
 import select
+import stat
 import struct
 import sys
 import time
@@ -21,13 +22,17 @@ from broker.sandbox.container import relay
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Callable, Iterator
 
 SAMPLE_INTERVAL_S = 0.25
 PR_SET_DUMPABLE, PR_SET_SECCOMP, SECCOMP_MODE_FILTER = 4, 22, 2
 SECCOMP_STEP_BYTES = 8
 # Under cgroups v2 and v1.
 MEMORY_EVENTS = ("/sys/fs/cgroup/memory.events", "/sys/fs/cgroup/memory/memory.oom_control")
+# Engines leave these writable under a read-only root.
+ENGINE_FOLDERS = ("/dev", "/dev/mqueue", "/sys/fs/cgroup")
+# What outlasts the process that made it, and what a command would inherit from this one.
+KERNEL_STATE = ("sysvipc/shm", "sysvipc/msg", "sysvipc/sem", "self/limits", "self/oom_score_adj")
 
 
 class Loop:
@@ -67,6 +72,7 @@ class Supervisor:
         self._max_processes, self._loop = max_processes, Loop()
         # What is in these folders now are mount points, and the image's own files.
         self._scratch = {folder: set(os.listdir(folder)) for folder in scratch}
+        self._as_new = _lasting_state(scratch)
         self._relay = relay.Relay(self._loop, os.dup(0), os.dup(1), self._obey, sys.exit)
         self._listeners: list[_socket.socket] = []
         self._command = self._earlier_oom_kills = 0
@@ -155,7 +161,7 @@ class Supervisor:
             pass
 
     def _clear(self) -> None:
-        """The next command finds the container as a new one would be."""
+        """The next command finds the container as a new one would be, or else this exits and it gets a new one."""
         self._end_all()
         self._relay.drop_streams()
         while self._listeners:
@@ -164,7 +170,30 @@ class Supervisor:
         left = [f"{folder}/{name}" for folder, kept in self._scratch.items() for name in {*os.listdir(folder)} - kept]
         if left and os.spawnvp(os.P_WAIT, "rm", ["rm", "-rf", *left]):
             sys.exit("The last command's temporary files cannot be removed.")
+        if _lasting_state(list(self._scratch)) != self._as_new:
+            sys.exit("The last command has changed the container.")
         self._relay.send(relay.IDLE)
+
+
+def _lasting_state(scratch: list[str]) -> set[object]:
+    """What one command could change for the next, outside its workspace."""
+    state: set[object] = {("priority", os.getpriority(os.PRIO_PROCESS, 0), os.sched_getscheduler(0))}
+    for path in filter(os.path.exists, (f"/proc/{name}" for name in KERNEL_STATE)):
+        with open(path, "rb") as file:
+            state.add((path, file.read()))
+    for folder in (*scratch, *ENGINE_FOLDERS):
+        if os.access(folder, os.W_OK):
+            state.update(_files(folder, os.stat(folder).st_dev))
+    return state
+
+
+def _files(path: str, device: int) -> Iterator[tuple[str, int, int]]:
+    """Each with its mode and the time of its last write. What is mounted from elsewhere is left out."""
+    found = os.lstat(path)
+    if found.st_dev == device:
+        yield path, found.st_mode, found.st_mtime_ns if stat.S_ISREG(found.st_mode) else 0
+        for name in os.listdir(path) if stat.S_ISDIR(found.st_mode) else ():
+            yield from _files(f"{path}/{name}", device)
 
 
 def _become(argv: list[bytes], variables: list[bytes], stdio: tuple[int, int, int]) -> None:

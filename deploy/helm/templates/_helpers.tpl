@@ -20,6 +20,12 @@ app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- fail (printf "The chart mounts %s at ../%s. Take %s out of the config." $key $folder $key) }}
 {{- end }}
 {{- end }}
+{{- if and $config.cluster (not $config.database) }}
+{{- fail "A cluster's nodes share their state through PostgreSQL. Set `database` in the config." }}
+{{- end }}
+{{- if kindIs "string" $config.drain_s }}
+{{- fail "The chart sets the pods' grace period from drain_s. Write it as a number in the config." }}
+{{- end }}
 {{- if and .Values.sandboxWorkers.enabled (not ($config.cluster).storage) }}
 {{- fail "sandboxWorkers need `database`, `cluster.temporal` and `cluster.storage` in the config." }}
 {{- end }}

@@ -2,6 +2,9 @@
 {{- if not .Values.policies }}
 {{- fail "policies is empty. Use --set-file 'policies.policy\\.csv=policies/policy.csv'." }}
 {{- end }}
+{{- if not (regexMatch "(?im)\\.csv$" (keys .Values.policies | join "\n")) }}
+{{- fail "policies has no file whose name ends in .csv, so the broker would have no rules." }}
+{{- end }}
 {{- $workers := .Values.sandboxWorkers }}
 {{- range $namespace := list .Release.Namespace (ternary $workers.namespace "" $workers.enabled) | compact | uniq }}
 ---
