@@ -11,6 +11,7 @@ from broker.config import Config
 from broker.config.oidc import OidcConfig
 from broker.config.operations import ClusterConfig, StorageConfig
 from broker.config.tools import ConnectorConfig
+from broker.config.workspaces import EnvironmentConfig
 from broker.errors import BrokerError, SetupError, needs_extra, suggest
 from broker.executor import ProcessError
 from broker.identity import keys
@@ -97,18 +98,19 @@ def _sandbox(config: Config) -> Iterator[Finding]:
     if (problem := backends.problem(config)) and not (config.sandbox.backend or config.sandbox.container_settings):
         yield Finding("sandbox", "warning", problem)
     else:
-        yield _attempt("sandbox", partial(_use_sandbox, config, None))
+        yield _attempt("sandbox", partial(_use_sandbox, config, EnvironmentConfig()))
     for name, environment in config.environments.items():
         if environment.image:
-            yield _attempt(f"environment {name}", partial(_use_sandbox, config, environment.image))
+            yield _attempt(f"environment {name}", partial(_use_sandbox, config, environment))
 
 
-def _use_sandbox(config: Config, image: str | None) -> str:
+def _use_sandbox(config: Config, environment: EnvironmentConfig) -> str:
     """Under `data_dir`, since an engine in a virtual machine may not be able to mount that."""
+    image, env, mounts = environment.image, environment.env, environment.mounts
     backend = backends.choose(config, image)
     with tempfile.TemporaryDirectory(dir=config.data_dir) as scratch:
         (workspace := Path(scratch, "workspace")).mkdir()
-        spec = ProcessSpec(["bash", "-c", ": > written"], workspace, Path(scratch), image=image)
+        spec = ProcessSpec(["bash", "-c", ": > written"], workspace, Path(scratch), image=image, env=env, mounts=mounts)
         asyncio.run(run_script(confine(config, spec), "A trial command"))
         if not (workspace / "written").exists():
             raise SetupError(f"What a process writes does not reach {config.data_dir}. Share it with the engine.")

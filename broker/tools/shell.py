@@ -32,7 +32,8 @@ async def shell(context: ToolContext, args: ShellArguments) -> ToolResult:
             process.close_input()
             await process.output(so_far=output)
             code = await process.wait()
-        fault = f"\n[exit code {code}]" if code else ""
+        # A command's own errors are in its output. These are the sandbox's, such as that it has no bash.
+        fault = f"{process.errors}\n[exit code {code}]" if code else ""
     except TimeoutError:
         fault = f"\n[The command was stopped after {args.timeout_s:g} s. Do less, or raise timeout_s.]"
     except OutOfDisk as error:

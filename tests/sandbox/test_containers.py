@@ -105,6 +105,25 @@ def test_no_container_outlives_a_killed_broker(start, containers):
     eventually(lambda: not running())
 
 
+def test_a_task_that_goes_on_after_a_kill_leaves_none_of_the_files_that_were_mounted(start, containers):
+    broker = start(executors={"sh": SHELL["sh"] | {"idempotent": True}}, sandbox=containers, own_process=True)
+    task = submit(broker, "[ -e started ] || { touch started; sleep 600; }; echo again", wait=0)
+    eventually(lambda: file_of(broker, task, "started") is not None)
+    scratch = broker.log_path.parent / "data" / "scratch" / task["id"]
+    broker.kill()
+    assert list(scratch.glob("sandbox_*"))
+    broker.start()
+    assert ended(broker, task)["output"] == "again"
+    eventually(lambda: not list(scratch.glob("sandbox_*")))
+
+
+def test_a_shell_that_cannot_start_tells_the_model_why(start, provider, containers):
+    provider.script = [calls("shell", {"command": "true"}), says("Done.")]
+    broker = start(sandbox=containers, environments={"bare": {"env": {"PATH": "/workspace/bin"}}})
+    submit(broker, workspace={"environment": "bare"})
+    assert "bash cannot be run in the sandbox" in provider.asked[-1].tool_results[0]
+
+
 def test_what_cannot_start_says_why(start, containers, tmp_path):
     missing = start(executors=SHELL, sandbox=containers | {"image": "localhost/missing"})
     assert "localhost/missing" in submit(missing, "true")["error"]
@@ -118,9 +137,11 @@ def test_what_cannot_start_says_why(start, containers, tmp_path):
 
 def test_doctor_names_the_back_end_and_tries_each_image(start, containers, toolchain):
     environments = {"tools": {"image": toolchain}, "gone": {"image": "localhost/missing"}}
+    environments["bare"] = {"image": IMAGE, "env": {"PATH": "/workspace/bin"}}
     broker = start(sandbox={"image": IMAGE}, environments=environments)
     command = [sys.executable, "-m", "broker", "doctor", "--json", "--config", broker.config_path]
     rows = {row["check"]: row for row in json.loads(subprocess.run(command, capture_output=True).stdout)}
+    assert "bash cannot be run" in rows["environment bare"]["detail"]
     assert rows["sandbox"]["detail"].startswith("container (Podman")
     assert [rows[check]["status"] for check in ("sandbox", "environment tools", "environment gone")] == [
         "ok",

@@ -8,6 +8,8 @@ import tempfile
 from contextlib import contextmanager
 from pathlib import Path
 
+import pytest
+
 CACHE = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache") / "harness-broker"
 BASE = CACHE / "debian.tar"
 IMAGE = "localhost/debian"
@@ -63,15 +65,14 @@ def settings_in(folder):
 @contextmanager
 def own_store():
     """While it lasts, `podman` uses it in this process and those that it starts."""
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder, pytest.MonkeyPatch.context() as patch:
         # A container with users of its own has to reach its files.
         os.chmod(folder, 0o711)
-        os.environ.update(variables := settings_in(folder))
+        for name, value in settings_in(folder).items():
+            patch.setenv(name, value)
         try:
             podman("import", "--change", f"ENV PATH={PATH}", BASE, IMAGE)
             yield
         finally:
             podman("rm", "--all", "--force", "--time", 0)
             podman("rmi", "--all", "--force")
-            for name in variables:
-                del os.environ[name]

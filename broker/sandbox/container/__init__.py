@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
+from itertools import count
 from typing import ClassVar
 
 from broker.config import Config
@@ -13,6 +14,10 @@ from broker.sandbox.disk import MEBIBYTE
 from broker.sandbox.interface import ProcessSpec, Sandbox, Started
 from broker.util.ids import new_id
 from broker.workspaces.tree import remove_tree
+
+# Tells this broker's containers from those of one that was killed.
+PREFIX = new_id("sandbox")
+_numbers = count()
 
 
 class Containers(Sandbox):
@@ -69,9 +74,12 @@ class Containers(Sandbox):
 
 
 def _create(config: Config, spec: ProcessSpec) -> Container:
-    found, staged = engine.find(config.sandbox.engine), spec.scratch / new_id("sandbox")
+    found, staged = engine.find(config.sandbox.engine), spec.scratch / f"{PREFIX}_{next(_numbers)}"
     if isinstance(found, str):
         raise ProcessError(found)
+    for left in spec.scratch.glob("sandbox_*"):
+        if not left.name.startswith(PREFIX):
+            remove_tree(left)
     try:
         return Container(arguments.run_command(config, found, spec, staged), staged)
     except BaseException:

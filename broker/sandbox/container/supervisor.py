@@ -209,7 +209,7 @@ def _become(argv: list[bytes], variables: list[bytes], stdio: tuple[int, int, in
         env.update(variable.partition(b"=")[::2] for variable in variables)
         os.execvpe(argv[0], argv, env)
     except OSError as error:
-        advice = b"Is it in the image, or its folder in `mounts`?"
+        advice = b"Is it in the image or in `mounts`, and on the PATH?"
         os.write(2, b"%s cannot be run in the sandbox: %s. %s\n" % (argv[0], str(error.strerror).encode(), advice))
     finally:
         os._exit(1)
