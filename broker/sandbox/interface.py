@@ -96,6 +96,7 @@ class Sandbox(Protocol):
         """Raises `ProcessError`. Once the block is left, or the broker is killed, none of its processes is alive.
 
         Several may run at once. The broker has checked that no path in the spec is a link.
+        If the program is missing, the process fails and writes "PROGRAM cannot be run" and the cause to `stderr`.
         """
 
     async def close(self) -> None:

@@ -1,6 +1,7 @@
 """Holds a sandbox back end to the promises that every one makes, with real commands on a broker of its own."""
 
 import re
+import shlex
 import socket
 import tempfile
 import time
@@ -69,9 +70,7 @@ def _is_quiet(beats: Path) -> bool:
 
 def _refused(*commands: str) -> str:
     """A script that prints those of the commands that work, and then `end`."""
-    return (
-        "".join(f"({command}) &>/dev/null && echo 'worked: {n}'\n" for n, command in enumerate(commands)) + "echo end"
-    )
+    return "".join(f"({each}) &>/dev/null && echo worked: {shlex.quote(each)}\n" for each in commands) + "echo end"
 
 
 def works_on_the_files(rig: SandboxRig) -> None:
