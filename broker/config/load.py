@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ConfigDict, TypeAdapter, ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import MarkedYAMLError, YAMLError
 
@@ -17,6 +17,7 @@ from broker.errors import SetupError, describe
 from broker.util.redaction import protect
 
 BUDGETS_FILE = "budgets.yaml"
+BUDGETS = TypeAdapter(dict[Name, BudgetConfig], config=ConfigDict(defer_build=True))
 
 _REFERENCE = re.compile(r"\$\{(file:)?([^}]+)\}")
 # A word of the name says so, and the last does not say that it is only about a secret, as in KEY_VAULT_URL.
@@ -58,12 +59,13 @@ def read_budgets(folder: Path) -> dict[str, BudgetConfig]:
     """Those that were set in the console. `${…}` is not filled in, or whoever sets one could read any secret."""
     if not (path := folder / BUDGETS_FILE).exists():
         return {}
-    if (entries := read_yaml(path)) is None:
+    if (entries := read_yaml(path)) is None and b"#" not in path.read_bytes():
         raise SetupError(f"{path} is empty, as after a failed save. Restore it, or delete it.")
     try:
-        return TypeAdapter(dict[Name, BudgetConfig]).validate_python(entries)
+        return BUDGETS.validate_python({} if entries is None else entries)
     except ValidationError as error:
-        raise SetupError(f"{path}: {describe(error)}. Write each budget as NAME: {{for: …, limit_usd: …}}.") from None
+        fix = "Write each budget as NAME: {for: …, limit_usd: 1500.50}, with no `budgets:` above them."
+        raise SetupError(f"{path}: {describe(error)}. {fix}") from None
 
 
 def _given_path(settings: Any, name: str, folder: Path) -> Path:

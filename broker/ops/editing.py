@@ -1,7 +1,6 @@
 """The only files that the broker writes: the policy's, and `budgets.yaml`."""
 
 import codecs
-import io
 import os
 import re
 import shutil
@@ -9,13 +8,14 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from ruamel.yaml import YAML
-from ruamel.yaml.comments import CommentedMap
+from ruamel.yaml.error import YAMLError
 
 from broker.config import Config
 from broker.config.limits import BudgetConfig
-from broker.config.load import BUDGETS_FILE
+from broker.config.load import BUDGETS, BUDGETS_FILE, read_budgets
 from broker.errors import BrokerError
 from broker.policy.enforcer import MODEL_FILE
+from broker.util import yaml_lines
 
 Contents = dict[Path, bytes | None]
 """What each file is to hold. None removes it."""
@@ -52,19 +52,27 @@ def policy_contents(config: Config, before: Mapping[str, str], after: Mapping[st
 
 def budgets_contents(config: Config, name: str, budget: BudgetConfig | None) -> Contents:
     """`budgets.yaml` with this budget set or removed, and its comments kept."""
-    path, yaml, text = config.folder / BUDGETS_FILE, YAML(pure=True), io.StringIO()
-    yaml.width, yaml.preserve_quotes = 1000, True
-    existing = yaml.load(path.read_bytes()) if path.exists() else None
-    entries = existing or CommentedMap()
-    entries.fa.set_block_style()
-    if budget:
-        entries[name] = yaml.load(f"{{{budget.as_text()}}}")
-    else:
-        entries.pop(name, None)
-    if not entries:
-        return {path: None}
-    yaml.dump(entries, text)
-    return {path: _saved_like(path, ("" if existing else _BUDGETS_HEADING) + text.getvalue())}
+    path, before = config.folder / BUDGETS_FILE, read_budgets(config.folder)
+    text = _read_text(path) if path.exists() else _BUDGETS_HEADING
+    edited = yaml_lines.with_entry(text, name, f"{{{budget.as_text()}}}" if budget else None)
+    expected = {key: value for key, value in (before | {name: budget}).items() if value}
+    if not _holds(edited, expected):
+        # Others share the entry's anchor or its line, so each is written out.
+        edited = yaml_lines.flattened(text, {key: f"{{{value.as_text()}}}" for key, value in expected.items()})
+    return {path: _saved_like(path, edited) if edited.strip() and edited != _BUDGETS_HEADING else None}
+
+
+def _holds(text: str, budgets: Mapping[str, BudgetConfig]) -> bool:
+    try:
+        return BUDGETS.validate_python(YAML(typ="safe", pure=True).load(text) or {}) == budgets
+    except (YAMLError, ValueError):
+        return False
+
+
+def _read_text(path: Path) -> str:
+    """In the encodings that YAML has."""
+    is_wide = path.read_bytes().startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    return path.read_text("utf-16" if is_wide else "utf-8-sig")
 
 
 def write(contents: Contents) -> Contents:
