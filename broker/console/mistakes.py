@@ -10,6 +10,11 @@ _BY_TYPE = {
     "zoneinfo_str": "choose a time zone such as Europe/Berlin",
     "date_from_datetime_parsing": "write a date, such as 2027-01-31",
 }
+_FORMS = {
+    "label": "write KEY=VALUE, such as project=atlas",
+    "name": "use letters, digits, and - _ or . between them",
+}
+"""For the fields whose pattern asks for more than printable text."""
 _SUBJECTS = ("Input", "String", "Decimal input", "Value", "List", "Dictionary")
 
 
@@ -19,5 +24,7 @@ def describe(error: ValidationError) -> str:
         subject, _, wish = (message := fault["msg"].removeprefix("Value error, ")).partition(" should ")
         message = _BY_TYPE.get(fault["type"]) or (f"it must {wish}" if subject in _SUBJECTS else message)
         place = ".".join(part[:100] for part in fault["loc"] if isinstance(part, str))
+        if fault["type"] == "string_pattern_mismatch":
+            message = _FORMS.get(place, message)
         faults.append(f"{place}: {message}" if place else message)
     return "; ".join(faults).removesuffix(".") + "."

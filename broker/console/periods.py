@@ -3,7 +3,7 @@
 from calendar import monthrange
 from collections.abc import Mapping
 from dataclasses import dataclass
-from datetime import date, timedelta
+from datetime import date, datetime, time, timedelta
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
 
@@ -18,10 +18,13 @@ MAX_DAYS = 3660
 Day = Annotated[date, Field(ge=date(1990, 1, 1), le=date(2900, 1, 1))]
 
 
-class _Asked(BaseModel):
-    period: Literal["7d", "30d", "month", "last-month", "12m"] = "30d"
+class _Days(BaseModel):
     first: Day | None = None
     last: Day | None = None
+
+
+class _Asked(_Days):
+    period: Literal["7d", "30d", "month", "last-month", "12m"] = "30d"
     tz: ZoneInfo = Field(default_factory=lambda: ZoneInfo("UTC"))
 
 
@@ -93,6 +96,15 @@ class Period:
     def __str__(self) -> str:
         first = f"{self.first.day} {self.first:%b}" + f" {self.first.year}" * (self.first.year != self.last.year)
         return f"{first} to {self.last.day} {self.last:%b %Y}"
+
+
+def day_bounds(query: Mapping[str, str], zone: ZoneInfo) -> dict[str, datetime]:
+    """`from` and `to` for a list, whose `first` and `last` day may each be left open."""
+    days = _Days.model_validate(query)
+    if days.first and days.last and days.last < days.first:
+        raise BrokerError(422, "invalid_request", "The last day must be on or after the first.")
+    bounds = {"from": days.first, "to": days.last and days.last + DAY}
+    return {name: datetime.combine(day, time(), zone) for name, day in bounds.items() if day}
 
 
 def _today(zone: ZoneInfo) -> date:

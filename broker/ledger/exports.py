@@ -5,7 +5,6 @@ import io
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from decimal import Decimal
-from functools import cached_property
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -18,7 +17,8 @@ from broker.schemas.books import ExportFormat, LedgerRowView
 from broker.store import Db, Row
 from broker.util import clock
 from broker.util.money import to_usd
-from broker.util.spreadsheet import FORMULA_STARTS, Workbook, as_text
+from broker.util.spreadsheet import FORMULA_STARTS, as_text
+from broker.util.table_export import PAGE_ROWS, Page
 
 PAGE = 1000
 COLUMNS = tuple(LedgerRowView.model_fields)
@@ -42,30 +42,31 @@ class Export:
     semicolons: bool
     account: str
 
-    @cached_property
-    def workbook(self) -> Workbook:
-        """For `xlsx`, where pages go in here and give no bytes."""
-        return Workbook(COLUMNS)
-
     def header(self) -> bytes:
-        if self.format in ("jsonl", "xlsx"):
+        if self.format == "jsonl":
             return b""
         # Without the mark, Excel reads the file in the system's code page.
         return _csv([focus.COLUMNS], ",") if self.format == "focus" else "\ufeff".encode() + self._table([COLUMNS])
 
     def page(self, db: Db, cursor: Cursor) -> tuple[bytes, Cursor | None]:
+        rows, following = self._read(db, cursor, PAGE)
+        return self._render(rows), following
+
+    def typed_page(self, db: Db, cursor: Cursor) -> tuple[Page, Cursor | None]:
+        """For `xlsx`, which has no bytes to give until it is whole."""
+        rows, following = self._read(db, cursor, PAGE_ROWS)
+        return [self._typed_cells(row) for row in rows], following
+
+    def _read(self, db: Db, cursor: Cursor, limit: int) -> tuple[list[Row], Cursor | None]:
         # A second lower bound on the time could be the one that the index is entered by.
         where = replace(self.selection, start_ms=cursor[0]).rows()
         where.add("at_ms + 0 > ? OR seq + 0 > ?", *cursor).add("seq + 0 <= ?", self.last_seq)
-        rows = db.all(f"SELECT * FROM ledger WHERE {where} ORDER BY at_ms, seq LIMIT {PAGE}", *where.params)
-        return self._render(rows), (rows[-1]["at_ms"], rows[-1]["seq"]) if len(rows) == PAGE else None
+        rows = db.all(f"SELECT * FROM ledger WHERE {where} ORDER BY at_ms, seq LIMIT {limit}", *where.params)
+        return rows, (rows[-1]["at_ms"], rows[-1]["seq"]) if len(rows) == limit else None
 
     def _render(self, rows: Sequence[Row]) -> bytes:
         if self.format == "jsonl":
             return b"".join([orjson.dumps(shown(row), option=orjson.OPT_APPEND_NEWLINE) for row in rows])
-        if self.format == "xlsx":
-            self.workbook.add(map(self._typed_cells, rows))
-            return b""
         if self.format == "focus":
             return _csv((line for row in rows for line in focus.lines(row, self.account, as_text)), ",")
         return self._table(self._cells(rows))

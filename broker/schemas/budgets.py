@@ -97,14 +97,14 @@ class Confirmable(Incoming):
 
 
 class TopUpRequest(Confirmable):
-    amount_usd: Decimal = Field(gt=0, le=10**7)
+    amount_usd: Decimal = Field(gt=0, le=10**7, decimal_places=9)
     principal: ShortText | None = None
     """Whose share, in a budget with `each`."""
     reason: ShortText = ""
 
 
 class BudgetRequest(Incoming):
-    amount_usd: Decimal = Field(gt=0, le=10**7)
+    amount_usd: Decimal = Field(gt=0, le=10**7, decimal_places=9)
     reason: ShortText = ""
 
 

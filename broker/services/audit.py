@@ -1,7 +1,8 @@
 """The audit log, for those who may `admin policy`."""
 
-from collections.abc import Iterator
+from collections.abc import AsyncIterator
 from datetime import UTC, datetime, tzinfo
+from typing import BinaryIO
 
 import orjson
 
@@ -15,12 +16,11 @@ from broker.schemas import Page
 from broker.schemas.policy import AuditEntry, AuditExportQuery, AuditFilters, AuditQuery
 from broker.services.authority import Authority
 from broker.store import Db, Row, Store, Where, marks
-from broker.util import clock, spreadsheet
+from broker.util import clock, lanes, spreadsheet, table_export
 from broker.util.jsontext import dumps, loads
 
 MAX_FACTS_CHARS = 8 * 2**20
 MAX_EXPORTED = 100_000
-READ_AT_ONCE = 1000
 _EXPORTED = (
     "summary",
     "type",
@@ -41,6 +41,7 @@ class Audit:
 
     def __init__(self, store: Store, authority: Authority) -> None:
         self._store, self._authority = store, authority
+        self._pace = lanes.Pace()
 
     async def page(self, caller: Caller, query: AuditQuery) -> Page[AuditEntry]:
         """What conditions saw can hold a task's content, so it is only for those who may read the task."""
@@ -55,9 +56,19 @@ class Audit:
             items = await self._with_facts(caller, items)
         return Page(items=items, next=str(items[-1].seq) if len(rows) > len(items) else None)
 
-    async def export(self, caller: Caller, query: AuditExportQuery) -> bytes:
+    async def export(self, caller: Caller, query: AuditExportQuery) -> BinaryIO:
+        """The log as it was when the export began. The caller closes the file."""
         await self._authority.require(caller, "admin", "policy")
-        return await self._store.report(_export, query)
+        last_seq = await self._store.report(_last_to_export, query)
+
+        async def pages() -> AsyncIterator[table_export.Page]:
+            after: int | None = 0
+            while after is not None:
+                async with self._pace.turn():
+                    page, after = await self._store.report(_exported, query, after, last_seq)
+                yield page
+
+        return await table_export.write(query.format, ("seq", "at", *_EXPORTED, "detail"), pages())
 
     async def _with_facts(self, caller: Caller, entries: list[AuditEntry]) -> list[AuditEntry]:
         """Arguments can be whole files, so the page ends early once it is large."""
@@ -101,21 +112,22 @@ def _rows(db: Db, where: Where, order: str, limit: int) -> list[Row]:
     )
 
 
-def _export(db: Db, query: AuditExportQuery) -> bytes:
+def _last_to_export(db: Db, query: AuditExportQuery) -> int:
     where = _matching(query, query.tz)
     if db.one(f"SELECT seq FROM audit WHERE {where} LIMIT 1 OFFSET {MAX_EXPORTED}", *where.params):
         detail = f"That is over {MAX_EXPORTED:,} entries. Choose fewer days, or read /v1/audit?after=0 in pages."
         raise BrokerError(422, "export_too_large", detail)
+    return int(db.all("SELECT COALESCE(MAX(seq), 0) AS seq FROM audit")[0]["seq"])
 
-    def lines() -> Iterator[list[spreadsheet.Cell]]:
-        after = 0
-        while rows := _rows(db, _matching(query, query.tz).add("seq > ?", after), "ASC", READ_AT_ONCE):
-            for row in rows:
-                entry, at = _entry(row), clock.to_datetime(row["at_ms"]).astimezone(query.tz)
-                yield [entry.seq, at, *(getattr(entry, name) for name in _EXPORTED), dumps(entry.detail)]
-            after = rows[-1]["seq"]
 
-    return spreadsheet.table_file(query.format, ("seq", "at", *_EXPORTED, "detail"), lines())
+def _exported(db: Db, query: AuditExportQuery, after: int, last_seq: int) -> tuple[table_export.Page, int | None]:
+    """A page, and the entry that the next one comes after."""
+    where = _matching(query, query.tz).add("seq > ?", after).add("seq <= ?", last_seq)
+    page: list[list[spreadsheet.Cell]] = []
+    for row in (rows := _rows(db, where, "ASC", table_export.PAGE_ROWS)):
+        entry, at = _entry(row), clock.to_datetime(row["at_ms"]).astimezone(query.tz)
+        page.append([entry.seq, at, *(getattr(entry, name) for name in _EXPORTED), dumps(entry.detail)])
+    return page, rows[-1]["seq"] if len(rows) == table_export.PAGE_ROWS else None
 
 
 def _ms(moment: datetime | None, zone: tzinfo) -> int | None:

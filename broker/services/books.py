@@ -32,7 +32,7 @@ from broker.schemas.books import (
 )
 from broker.services.authority import Authority
 from broker.store import Db, Store, Where
-from broker.util import clock
+from broker.util import clock, table_export
 from broker.util.money import to_usd
 
 ALL_SPEND = "spend/*"
@@ -107,7 +107,8 @@ class Books:
         if query.format == "xlsx":
             await self._store.report(exports.check_workbook_size, selection)
         last_seq, account = int(head.partition(":")[0]), self._runtime_ref.current.config.billing_account
-        return self._pages(Export(selection, last_seq, query.format, query.tz, query.delimiter == "semicolon", account))
+        export = Export(selection, last_seq, query.format, query.tz, query.delimiter == "semicolon", account)
+        return self._workbook(export) if query.format == "xlsx" else self._pages(export)
 
     async def _pages(self, export: Export) -> AsyncIterator[bytes]:
         yield export.header()
@@ -118,14 +119,20 @@ class Books:
             data, cursor = await self._store.report(export.page, cursor)
             worked_s = time.monotonic() - started
             yield data
-            # A workbook sends nothing until it is whole, and resting would outlast the client's patience.
-            if cursor and export.format != "xlsx" and seen != (head := await self._store.read(verify.head)):
+            if cursor and seen != (head := await self._store.read(verify.head)):
                 seen = head
                 await asyncio.sleep(min(worked_s * BUSY_REST, LONGEST_REST_S))
-        if export.format == "xlsx":
-            with await asyncio.to_thread(export.workbook.finish) as file:
-                while chunk := file.read(CHUNK_BYTES):
-                    yield chunk
+
+    async def _workbook(self, export: Export) -> AsyncIterator[bytes]:
+        async def pages() -> AsyncIterator[table_export.Page]:
+            cursor: Cursor | None = export.selection.start_ms, 0
+            while cursor:
+                page, cursor = await self._store.report(export.typed_page, cursor)
+                yield page
+
+        with await table_export.write("xlsx", exports.COLUMNS, pages()) as file:
+            while chunk := file.read(CHUNK_BYTES):
+                yield chunk
 
     async def head(self, caller: Caller) -> ChainHead:
         await self._authority.require(caller, "read", ALL_SPEND)

@@ -1,12 +1,13 @@
 """Setting up a team in one step: its rules, its budget and its first key."""
 
 import re
+from collections.abc import Sequence
 
 from broker.errors import BrokerError, suggest
-from broker.identity import Caller, keys
+from broker.identity import Caller, keys, people
 from broker.ops import editing
 from broker.ops.reload import Reloader
-from broker.policy import Actor
+from broker.policy import Actor, Policy
 from broker.policy.load import read_files, version_of
 from broker.policy.roles import TEAM
 from broker.runtime import Runtime
@@ -18,7 +19,7 @@ from broker.services.authority import Authority
 from broker.services.budgets import contents_with
 from broker.services.keys import Keys
 from broker.services.policy_edits import PolicyEdits
-from broker.store import Store
+from broker.store import Db, Row, Store
 
 _PERSON = re.compile(r"""oidc:[^\s,;"'*#]+""")
 
@@ -38,8 +39,12 @@ class Teams:
             raise _invalid(f"key_for: {team.key_for} has a key already. Choose a new name.")
         made = NewTeam(name=team.name, rules="", budget=None if team.limit_usd is None else team.name, key=None)
 
+        seen = await self._store.report(_last_seen, team.members)
+
         def contents(runtime: Runtime) -> editing.Contents:
             made.rules = rules_for(runtime, team)
+            for member, row in seen.items():
+                _check_has_no_team(runtime.policy, Actor(member, people.current_roles(row, runtime.config.oidc)))
             return self._policy_with(caller, runtime, team.name, made.rules) | _budget_of(runtime, team)
 
         await self._reloader.save(contents, caller.principal, f"Set up the team {team.name}")
@@ -89,12 +94,22 @@ def _members(runtime: Runtime, team: TeamRequest) -> list[str]:
     for member in team.members:
         if not (keys.is_principal(member) or _PERSON.fullmatch(member)):
             raise _invalid(f"members: {member!r} is not the name of a person or an app.")
-        # From then on, each of their calls would be refused unless it named a team.
-        if others := policy.standing(Actor(member)).teams:
-            raise _invalid(f"members: {member} is in the team {others[0]}. Add a second team in the policy editor.")
+        _check_has_no_team(policy, Actor(member))
     if not (members := list(dict.fromkeys(filter(None, [*team.members, team.key_for])))):
         raise _invalid("members: name someone, or an app for the first key.")
     return members
+
+
+def _last_seen(db: Db, members: Sequence[str]) -> dict[str, Row]:
+    return {member: row for member in members if (row := people.find(db, member))}
+
+
+def _check_has_no_team(policy: Policy, member: Actor) -> None:
+    """With a second one, each of their calls would be refused unless it named a team."""
+    if teams := policy.standing(member).teams:
+        raise _invalid(
+            f"members: {member.principal} is in the team {teams[0]}. Add a second team in the policy editor."
+        )
 
 
 def _budget_of(runtime: Runtime, team: TeamRequest) -> editing.Contents:

@@ -3,6 +3,8 @@
 import html
 import re
 from datetime import UTC, date, datetime
+from decimal import Decimal
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -117,3 +119,52 @@ def test_a_mistyped_address_gives_a_person_a_page_and_a_program_json(broker):
     page = app.get("/bugdets", headers={"Accept": "text/html,*/*;q=0.8"})
     assert (page.status_code, "There is no page at /bugdets." in text(page)) == (404, True)
     assert app.get("/bugdets").json()["code"] == "no_such_route"
+
+
+@pytest.mark.parametrize(
+    ("path", "heading", "mistake"),
+    [
+        ("/tasks?label=atlas", "Tasks", "label: write KEY=VALUE"),
+        ("/tasks?first=2027-02-01&last=2027-01-01", "Tasks", "The last day must be on or after the first."),
+        ("/tasks?status=done", "Tasks", "status: it must be"),
+        ("/outcomes?kind=a+b", "Outcomes", "kind: it has a character"),
+    ],
+)
+def test_a_mistake_in_a_filter_stays_on_the_form(broker, path, heading, mistake):
+    reply = browser(broker, "admin").get(path)
+    assert (reply.status_code, re.findall("<h1>(.*?)</h1>", reply.text)) == (422, [heading])
+    assert mistake in text(reply)
+
+
+def test_tasks_are_searched_by_the_days_of_the_chosen_time_zone(broker):
+    task, admin = submit(broker), browser(broker, "admin")
+    # These are 26 hours apart, so they never have the same date.
+    zones = ("Etc/GMT-14", "Etc/GMT+12")
+    day = str(datetime.fromisoformat(task["created_at"]).astimezone(ZoneInfo(zones[0])).date())
+    for zone, is_found in zip(zones, (True, False), strict=True):
+        admin.cookies.set("broker_time_zone", zone)
+        assert (task["id"] in admin.get("/tasks", params={"first": day, "last": day}).text) == is_found
+
+
+def test_the_export_by_task_adds_up_to_the_total(broker, monkeypatch):
+    monkeypatch.setattr("broker.console.pages.spend.MAX_TASKS", 1)
+    costs = [submit(broker)["cost_usd"] for _ in range(3)]
+    lines = browser(broker, "admin").get("/spend/table.csv?by=task").text.splitlines()[1:]
+    assert [line.startswith("Others,") for line in lines] == [False, True]
+    assert sum(Decimal(line.rpartition(",")[2]) for line in lines) == sum(map(Decimal, costs))
+
+
+def test_an_audit_export_of_several_pages_has_each_entry_once(broker, monkeypatch):
+    monkeypatch.setattr("broker.util.table_export.PAGE_ROWS", 2)
+    submit(broker)
+    lines = broker.client("admin").get("/v1/audit/export?format=csv").text.splitlines()[1:]
+    stored = sql(broker, "SELECT seq FROM audit ORDER BY seq")
+    assert len(lines) > 4
+    assert [int(line.partition(",")[0]) for line in lines] == [row["seq"] for row in stored]
+
+
+def test_every_top_up_of_the_window_can_be_undone(start):
+    broker = start(budgets={"all": {"for": "*", "limit_usd": 5}})
+    for amount in (*[1] * 7, "0.0000000001"):
+        broker.client("admin").post("/v1/budgets/all/top-ups", json={"amount_usd": amount})
+    assert browser(broker, "admin").get("/budgets").text.count(">Undo<") == 7

@@ -205,3 +205,24 @@ def test_the_time_zone_starts_as_the_browsers_and_a_choice_is_kept_and_tables_so
     expect(page.get_by_role("alert")).to_contain_text("The last day must be")
     expect(page.get_by_label("First day")).to_have_value("2026-02-01")
     expect(page.locator(".head")).to_contain_text("Asia/Tokyo")
+
+
+def test_a_draft_that_another_save_has_overtaken_says_so_and_can_still_be_saved(broker, page):
+    sign_in(page, broker, "admin", "/admin/policy")
+    admin, theirs, mine = broker.client("admin"), "g, ann, role:lead\n", "g, bob, role:lead\n"
+    saved = {"files": {"policy.csv": OPEN_POLICY + theirs}, "base": admin.get("/v1/policy").json()["version"]}
+    page.get_by_label("policy.csv").fill(OPEN_POLICY + mine)
+    admin.put("/v1/policy", json=saved).raise_for_status()
+    press(page, "Check this draft")
+    expect(page.locator("#effect")).to_contain_text(re.compile("-g, ann.*Another version has been saved", re.S))
+    page.get_by_label("policy.csv").fill(OPEN_POLICY + theirs + mine)
+    press(page, "Check this draft")
+    press(page, "Save over the newer version")
+    expect(page.get_by_text("The policy is saved")).to_be_visible()
+    assert broker.policy_path.read_text() == OPEN_POLICY + theirs + mine
+
+
+@pytest.mark.parametrize("page", [{"viewport": {"width": 360, "height": 700}}], indirect=True)
+def test_a_phone_shows_the_way_to_the_admin_pages(broker, page):
+    sign_in(page, broker, "admin", "/budgets")
+    expect(page.get_by_role("link", name="Admin", exact=True)).to_be_in_viewport(ratio=1)

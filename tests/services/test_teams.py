@@ -9,6 +9,10 @@ import sys
 import httpx2
 import pytest
 
+from broker.config.load import load_config
+from broker.identity import Caller, people
+from broker.store import write_once
+from broker.util import clock
 from tests.cli.test_cli import broker_command
 from tests.support import OPEN_POLICY, items
 
@@ -50,6 +54,13 @@ def test_a_team_that_cannot_be_made_leaves_nothing_behind(start, wrong):
     assert [file.name for file in broker.policy_path.parent.iterdir()] == ["policy.csv"]
     assert not broker.config_path.with_name("budgets.yaml").exists()
     assert len(items(broker.client("admin"), "/v1/keys")) == 1
+
+
+def test_someone_whose_group_gives_them_a_team_is_not_put_in_a_second(start):
+    broker = start(oidc={"issuer": "http://127.0.0.1:1", "audience": "urn:broker", "groups": {"Help": "team:support"}})
+    write_once(load_config(broker.config_path), people.note, Caller("oidc:ann", ("team:support",)), clock.now_ms())
+    refusal = broker.client("admin").post("/v1/teams", json=SALES | {"members": ["oidc:ann"]}).json()
+    assert "oidc:ann is in the team support" in refusal["detail"]
 
 
 def test_a_team_takes_the_right_to_each_of_its_parts(start):

@@ -1,7 +1,5 @@
 """`/v1/policy` and `/v1/audit`."""
 
-import io
-
 from starlette.responses import Response
 
 from broker.api.context import RequestContext
@@ -85,5 +83,5 @@ async def list_audit(context: RequestContext) -> Page[AuditEntry]:
 @endpoint("GET /v1/audit/export", query=AuditExportQuery)
 async def export_audit(context: RequestContext) -> Response:
     """Get the entries that match as CSV or XLSX, oldest first."""
-    content = await context.services.audit.export(context.caller, context.query)
-    return attachment(io.BytesIO(content), f"audit.{context.query.format}")
+    file = await context.services.audit.export(context.caller, context.query)
+    return attachment(file, f"audit.{context.query.format}")

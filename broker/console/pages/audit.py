@@ -1,24 +1,17 @@
 """The audit log, day by day."""
 
-from datetime import datetime, time
 from typing import Any
 
-from pydantic import BaseModel
 from starlette.responses import Response
 
-from broker.console.context import PageContext, address, download, page
-from broker.console.periods import DAY, Day
-from broker.errors import BrokerError
+from broker.api.http import attachment
+from broker.console.context import PageContext, address, page
+from broker.console.periods import day_bounds
 from broker.ledger.audit_wording import RIGHTS
 from broker.schemas.policy import AuditEntry, AuditExportQuery, AuditQuery
 
 _RESULTS = {"approvals.approve": "approved", "approvals.deny": "denied", "top_up.request": "asked"}
 _EFFECTS = {"allow": "allowed", "ask": "asked", "deny": "refused"}
-
-
-class _Days(BaseModel):
-    first: Day | None = None
-    last: Day | None = None
 
 
 @page("GET /admin/audit")
@@ -33,15 +26,11 @@ async def show(context: PageContext) -> Response:
 @page("GET /admin/audit/export")
 async def export(context: PageContext) -> Response:
     query = AuditExportQuery.model_validate(_filters(context) | context.filled("format") | {"tz": context.zone})
-    return download(f"audit.{query.format}", await context.services.audit.export(context.caller, query))
+    return attachment(await context.services.audit.export(context.caller, query), f"audit.{query.format}")
 
 
 def _filters(context: PageContext) -> dict[str, Any]:
-    days = _Days.model_validate(context.filled("first", "last"))
-    if days.first and days.last and days.last < days.first:
-        raise BrokerError(422, "invalid_request", "The last day must be on or after the first.")
-    bounds = {"from": days.first, "to": days.last and days.last + DAY}
-    moments = {name: datetime.combine(day, time(), context.zone) for name, day in bounds.items() if day}
+    moments = day_bounds(context.filled("first", "last"), context.zone)
     given = context.filled("type", "principal", "task", "action", "effect", "rights_checks")
     return {"rights_checks": given.get("action") in RIGHTS} | given | moments
 

@@ -64,7 +64,7 @@ async def download_team(context: PageContext) -> Response:
 
 def _team(context: PageContext) -> TeamRequest:
     ticked = {name: context.form.getlist(name) for name in ("executors", "models", "tools")}
-    members = context.field("members").replace(",", " ").split()
+    members = context.field("members").replace(",", " ").replace(";", " ").split()
     given = context.filled("name", "limit_usd", "key_for", "expires_in_s")
     return TeamRequest.model_validate(given | ticked | {"members": members, "timezone": context.zone.key})
 

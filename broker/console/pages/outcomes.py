@@ -19,9 +19,11 @@ MAX_CHARTS = 12
 @page("GET /outcomes")
 async def show(context: PageContext) -> Response:
     period, by = Period.asked({}), "model" if context.query.get("by") == "model" else "executor"
+    query = OutcomeQuery.model_validate(period.bounds() | {"by": f"kind,{by}"})
     with context.keeping_mistakes():
-        period = Period.asked(context.filled("period", "first", "last"))
-    query = OutcomeQuery.model_validate(period.bounds() | context.filled("kind") | {"by": f"kind,{by}"})
+        asked = Period.asked(context.filled("period", "first", "last"))
+        query = OutcomeQuery.model_validate(asked.bounds() | context.filled("kind") | {"by": query.by})
+        period = asked
     report = await context.services.outcomes.report(context.caller, query)
     rows = [row.model_dump() for row in report.items]
     for row in rows:

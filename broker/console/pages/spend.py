@@ -4,12 +4,14 @@ import asyncio
 import re
 from collections import defaultdict
 from dataclasses import dataclass
+from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel
 from starlette.responses import Response, StreamingResponse
 
+from broker.api.http import attachment
 from broker.console import charts
 from broker.console.context import PageContext, page
 from broker.console.formats import words
@@ -25,7 +27,7 @@ from broker.schemas.books import (
     SpendRow,
     TaskCost,
 )
-from broker.util import spreadsheet
+from broker.util import spreadsheet, table_export
 
 DIMENSIONS = ("team", "cost_centre", "executor", "model", "kind", "principal", "client", "repo", "label")
 FILTERS = (*DIMENSIONS, "basis")
@@ -89,6 +91,9 @@ class View:
     def name(self, value: str) -> str:
         return value or ("All spend" if self.by == "task" else f"No {words(self.by.split(':')[-1]).lower()}")
 
+    def file_name(self, name: str, suffix: str) -> str:
+        return f"{name}-{self.period.first}-{self.period.last}.{suffix}"
+
     def drill(self, value: str) -> str:
         narrower = {self.by: value} if self.by != "label" else {}
         by = next(name for name in DRILL_ORDER if name not in self.filters | narrower)
@@ -119,7 +124,7 @@ async def show(context: PageContext) -> Response:
         charged=sum(max(part.cost, Decimal()) for part in slices),
         chart=_chart(view, [part.value for part in slices if part.figures], over_time),
         costliest=costliest,
-        in_other_tasks=Decimal(total.cost_usd) - sum(Decimal(task.cost_usd) for task in costliest),
+        in_other_tasks=_outside(costliest, total),
     )
 
 
@@ -155,14 +160,25 @@ async def export_workbook(context: PageContext) -> Response:
 async def _table(view: View, format: spreadsheet.Format) -> Response:
     await view.settle_label()
     rows: list[list[spreadsheet.Cell]]
+    slices, total, _ = await view.slices()
     if view.by == "task":
-        columns = ["task_id", "at", "principal", "team", "kind", "charges", "cost_usd"]
-        rows = [_cells(task, columns) for task in await view.costliest()]
+        columns, tasks = ["task_id", "at", "principal", "team", "kind", "charges", "cost_usd"], await view.costliest()
+        rows = [
+            [task.task_id, datetime.fromisoformat(task.at).astimezone(view.period.zone), *_cells(task, columns[2:])]
+            for task in tasks
+        ]
+        if rest := _outside(tasks, total):
+            rows.append(["Others", *[None] * (len(columns) - 2), rest])
     else:
         columns = [view.by, *SpendRow.model_fields, "previous_cost_usd"]
-        rows = [[part.value, *_cells(part.figures, columns[1:-1]), part.before] for part in (await view.slices())[0]]
-    content = await asyncio.to_thread(spreadsheet.table_file, format, columns, rows)
-    return Response(content, headers=_download(view, "spend", format), media_type="application/octet-stream")
+        rows = [[part.value, *_cells(part.figures, columns[1:-1]), part.before] for part in slices]
+    return attachment(
+        await table_export.write(format, columns, table_export.in_pages(rows)), view.file_name("spend", format)
+    )
+
+
+def _outside(tasks: list[TaskCost], total: SpendRow) -> Decimal:
+    return Decimal(total.cost_usd) - sum(Decimal(task.cost_usd) for task in tasks)
 
 
 def _cells(row: BaseModel | None, names: list[str]) -> list[spreadsheet.Cell]:
@@ -173,13 +189,10 @@ def _cells(row: BaseModel | None, names: list[str]) -> list[spreadsheet.Cell]:
 async def export_rows(context: PageContext) -> Response:
     view = View(context)
     query = ExportQuery.model_validate(view.selection() | context.filled("format", "delimiter"))
-    headers = _download(view, "focus" if query.format == "focus" else "ledger", query.format.replace("focus", "csv"))
+    name = view.file_name("focus" if query.format == "focus" else "ledger", query.format.replace("focus", "csv"))
+    headers = {"Content-Disposition": f'attachment; filename="{name}"'}
     rows = await context.services.books.export(context.caller, query)
     return StreamingResponse(rows, headers=headers, media_type="application/octet-stream")
-
-
-def _download(view: View, name: str, suffix: str) -> dict[str, str]:
-    return {"Content-Disposition": f'attachment; filename="{name}-{view.period.first}-{view.period.last}.{suffix}"'}
 
 
 @page("GET /spend/tasks/{id}")

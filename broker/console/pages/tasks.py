@@ -2,16 +2,14 @@
 
 from typing import get_args
 
-from pydantic import ConfigDict, TypeAdapter
 from starlette.responses import Response
 
 from broker.console.context import PageContext, page, redirect
-from broker.console.periods import DAY, Day
+from broker.console.periods import day_bounds
 from broker.schemas.tasks import Outcome, Status, TaskQuery
 
 FILTERS = ("q", "status", "outcome", "kind", "executor", "team", "principal", "label", "parent")
 PAGE = 50
-_DAYS = TypeAdapter(dict[str, Day], config=ConfigDict(defer_build=True))
 
 
 @page("GET /tasks")
@@ -19,9 +17,9 @@ async def show(context: PageContext) -> Response:
     filters = context.filled(*FILTERS)
     if (words := filters.get("q", "")).startswith("task_") and words.isidentifier() and len(words) > 24:
         return redirect(f"/tasks/{words}")
-    days = _DAYS.validate_python(context.filled("first", "last"))
-    span = {"from": days.get("first"), "to": days["last"] + DAY if "last" in days else None}
-    query = TaskQuery.model_validate(filters | span | context.filled("cursor") | {"limit": PAGE})
-    found = await context.services.tasks.page(context.caller, query)
+    days, found = context.filled("first", "last"), None
+    with context.keeping_mistakes():
+        asked = filters | day_bounds(days, context.zone) | context.filled("cursor") | {"limit": PAGE}
+        found = await context.services.tasks.page(context.caller, TaskQuery.model_validate(asked))
     choices = {"status": get_args(Status), "outcome": get_args(Outcome)}
     return await context.render("tasks", tasks=found, filters=filters | days, choices=choices)
