@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from difflib import get_close_matches
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -44,6 +43,8 @@ def needs_extra(extra: str, feature: str) -> Iterator[None]:
 
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence that points from a name that is not known to those that are."""
+    from difflib import get_close_matches  # A laptop's hook has no time for it.
+
     names = sorted(known)
     if near := get_close_matches(name[:100], names, n=1):
         return f"Did you mean {near[0]!r}?"

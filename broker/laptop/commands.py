@@ -76,9 +76,8 @@ def _hook(parser: argparse.ArgumentParser, args: list[str]) -> int:
 
     parser.add_argument("agent", choices=AGENTS)
     parser.add_argument("--url", help="The broker's address.")
-    parser.add_argument("--relay", help=argparse.SUPPRESS)
     given = parser.parse_args(args)
-    return hook.run(given.agent, given.url, given.relay)
+    return hook.run(given.agent, given.url)
 
 
 _HANDLERS = {

@@ -70,10 +70,12 @@ def oauth(transport: Transport, route: str, **form: str) -> dict[str, Any]:
 
 
 def saved() -> dict[str, Any] | None:
+    """A damaged file counts as none, so that `broker login` can replace it."""
     try:
         with open(_path(), "rb") as file:
-            return dict(json.load(file))
-    except (FileNotFoundError, ValueError):
+            login = json.load(file)
+        return {name: login[name] for name in ("url", "access_token", "refresh_token", "renew_at", "expires_at")}
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 
 

@@ -11,7 +11,7 @@ BLOCK = 2
 TIMEOUT_S = 86_400
 
 
-def run(agent: str, url: str | None, relay_file: str | None) -> int:
+def run(agent: str, url: str | None, relay_file: str | None = None) -> int:
     try:
         if relay_file:
             with open(relay_file, "rb") as file:

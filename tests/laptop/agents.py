@@ -1,5 +1,6 @@
 """How each agent is started with no terminal, and a model that has it run commands."""
 
+from broker.api import llm_hooks
 from broker.testing import calls, says
 
 RULES = """\
@@ -12,7 +13,8 @@ HEADLESS = {
         "exec",
         "--skip-git-repo-check",
         "-c",
-        "model_verbosity=low",
+        # With no network, it would wait five seconds to send them.
+        "analytics.enabled=false",
         "--dangerously-bypass-approvals-and-sandbox",
         "Do it.",
     ],
@@ -23,6 +25,7 @@ HEADLESS = {
 APIS = {"claude": "anthropic", "codex": "openai-responses", "gemini": "gemini", "opencode": "anthropic"}
 # Only a hook can see what this script of Codex's runs.
 HIDDEN_COMMANDS = "for (const name of ['fine', 'forb' + 'idden']) await tools.exec_command({cmd: 'touch ' + name})"
+CONNECTOR = object()
 SHELLS = {"Bash": "command", "exec_command": "cmd", "run_shell_command": "command", "bash": "command"}
 
 
@@ -33,9 +36,23 @@ def runs(*commands):
         shell = next((name for name in asked.tools if name in SHELLS), None)
         if shell is None or len(asked.tool_results) >= len(commands):
             return says("All finished.")
+        if commands[len(asked.tool_results)] is CONNECTOR:
+            offered = [name for name in asked.tools if name.endswith("refund")]
+            return calls(offered[0], {"order": 7}) if offered else says(f"No connector is among {asked.tools}.")
         return calls(shell, {SHELLS[shell]: commands[len(asked.tool_results)], "description": "Make a file"})
 
     return script
+
+
+def break_hook(monkeypatch):
+    """The broker then fails to answer about a command that has the word `unasked`."""
+    judge = llm_hooks.as_shared
+
+    def fail(tool, args, **options):
+        assert "unasked" not in str(args), "It is broken."
+        return judge(tool, args, **options)
+
+    monkeypatch.setattr(llm_hooks, "as_shared", fail)
 
 
 def made(laptop):

@@ -1,13 +1,15 @@
 """`broker launch`, with the real agents."""
 
+import asyncio
 import json
 import subprocess
 import sys
 
 import pytest
 
+from broker.api.mcp.tools import Toolset
 from broker.testing import calls, says
-from tests.laptop.agents import HEADLESS, HIDDEN_COMMANDS, made, runs
+from tests.laptop.agents import CONNECTOR, HEADLESS, HIDDEN_COMMANDS, break_hook, made, runs
 from tests.support import SUPPORT, eventually, items, sql
 
 # What a developer has set for themselves: another model, their own key, and hooks switched off.
@@ -27,10 +29,21 @@ OWN_FILES = {
 
 
 @pytest.mark.parametrize("agent", HEADLESS)
-def test_it_runs_under_the_brokers_rules_and_changes_no_settings(start_for, provider, laptop_of, agent):
+def test_it_runs_under_the_brokers_rules_and_changes_no_settings(start_for, provider, laptop_of, agent, monkeypatch):
     shop = {"shop": {"command": [sys.executable, str(SUPPORT / "shop_server.py")]}}
-    broker = start_for(agent, connectors=shop, devices={"token_s": 3})
-    laptop, provider.script = laptop_of(broker, agent), runs("sleep 3", "touch fine", "touch forbidden")
+    broker = start_for(agent, "p, *, call, tool/client.*, deny\n", connectors=shop, devices={"token_s": 3})
+    laptop = laptop_of(broker, agent)
+    # The relay is the same for all, so one of them outlasts its token.
+    wait = "sleep 3" if agent == "pi" else "true"
+    provider.script = runs(CONNECTOR, "touch unasked", wait, "touch fine", "touch forbidden")
+    break_hook(monkeypatch)
+    listing = Toolset.listing
+
+    async def slow_listing(self):
+        await asyncio.sleep(1.5 if agent == "codex" else 0)
+        return await listing(self)
+
+    monkeypatch.setattr(Toolset, "listing", slow_listing)
     laptop.write(*OWN_FILES[agent])
     origin = "https://dev:password@git.example/shop.git"
     for command in (["init", "-q"], ["remote", "add", "origin", origin]):
@@ -41,22 +54,11 @@ def test_it_runs_under_the_brokers_rules_and_changes_no_settings(start_for, prov
     assert (done.returncode, "Policy does not allow" in done.stdout) == (0, True), done.stdout + done.stderr
     assert made(laptop) == {"fine"}
     last = max(provider.asked, key=lambda asked: len(asked.tool_results))
-    assert "Refund an order" in json.dumps(last.body)
+    assert "Order 7 is refunded." in last.tool_results[0]
     assert (laptop.home / OWN_FILES[agent][0]).read_text() == OWN_FILES[agent][1]
     denials = items(broker.client("admin"), "/v1/audit", effect="deny")
     assert [(entry["principal"], entry["object"]) for entry in denials] == [("app", "tool/shell")]
     assert {row["repo"] for row in sql(broker, "SELECT repo FROM ledger")} == {"https://git.example/shop.git"}
-
-
-@pytest.mark.parametrize("agent", HEADLESS)
-def test_no_tool_runs_when_the_broker_cannot_be_asked(start_for, provider, laptop_of, agent, monkeypatch):
-    async def fail(*args):
-        raise RuntimeError("It is broken.")
-
-    laptop, provider.script = laptop_of(start_for(agent), agent), runs("touch fine")
-    monkeypatch.setattr("broker.api.llm_hooks._refusal", fail)
-    done = laptop.run("broker", "launch", agent, "--", *HEADLESS[agent])
-    assert (made(laptop), "All finished." in done.stdout) == (set(), True), done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(("flags", "is_served"), [([], True), (["--safe-mode"], False)])
@@ -102,20 +104,21 @@ def test_in_a_terminal_a_call_waits_for_its_approval(start_for, provider, laptop
         terminal.shows("All finished.")
 
 
-def test_gemini_resumes_a_session_and_compresses_it_with_the_brokers_model(start_for, provider, laptop_of):
-    laptop, provider.script = laptop_of(start_for("gemini"), "gemini"), [says("All finished.")]
-    laptop.run("broker", "launch", "gemini", "--", *HEADLESS["gemini"])
+def test_gemini_works_resumes_and_compresses_with_a_model_of_another_format(start, provider, laptop_of):
+    laptop, provider.script = laptop_of(start(api="openai-chat"), "gemini"), runs("touch fine")
+    done = laptop.run("broker", "launch", "gemini", "--", *HEADLESS["gemini"])
+    assert (made(laptop), "All finished." in done.stdout) == ({"fine"}, True), done.stdout + done.stderr
     with laptop.terminal("broker", "launch", "gemini", "--", "--skip-trust", "--resume", "latest") as terminal:
         terminal.shows("All finished.")
         terminal.answer("Type your message")
         terminal.enter("And again.")
-        eventually(lambda: len(provider.asked) == 2)
+        eventually(lambda: len(provider.asked) == 3)
         terminal.answer("Type your message")
         terminal.enter("/compress")
         eventually(lambda: any("state_snapshot" in json.dumps(asked.body) for asked in provider.asked))
 
 
-@pytest.mark.parametrize("agent", ["claude", "codex", "gemini"])
+@pytest.mark.parametrize("agent", ["claude", "codex"])
 def test_it_works_with_a_model_of_another_format(start, provider, laptop_of, agent):
     laptop, provider.script = laptop_of(start(api="openai-chat"), agent), runs("touch fine")
     done = laptop.run("broker", "launch", agent, "--", *HEADLESS[agent])

@@ -61,6 +61,13 @@ def test_a_refused_sign_in_saves_nothing(broker, run):
     assert "https://" in run("login", "http://broker.example").stderr
 
 
+@pytest.mark.parametrize("content", ["", "7", '{"access_token": "x"}'])
+def test_a_damaged_file_asks_for_a_new_sign_in(run, tmp_path, content):
+    (folder := tmp_path / ".config/harness-broker").mkdir(parents=True)
+    (folder / "login.json").write_text(content)
+    assert run("token").stderr.startswith("Error: Run `broker login")
+
+
 def test_the_hook_blocks_when_signed_out_and_when_the_broker_is_down(broker, run):
     key = broker.key("other")
     signed_out = run("hook", "codex", input=HOOK_CALL)

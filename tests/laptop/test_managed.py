@@ -3,7 +3,7 @@
 import re
 
 from broker.testing import calls, says
-from tests.laptop.agents import HEADLESS, HIDDEN_COMMANDS, made, runs
+from tests.laptop.agents import HEADLESS, HIDDEN_COMMANDS, break_hook, made, runs
 from tests.support import items
 from tests.support.sign_in import browser, confirm
 
@@ -43,11 +43,8 @@ def test_claude_code_signs_in_by_itself_gets_the_hook_and_shows_the_budget(start
     assert made(laptop) == {"fine"}
     assert len(items(broker.client("admin"), "/v1/audit", effect="deny")) == 1
 
-    async def fail(*args):
-        raise RuntimeError("It is broken.")
-
     provider.script = runs("touch unasked")
-    monkeypatch.setattr("broker.api.llm_hooks._refusal", fail)
+    break_hook(monkeypatch)
     assert "All finished." in laptop.run("claude", *HEADLESS["claude"]).stdout
     assert made(laptop) == {"fine"}
     refused = laptop.run("timeout", "30", "claude", "--model", "dear", *HEADLESS["claude"])

@@ -22,6 +22,8 @@ model_provider = "broker"
 check_for_update_on_startup = false
 [projects."/home/dev/project"]
 trust_level = "trusted"
+[analytics]
+enabled = false
 [model_providers.broker]
 name = "broker"
 base_url = "{url}/llm/v1"

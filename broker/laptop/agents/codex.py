@@ -14,6 +14,7 @@ KEY_VARIABLE = "BROKER_LAUNCH_KEY"
 # A terminal would take further commands on its input, which no hook sees.
 FEATURES = {"hooks": True, "unified_exec_tty": False}
 LISTING_TIMEOUT_S = 60
+CONNECTORS_WAIT_MS = 10_000
 
 
 @contextmanager
@@ -33,6 +34,8 @@ def prepare(setup: Setup) -> Iterator[Command]:
         "model_provider": "broker_launch",
         "model_providers.broker_launch": provider | {"env_key": KEY_VARIABLE},
         "mcp_servers.broker": server,
+        # After its usual second, it would take its first turn without the connectors.
+        "mcp_optional_startup_grace_ms": CONNECTORS_WAIT_MS,
     }
     if not setup.offer["web_search"]:
         config["web_search"] = "disabled"

@@ -37,7 +37,8 @@ def prepare(setup: Setup) -> Iterator[Command]:
         "provider": {"broker": {"name": "Harness Broker", "npm": CHAT_SDK, "options": options, "models": models}},
         "model": f"broker/{setup.offer['model']}",
         "small_model": f"broker/{setup.offer['model']}",
-        "mcp": {"broker": {"type": "remote", "url": f"{setup.url}/mcp", "headers": setup.headers, "oauth": False}},
+        # It calls a tool SERVER_TOOL, and the gate knows the broker's own by the start `mcp_broker_`.
+        "mcp": {"mcp_broker": {"type": "remote", "url": f"{setup.url}/mcp", "headers": setup.headers, "oauth": False}},
         "plugin": [Path(setup.write_plugin("broker.js", PLUGIN)).as_uri()],
     }
     yield Command(setup.args, {"OPENCODE_CONFIG_CONTENT": json.dumps(config)})
