@@ -83,7 +83,9 @@ class PolicyEdits:
         await self._authority.require(caller, "admin", "policy")
         return await self._store.report(_detail, number)
 
-    def checked_contents(self, caller: Caller, runtime: Runtime, save: PolicySave) -> editing.Contents:
+    def checked_contents(
+        self, caller: Caller, runtime: Runtime, save: PolicySave, *, only_new_failures: bool = False
+    ) -> editing.Contents:
         """The files to write. Raises `BrokerError` for a save that must not be made."""
         config, on_disk = runtime.config, read_files(runtime.config.policies)
         if version_of(on_disk) != save.base:
@@ -96,6 +98,9 @@ class PolicyEdits:
         if not self._may_edit(caller, policy):
             raise BrokerError(422, "locks_you_out", LOCKS_OUT)
         failed = [] if save.ignore_tests else [case for case in _cases(runtime, policy) if not case.passed]
+        if failed and only_new_failures:
+            old = {(case.place, case.name) for case in _cases(runtime, runtime.policy) if not case.passed}
+            failed = [case for case in failed if (case.place, case.name) not in old]
         if failed:
             detail = f"Nothing was saved, since a test fails: {failed[0].place}, {failed[0].name}. {failed[0].reason}"
             raise BrokerError(422, "tests_failed", detail)

@@ -58,9 +58,8 @@ class Teams:
         path, files = runtime.config.policies, read_files(runtime.config.policies)
         file = path.name if path.is_file() else file_name(name)
         text = f"{files[file].rstrip()}\n\n{rules}" if file in files else rules
-        return self._edits.checked_contents(
-            caller, runtime, PolicySave(files=files | {file: text}, base=version_of(files))
-        )
+        save = PolicySave(files=files | {file: text}, base=version_of(files))
+        return self._edits.checked_contents(caller, runtime, save, only_new_failures=True)
 
 
 def file_name(team: str) -> str:

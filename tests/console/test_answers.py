@@ -168,3 +168,11 @@ def test_every_top_up_of_the_window_can_be_undone(start):
     for amount in (*[1] * 7, "0.0000000001"):
         broker.client("admin").post("/v1/budgets/all/top-ups", json={"amount_usd": amount})
     assert browser(broker, "admin").get("/budgets").text.count(">Undo<") == 7
+
+
+def test_a_budget_at_risk_comes_before_a_fuller_one_that_is_on_track(start, monkeypatch):
+    monkeypatch.setattr("broker.ledger.balances.forecast", lambda spent, *window: spent * 10)
+    broker = start(budgets={"full": {"for": "*", "limit_usd": 2, "per": "total"}, "fast": {"for": "*", "limit_usd": 5}})
+    submit(broker)
+    sql(broker, f"UPDATE balances SET spent = {NANO} WHERE budget IN ('full', 'fast')")
+    assert re.findall("<h2>(.*?)</h2>", browser(broker, "admin").get("/budgets").text) == ["fast", "full"]

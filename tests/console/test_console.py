@@ -48,7 +48,7 @@ def waiting(start, provider):
     def filled(path):
         id = task["waiting"]["approval_id"] if "/approvals/" in path else task["id"]
         id = new_session(broker) if path.startswith("/sessions/") else id
-        values = {"id": id, "seq": "3", "path": "a.txt", "name": "all", "number": "1"}
+        values = {"id": id, "seq": "3", "path": "a.txt", "name": "all", "number": "1", "service": "slack"}
         return re.sub(r"\{(\w+)(:\w+)?\}", lambda parameter: values[parameter[1]], path)
 
     return broker, task, [(page.method, filled(page.path)) for page in console.all_pages() if not page.public]

@@ -63,6 +63,14 @@ def test_someone_whose_group_gives_them_a_team_is_not_put_in_a_second(start):
     assert "oidc:ann is in the team support" in refusal["detail"]
 
 
+def test_only_a_test_that_the_team_breaks_keeps_it_from_being_made(broker):
+    case = "- {{name: {0}, principal: {0}, action: submit, object: kind/general, expect: deny}}\n"
+    broker.policy_path.with_name("tests.yaml").write_text(case.format("app") + case.format("shop"))
+    admin = broker.client("admin")
+    assert "shop" in admin.post("/v1/teams", json=SALES).json()["detail"]
+    assert admin.post("/v1/teams", json=SALES | {"key_for": "store"}).json()["key"]["principal"] == "store"
+
+
 def test_a_team_takes_the_right_to_each_of_its_parts(start):
     editor = start("p, editor, admin, policy, allow\n").client("editor")
     for extra, status in (({"key_for": "shop"}, 403), ({"limit_usd": 1}, 403), ({}, 201)):

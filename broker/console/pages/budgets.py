@@ -28,10 +28,10 @@ async def show(context: PageContext) -> Response:
     )
 
 
-def _urgency(budget: BudgetView) -> tuple[bool, bool, bool, float]:
+def _urgency(budget: BudgetView) -> tuple[bool, bool, bool, bool, float]:
     fullness = float(budget.spent_usd or 0) / (float(budget.limit_usd or 0) or 1e-9)
     is_asked_for = any(request.status == "open" for request in budget.requests)
-    return is_asked_for, budget.status == "used_up", bool(budget.warning), fullness
+    return is_asked_for, budget.status == "used_up", bool(budget.warning), budget.status == "at_risk", fullness
 
 
 @page("POST /budgets/{name}/top-ups")
