@@ -6,7 +6,7 @@ from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, field
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal, Protocol, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Protocol, TypeVar
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationInfo
 
@@ -368,6 +368,9 @@ class Adapter(BaseModel):
     def session_paths(self) -> Sequence[str]:
         """The folders in its processes' HOME that a follow-up task starts with."""
         return ()
+
+    reads_itself: ClassVar[Sequence[str]] = ()
+    """The workspace's instruction files that the agent loads unasked, which its instructions then leave out."""
 
     def problem(self) -> str | None:
         """Why it cannot take work on this machine, and the fix. Asked once, when the config is loaded."""

@@ -54,8 +54,17 @@ async def permitted_addresses(store: Store, scope: CallScope, host: str, port: i
     deciding = verdicts[permitted[0] if permitted else next(iter(verdicts))]
     await store.write(audit.record_decisions, scope.task_id, deciding)
     if not permitted:
-        raise deciding.refusal()
+        raise refusal(scope, deciding)
     return permitted
+
+
+def refusal(scope: CallScope, decision: Decision) -> BrokerError:
+    """Where no rule speaks of the host, it spells out the one to add."""
+    error = decision.refusal()
+    if decision.rule is None and decision.unmet is None:
+        subject = f"team:{scope.actor.team}" if scope.actor.team else scope.actor.principal
+        error.detail = f"{error.detail.removesuffix('.')}: `p, {subject}, connect, {decision.object}, allow`"
+    return error
 
 
 def judge_name(scope: CallScope, host: str, port: int) -> Decision:

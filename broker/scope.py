@@ -50,6 +50,8 @@ class CallScope(Struct):
     """Data classes that a header has declared or a detector has found, each with what was found."""
     on_reply: "Callable[[CallScope, Json], None] | None" = None
     """Gets a whole reply just before it is settled, so that what it writes shares that commit. It must not raise."""
+    has_own_skills: bool = False
+    """The task's workspace has skills, so it is offered `load_skill`."""
 
     @classmethod
     def of_caller(

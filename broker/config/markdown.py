@@ -9,7 +9,7 @@ from ruamel.yaml.error import YAMLError
 
 from broker.errors import SetupError
 
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?(.*)", re.DOTALL | re.MULTILINE)
+FRONT_MATTER = re.compile(r"\s*---[ \t]*\n(.*?)^---[ \t]*$\n?(.*)", re.DOTALL | re.MULTILINE)
 
 
 def read_markdown(path: Path) -> tuple[dict[str, Any], str]:
@@ -23,7 +23,7 @@ def read_markdown(path: Path) -> tuple[dict[str, Any], str]:
 
 def split_markdown(path: Path) -> tuple[str, str]:
     try:
-        parts = _FRONT_MATTER.fullmatch(path.read_text("utf-8-sig"))
+        parts = FRONT_MATTER.fullmatch(path.read_text("utf-8-sig"))
     except (OSError, UnicodeError) as error:
         raise SetupError(f"{path} cannot be read ({error}). Save it as UTF-8.") from None
     if not parts:

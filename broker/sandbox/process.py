@@ -25,12 +25,17 @@ class Confined:
         self._process, self._limits, self._disk = process, limits, disk
         self._stdin, self._stdout = process.stdin, process.stdout
         self._errors = b""
+        self.refusals: Sequence[str] = ()
+        """Why it could not reach hosts, which few programs pass on."""
         self._breach: ProcessError | None = None
         self._error_reader = asyncio.create_task(self._keep_errors(process.stderr))
 
     @property
     def errors(self) -> str:
-        return self._errors.decode(errors="replace").strip()
+        return self.errors_or("")
+
+    def errors_or(self, output: str) -> str:
+        return "\n".join([self._errors.decode(errors="replace").strip() or output, *self.refusals]).strip()
 
     def send(self, data: bytes) -> None:
         if not self._stdin.is_closing():
@@ -143,5 +148,5 @@ async def run_script(confined: AbstractAsyncContextManager[Confined], what: str)
         process.close_input()
         output = (await process.output()).decode(errors="replace").strip()
         if code := await process.wait():
-            raise ProcessError(f"{what} failed with exit code {code}: {process.errors or output[-ERRORS_KEPT_BYTES:]}")
+            raise ProcessError(f"{what} failed with exit code {code}: {process.errors_or(output[-ERRORS_KEPT_BYTES:])}")
     return output

@@ -1,6 +1,7 @@
 """A sandbox's way to other hosts: an HTTP proxy that connects only where it is permitted to."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from urllib.parse import urlsplit
@@ -21,7 +22,9 @@ ENVIRONMENT = {
     for spelling in (name, name.upper())
 }
 MAX_CONNECTIONS = 256
+MAX_REFUSALS_KEPT = 5
 CONNECT_TIMEOUT_S = 30
+MAX_PHRASE_CHARS = 500
 CHUNK_BYTES = 2**16
 _REPLACED_HEADERS = (b"host:", b"connection:", b"proxy-")
 
@@ -30,7 +33,8 @@ class Proxy:
     """Serves one sandbox's connections to other hosts."""
 
     def __init__(self, permit: Permit) -> None:
-        self.last_refusal: str | None = None
+        self.refusals: list[str] = []
+        """Why the first few hosts were refused."""
         self._permit = permit
         self._connections: set[asyncio.Task[None]] = set()
 
@@ -56,7 +60,8 @@ class Proxy:
                 host, port, head = _read_request(await reader.readuntil(b"\r\n\r\n"))
                 their_reader, their_writer = await _connect(await self._permit(host, port), port)
         except BrokerError as error:
-            self.last_refusal = error.detail
+            if error.detail not in self.refusals and len(self.refusals) < MAX_REFUSALS_KEPT:
+                self.refusals.append(error.detail)
             writer.write(_refusal(error.status, error.detail))
         except (ValueError, EOFError, asyncio.LimitOverrunError):
             writer.write(_refusal(400, "This is an HTTP proxy."))
@@ -106,5 +111,6 @@ async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> N
 
 
 def _refusal(status: int, text: str) -> bytes:
-    body = f"{text}\n".encode()
-    return f"HTTP/1.1 {status} Refused\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body
+    # Of a refused tunnel, most clients show only the status line.
+    body, phrase = f"{text}\n".encode(), re.sub(r"[^ -~]", "?", text)[:MAX_PHRASE_CHARS]
+    return f"HTTP/1.1 {status} {phrase}\r\nConnection: close\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body

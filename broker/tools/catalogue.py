@@ -80,7 +80,7 @@ class Catalogue:
         tools = dict(self.tools)
         if backends.problem(scope.runtime.config):
             del tools["shell"]
-        if not scope.runtime.skills:
+        if not (scope.runtime.skills or scope.has_own_skills):
             tools.pop("load_skill", None)
         for connector in list(self.connectors.values()):
             await connector.ready()

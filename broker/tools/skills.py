@@ -1,4 +1,4 @@
-"""Agent Skills: `skills/NAME/SKILL.md` beside the config. The model sees their descriptions, and loads one on use."""
+"""Agent Skills: the operator's and the repository's. The model sees their descriptions, and loads one on use."""
 
 import asyncio
 import logging
@@ -10,17 +10,20 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from broker.config.markdown import parse_front_matter, split_markdown
+from broker.config.markdown import FRONT_MATTER, parse_front_matter, split_markdown
 from broker.config.watch import visible_files
 from broker.errors import SetupError, suggest
 from broker.executor import ARTIFACTS, ToolResult
+from broker.scope import CallScope
 from broker.tasks.state import Touched
 from broker.tools.tool import Arguments, Tool, ToolContext, ToolError, broker_tool
+from broker.workspaces.guidance import Guidance
 from broker.workspaces.tree import PathError
 
 log = logging.getLogger(__name__)
 
 MAX_DESCRIPTION_CHARS = 1024
+MAX_FRONT_MATTER_CHARS = 4096
 _DESCRIPTION = re.compile(r"^description:(.*(?:\n(?:[ \t].*|$))*)", re.MULTILINE)
 
 
@@ -70,13 +73,33 @@ def _description(front_matter: str) -> str:
     return " ".join(entry[1].split()) if entry else ""
 
 
+def listing(scope: CallScope, guidance: Guidance | None) -> str:
+    """For the task's instructions. A repository's skill cannot take the place of the operator's."""
+    operators = scope.runtime.skills
+    own = {name: path for name, path in guidance.skills().items() if name not in operators} if guidance else {}
+    if not (own or operators):
+        return ""
+    may_load = scope.runtime.policy.could_allow(scope.actor, "call", "tool/load_skill")
+    lines = [f"- {name}: {skill.description}" for name, skill in operators.items() if may_load]
+    for name, path in own.items():
+        parts = FRONT_MATTER.fullmatch(guidance.read(path)) if guidance else None
+        if parts and (description := _description(parts[1][:MAX_FRONT_MATTER_CHARS])):
+            lines.append(f"- {name}: {description[:MAX_DESCRIPTION_CHARS]} ({path})")
+            scope.has_own_skills = True
+    how = "load it with load_skill" if may_load else "read its file"
+    return "\n".join([f"When one of these skills fits the work, {how} first:", *lines]) if lines else ""
+
+
 def skill_tool(skills: Mapping[str, Skill]) -> Tool:
     @broker_tool(SkillArguments, "task", "reads")
     async def load_skill(context: ToolContext, args: SkillArguments) -> ToolResult:
-        """Load a skill that your instructions list. The operator wrote it, so follow it."""
+        """Load a skill that your instructions list, and follow it."""
         skill = skills.get(args.name)
         if skill is None:
-            raise ToolError(f"There is no skill {args.name[:100]!r}. {suggest(args.name, skills)}")
+            guidance = Guidance(context.workspace, context.may_read)
+            if args.name not in (own := guidance.skills()):
+                raise ToolError(f"There is no skill {args.name[:100]!r}. {suggest(args.name, [*skills, *own])}")
+            return ToolResult(_from_repository(guidance, own[args.name], args.file))
         if not args.file:
             return ToolResult(skill.body + await _other_files(context, args.name, skill))
         if args.file not in skill.files:
@@ -84,6 +107,15 @@ def skill_tool(skills: Mapping[str, Skill]) -> Tool:
         return ToolResult(skill.files[args.file].read_text("utf-8-sig", "replace"))
 
     return load_skill
+
+
+def _from_repository(guidance: Guidance, path: str, file: str) -> str:
+    folder = os.path.dirname(path)
+    if not file:
+        return f"{guidance.read(path)}\n\nAny files that it names are in {folder}/."
+    if not (text := guidance.read(os.path.normpath(f"{folder}/{file}"))):
+        raise ToolError("The skill has no such file.")
+    return text
 
 
 async def _other_files(context: ToolContext, name: str, skill: Skill) -> str:

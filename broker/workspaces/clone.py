@@ -53,6 +53,6 @@ async def clone(
         return await run_script(confine(config, spec), "The clone")
     except ProcessError as error:
         hint = " A private repository needs an entry in `git_credentials`." if "Username" in str(error) else ""
-        raise ProcessError(way_out.last_refusal or f"{error}{hint}") from None
+        raise ProcessError(" ".join(way_out.refusals) or f"{error}{hint}") from None
     finally:
         way_out.close()

@@ -14,7 +14,7 @@ from broker.config.workspaces import EnvironmentConfig, GitCredential
 from broker.errors import BrokerError, suggest
 from broker.events import WorkspaceReady
 from broker.executor import Json, ProcessError
-from broker.outbound import parse_url, permitted_addresses
+from broker.outbound import parse_url, permitted_addresses, refusal
 from broker.sandbox import backends, proxy
 from broker.sandbox.backends import Sandboxes
 from broker.sandbox.interface import ProcessSpec, ProtocolFactory
@@ -55,7 +55,7 @@ async def check_request(scope: CallScope, request: TaskRequest) -> None:
             host = {"name": (url.raw_host or "").rstrip("."), "port": url.port, "private": False}
             deciding = scope.decide("connect", f"host/{host['name']}", host=host)
             if not deciding.allowed:
-                raise deciding.refusal()
+                raise refusal(scope, deciding)
 
 
 async def lay_out(store: Store, scope: CallScope, workspace: Workspace) -> None:
@@ -124,6 +124,7 @@ async def confine_task(
             files=files or {},
         )
         async with confine(config, spec, sandboxes) as process:
+            process.refusals = way_out.refusals
             yield process
 
 

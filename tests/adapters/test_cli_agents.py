@@ -69,9 +69,13 @@ def test_it_gets_the_instructions_and_a_failed_check_and_reports_a_refused_call(
     broker = start_agent(adapter, api=api)
     provider.script = in_order(says("First try."), *[fails(400, "No more today.")] * 9)
     files, checks = {"AGENTS.md": "Always sign as Quill."}, [{"file_exists": "out.json"}]
+    files |= {"CLAUDE.md": "Never use tabs.", "GEMINI.md": "Keep lines short."}
+    files[".agents/skills/sums/SKILL.md"] = "---\nname: sums\ndescription: Adds numbers up.\n---\nRun add.sh."
     task = submit(broker, "Write to me@example.com.", files=files, checks=checks, workspace={"read_only": ["."]})
 
-    assert "Always sign as Quill." in json.dumps(provider.asked[0].body)
+    told = ("Always sign as Quill.", "Never use tabs.", "Keep lines short.", "Adds numbers up.")
+    assert [json.dumps(provider.asked[0].body).count(text) for text in told] == [1, 1, 1, 1]
+    assert any(name.endswith("load_skill") for name in provider.asked[0].tools)
     assert any(name.endswith("_ask_user") for name in provider.asked[0].tools)
     assert "Write to me@example.com." in provider.asked[0].prompt
     assert provider.asked[1].step == 1 and "out.json" in provider.asked[1].prompt

@@ -283,6 +283,16 @@ def test_an_environment_sets_up_the_workspace_and_reaches_only_allowed_hosts(sta
     assert seen == ["/p"] * 4
 
 
+def test_a_refused_host_is_named_with_the_rule_to_add(start, provider):
+    quiet = "no_proxy= NO_PROXY= git ls-remote http://127.0.0.1:1/repo 2>/dev/null"
+    broker = start(environments={"fetching": {"setup": quiet}})
+    rule = "`p, team:support, connect, host/127.0.0.1, allow`"
+    assert rule in submit(broker, workspace={"environment": "fetching"})["error"]
+    provider.script = [Turn(tool_calls=[("shell", {"command": quiet})]), *[says("Done.")] * 5]
+    task = submit(broker, checks=[{"command": quiet}])
+    assert rule in provider.asked[1].tool_results[0] and rule in task["checks"][0]["detail"]
+
+
 def test_reset_copy_and_continue(tmp_path):
     request = {"files": {"a": "1", "gone": "", "dir/x": "", "locked": "kept"}, "workspace": {"read_only": ["locked"]}}
     first = Workspace(tmp_path, "first", request)

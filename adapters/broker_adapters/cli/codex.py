@@ -22,6 +22,7 @@ model_provider = "broker"
 model_context_window = {context_tokens}
 developer_instructions = {instructions}
 check_for_update_on_startup = false
+skills.include_instructions = false
 web_search = "disabled"
 analytics.enabled = false
 feedback.enabled = false

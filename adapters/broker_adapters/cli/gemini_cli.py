@@ -39,6 +39,8 @@ class GeminiCli(CliAgent):
     package = Package(name, "@google/gemini-cli", "0.72.0", "@google/gemini-cli/bundle/gemini.js", (20, 0))
     speaks = ("gemini",)
     sessions_in = (".gemini/tmp",)
+    # `context.fileName` adds to this name, and nothing takes it away.
+    reads_itself = ("GEMINI.md",)
     tools = TOOLS
     mcp_prefix = "mcp_broker_"
 

@@ -175,6 +175,7 @@ class CheckRunner:
                 try:
                     output = (await process.output()).decode(errors="replace")[-OUTPUT_SHOWN_CHARS:]
                     code = await process.wait()
+                    output = "\n".join([output, *process.refusals])
                 except OutOfDisk:
                     # A full disk says nothing of the work.
                     raise
