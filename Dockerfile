@@ -7,7 +7,7 @@ FROM ${PYTHON_IMAGE}
 
 # tini reaps what a sandbox's processes leave to the first process.
 RUN apt-get update \
-    && apt-get install -y --no-install-recommends bubblewrap ca-certificates git tini \
+    && apt-get install -y --no-install-recommends bubblewrap ca-certificates git git-lfs tini \
     && rm -rf /var/lib/apt/lists/*
 
 # Debian's own Node.js is too old for the CLI agents.

@@ -84,6 +84,10 @@ class WorkspaceReady(BaseEvent):
 
     type = "task.workspace_ready"
     commit: str | None = None
+    left_out: list[str] | None = None
+    """Submodules and LFS files that could not be fetched, each with the reason."""
+    stated: Json | None = None
+    """The repository's own setup and checks."""
 
 
 @dataclass

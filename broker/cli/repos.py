@@ -7,36 +7,73 @@ import shlex
 import shutil
 import subprocess
 import tarfile
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from urllib.parse import urlsplit
 
 from broker.cli import conversions
 from broker.cli.connection import download, route
 from broker.cli.output import say
 from broker.errors import SetupError
+from broker.workspaces.history import MAX_COMMITS, UploadedHistory, as_http
 from broker.workspaces.patterns import Patterns
 
 # In base64, this nearly fills the largest body that the broker takes.
 MAX_ARCHIVE_MB = 23
+DEPTHS = (MAX_COMMITS, 50, 1)
 
 
 def source(repo: str, hidden: Sequence[str]) -> dict[str, str]:
     if "://" in repo:
         return {"git": repo}
-    folder, left_out, packed = Path(repo), Patterns(hidden), io.BytesIO()
+    folder, left_out = Path(repo).resolve(), Patterns(hidden)
     if not folder.is_dir():
         raise SetupError(f"--repo takes a folder or an http(s) URL, and {repo} is neither.")
     try:
-        with tarfile.open(fileobj=packed, mode="w:gz", compresslevel=3) as archive:
-            for name in _names(folder):
-                if name not in left_out and ((folder / name).is_symlink() or (folder / name).is_file()):
-                    archive.add(folder / name, name)
-                if packed.tell() > MAX_ARCHIVE_MB * 2**20:
-                    raise SetupError(f"{repo} packs to over {MAX_ARCHIVE_MB} MB. Give its git URL, or use --hidden.")
+        names = [name for name in _names(folder) if name not in left_out]
+        # History would hold what is hidden. A folder inside a repository has none of its own.
+        tops = [] if hidden else [name for name in (".", *names) if _is_repository(folder / name)]
+        for depth in (*DEPTHS, 0) if tops else (0,):
+            if packed := _packed(folder, names, tops if depth else [], depth):
+                if tops and depth != DEPTHS[0]:
+                    say(f"The history is cut to {depth} commits, to fit {MAX_ARCHIVE_MB} MB.", "dim")
+                return {"archive": base64.b64encode(packed).decode()}
     except OSError as error:
         raise SetupError(f"{repo} cannot be packed: {error}") from None
-    return {"archive": base64.b64encode(packed.getvalue()).decode()}
+    raise SetupError(f"{repo} packs to over {MAX_ARCHIVE_MB} MB. Give its git URL, or use --hidden.")
+
+
+def _packed(folder: Path, names: Sequence[str], tops: Sequence[str], depth: int) -> bytes | None:
+    """None if it is too large."""
+    packed, room = io.BytesIO(), MAX_ARCHIVE_MB * 2**20
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        tarfile.open(fileobj=packed, mode="w:gz", compresslevel=3) as archive,
+    ):
+        entries = [entry for top in tops for entry in _history(folder, top, depth, Path(tempfile.mkdtemp(dir=scratch)))]
+        # Git's objects are compressed already.
+        if sum(path.stat().st_size for path, _ in entries) > room:
+            return None
+        for path, name in (*entries, *((folder / name, name) for name in names)):
+            if path.is_symlink() or path.is_file():
+                archive.add(path, name)
+            if packed.tell() > room:
+                return None
+    return packed.getvalue()
+
+
+def _history(folder: Path, top: str, depth: int, scratch: Path) -> list[tuple[Path, str]]:
+    """What leads to HEAD, from a fresh clone: no other branch, stash, setting or hook."""
+    options = ("-q", "--bare", "--template=", "--single-branch", f"--depth={depth}")
+    is_cloned = _git(scratch, "clone", *options, (folder / top).resolve().as_uri(), ".") is not None
+    if not is_cloned or _git(scratch, "--git-dir=.", "read-tree", "HEAD") is None:
+        return []
+    named = ((path, (Path(top, ".git") / path.relative_to(scratch)).as_posix()) for path in scratch.rglob("*"))
+    return [(path, name) for path, name in named if path.is_file() and UploadedHistory().takes(name)]
+
+
+def _is_repository(folder: Path) -> bool:
+    return (folder / ".git").exists() and not folder.is_symlink()
 
 
 def pushed_commit(folder: Path) -> dict[str, str]:
@@ -51,16 +88,8 @@ def pushed_commit(folder: Path) -> dict[str, str]:
     remote, ref = upstream if len(upstream) == 2 else ("origin", branch)
     if (_git(folder, "ls-remote", "--", remote, ref) or "").split()[:1] != [commit]:
         raise SetupError(f"{remote} does not have this commit as {ref}, or cannot be reached. Push, or pull, first.")
-    url = _as_http((_git(folder, "remote", "get-url", "--", remote) or "").strip())
+    url = as_http((_git(folder, "remote", "get-url", "--", remote) or "").strip())
     return {"git": url, "ref": ref.removeprefix("refs/heads/")}
-
-
-def _as_http(url: str) -> str:
-    """Without any credential. A forge has the same path over SSH."""
-    parts = urlsplit(url if "://" in url else f"ssh://{url.replace(':', '/', 1)}")
-    if parts.scheme in ("http", "https"):
-        return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-    return f"https://{parts.hostname}{parts.path}"
 
 
 def save_patch(task_id: str, path: Path, repo: str | None, **query: bool | str) -> None:
@@ -88,7 +117,7 @@ def _names(folder: Path) -> list[str]:
             raise SetupError(f"git cannot list the files in {folder}. See what `git status` says there.")
         return sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*"))
     names = set(filter(None, listed.split("\0")))
-    for name in [name for name in names if (folder / name / ".git").exists() and not (folder / name).is_symlink()]:
+    for name in [name for name in names if _is_repository(folder / name)]:
         names |= {f"{name.rstrip('/')}/{inner}" for inner in _names(folder / name)}
     return sorted(names)
 

@@ -15,7 +15,7 @@ from broker.config.oidc import DevicesConfig, OidcConfig
 from broker.config.operations import ClusterConfig, DatabaseUrl, RetentionConfig, TargetConfig
 from broker.config.routes import ChecksConfig, ExecutorConfig, RouteConfig, ScheduleConfig
 from broker.config.tools import ConnectorConfig, InstructionsConfig
-from broker.config.workspaces import EnvironmentConfig, GitCredential
+from broker.config.workspaces import CacheConfig, EnvironmentConfig, GitCredential
 from broker.errors import suggest
 from broker.executor import ConfigPath
 from broker.util.money import Usd
@@ -74,6 +74,7 @@ class Config(Section):
     """How long a session's tool call is held for an approval. Node's HTTP client gives up after 300 seconds."""
     sandbox: SandboxConfig = SandboxConfig()
     environments: dict[Name, EnvironmentConfig] = Field(default_factory=dict)
+    cache: CacheConfig = CacheConfig()
     git_credentials: list[GitCredential] = Field(default_factory=list)
     forges: dict[Name, ForgeConfig] = Field(default_factory=dict)
     triggers: dict[Name, TriggerConfig] = Field(default_factory=dict)

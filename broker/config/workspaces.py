@@ -1,4 +1,4 @@
-"""`environments:` and `git_credentials:`."""
+"""`environments:`, `cache:` and `git_credentials:`."""
 
 from typing import Annotated, Literal
 
@@ -19,6 +19,16 @@ class EnvironmentConfig(Section):
     """A bash command, run once in the new workspace. What it leaves there is part of how the workspace started."""
     network: Literal["always", "setup", "never"] = "always"
     """When processes may reach the hosts that `connect` rules allow."""
+    cache_key: list[str] = Field(default_factory=list)
+    """The files on which the result of `setup` depends. Default: all."""
+    from_repository: bool = False
+    """A repository's own setup and checks count too."""
+
+
+class CacheConfig(Section):
+    max_mb: int = Field(default=10_240, ge=0)
+    """For clones and prepared environments, on each node. 0 turns the cache off."""
+    max_days: float = Field(default=7, gt=0)
 
 
 class GitCredential(Section):

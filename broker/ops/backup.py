@@ -13,9 +13,11 @@ from broker.executor import Json
 from broker.journal import tasks
 from broker.ledger import audit, holds, verify
 from broker.ledger.budgets import FOREVER_MS
+from broker.schemas.tasks import ENDED
 from broker.store import Db, Store, open_store
 from broker.store.copying import copy_tables, open_file
 from broker.util.ids import new_id
+from broker.workspaces.copies import unshare
 from broker.workspaces.snapshots import Snapshots
 from broker.workspaces.storage import Storage
 from broker.workspaces.tree import remove_tree
@@ -63,6 +65,10 @@ async def restore(config: Config, folder: Path, by: str) -> Json:
 
     def finish(db: Db) -> Json:
         _tar(["-xf", (folder / FILES).resolve(), "--no-same-owner", "-C", config.data_dir])
+        # A task that ended while the backup was made shares its files with others, and is about to write again.
+        for root in list(config.data_dir.glob("workspaces/*")):
+            if (row := tasks.find(db, root.name)) and row["status"] not in ENDED:
+                unshare(root)
         # They may have gone on after the backup was made, and done things that the journal no longer knows of.
         held = tasks.hold_for_operator(db, "It was restored from a backup.")
         holds.abandon(db, expired_by_ms=FOREVER_MS)

@@ -109,6 +109,7 @@ async def prune(store: Store, storage: Storage, retention: RetentionConfig) -> N
         ):
             await _remove_files(storage, due)
             await store.write(tasks.mark_erased, due, Erased.WORKSPACE)
+    await storage.catch_up(store)
 
 
 async def _remove_files(storage: Storage, task_ids: Sequence[str]) -> None:

@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from urllib.parse import urlsplit
 
 from broker.errors import BrokerError
@@ -38,26 +39,29 @@ class Proxy:
         self._permit = permit
         self._connections: set[asyncio.Task[None]] = set()
 
-    def protocol(self) -> asyncio.Protocol:
-        return asyncio.StreamReaderProtocol(asyncio.StreamReader(), self._accept)
+    def protocol(self, to: tuple[str, int] | None = None) -> asyncio.Protocol:
+        """With a host and port, a connection leads straight there, for a program that will not use a proxy."""
+        return asyncio.StreamReaderProtocol(asyncio.StreamReader(), partial(self._accept, to))
 
     def close(self) -> None:
         for connection in self._connections:
             connection.cancel()
 
-    def _accept(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def _accept(self, to: tuple[str, int] | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(self._connections) >= MAX_CONNECTIONS:
             writer.close()
             return
-        connection = asyncio.create_task(self._serve(reader, writer))
+        connection = asyncio.create_task(self._serve(to, reader, writer))
         self._connections.add(connection)
         connection.add_done_callback(self._connections.discard)
         connection.add_done_callback(lambda _: writer.close())
 
-    async def _serve(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    async def _serve(
+        self, to: tuple[str, int] | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter
+    ) -> None:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
-                host, port, head = _read_request(await reader.readuntil(b"\r\n\r\n"))
+                host, port, head = (*to, b"") if to else _read_request(await reader.readuntil(b"\r\n\r\n"))
                 their_reader, their_writer = await _connect(await self._permit(host, port), port)
         except BrokerError as error:
             if error.detail not in self.refusals and len(self.refusals) < MAX_REFUSALS_KEPT:
@@ -70,7 +74,7 @@ class Proxy:
         else:
             if head:
                 their_writer.write(head)
-            else:
+            elif not to:
                 writer.write(b"HTTP/1.1 200 Connected\r\n\r\n")
             sending = asyncio.create_task(_pump(reader, their_writer))
             try:

@@ -27,7 +27,7 @@ from broker.executor import (
 from broker.journal import events, tasks
 from broker.ledger.queue import HoldQueue
 from broker.meter import Meter
-from broker.schemas.checks import CheckResult
+from broker.schemas.checks import Check, CheckResult
 from broker.store import Db, StoreUnavailable
 from broker.tasks import answers, checks, flat_cost, follow_ups, prompt
 from broker.tasks.checks import CannotCheck, CheckRunner
@@ -38,7 +38,7 @@ from broker.tasks.state import Ending, NeverStarted
 from broker.util import lanes
 from broker.util.jsontext import encode
 from broker.util.redaction import redact
-from broker.workspaces import baseline, environments
+from broker.workspaces import baseline, building, stated
 from broker.workspaces.storage import Storage, WorkspaceLost
 from broker.workspaces.tree import PathError, remove_tree
 
@@ -59,6 +59,8 @@ class Attempt:
         self._writer, self._workspace, self._store = run.context.writer, run.context.workspace, run.context.store
         self._task = self._writer.task
         self._checks = checks.of_request(request)
+        environment = self._scope.runtime.config.environments.get(self._workspace.source.get("environment", ""))
+        self._has_stated_checks = environment and environment.from_repository and self._task.spec.mode == "agent"
 
     async def run(self) -> Ending | Parked:
         """Raises `StoreUnavailable`."""
@@ -71,8 +73,15 @@ class Attempt:
                     return Ending(Failed(lost.detail))
             if self._task.state.phase == "delivering":
                 return await self._deliver()
+            if self._has_stated_checks and self._task.state.phase == "checking":
+                await self._add_stated_checks()
             result = await (self._recorded_answer() if self._task.state.phase == "checking" else self._work())
             return result if isinstance(result, Parked) else await self._check(result)
+
+    async def _add_stated_checks(self) -> stated.Stated | None:
+        if own := await self._store.report(stated.of_thread, self._task.id):
+            self._checks += [Check(**check.model_dump()) for check in own.checks]
+        return own
 
     async def _recorded_answer(self) -> Done:
         answered = await self._store.read(lambda db: events.latest(db, self._task.id, 0, AttemptAnswered))
@@ -142,6 +151,9 @@ class Attempt:
         # Until something has changed the workspace, the request is its durable copy.
         if not (self._task.state.touched_workspace and self._workspace.root.exists()):
             await self._lay_out()
+        if self._has_stated_checks and (own := await self._add_stated_checks()) and self._workspace.follows:
+            # Another person may have asked for this one.
+            await stated.require_allowed(self._store, self._scope, own.model_copy(update={"setup": None}))
         self._run.task = await self._prompted()
         if self._executor.flat_cost is None:
             return await self._run_adapter()
@@ -167,7 +179,7 @@ class Attempt:
             session = self._executor.adapter.session_paths
             await follow_ups.lay_out(self._store, self._storage, self._scope, workspace, session)
         else:
-            await environments.lay_out(self._store, self._scope, workspace)
+            await building.lay_out(self._store, self._scope, workspace)
 
     async def _prompted(self) -> TaskInfo:
         """An executor that keeps no conversation gets all that it has to know in its input."""

@@ -16,7 +16,7 @@ from broker.store import Db, Store
 from broker.tasks import checks, prompt
 from broker.tasks.delivery import destination
 from broker.tasks.state import Task, Touched, apply
-from broker.workspaces import baseline, environments, leaks
+from broker.workspaces import baseline, building, leaks
 from broker.workspaces.patterns import Patterns
 from broker.workspaces.storage import Storage
 from broker.workspaces.workspace import Workspace
@@ -113,7 +113,7 @@ async def _take_in_new_commits(store: Store, scope: CallScope, workspace: Worksp
         await store.write(
             tasks.post, workspace.task_id, TaskMessage(NEW_COMMITS, None, scope.writer.task.state.attempt)
         )
-        await environments.build(store, scope, workspace, {"git": forge.git_url(pull["repo"]), "ref": head})
+        await building.build(store, scope, workspace, {"git": forge.git_url(pull["repo"]), "ref": head})
 
 
 async def _forbidden(store: Store, runtime_ref: RuntimeRef, workspace: Workspace) -> list[str]:

@@ -98,6 +98,8 @@ class Runner:
                     # The reload may have taken away what it needs, and another node may still have that.
                     await self.store.write(self._check_place, task_id, is_overdue)
                 await claimed.scope.writer.write_last(lambda db: self._conclude(db, claimed.scope, result))
+                if "workspace" in claimed.request or "follows" in claimed.request:
+                    self._start_chore(self._compact(task_id))
                 return True
         except tasks.OwnershipLost:
             log.warning("the task has gone on elsewhere", extra={"task_id": task_id})
@@ -249,6 +251,10 @@ class Runner:
     def _start_chore(self, chore: Coroutine[Any, Any, None]) -> None:
         self._chores.add(started := asyncio.create_task(chore))
         started.add_done_callback(self._chores.discard)
+
+    async def _compact(self, task_id: str) -> None:
+        with suppress(StoreUnavailable):
+            await self.storage.compact(self.store, task_id)
 
     async def _catch_up(self) -> None:
         """Stops the runs that were cancelled, or taken over, while this node could not hear of it."""

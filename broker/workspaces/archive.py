@@ -2,6 +2,7 @@
 
 import lzma
 import os
+import posixpath
 import shutil
 import stat
 import struct
@@ -12,6 +13,7 @@ from collections.abc import Iterator
 from typing import IO, Any, NamedTuple, cast
 
 from broker.config.limits import SandboxConfig
+from broker.workspaces.history import UploadedHistory
 from broker.workspaces.tree import MAX_PATH_CHARS, PathError, Tree, in_git
 from broker.workspaces.uploads import UNREADABLE
 
@@ -41,7 +43,7 @@ class Entry(NamedTuple):
 
 def unpack(file: IO[bytes], tree: Tree, limits: SandboxConfig) -> None:
     """Blocks. Raises `PathError`."""
-    room = limits.max_workspace_mb * 2**20
+    room, history = limits.max_workspace_mb * 2**20, UploadedHistory()
     try:
         is_zip = file.read(4) in (b"PK\3\4", b"PK\5\6")
         file.seek(0)
@@ -51,9 +53,9 @@ def unpack(file: IO[bytes], tree: Tree, limits: SandboxConfig) -> None:
                 raise PathError(f"It has over {limits.max_workspace_files} entries (sandbox.max_workspace_files).")
             if (room := room - entry.size) < 0:
                 raise PathError(f"It unpacks to over {limits.max_workspace_mb} MB (sandbox.max_workspace_mb).")
-            # Agents run git unasked, and a repository's config can name programs for it.
-            if not in_git(entry.path):
+            if not in_git(entry.path) or (entry.content and history.takes(posixpath.normpath(entry.path))):
                 _write(tree, entry)
+        history.finish(tree)
     except PathError as error:
         raise PathError(f"The archive is refused. {error}") from None
     except (*_DAMAGE, KeyError):

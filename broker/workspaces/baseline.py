@@ -9,7 +9,6 @@ import copy as copying
 import os
 import shutil
 import stat
-import subprocess
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -17,6 +16,7 @@ from typing import Literal, NamedTuple
 
 from broker.executor import ARTIFACTS
 from broker.util.ids import new_id
+from broker.workspaces.copies import copy_tree, link_tree, put_files
 from broker.workspaces.patterns import Patterns
 from broker.workspaces.tree import STAGED, PathError, Tree, is_git, remove_tree
 from broker.workspaces.workspace import Workspace
@@ -69,7 +69,7 @@ def reset(workspace: Workspace) -> None:
     """Puts the workspace back to how it started, and forgets the agent's session."""
     remove_tree(workspace.root)
     remove_tree(workspace.home)
-    _copy_tree(original(workspace).root, workspace.root)
+    copy_tree(original(workspace).root, workspace.root)
 
 
 def copy(workspace: Workspace) -> Workspace:
@@ -77,7 +77,7 @@ def copy(workspace: Workspace) -> Workspace:
     twin = copying.copy(workspace)
     twin.root = workspace.scratch / new_id("copy")
     try:
-        _write_result(workspace, Tree(twin.root))
+        _write_result(workspace, Tree(twin.root), copy_tree)
     except BaseException:
         twin.remove()
         raise
@@ -91,14 +91,14 @@ def continue_from(earlier: Workspace, workspace: Workspace, session_paths: Seque
     """
     if not workspace.baseline.exists():
         with workspace.staging(workspace.baseline) as staged:
-            _write_result(earlier, staged)
-            staged.fill(workspace.given_files)
+            _write_result(earlier, staged, link_tree)
+            put_files(staged, workspace.given_files)
             strip_hidden(workspace, staged)
     reset(workspace)
     for folder in session_paths:
         with suppress(PathError):
             if (session := earlier.home / Tree(earlier.home).resolve(folder)).is_dir():
-                _copy_tree(session, workspace.home / folder)
+                copy_tree(session, workspace.home / folder)
 
 
 def changes(workspace: Workspace) -> list[Change]:
@@ -173,13 +173,13 @@ def _same(one: Tree, other: Tree, path: str, mode: int) -> bool:
     return False
 
 
-def _write_result(workspace: Workspace, target: Tree) -> None:
+def _write_result(workspace: Workspace, target: Tree, lay_out: Callable[[Path, Path], None]) -> None:
     made = changes(workspace)
     # A sparse file takes no room until it is copied.
     size = sum(os.lstat(workspace.root / change.path).st_size for change in made if change.new_mode)
     if size and 2 * size > shutil.disk_usage(workspace.data_dir).free:
         raise PathError(f"The changed files come to {size // 2**20} MB, and the disk has no room for a copy.")
-    _copy_tree(original(workspace).root, target.root)
+    lay_out(original(workspace).root, target.root)
     for change in made:
         if change.old_mode:
             (target.root / change.path).unlink()
@@ -195,9 +195,3 @@ def _write_result(workspace: Workspace, target: Tree) -> None:
             with workspace.open(path) as source, target.open(path, write=True) as file:
                 shutil.copyfileobj(source, file, CHUNK_BYTES)
                 os.fchmod(file.fileno(), stat.S_IMODE(mode))
-
-
-def _copy_tree(source: Path, target: Path) -> None:
-    target.mkdir(parents=True, exist_ok=True)
-    if subprocess.run(["cp", "-a", f"{source}/.", target], capture_output=True).returncode:
-        raise PathError("The workspace cannot be copied. Is the disk full?")

@@ -6,9 +6,10 @@ and a replaced owner's snapshots are never used.
 
 import asyncio
 import sys
+import threading
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 from broker.config import Config
@@ -16,9 +17,12 @@ from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
 from broker.journal import tasks
 from broker.journal.writer import TaskWriter
+from broker.schemas.tasks import ENDED
 from broker.store import Db, Store, StoreUnavailable
 from broker.tasks.state import SavedSnapshot, Task
 from broker.util.ids import new_id
+from broker.workspaces.cache import Cache
+from broker.workspaces.copies import share_unchanged, to_the_end
 from broker.workspaces.snapshots import Bucket, Snapshots
 from broker.workspaces.tree import PathError, remove_tree
 from broker.workspaces.workspace import Workspace
@@ -44,6 +48,8 @@ class Storage:
     def __init__(self, config: Config) -> None:
         self.data_dir = config.data_dir
         self.bucket: Bucket | None = None
+        self._cache = Cache(config)
+        self._compacting, self._changing = asyncio.Lock(), threading.Lock()
         self._held: dict[str, Workspace] = {}
         if config.cluster and config.cluster.storage:
             with needs_extra("cluster", "`cluster.storage`"):
@@ -109,9 +115,30 @@ class Storage:
         copy.touch()
         return Workspace(copy, task_id, request)
 
+    async def compact(self, store: Store, task_id: str) -> None:
+        """If the task has ended, leaves its workspace with no copy of what it has not changed."""
+
+        def share(workspace: Workspace) -> None:
+            with self._changing, suppress(OSError):
+                if workspace.scratch.exists():
+                    share_unchanged(workspace.baseline, workspace.root, workspace.scratch)
+                    workspace.scratch.rmdir()
+
+        if (row := await store.read(tasks.find, task_id)) and row["status"] in ENDED:
+            async with self._compacting:
+                await asyncio.to_thread(share, Workspace(self.data_dir, task_id))
+
+    async def catch_up(self, store: Store) -> None:
+        """Trims the cache, and compacts the tasks that ended while they waited, or just before a crash."""
+        await asyncio.to_thread(self._cache.trim)
+        for folder in await asyncio.to_thread(lambda: list(self.data_dir.glob("scratch/*"))):
+            await self.compact(store, folder.name)
+
     def remove(self, task_id: str) -> None:
         """Blocks."""
-        Workspace(self.data_dir, task_id).remove()
+        with self._changing:
+            Workspace(self.data_dir, task_id).remove()
+        self._cache.forget(task_id)
         remove_tree(self.data_dir / "copies" / task_id)
         if self.bucket:
             self.bucket.remove(task_id)
@@ -152,11 +179,7 @@ async def _with_retries(work: Callable[[], T]) -> T:
 
 
 async def _on_thread(work: Callable[[], T]) -> T:
-    """A thread cannot be cancelled, and its folders must not be removed under it."""
-    thread = asyncio.ensure_future(asyncio.to_thread(work))
     try:
-        return await asyncio.shield(thread)
+        return await to_the_end(work)
     except (OSError, PathError) as error:
         raise StoreUnavailable(error) from error
-    finally:
-        await asyncio.wait([thread])

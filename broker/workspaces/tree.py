@@ -141,6 +141,10 @@ class Tree:
         with self._parent(path, make=True) as (folder, name), suppress(FileExistsError):
             os.mkdir(name, dir_fd=folder)
 
+    def empty_folder(self, path: str) -> None:
+        remove_tree(self.root / self.resolve(path))
+        self.make_folder(path)
+
     def resolve(self, path: str) -> str:
         """Like `relative_path`, and also refuses a symlink, through which a rule about a path could be dodged."""
         clean, place = relative_path(path), str(self.root)

@@ -24,6 +24,9 @@ from broker.workspaces.tree import (
     remove_tree,
 )
 
+# Up to this many files are written only when needed, and faster than a thread could be woken for them.
+FEW_FILES = 8
+
 
 class Workspace(Tree):
     """One of `files` alone is read from the request until something needs it on disk, which much work never does."""
@@ -72,11 +75,18 @@ class Workspace(Tree):
             self.root.mkdir(parents=True, exist_ok=True)
 
     @contextmanager
+    def temporary(self) -> Iterator[Tree]:
+        folder = Tree(self.scratch / new_id("new"))
+        folder.root.mkdir(parents=True)
+        try:
+            yield folder
+        finally:
+            remove_tree(folder.root)
+
+    @contextmanager
     def staging(self, target: Path) -> Iterator[Tree]:
         """A folder in which to build another. A build that is cut off never passes for one."""
-        staged = Tree(self.scratch / new_id("new"))
-        staged.root.mkdir(parents=True)
-        try:
+        with self.temporary() as staged:
             yield staged
             target.parent.mkdir(exist_ok=True)
             try:
@@ -84,8 +94,6 @@ class Workspace(Tree):
             except OSError:
                 if not target.exists():
                     raise
-        finally:
-            remove_tree(staged.root)
 
     def open(self, path: str, *, write: bool = False) -> BinaryIO:
         path = relative_path(path)

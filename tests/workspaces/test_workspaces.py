@@ -120,7 +120,7 @@ def test_a_repository_goes_in_and_a_patch_that_applies_comes_out(start, remote):
         printf '\0\1' > secret.txt/bin
         printf 'a\r\n' > 'é "x".sh'; chmod +x *.sh; ln -s /etc/passwd link; git add -A; git commit -qm mine"""
     task = submit(broker, work, workspace={"git": f"{url}/repo"})
-    assert task["output"] == "two", task["error"]
+    assert task["output"] == "two\none", task["error"]
     assert events_of(broker, task, "task.workspace_ready")[0]["data"] == {"commit": git(repo, "rev-parse", "two")}
     git(repo, "apply", input=patch(broker, task))
     assert (repo / "app.txt").read_text() == "two\nthree\n"

@@ -60,6 +60,7 @@ class Branches:
         """The repository's attributes apply, as they would to a person's commit."""
         await self._fetch(made.parent)
         await self._git("read-tree", made.parent)
+        await self._refuse_submodules(changes)
         kept = [change.path for change in changes if change.new_mode]
         await self._git(
             "update-index", "--force-remove", "-z", "--stdin", paths=[c.path for c in changes if not c.new_mode]
@@ -85,6 +86,12 @@ class Branches:
     async def push(self, commit: str, branch: str) -> None:
         """Never by force."""
         await self._git("push", "-q", "--", self._url, f"{commit}:refs/heads/{branch}")
+
+    async def _refuse_submodules(self, changes: Sequence[Change]) -> None:
+        entries = (await self._git("ls-files", "--stage", "-z")).split("\0")
+        folders = tuple(entry.partition("\t")[2] + "/" for entry in entries if entry.startswith("160000 "))
+        if inside := [change.path for change in changes if f"{change.path}/".startswith(folders)]:
+            raise ForgeError(f"{inside[0]} is in a submodule, which the broker cannot push. Apply the task's patch.")
 
     def _write_out(self, changes: Sequence[Change], holder: Callable[[str], Tree]) -> None:
         for path, _, _, mode in changes:

@@ -1,0 +1,44 @@
+"""Submodules and LFS files, from private repositories on a real Gitea."""
+
+import os
+import shutil
+
+from tests.support import events_of, need, submit
+from tests.support.gitea import Repository
+from tests.workspaces.test_workspaces import git
+
+
+def test_a_clone_has_its_submodules_and_lfs_files_and_a_change_to_either_is_not_delivered(
+    with_forge, gitea, repo, provider, tmp_path
+):
+    need(not shutil.which("git-lfs") and "git-lfs is not installed.")
+    library, folder = Repository(gitea, {"lib.txt": "pinned\n"}), tmp_path / "clone"
+    pinned = library.head("main")
+    library.commit("owner", "main", {"lib.txt": "newer\n"})
+    alone = {"env": {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}}
+    git(tmp_path, "clone", repo.url.replace("//", f"//owner:{gitea.tokens['owner']}@"), folder, **alone)
+    git(folder, "lfs", "install", "--local", **alone)
+    git(folder, "lfs", "track", "*.bin", **alone)
+    (folder / "model.bin").write_text("weights\n")
+    relative = library.url.rpartition("/")[2]
+    (folder / ".gitmodules").write_text(f'[submodule "lib"]\npath = vendor/lib\nurl = ../{relative}\n')
+    git(folder, "add", ".", **alone)
+    git(folder, "update-index", "--add", "--cacheinfo", f"160000,{pinned},vendor/lib", **alone)
+    git(folder, "commit", "-m", "more", **alone)
+    git(folder, "push", **alone)
+
+    broker, source = with_forge(), {"git": repo.url}
+    look = f"$ cat model.bin vendor/lib/lib.txt; git status --porcelain; grep -rl {gitea.tokens['bot'][:12]} .; true"
+    for _ in ("cloned", "cached"):
+        task = submit(broker, look, workspace=source)
+        assert events_of(broker, task, "task.workspace_ready")[0]["data"] == {"commit": repo.head("main")}
+        assert ">\nweights\npinned\n\n<" in provider.asked[-1].tool_results[0]
+    for path, cause in (("vendor/lib/lib.txt", "is in a submodule"), ("model.bin", "is kept in LFS")):
+        task = submit(broker, f"$ echo mine > {path}", workspace=source, deliver="pull_request")
+        assert f"{path} {cause}" in task["error"]
+    assert not repo.pulls()
+
+    library.call("owner", "DELETE", "/collaborators/bot")
+    task = submit(broker, "$ ls -A vendor/lib | wc -l", workspace=source)
+    assert "Submodule vendor/lib" in events_of(broker, task, "task.workspace_ready")[0]["data"]["left_out"][0]
+    assert ">\n0\n" in provider.asked[-1].tool_results[0]
