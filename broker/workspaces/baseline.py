@@ -16,7 +16,7 @@ from typing import Literal, NamedTuple
 
 from broker.executor import ARTIFACTS
 from broker.util.ids import new_id
-from broker.workspaces.copies import copy_tree, link_tree, put_files
+from broker.workspaces.copies import copy_large_tree, copy_tree, link_tree, put_files
 from broker.workspaces.patterns import Patterns
 from broker.workspaces.tree import STAGED, PathError, Tree, is_git, remove_tree
 from broker.workspaces.workspace import Workspace
@@ -69,7 +69,7 @@ def reset(workspace: Workspace) -> None:
     """Puts the workspace back to how it started, and forgets the agent's session."""
     remove_tree(workspace.root)
     remove_tree(workspace.home)
-    copy_tree(original(workspace).root, workspace.root)
+    copy_large_tree(original(workspace).root, workspace.root)
 
 
 def copy(workspace: Workspace) -> Workspace:
@@ -133,7 +133,7 @@ def _compare(start: Tree, before: Listing, after: Listing, holder: Callable[[str
             found.append(Change(path, "added", None, after[path][0]))
         elif path not in after:
             found.append(Change(path, "deleted", before[path][0], None))
-        elif before[path] != after[path] or not _same(start, holder(path), path, after[path][0]):
+        elif before[path] != after[path] or not is_same_content(start, holder(path), path, after[path][0]):
             found.append(Change(path, "changed", before[path][0], after[path][0]))
     return found
 
@@ -163,7 +163,7 @@ def _listing(tree: Tree, left_out: Sequence[Patterns]) -> Listing:
     }
 
 
-def _same(one: Tree, other: Tree, path: str, mode: int) -> bool:
+def is_same_content(one: Tree, other: Tree, path: str, mode: int) -> bool:
     if mode == LINK:
         return one.read_link(path) == other.read_link(path)
     with one.open(path) as first, other.open(path) as second:

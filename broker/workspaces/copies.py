@@ -19,10 +19,27 @@ from broker.workspaces.tree import PathError, Tree, remove_tree
 
 T = TypeVar("T")
 
+COPIERS = 4
+# More names might not fit on a command line.
+MAX_NAMED = 1000
+CANNOT_COPY = "The workspace cannot be copied. Is the disk full?"
+
 
 def copy_tree(source: Path, target: Path) -> None:
     if not _cp("-a", source, target):
-        raise PathError("The workspace cannot be copied. Is the disk full?")
+        raise PathError(CANNOT_COPY)
+
+
+def copy_large_tree(source: Path, target: Path) -> None:
+    """Shares the topmost entries out among a few processes, since making files keeps a core busy."""
+    names = sorted(os.listdir(source))
+    if not COPIERS <= len(names) <= MAX_NAMED:
+        return copy_tree(source, target)
+    target.mkdir(parents=True, exist_ok=True)
+    commands = (["cp", "-a", "--", *names[start::COPIERS], str(target.absolute())] for start in range(COPIERS))
+    copiers = [subprocess.Popen(command, cwd=source, stderr=subprocess.DEVNULL) for command in commands]
+    if [copier for copier in copiers if copier.wait()]:
+        raise PathError(CANNOT_COPY)
 
 
 def link_tree(source: Path, target: Path) -> None:

@@ -28,6 +28,10 @@ class Patterns:
             self._expression = re.compile("|".join(either))
         return self._expression
 
+    def may_match_under(self, folder: str) -> bool:
+        starts = (re.split(r"[*?[]", glob, maxsplit=1)[0] for glob in self._globs)
+        return any(f"{folder}/".startswith(start) or start.startswith(f"{folder}/") for start in starts)
+
     def __bool__(self) -> bool:
         return bool(self._globs)
 

@@ -24,7 +24,7 @@ Stamps = dict[str, tuple[int, ...]]
 def digests(tree: Tree, patterns: Patterns) -> dict[str, str]:
     """Of the files that match, apart from git's own."""
     found = {}
-    for path, facts in tree.walk(lambda path: not is_git(path)):
+    for path, facts in tree.walk(lambda path: not is_git(path) and patterns.may_match_under(path)):
         if path in patterns and stat.S_ISLNK(facts.st_mode):
             found[path] = f"link {tree.read_link(path)}"
         elif path in patterns and stat.S_ISREG(facts.st_mode):

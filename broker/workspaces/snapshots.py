@@ -16,6 +16,7 @@ from tempfile import TemporaryFile
 from typing import IO, NamedTuple, Protocol
 
 from broker.util.ids import new_id
+from broker.workspaces.baseline import FILE, is_same_content
 from broker.workspaces.tree import MAX_PATH_CHARS, MAX_PATH_DEPTH, PathError, Tree
 from broker.workspaces.workspace import Workspace
 
@@ -46,7 +47,7 @@ class Snapshots:
 
     def __init__(self, bucket: Bucket, workspace: Workspace) -> None:
         self._bucket, self._workspace = bucket, workspace
-        self._trees = {"root": Tree(workspace.root), "home": Tree(workspace.home), "baseline": Tree(workspace.baseline)}
+        self._trees = {"baseline": Tree(workspace.baseline), "root": Tree(workspace.root), "home": Tree(workspace.home)}
         self._name = ""
         self._index: dict[str, Entry] = {}
         self._stamps: dict[str, tuple[int, ...]] = {}
@@ -65,7 +66,8 @@ class Snapshots:
                         index[place] = Entry(facts.st_mode, tree.read_link(path))
                     elif stat.S_ISREG(facts.st_mode):
                         is_same = self._stamps.get(place) == _stamp(facts)
-                        index[place] = self._index[place] if is_same else _append(pack, name, tree, path, facts)
+                        known = self._index[place] if is_same else self._as_in_baseline(index, place, facts)
+                        index[place] = known or _append(pack, name, tree, path, facts)
                         if is_same or facts.st_ctime_ns < settled_ns:
                             stamps[place] = _stamp(facts)
             if index != self._index:
@@ -97,6 +99,15 @@ class Snapshots:
                 pack.writelines(self._bucket.get(self._key(pack_name, "pack")) if pack_name else ())
                 for place in places:
                     self._extract(pack, place)
+
+    def _as_in_baseline(self, index: dict[str, Entry], place: str, facts: os.stat_result) -> Entry | None:
+        """A file that the task has not changed is stored once. The baseline comes first in the index."""
+        tree, path = self._locate(place)
+        entry = index.get(f"baseline/{path}") if place.startswith("root/") else None
+        is_alike = entry and (entry.mode, entry.size) == (facts.st_mode, facts.st_size)
+        if entry and is_alike and is_same_content(self._trees["baseline"], tree, path, FILE):
+            return entry._replace(modified_ns=facts.st_mtime_ns)
+        return None
 
     def _extract(self, pack: IO[bytes], place: str) -> None:
         entry, (tree, path) = self._index[place], self._locate(place)

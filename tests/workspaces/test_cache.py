@@ -5,6 +5,7 @@ import pytest
 from broker.cli import repos
 from broker.config.load import load_config
 from broker.workspaces.cache import Cache
+from tests.ops.test_backup import command
 from tests.support import events_of, eventually, file_of, submit
 from tests.support.agents import shell_agent
 from tests.workspaces.test_workspaces import LOOPBACK, changes, git, patch, remote, sandbox  # noqa: F401
@@ -94,6 +95,19 @@ def test_an_ended_task_keeps_no_copy_and_is_whole_without_the_cache(start, repo)
     follow_up = submit(broker, "cat deps/lib app.txt; echo mine > deps/lib", follows=tasks[1]["id"], checks=[])
     assert follow_up["output"] == "kept\nnew"
     assert file_of(broker, tasks[0], "deps/lib") == "kept\n"
+
+
+def test_a_backup_has_ended_tasks_whole_without_the_cache(start, repo, tmp_path):
+    old = start(LOOPBACK, executors=SHELL, environments=NODE, database=None)
+    tasks = [run_in(old, {"git": repo[0]}, "echo new > app.txt") for _ in range(2)]
+    eventually(lambda: not list(load_config(old.config_path).data_dir.glob("scratch/*")))
+    assert command(old, "backup", tmp_path / "saved")["tasks"] == 2
+    new = start(LOOPBACK, executors=SHELL, environments=NODE, database=None)
+    new.stop()
+    assert command(new, "restore", tmp_path / "saved")["tasks"] == 2
+    new.start()
+    assert submit(new, "cat deps/lib; echo mine > deps/lib", follows=tasks[1]["id"])["output"] == "kept"
+    assert file_of(new, tasks[0], "deps/lib") == "kept\n" and b"+new" in patch(new, tasks[0])
 
 
 def test_the_cache_keeps_to_its_size_by_dropping_what_was_used_longest_ago(start, tmp_path):

@@ -5,6 +5,7 @@ from broker.config.operations import StorageConfig
 from broker.workspaces import snapshots
 from broker.workspaces.bucket import S3Bucket
 from broker.workspaces.snapshots import Snapshots
+from broker.workspaces.tree import Tree
 from broker.workspaces.workspace import Workspace
 
 
@@ -30,3 +31,13 @@ def test_a_workspace_comes_back_as_it_was_and_only_changes_are_sent(tmp_path, s3
     assert subprocess.run(["diff", "-r", "--no-dereference", here.root, there.root]).returncode == 0
     assert os.access(there.root / "a/run", os.X_OK)
     assert (earlier.root / "gone").read_text() == "soon"
+
+
+def test_a_file_that_is_as_it_started_is_stored_once(tmp_path, s3):
+    bucket, here = S3Bucket(StorageConfig(**s3.config())), Workspace(tmp_path / "here", "task")
+    Tree(here.baseline).fill({"changed": "old", "kept": "same"})
+    here.fill({"changed": "new", "kept": "same"})
+    name, there = Snapshots(bucket, here).save(), Workspace(tmp_path / "there", "task")
+    assert b"".join(bucket.get(f"task/{name}.pack")) == b"oldsamenew"
+    Snapshots(bucket, there).restore(name)
+    assert subprocess.run(["diff", "-r", here.data_dir, there.data_dir]).returncode == 0

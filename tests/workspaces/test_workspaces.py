@@ -255,6 +255,7 @@ def test_read_only_and_hidden_bind_the_file_tools(broker, provider):
 )
 def test_patterns(pattern, inside, outside):
     assert inside in Patterns([pattern]) and outside not in Patterns([pattern])
+    assert "/" not in inside or Patterns([pattern]).may_match_under(inside.rpartition("/")[0])
 
 
 def test_an_environment_sets_up_the_workspace_and_reaches_only_allowed_hosts(start, tmp_path):
