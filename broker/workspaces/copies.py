@@ -34,7 +34,8 @@ def copy_large_tree(source: Path, target: Path) -> None:
     """Shares the topmost entries out among a few processes, since making files keeps a core busy."""
     names = sorted(os.listdir(source))
     if not COPIERS <= len(names) <= MAX_NAMED:
-        return copy_tree(source, target)
+        copy_tree(source, target)
+        return
     target.mkdir(parents=True, exist_ok=True)
     commands = (["cp", "-a", "--", *names[start::COPIERS], str(target.absolute())] for start in range(COPIERS))
     copiers = [subprocess.Popen(command, cwd=source, stderr=subprocess.DEVNULL) for command in commands]

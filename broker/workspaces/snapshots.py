@@ -65,11 +65,11 @@ class Snapshots:
                     elif stat.S_ISLNK(facts.st_mode):
                         index[place] = Entry(facts.st_mode, tree.read_link(path))
                     elif stat.S_ISREG(facts.st_mode):
-                        is_same = self._stamps.get(place) == _stamp(facts)
+                        is_same = self._stamps.get(place) == _stamp(place, facts)
                         known = self._index[place] if is_same else self._as_in_baseline(index, place, facts)
                         index[place] = known or _append(pack, name, tree, path, facts)
-                        if is_same or facts.st_ctime_ns < settled_ns:
-                            stamps[place] = _stamp(facts)
+                        if is_same or _is_baseline(place) or facts.st_ctime_ns < settled_ns:
+                            stamps[place] = _stamp(place, facts)
             if index != self._index:
                 if pack.tell():
                     pack.seek(0)
@@ -118,7 +118,7 @@ class Snapshots:
             file.flush()
             os.fchmod(file.fileno(), entry.mode & 0o777)
             os.utime(file.fileno(), ns=(entry.modified_ns, entry.modified_ns))
-            self._stamps[place] = _stamp(os.fstat(file.fileno()))
+            self._stamps[place] = _stamp(place, os.fstat(file.fileno()))
 
     def _entries(self) -> Iterator[tuple[str, Tree, str, os.stat_result]]:
         for part, tree in self._trees.items():
@@ -142,8 +142,13 @@ def _append(pack: IO[bytes], name: str, tree: Tree, path: str, facts: os.stat_re
     return Entry(facts.st_mode, name, offset, pack.tell() - offset, facts.st_mtime_ns)
 
 
-def _stamp(facts: os.stat_result) -> tuple[int, ...]:
-    return facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+def _stamp(place: str, facts: os.stat_result) -> tuple[int, ...]:
+    # A baseline's files never change, but their ctime moves whenever another task links them from the cache.
+    return facts.st_ino, facts.st_size, facts.st_mtime_ns, 0 if _is_baseline(place) else facts.st_ctime_ns
+
+
+def _is_baseline(place: str) -> bool:
+    return place.startswith("baseline/")
 
 
 def _fits(path: str) -> bool:

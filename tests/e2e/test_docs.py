@@ -14,6 +14,7 @@ from broker.policy.load import parse_policy
 from broker.policy.rules import ACTIONS
 from broker.schemas.tasks import TaskRequest
 from broker.tools.catalogue import OWN_TOOLS
+from broker.workspaces import stated
 from tests.support import ROOT
 
 PAGES = {path: path.read_text() for pattern in ("*.md", "docs/**/*.md", "adapters/*.md") for path in ROOT.glob(pattern)}
@@ -58,7 +59,9 @@ def test_the_references_list_every_section_action_condition_field_and_tool():
 @pytest.mark.parametrize("text", blocks("yaml"))
 def test_config_examples_have_the_right_shape(text):
     document = YAML(typ="safe").load(text)
-    if isinstance(document, dict) and document.keys() & Config.model_fields.keys() and "cases" not in document:
+    if text.startswith(f"# {stated.FILE}"):
+        assert stated.Stated.model_validate(document).checks
+    elif isinstance(document, dict) and document.keys() & Config.model_fields.keys() and "cases" not in document:
         try:
             Config.model_validate(document)
         except ValueError as error:

@@ -110,6 +110,13 @@ def test_a_backup_has_ended_tasks_whole_without_the_cache(start, repo, tmp_path)
     assert file_of(new, tasks[0], "deps/lib") == "kept\n" and b"+new" in patch(new, tasks[0])
 
 
+def test_a_cluster_uses_the_cache_and_keeps_the_task_in_its_bucket(start, backend, repo):
+    broker = start(LOOPBACK, executors=SHELL, environments=NODE, **backend("cluster"))
+    first, second = (run_in(broker, {"git": repo[0]}, "cat deps/run; echo new > app.txt") for _ in range(2))
+    assert first["output"] == second["output"] and b"+new" in patch(broker, second)
+    assert submit(broker, "cat deps/lib app.txt", follows=second["id"])["output"] == "kept\nnew"
+
+
 def test_the_cache_keeps_to_its_size_by_dropping_what_was_used_longest_ago(start, tmp_path):
     cache = Cache(load_config(start(cache={"max_mb": 1}).config_path))
     for key, size in (("a", 400_000), ("b", 400_000), ("c", 400_000), ("huge", 2**21)):

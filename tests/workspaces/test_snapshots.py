@@ -33,11 +33,15 @@ def test_a_workspace_comes_back_as_it_was_and_only_changes_are_sent(tmp_path, s3
     assert (earlier.root / "gone").read_text() == "soon"
 
 
-def test_a_file_that_is_as_it_started_is_stored_once(tmp_path, s3):
+def test_a_file_that_is_as_it_started_is_stored_once(tmp_path, s3, monkeypatch):
+    monkeypatch.setattr(snapshots, "UNSETTLED_NS", 0)
     bucket, here = S3Bucket(StorageConfig(**s3.config())), Workspace(tmp_path / "here", "task")
     Tree(here.baseline).fill({"changed": "old", "kept": "same"})
     here.fill({"changed": "new", "kept": "same"})
-    name, there = Snapshots(bucket, here).save(), Workspace(tmp_path / "there", "task")
+    saver, there = Snapshots(bucket, here), Workspace(tmp_path / "there", "task")
+    name = saver.save()
+    os.link(here.baseline / "kept", tmp_path / "shared")
+    assert saver.save() == name
     assert b"".join(bucket.get(f"task/{name}.pack")) == b"oldsamenew"
     Snapshots(bucket, there).restore(name)
     assert subprocess.run(["diff", "-r", here.data_dir, there.data_dir]).returncode == 0
