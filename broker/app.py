@@ -17,12 +17,12 @@ from broker.api.router import IndexedRouter
 from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
 from broker.identity import Caller, pauses
-from broker.integrations import forge_events, forge_polling, hooks, webhooks
+from broker.integrations import forge_polling, hooks
 from broker.journal.index import keep_indexing
 from broker.ledger.queue import HoldQueue
 from broker.meter import Meter
 from broker.notifications import budgets as budget_alerts
-from broker.notifications.sender import Handler, WebhookSender
+from broker.notifications.sender import WebhookSender
 from broker.notifications.spend import keep_reporting
 from broker.ops.audit_export import keep_exporting
 from broker.ops.reload import Reloader
@@ -150,11 +150,7 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             books=Books(store, runtime_ref, authority),
             links=Links(store, runtime_ref, authority),
         )
-        handlers: dict[str, Handler] = {
-            hooks.FORGE_TARGET: partial(forge_events.handle, services),
-            hooks.TRIGGER_TARGET: partial(webhooks.submit, services),
-        }
-        sender = WebhookSender(store, runtime_ref, partial(_describe_task, tasks), handlers)
+        sender = WebhookSender(store, runtime_ref, partial(_describe_task, tasks), hooks.handlers(services))
         for chore in (sender.keep_delivering(), forge_polling.keep_asking(services)):
             stack.callback(asyncio.create_task(chore).cancel)
         yield services

@@ -2,11 +2,12 @@
 
 import signal
 import threading
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from broker.cli.following import describe_ending
+from broker.cli.forge_tour import show_pull_request
 from broker.cli.output import print_table, say
 from broker.demo import company, console
 from broker.demo.company import Errand
@@ -14,20 +15,27 @@ from broker.errors import SetupError
 from broker.events import parse_event
 from broker.narration import describe_event
 from broker.ops.reload import load_runtime
+from broker.sandbox import backends
 from broker.starter import as_served, choose_preset
 from broker.testing import LocalBroker, ScriptedProvider
+from broker.testing.gitea import LocalGitea, find_gitea
 
 
 def show_demo(provider: str | None, with_console: bool) -> None:
     preset = as_served(choose_preset(provider), None)[0] if provider else None
     if preset and preset.cloud_settings:
         raise SetupError(f"The demo does not run on a cloud. Run `broker init --provider {preset.name}` instead.")
-    with TemporaryDirectory() as folder, ScriptedProvider(company.scripted_model) as scripted:
-        broker = LocalBroker(Path(folder), company.config(scripted, preset), company.POLICY, own_process=True)
+    with (
+        TemporaryDirectory() as folder,
+        ScriptedProvider(company.scripted_model) as scripted,
+        LocalGitea(Path(folder, "gitea")) if find_gitea() else nullcontext() as gitea,
+    ):
+        config = company.config(scripted, preset) | (company.forges(gitea.as_forge()) if gitea else {})
+        broker = LocalBroker(Path(folder), config, company.POLICY, own_process=True)
         for kind, text in company.PLAYBOOKS.items():
             (playbooks := broker.config_path.with_name("playbooks")).mkdir(exist_ok=True)
             (playbooks / f"{kind}.md").write_text(text)
-        executors = load_runtime(broker.config_path).executors
+        runtime = load_runtime(broker.config_path)
         with broker:
             if preset is None:
                 model = "The model is scripted and its prices are made up, so no key is needed and nothing is spent."
@@ -38,11 +46,18 @@ def show_demo(provider: str | None, with_console: bool) -> None:
             say(f"A real broker is running at {broker.url}.\n{model}", "bold")
             for errand in company.ERRANDS:
                 say(f"\n{errand.principal}: {errand.story}", "bold cyan")
-                executor = executors.get(errand.executor)
+                executor = runtime.executors.get(errand.executor)
                 if problem := executor.problem if executor else "It needs an Anthropic model.":
                     say(f"  Skipped, as {errand.executor} is unavailable. {problem}", "yellow")
                 else:
                     _show_errand(broker, errand)
+            say(f"\n{company.ISSUE.principal}: {company.ISSUE.story}", "bold cyan")
+            if gitea is None:
+                say("  Skipped, as there is no `gitea` on the path.", "yellow")
+            elif problem := backends.problem(runtime.config):
+                say(f"  Skipped, as there is no sandbox. {problem}", "yellow")
+            else:
+                show_pull_request(broker, gitea)
             _show_books(broker)
             if with_console:
                 _leave_open(broker, preset is not None)

@@ -8,7 +8,7 @@ from pydantic import Field, PositiveInt, PrivateAttr, ValidationInfo, model_vali
 
 from broker.config.base import Name, Secret, Section
 from broker.config.data_classes import DataClassConfig
-from broker.config.integrations import ForgeConfig, TriggerConfig
+from broker.config.integrations import SLACK, ForgeConfig, SlackConfig, TriggerConfig
 from broker.config.limits import BudgetConfig, CostCentre, Limits, MaxLimits, RateLimitConfig, SandboxConfig
 from broker.config.models import ModelConfig, ProviderConfig
 from broker.config.oidc import DevicesConfig, OidcConfig
@@ -78,6 +78,7 @@ class Config(Section):
     git_credentials: list[GitCredential] = Field(default_factory=list)
     forges: dict[Name, ForgeConfig] = Field(default_factory=dict)
     triggers: dict[Name, TriggerConfig] = Field(default_factory=dict)
+    slack: SlackConfig | None = None
 
     _folder: Path = PrivateAttr()
     _real_folder: Path = PrivateAttr()
@@ -128,6 +129,8 @@ class Config(Section):
             for index, deployment in enumerate(model.served_by):
                 place = f"models.{name}.deployments.{index}" if model.deployments else f"models.{name}"
                 require(f"{place}.provider", deployment.provider, self.providers)
+        if SLACK in self.forges or SLACK in self.triggers:
+            raise ValueError("/hooks/slack is for `slack`. Give that forge or trigger another name.")
         for name in self.forges.keys() & self.triggers.keys():
             raise ValueError(
                 f"triggers.{name}: a forge has this name too, and both would be /hooks/{name}. Rename one."

@@ -1,4 +1,4 @@
-"""`forges:` and `triggers:`."""
+"""`forges:`, `triggers:` and `slack:`."""
 
 from typing import Literal, Self
 
@@ -6,6 +6,9 @@ from pydantic import Field, model_validator
 
 from broker.config.base import Name, Secret, Section
 from broker.schemas.tasks import TaskRequest
+
+SLACK = "slack"
+"""Its name among hooks and linked accounts."""
 
 
 class ForgeTrigger(Section):
@@ -73,3 +76,15 @@ class TriggerConfig(Section):
     """CEL, for the task's `input`."""
     fields: dict[Name, str] = Field(default_factory=dict)
     """CEL, for each of its fields."""
+
+
+class SlackConfig(Section):
+    bot_token: Secret
+    signing_secret: Secret
+    mention: str = "@broker"
+    """The app's name, as people type it."""
+    task: TaskRequest = TaskRequest()
+    """What a mention starts, with the message as its input."""
+    approvals_channel: str | None = None
+    """The id of a channel that is shown every approval, with its arguments and buttons."""
+    api_url: str = Field(default="https://slack.com/api", pattern="^https?://.*[^/]$")

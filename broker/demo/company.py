@@ -24,6 +24,8 @@ p, team:platform, delegate, executor/notes, allow
 p, team:support, submit, kind/code, deny
 p, *, call, tool/write_file, deny, args.path.startsWith('deploy/')
 p, *, call, tool/edit_file, ask, args.path.startsWith('help/')
+p, team:platform, connect, host/127.0.0.1, allow
+p, team:platform, deliver, repo/owner/shop, allow
 p, role:finance, read, spend/*, allow
 p, role:admin, *, *, allow
 g, helpdesk, team:support
@@ -178,10 +180,17 @@ ERRANDS = (
         [calls("search_files", {"text": f"flaky {n}"}, input_tokens=1500, output_tokens=700) for n in range(20)],
     ),
 )
+ISSUE = Errand(
+    "ci",
+    "an issue on a real Gitea becomes a checked pull request",
+    "loop",
+    {"input": "The shipping fee in shipping.py should be 3.90", "files": {"shipping.py": SHIPPING}},
+    [calls("edit_file", {"path": "shipping.py", "old": "4.90", "new": "3.90"}), says("Shipping now costs 3.90.")],
+)
 
 
 def scripted_model(asked: Asked) -> Turn:
-    scripts = (errand.script for errand in ERRANDS if errand.request["input"] in asked.prompt)
+    scripts = (errand.script for errand in (*ERRANDS, ISSUE) if errand.request["input"] in asked.prompt)
     script = next(scripts, None) or [
         says("The demo's model is scripted. For a real one, run `broker demo --provider`.")
     ]
@@ -216,6 +225,11 @@ def config(scripted: ScriptedProvider, real: Preset | None) -> Json:
         "cost_centres": COST_CENTRES,
         "console_banner": BANNER,
     }
+
+
+def forges(forge: Json) -> Json:
+    task = {"kind": "issue", "executor": ISSUE.executor, "checks": [{"command": "grep -q 3.90 shipping.py"}]}
+    return {"forges": {"code": forge | {"for": ["team:platform"], "triggers": [{"label": "agent", "task": task}]}}}
 
 
 def budgets(spent_usd: Mapping[str, float], month_passed: float, is_real: bool) -> Json:

@@ -14,7 +14,7 @@ from broker.forges import markdown
 from broker.forges.events import Account, CiFailed, ForgeEvent, Issue, Labelled, PullChanged, Reviewed, Said
 from broker.identity import Caller, links
 from broker.integrations import forge_comments
-from broker.integrations.hooks import EVENT, FORGE_TARGET
+from broker.integrations.inbox import EVENT, FORGE_TARGET
 from broker.journal import pull_requests, tasks
 from broker.schemas.tasks import UNTRUSTED, TaskRequest
 from broker.services import Services

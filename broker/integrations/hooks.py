@@ -1,6 +1,9 @@
 """`POST /hooks/NAME`. An event is stored before it is answered, since a sender may never send it again."""
 
 import hashlib
+from collections.abc import Mapping
+from functools import partial
+from typing import NamedTuple
 
 import msgspec
 from starlette.requests import Request
@@ -9,61 +12,83 @@ from starlette.routing import Route
 
 from broker import forges
 from broker.api.http import at_its_pace, read_body
+from broker.config import Config
+from broker.config.integrations import SLACK
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.forges.events import CiFailed
-from broker.integrations import webhooks
-from broker.journal import outbox
+from broker.integrations import forge_events, inbox, slack, webhooks
+from broker.integrations.slack import events as slack_events
+from broker.journal.outbox import SLACK_TARGET
+from broker.notifications.sender import Handler
 from broker.services import Services
-from broker.store import Db
-from broker.util import clock
 from broker.util.jsontext import parse_object
 
 # GitHub sends no more.
 MAX_EVENT_BYTES = 25 * 2**20
-REMEMBERED_MS = 90 * 86_400_000
-FORGE_TARGET, TRIGGER_TARGET = "forge:", "trigger:"
-EVENT = "event"
+
+
+class Incoming(NamedTuple):
+    """A request whose signature is good."""
+
+    target: str
+    key: str
+    event: Json | None
+    """None if it is of no interest."""
+    reply: Json | None = None
 
 
 def routes(services: Services) -> list[Route]:
     async def take_in(request: Request) -> Response:
-        name, config, headers = request.path_params["name"], services.runtime.config, request.headers
-        if name not in config.forges and name not in config.triggers:
+        name, config = request.path_params["name"], services.runtime.config
+        if not (name in config.forges or name in config.triggers or (name == SLACK and config.slack)):
             raise BrokerError(404, "no_such_hook", f"The config has no forge or trigger {name[:100]!r}.")
+        read = _from_slack if name == SLACK else _from_forge if name in config.forges else _from_trigger
         text = await read_body(request, MAX_EVENT_BYTES)
-        forge = forges.named(config, name) if name in config.forges else None
-        if not (forge.has_signed(headers, text) if forge else webhooks.is_signed(config.triggers[name], headers, text)):
+        try:
+            taken = await at_its_pace(len(text), partial(read, config, name, request.headers, text))
+        except (LookupError, TypeError, AttributeError, ValueError) as error:
+            raise BrokerError(422, "invalid_event", f"This event lacks a part, or has an odd one: {error!r}.") from None
+        if taken is None:
             raise BrokerError(
                 401, "bad_signature", "The signature does not match. Give the sender the config's secret."
             )
-        body = await at_its_pace(len(text), lambda: parse_object(text))
-        # A delivery's id is not signed, so the content tells whether an event has come before.
-        key = hashlib.sha256(text).hexdigest()
-        if forge:
-            try:
-                event = forge.event(headers, body)
-            except (LookupError, TypeError, AttributeError) as error:
-                raise BrokerError(
-                    422, "invalid_event", f"This is no event of {forge.config.type}: {error!r}."
-                ) from None
-            key = f"ci/{event.commit}" if isinstance(event, CiFailed) else key
-            target, data = FORGE_TARGET + name, msgspec.to_builtins(event)
-        else:
-            key = webhooks.id_of(config.triggers[name], headers) or key
-            target, data = TRIGGER_TARGET + name, webhooks.request_for(name, config.triggers[name], body)
-        is_new = data is not None and await services.store.write(take_once, target, key, data)
-        return JSONResponse({"accepted": is_new}, 202 if is_new else 200)
+        is_new = taken.event is not None and await services.store.write(
+            inbox.take_once, taken.target, taken.key, taken.event
+        )
+        return JSONResponse(taken.reply or {"accepted": is_new})
 
     return [Route("/hooks/{name}", take_in, methods=["POST"])]
 
 
-def take_once(db: Db, target: str, key: str, event: Json) -> bool:
-    now = clock.now_ms()
-    db.run("DELETE FROM hook_events WHERE at_ms < ?", now - REMEMBERED_MS)
-    if not db.run(
-        "INSERT INTO hook_events (hook, key, at_ms) VALUES (?, ?, ?) ON CONFLICT DO NOTHING", target, key, now
-    ):
-        return False
-    outbox.add(db, target, EVENT, {"key": key, "event": event})
-    return True
+def handlers(services: Services) -> dict[str, Handler]:
+    """What acts on each kind of event, once the outbox has it."""
+    return {
+        inbox.FORGE_TARGET: partial(forge_events.handle, services),
+        inbox.TRIGGER_TARGET: partial(webhooks.submit, services),
+        SLACK_TARGET: partial(slack.handle, services),
+    }
+
+
+def _from_forge(config: Config, name: str, headers: Mapping[str, str], text: bytes) -> Incoming | None:
+    if not (forge := forges.named(config, name)).has_signed(headers, text):
+        return None
+    event = forge.event(headers, parse_object(text))
+    # A delivery's id is not signed, so the content tells whether an event has come before.
+    key = f"ci/{event.commit}" if isinstance(event, CiFailed) else hashlib.sha256(text).hexdigest()
+    return Incoming(inbox.FORGE_TARGET + name, key, msgspec.to_builtins(event))
+
+
+def _from_trigger(config: Config, name: str, headers: Mapping[str, str], text: bytes) -> Incoming | None:
+    if not webhooks.is_signed(trigger := config.triggers[name], headers, text):
+        return None
+    key = webhooks.id_of(trigger, headers) or hashlib.sha256(text).hexdigest()
+    return Incoming(inbox.TRIGGER_TARGET + name, key, webhooks.request_for(name, trigger, parse_object(text)))
+
+
+def _from_slack(config: Config, name: str, headers: Mapping[str, str], text: bytes) -> Incoming | None:
+    if not (config.slack and slack_events.is_signed(config.slack, headers, text)):
+        return None
+    event = slack_events.event_in(body := slack_events.parsed(text))
+    reply = {"challenge": body["challenge"]} if body.get("type") == "url_verification" else None
+    return Incoming(SLACK_TARGET, event.key if event else "", msgspec.to_builtins(event), reply)

@@ -14,6 +14,7 @@ from broker.util.redaction import redact, redact_json
 
 POSTED = "outbox"
 TASK_TARGET = "task:"
+SLACK_TARGET = "slack:"
 RETRY_AFTER_S = (1, 5, 30, 120, 600, 1800, 3600, 3 * 3600, 6 * 3600, 12 * 3600)
 # If its sender dies, a message is due again after this long.
 LEASE_MS = 30_000

@@ -17,6 +17,8 @@ def notify(db: Db, runtime_ref: RuntimeRef, topic: Topic, data: Json) -> None:
         is_for_team = target.teams is None or "team" not in data or data["team"] in target.teams
         if topic in target.topics and is_for_team:
             outbox.add(db, name, topic, data)
+    if topic == "approval.requested" and (slack := runtime_ref.current.config.slack) and slack.approvals_channel:
+        outbox.add(db, outbox.SLACK_TARGET, topic, data)
 
 
 def seek_approval(

@@ -5,7 +5,7 @@ from broker.schemas import Incoming, Outgoing, ShortText
 
 class LinkRequest(Incoming):
     name: str = Field(pattern=r"^@?[\w.-]{1,100}$")
-    """Your account's name there."""
+    """Your account's name there. In Slack, your member ID."""
     team: ShortText | None = None
     """Which team pays, if you are in several."""
 

@@ -1,5 +1,6 @@
-"""Linking one's accounts at forges, and whose authority a linked account has."""
+"""Linking one's accounts at forges and in Slack, and whose authority a linked account has."""
 
+from broker.config.integrations import SLACK
 from broker.errors import BrokerError, suggest
 from broker.identity import Caller, keys, links, people
 from broker.runtime import RuntimeRef
@@ -19,8 +20,9 @@ class Links:
     @property
     def _mentions(self) -> dict[str, str]:
         """How the broker is addressed at each service that sends it events."""
-        forges = self._runtime_ref.current.config.forges
-        return {name: forge.mention for name, forge in forges.items() if forge.webhook_secret}
+        config = self._runtime_ref.current.config
+        mentions = {name: forge.mention for name, forge in config.forges.items() if forge.webhook_secret}
+        return mentions | ({SLACK: config.slack.mention} if config.slack else {})
 
     async def list(self, caller: Caller, query: LinkQuery) -> Page[LinkView]:
         known = await self._store.read(links.of_person, await self._whose(caller, query))

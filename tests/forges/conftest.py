@@ -1,8 +1,9 @@
 import pytest
 
 from broker.testing import calls, says
+from broker.testing.gitea import LocalGitea, Repository, find_gitea
+from broker.util.ids import new_id
 from tests.support import need, need_sandbox
-from tests.support.gitea import HOOK_SECRET, Gitea, Repository
 
 FILES = {
     "price.py": "VAT = 1.91\n",
@@ -17,16 +18,16 @@ p, team:support, deliver, repo/Owner/*, allow
 
 
 @pytest.fixture(scope="session")
-def gitea():
-    need(Gitea.problem())
-    with Gitea() as server:
+def gitea(tmp_path_factory):
+    need(None if find_gitea() else "Gitea is missing. Run `make servers`.")
+    with LocalGitea(tmp_path_factory.mktemp("gitea")) as server:
         yield server
 
 
 @pytest.fixture
 def repo(gitea):
     need_sandbox()
-    return Repository(gitea, FILES)
+    return Repository(gitea, new_id("Shop"), FILES)
 
 
 @pytest.fixture
@@ -43,8 +44,7 @@ def with_forge(start, provider, gitea):
         return calls("shell", {"command": said[-1].rpartition("$ ")[2].splitlines()[0]})
 
     def with_forge(rules="", forge=None, **sections):
-        settings = {"type": "gitea", "url": gitea.url, "token": gitea.tokens["bot"], "webhook_secret": HOOK_SECRET}
-        forges = {"code": settings | {"for": ["team:support"]} | (forge or {})}
+        forges = {"code": gitea.as_forge() | {"for": ["team:support"]} | (forge or {})}
         return start(RULES + rules, forges=forges, public_url="https://broker.example", **sections)
 
     provider.script = script

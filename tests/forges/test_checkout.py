@@ -4,7 +4,7 @@ import os
 import shutil
 
 from tests.support import events_of, need, submit
-from tests.support.gitea import Repository
+from broker.testing.gitea import Repository
 from tests.workspaces.test_workspaces import git
 
 
@@ -12,7 +12,7 @@ def test_a_clone_has_its_submodules_and_lfs_files_and_a_change_to_either_is_not_
     with_forge, gitea, repo, provider, tmp_path
 ):
     need(not shutil.which("git-lfs") and "git-lfs is not installed.")
-    library, folder = Repository(gitea, {"lib.txt": "pinned\n"}), tmp_path / "clone"
+    library, folder = Repository(gitea, "library", {"lib.txt": "pinned\n"}), tmp_path / "clone"
     pinned = library.head("main")
     library.commit("owner", "main", {"lib.txt": "newer\n"})
     alone = {"env": {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}}

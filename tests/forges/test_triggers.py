@@ -8,7 +8,7 @@ import httpx2
 import pytest
 
 from tests.support import ended, eventually, items, sql
-from tests.support.gitea import HOOK_SECRET
+from broker.testing.gitea import HOOK_SECRET
 
 TRIGGERS = [{"label": "Agent", "mention": True, "task": {"kind": "fix", "checks": [{"command": "test -f done"}]}}]
 
@@ -126,12 +126,13 @@ def test_an_event_must_be_signed_and_counts_once(hooked, repo):
             "X-Gitea-Event": "issue_comment",
             "X-Gitea-Signature": hmac.new(secret.encode(), content, hashlib.sha256).hexdigest(),
         }
-        return httpx2.post(f"{broker.url}/hooks/code", content=content, headers=headers, trust_env=False).status_code
+        reply = httpx2.post(f"{broker.url}/hooks/code", content=content, headers=headers, trust_env=False)
+        return reply.json().get("accepted", reply.status_code)
 
     assert [send("wrong"), send(HOOK_SECRET), send(HOOK_SECRET), send(HOOK_SECRET, b'{"action":"created"}')] == [
         401,
-        202,
-        200,
+        True,
+        False,
         422,
     ]
     assert [task["outcome"] for task in tasks(broker, 1)] == ["verified"]

@@ -16,7 +16,7 @@ Whose = Annotated[str | None, typer.Option(help="Someone else, which needs `admi
 
 @links.callback(invoke_without_command=True)
 def list_links(context: typer.Context, principal: Whose = None, as_json: AsJson = False) -> None:
-    """List and change your linked accounts at forges."""
+    """List and change your linked accounts at forges and in Slack."""
     if context.invoked_subcommand is None:
         rows = list(connect().items("/v1/links", principal=principal))
         print_table(rows, ("service", "name", "linked_at"), as_json=as_json)
@@ -25,7 +25,7 @@ def list_links(context: typer.Context, principal: Whose = None, as_json: AsJson 
 @links.command("add")
 def begin_link(
     service: str,
-    name: Annotated[str, typer.Argument(help="Your account's name there.")],
+    name: Annotated[str, typer.Argument(help="Your account's name there. In Slack, your member ID.")],
     team: Annotated[str | None, typer.Option(help="Which team pays, if you are in several.")] = None,
     as_json: AsJson = False,
 ) -> None:

@@ -48,7 +48,7 @@ def test_a_signed_event_that_meets_the_condition_starts_one_task(start, provider
 
     event = {"level": "error", "message": "The disk is full."}
     sent = [send(event, "{}"), send({"level": "info"}), send({}), send({"level": "error"}), send(event), send(event)]
-    assert [reply.status_code for reply in sent] == [401, 200, 200, 422, 202, 200]
+    assert [reply.json().get("accepted", reply.status_code) for reply in sent] == [401, False, False, 422, True, False]
     [task] = eventually(lambda: items(broker.client("app"), "/v1/tasks"))
     assert (ended(broker, task)["kind"], task["data"]) == ("triage", ["untrusted"])
     assert provider.asked[0].prompt == "Explain: The disk is full."
