@@ -77,7 +77,7 @@ def test_the_demo_runs_when_installed_outside_the_checkout(tmp_path, source):
     run(*uv, "pip", "install", "--python", "venv/bin/python", "-c", ROOT / "requirements.lock", package)
 
     shown = run("venv/bin/broker", "demo")
-    for expected in ("scripted", "succeeded", "Refused (403)", "failed (max_cost)", "cost_usd"):
+    for expected in ("scripted", "succeeded", "Refused (403)", "failed (max_cost)", "cost_usd", "ben merges it"):
         assert expected in shown
     run("venv/bin/broker", "init")
     assert (tmp_path / "policies" / "policy.csv").read_text() == (ROOT / "policies" / "policy.csv").read_text()

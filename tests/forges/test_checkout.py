@@ -3,8 +3,8 @@
 import os
 import shutil
 
-from tests.support import events_of, need, submit
 from broker.testing.gitea import Repository
+from tests.support import events_of, need, submit
 from tests.workspaces.test_workspaces import git
 
 

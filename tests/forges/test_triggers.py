@@ -7,8 +7,8 @@ import json
 import httpx2
 import pytest
 
-from tests.support import ended, eventually, items, sql
 from broker.testing.gitea import HOOK_SECRET
+from tests.support import ended, eventually, items, sql
 
 TRIGGERS = [{"label": "Agent", "mention": True, "task": {"kind": "fix", "checks": [{"command": "test -f done"}]}}]
 
