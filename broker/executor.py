@@ -369,9 +369,6 @@ class Adapter(BaseModel):
         """The folders in its processes' HOME that a follow-up task starts with."""
         return ()
 
-    reads_itself: ClassVar[Sequence[str]] = ()
-    """The workspace's instruction files that the agent loads unasked, which its instructions then leave out."""
-
     def problem(self) -> str | None:
         """Why it cannot take work on this machine, and the fix. Asked once, when the config is loaded."""
         return None

@@ -184,8 +184,7 @@ class Attempt:
     async def _prompted(self) -> TaskInfo:
         """An executor that keeps no conversation gets all that it has to know in its input."""
         guarantees, info, request = self._executor.guarantees, self._run.task, self._request
-        known = self._executor.adapter.reads_itself
-        parts, instructions = [info.input], prompt.instructions(self._run.context, request, self._checks, known)
+        parts, instructions = [info.input], prompt.instructions(self._run.context, request, self._checks)
         if "follows" in request and not guarantees.continues_conversations:
             parts.insert(0, await self._store.report(follow_ups.gist, request["follows"]) + "\n\nNow:")
         if "playbook" in request and not guarantees.gated:

@@ -33,11 +33,11 @@ def outline(task: Task, request: Json, resumed: bool) -> TaskInfo:
     )
 
 
-def instructions(context: ToolContext, request: Json, checks: Sequence[Check], known: Sequence[str] = ()) -> str:
-    return "\n\n".join(filter(None, _layers(context, request, checks, known)))
+def instructions(context: ToolContext, request: Json, checks: Sequence[Check]) -> str:
+    return "\n\n".join(filter(None, _layers(context, request, checks)))
 
 
-def _layers(context: ToolContext, request: Json, checks: Sequence[Check], known: Sequence[str]) -> Iterator[str]:
+def _layers(context: ToolContext, request: Json, checks: Sequence[Check]) -> Iterator[str]:
     scope = context.scope
     written, workspace = scope.runtime.config.instructions, context.workspace
     has_files = workspace.given_files or workspace.source or workspace.follows
@@ -50,4 +50,4 @@ def _layers(context: ToolContext, request: Json, checks: Sequence[Check], known:
         if check.json_schema is not None:
             yield f"Your final answer must be JSON and nothing else, and fit this schema: {dumps(check.json_schema)}"
     if guidance:
-        yield from guidance.instructions(known)
+        yield from guidance.instructions()

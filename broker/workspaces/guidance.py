@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from itertools import islice
 
@@ -31,14 +31,11 @@ class Guidance:
     def __init__(self, workspace: Workspace, may_read: Callable[[str], bool]) -> None:
         self._workspace, self._may_read = workspace, may_read
 
-    def instructions(self, known: Sequence[str] = ()) -> Iterator[str]:
-        """Each text once, though a repository that serves several agents often links, copies or imports it.
-
-        `known` are the files that the agent reads by itself.
-        """
+    def instructions(self) -> Iterator[str]:
+        """Each text once, though a repository that serves several agents often links, copies or imports it."""
         rules = [f"{RULES_FOLDER}/{name}" for name in self._names(RULES_FOLDER) if name.endswith(".md")]
         paths, room = [*INSTRUCTION_FILES, *rules], MAX_TOTAL_CHARS
-        seen = {"", *(self.read(path).strip() for path in known)}
+        seen = {""}
         for path in islice(paths, MAX_FILES):
             if (text := self.read(path).strip()) in seen:
                 continue

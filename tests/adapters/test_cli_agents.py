@@ -83,6 +83,19 @@ def test_it_gets_the_instructions_and_a_failed_check_and_reports_a_refused_call(
     assert task["status"] == "failed" and "No more today." in task["error"]
 
 
+def test_gemini_cli_gets_no_denied_file_by_way_of_its_context_files(start_agent, provider):
+    broker = start_agent("gemini-cli", "p, *, call, tool/read_file, deny, args.path.endsWith('private.md')\n")
+    files = {"GEMINI.md": "Keep lines short. @private.md", "BROKER_INSTRUCTIONS.md": "@private.md"}
+    files |= {"private.md": "Launch is in May.", "src/GEMINI.md": "@private.md", "src/private.md": "Launch is in May."}
+    reads = [calls("read_file", {"file_path": path}) for path in ("src/a.txt", "src/GEMINI.md")]
+    provider.script = in_order(*reads, says("Done."))
+    assert submit(broker, files=files | {"src/a.txt": "apples"})["status"] == "succeeded"
+    sent = json.dumps(provider.asked[-1].body)
+    assert "Keep lines short." in sent and "Launch is in May." not in sent
+    first, second = provider.asked[-1].tool_results
+    assert "apples" in first and "@private.md" in second
+
+
 @pytest.mark.parametrize(("adapter", "model"), MODELS.items())
 def test_it_loads_a_skill_reports_a_failed_command_and_goes_on_in_a_follow_up(
     start_agent, provider, tmp_path, adapter, model

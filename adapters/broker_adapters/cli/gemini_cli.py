@@ -21,6 +21,16 @@ TOOLS = {
 # It calls a command an error only if it could not be started.
 _FAILED_COMMAND = re.compile(r"^(Exit Code|Signal): \w+\n(Background PIDs: .*\n)?Process Group PGID", re.MULTILINE)
 CONTEXT_FILE = "BROKER_INSTRUCTIONS.md"
+# It loads the workspace's context files, and any file that they import, past the gate. No setting stops that, so this
+# module hides them from its search. The broker's instructions have what policy lets the task read of them.
+PRELOAD = "/run/agent/preload.cjs"
+PRELOAD_SCRIPT = f"""
+const files = require("node:fs/promises"), {{ access }} = files, {{ R_OK }} = files.constants;
+const isContext = (path) => ["GEMINI.md", "{CONTEXT_FILE}"].includes(String(path).split("/").pop());
+const isHidden = (path) => isContext(path) && !String(path).startsWith("{HOME}/");
+files.access = (path, mode) => access(mode === R_OK && isHidden(path) ? "" : path, mode);
+require("node:module").syncBuiltinESMExports();
+"""
 SETTINGS = {
     "security": {"auth": {"selectedType": "gemini-api-key"}},
     "privacy": {"usageStatisticsEnabled": False},
@@ -39,8 +49,6 @@ class GeminiCli(CliAgent):
     package = Package(name, "@google/gemini-cli", "0.72.0", "@google/gemini-cli/bundle/gemini.js", (20, 0))
     speaks = ("gemini",)
     sessions_in = (".gemini/tmp",)
-    # `context.fileName` adds to this name, and nothing takes it away.
-    reads_itself = ("GEMINI.md",)
     tools = TOOLS
     mcp_prefix = "mcp_broker_"
 
@@ -55,7 +63,9 @@ class GeminiCli(CliAgent):
             "hooks": {"BeforeTool": hook, "AfterTool": hook},
             "mcpServers": {"broker": {"httpUrl": mcp_url, "headers": headers, "timeout": HOOK_TIMEOUT_S * 1000}},
         }
-        argv = [*self.package.command, "-o", "stream-json", "--yolo", "-m", run.model_info().provider_name]
+        *node, script = self.package.command
+        argv = [*node, "--require", PRELOAD, script]
+        argv += ["-o", "stream-json", "--yolo", "-m", run.model_info().provider_name]
         env = {
             "GEMINI_API_KEY": run.access.token,
             "GOOGLE_GEMINI_BASE_URL": f"{run.access.url}/llm",
@@ -64,6 +74,7 @@ class GeminiCli(CliAgent):
             "NODE_COMPILE_CACHE": str(self.package.compile_cache),
         }
         files = {
+            PRELOAD: PRELOAD_SCRIPT,
             f"{HOME}/.gemini/settings.json": json.dumps(settings),
             f"{HOME}/.gemini/commands/task.toml": 'prompt = "The user\'s message follows, after /task."',
             f"{HOME}/.gemini/{CONTEXT_FILE}": run.task.instructions,
