@@ -37,6 +37,7 @@ from broker.services.authority import Authority
 from broker.services.books import Books
 from broker.services.budgets import Budgets
 from broker.services.connections import Connections
+from broker.services.conversations import Conversations
 from broker.services.devices import Devices
 from broker.services.keys import Keys
 from broker.services.links import Links
@@ -130,6 +131,7 @@ async def running(runtime: Runtime, executors: Collection[str] | None = None) ->
             dispatcher=dispatcher,
             authority=authority,
             tasks=tasks,
+            conversations=Conversations(store, tasks, admission),
             outcomes=Outcomes(store, runtime_ref, router, admission, authority, tasks),
             replays=Replays(store, runtime_ref, gate, tasks),
             notes=Notes(store, runtime_ref, authority, tasks),

@@ -202,7 +202,7 @@ class _User:
     def _filled(self, path: str) -> str:
         id = self._held["waiting"]["approval_id"] if "/approvals/" in path else self._task["id"]
         id = self._broker.client("admin").get("/v1/me").json()["key_id"] if "/keys/" in path else id
-        values = {"id": id, "path": "a.txt", "seq": "3", "name": "console.css", "number": "1"}
+        values = {"id": id, "path": "a.txt", "seq": "3", "name": "console.css", "number": "1", "service": "slack"}
         return re.sub(r"\{(\w+)(:\w+)?\}", lambda parameter: values[parameter[1]], path)
 
     def _signed_in(self, principal: str) -> httpx2.Client:

@@ -1,7 +1,7 @@
 """What every HTTP API needs: credentials, bounded bodies, errors and downloads."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
 from functools import partial
 from http import HTTPStatus
 from typing import BinaryIO, TypeVar
@@ -38,7 +38,7 @@ async def read_body(request: Request, max_bytes: int = MAX_BODY_BYTES) -> bytes:
     return b"".join([chunk async for chunk in body_chunks(request, max_bytes)])
 
 
-async def body_chunks(request: Request, max_bytes: int = MAX_BODY_BYTES) -> AsyncIterator[bytes]:
+async def body_chunks(request: Request, max_bytes: int = MAX_BODY_BYTES) -> AsyncGenerator[bytes, None]:
     declared, size = request.headers.get("content-length", ""), 0
     try:
         if not (declared.isdecimal() and int(declared) > max_bytes):

@@ -10,7 +10,12 @@ from broker.console.context import PageContext, page
 from broker.errors import BrokerError
 
 FOLDER = Path(__file__).with_name("static")
-TYPES = {"console.css": "text/css", "console.js": "text/javascript", "icon.svg": "image/svg+xml"}
+TYPES = {
+    "console.css": "text/css",
+    "console.js": "text/javascript",
+    "writing.js": "text/javascript",
+    "icon.svg": "image/svg+xml",
+}
 
 
 @cache

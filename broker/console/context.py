@@ -14,12 +14,13 @@ from urllib.parse import parse_qsl, unquote, urlencode, urlsplit
 from zoneinfo import ZoneInfo
 
 from pydantic import ValidationError
-from starlette.datastructures import FormData
+from starlette.datastructures import FormData, UploadFile
+from starlette.formparsers import MultiPartException, MultiPartParser
 from starlette.requests import Request
 from starlette.responses import HTMLResponse, RedirectResponse, Response
 from starlette.routing import Route
 
-from broker.api.http import attachment, read_body
+from broker.api.http import attachment, body_chunks, read_body
 from broker.console import mistakes
 from broker.errors import BrokerError
 from broker.identity import Caller, digest
@@ -29,7 +30,7 @@ log = logging.getLogger(__name__)
 
 SESSION_COOKIE = "broker_session"
 ZONE_COOKIE = "broker_time_zone"
-MAX_FIELDS = 1000
+MAX_FIELDS, MAX_UPLOADS = 1000, 100
 MAX_FORM_BYTES, MAX_PUBLIC_FORM_BYTES = 16 * 2**20, 2**20
 GUARDS = {
     "Content-Security-Policy": (
@@ -48,6 +49,7 @@ class PageContext:
         self.services, self.request = services, request
         self.query = dict(request.query_params)
         self.form = FormData()
+        self.uploads: list[tuple[str, bytes]] = []
         self.signed_in: Caller | None = None
         self.mistake: str | None = None
         self.origin = services.runtime.config.public_url or str(request.base_url).rstrip("/")
@@ -204,9 +206,12 @@ class PageRoute(Route):
             if self.page.counted:
                 await count(context.caller)
         if is_post:
-            context.form = await _read_form(
-                context.request, MAX_PUBLIC_FORM_BYTES if self.page.public else MAX_FORM_BYTES
-            )
+            has_files = context.request.headers.get("content-type", "").startswith("multipart/form-data")
+            if has_files and not self.page.public:
+                context.form, context.uploads = await _read_form_with_files(context.request)
+            else:
+                max_bytes = MAX_PUBLIC_FORM_BYTES if self.page.public else MAX_FORM_BYTES
+                context.form = await _read_form(context.request, max_bytes)
             if not (self.page.public or hmac.compare_digest(context.field("csrf").encode(), context.csrf.encode())):
                 raise BrokerError(403, "stale_form", "That form is from another sign-in. Reload the page.")
         return await self.page.handler(context)
@@ -232,3 +237,17 @@ async def _read_form(request: Request, max_bytes: int) -> FormData:
     except ValueError:
         raise BrokerError(413, "body_too_large", f"A form has at most {MAX_FIELDS} fields.") from None
     return FormData([(name, value.replace("\r\n", "\n")) for name, value in pairs])
+
+
+async def _read_form_with_files(request: Request) -> tuple[FormData, list[tuple[str, bytes]]]:
+    limits = {"max_files": MAX_UPLOADS, "max_fields": MAX_FIELDS, "max_part_size": MAX_FORM_BYTES}
+    try:
+        form = await MultiPartParser(request.headers, body_chunks(request, MAX_FORM_BYTES), **limits).parse()
+    except MultiPartException as error:
+        raise BrokerError(400, "invalid_form", f"The form cannot be read. {error.message}") from None
+    parts = form.multi_items()
+    uploads = [
+        (part.filename, await part.read()) for _, part in parts if isinstance(part, UploadFile) and part.filename
+    ]
+    await form.close()
+    return FormData([(name, part.replace("\r\n", "\n")) for name, part in parts if isinstance(part, str)]), uploads

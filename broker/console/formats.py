@@ -12,7 +12,6 @@ from broker.util import clock
 from broker.util.money import to_usd
 
 MAX_CHARS = 200_000
-MAX_DIFF_LINES = 5000
 CENT, SMALLEST = Decimal("0.01"), Decimal("0.0001")
 _INVISIBLE = re.compile("[\u200b-\u200f\u202a-\u202e\u2060-\u2069\U000e0000-\U000e007f]")
 _CONTINENTS = ("Africa", "America", "Antarctica", "Asia", "Atlantic", "Australia", "Europe", "Indian", "Pacific")
@@ -113,22 +112,17 @@ def clipped(text: str, most: int = MAX_CHARS) -> str:
     return text if len(text) <= most else f"{text[:most]}\n… and {len(text) - most:,} more characters"
 
 
-def diff_lines(diff: str) -> list[tuple[str, str]]:
-    """Each line with its kind. Inside a hunk, a line that starts with `+++` is an addition like any other."""
-    lines, in_hunk = [], False
-    for line in diff.removesuffix("\n").split("\n")[:MAX_DIFF_LINES]:
-        in_hunk = line.startswith("@@") or (in_hunk and not line.startswith("diff "))
-        kind = {"+": "added", "-": "removed", "@": "hunk"}.get(line[:1], "") if in_hunk else "header"
-        lines.append((kind, line))
-    left_out = diff.removesuffix("\n").count("\n") + 1 - len(lines)
-    lines = [(kind, line) for kind, line in lines if not (kind == "header" and line.startswith("index "))]
-    return [*lines, ("hunk", f"… and {left_out:,} more lines")] if left_out else lines
+def advice(step: str) -> str:
+    """An error or a next step, which is written for a caller of the API."""
+    step = re.sub(r"a new task with `follows: \w+`", "a follow-up", step)
+    step = re.sub(r"and a higher limits\.\w+", "with a higher limit", step)
+    return re.sub(r"Raise limits\.\w+", "Raise the limit", step)
 
 
 FILTERS: dict[str, Any] = {
     show.__name__: show
     for show in (
         *(money, share, percent, change, compact, duration, since, ago, day, local_time, cents_up, to_usd),
-        *(words, as_json, unmasked, clipped, diff_lines),
+        *(words, as_json, unmasked, clipped, advice),
     )
 }

@@ -1,4 +1,4 @@
-"""Templates. Everything that they print is escaped, and none of them marks anything as safe."""
+"""Templates. Everything that they print is escaped, but for the HTML that `answers` makes."""
 
 import asyncio
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from broker.console import assets, formats
+from broker.console import answers, assets, diffs, formats
 from broker.console.context import address
 
 _ENVIRONMENT = Environment(
@@ -17,7 +17,7 @@ _ENVIRONMENT = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_ENVIRONMENT.filters.update(formats.FILTERS)
+_ENVIRONMENT.filters.update(formats.FILTERS, as_html=answers.as_html, by_file=diffs.by_file)
 _ENVIRONMENT.globals.update(asset=assets.address, address=address, time_zones=formats.time_zones)
 
 

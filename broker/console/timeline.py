@@ -80,6 +80,30 @@ def lines(events: Sequence[EventView]) -> list[Line]:
     return found
 
 
+def unfinished_text(events: Sequence[EventView]) -> str:
+    """What the model has written so far of the reply that is under way."""
+    pieces: list[str] = []
+    for view in events:
+        match view.parsed():
+            case ModelText(text):
+                pieces.append(text)
+            case ModelRequested() | ModelFailed():
+                pieces.clear()
+    return "".join(pieces)
+
+
+def last_change(events: Sequence[EventView]) -> int:
+    """The number of the last event after which the files may differ."""
+    changing, seq = set[str](), 0
+    for view in events:
+        match view.parsed():
+            case ToolRequested(call_id=call_id, tool="write_file" | "edit_file" | "shell"):
+                changing.add(call_id)
+            case ToolFinished(call_id=call_id) if call_id in changing:
+                seq = view.seq
+    return seq
+
+
 def _wording(view: EventView) -> tuple[str, str, str]:
     """A line's title, note and tone."""
     match view.parsed():

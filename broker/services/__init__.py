@@ -11,6 +11,7 @@ from broker.services.authority import Authority
 from broker.services.books import Books
 from broker.services.budgets import Budgets
 from broker.services.connections import Connections
+from broker.services.conversations import Conversations
 from broker.services.devices import Devices
 from broker.services.keys import Keys
 from broker.services.links import Links
@@ -48,6 +49,7 @@ class Services:
     admission: Admission
     authority: Authority
     tasks: Tasks
+    conversations: Conversations
     approvals: Approvals
     keys: Keys
     teams: Teams

@@ -15,7 +15,7 @@ from broker.errors import BrokerError
 from broker.events import TaskFollowed
 from broker.executor import Json
 from broker.identity import Caller, keys, people, rates
-from broker.journal import archives, tasks, workload
+from broker.journal import archives, tasks, threads, workload
 from broker.journal.writer import TaskWriter
 from broker.ledger import audit, holds, stops
 from broker.policy import Decision, Denied
@@ -190,12 +190,13 @@ class Admission:
             rates.occupy(db, plan.scope.allowances("concurrent_tasks"), task.id)
         if parent:
             children.record_birth(db, task, parent)
-        if earlier := plan.payload.get("follows"):
-            tasks.annotate(db, earlier, TaskFollowed(task.id))
         if "archive" in plan.payload.get("workspace", ()):
             archives.keep(db, task.id)
         task.executor = task.spec.executors[0]
         tasks.create(db, task, plan.payload, key.key, key.request_hash)
+        if earlier := plan.payload.get("follows"):
+            tasks.annotate(db, earlier, TaskFollowed(task.id))
+            threads.add(db, task.id, earlier)
         return task.id
 
 

@@ -2,12 +2,12 @@
 
 from playwright.sync_api import expect
 
-from tests.console.test_browser import browser, check, page, press, sign_in  # noqa: F401
+from tests.console.test_browser import check, press, sign_in
 from tests.support import oauth_server
 from tests.support.sign_in import DEVICE_GRANT, bearer, identity_provider, oauth
 
 
-def test_a_person_signs_in_a_device_and_connects_and_an_admin_ends_the_sign_in(start, page):  # noqa: F811
+def test_a_person_signs_in_a_device_and_connects_and_an_admin_ends_the_sign_in(start, page):
     with oauth_server.serving() as accounts:
         broker = start(connectors={"notes": {"url": f"{accounts.url}/mcp", "oauth": True}})
         with identity_provider(broker, {"Finance": ["team:support", "team:shop"]}):

@@ -138,7 +138,7 @@ def test_a_developer_starts_watches_steers_and_follows_up_a_task(start, provider
     press(page, "Accept")
     expect(page.get_by_text("app accepted it.")).to_be_visible()
 
-    page.get_by_label("Go on from here").fill("Darker.")
+    page.get_by_label("Message to the agent").fill("Darker.")
     press(page, "Follow up")
     expect(page.locator("#state")).to_contain_text("How much darker?")
     provider.script = [calls("ask_user", {"question": "Is that all?"})]

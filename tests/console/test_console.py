@@ -13,7 +13,8 @@ import pytest
 
 from broker import console
 from broker.config.load import load_config
-from broker.console.formats import diff_lines, money, unmasked
+from broker.console.diffs import by_file
+from broker.console.formats import money, unmasked
 from broker.console.periods import Period
 from broker.events import AgentEvent, ToolFinished, ToolRequested, ToolResult
 from broker.journal import tasks
@@ -209,7 +210,7 @@ def test_the_period_before(monkeypatch, query, first, last):
 def test_figures_and_diffs_are_read_rightly():
     shown = [money(usd) for usd in ("0", "0.00001", "0.01234", "0.05", "1234.565", "-2")]
     assert shown == ["$0.00", "<$0.0001", "$0.0123", "$0.05", "$1,234.57", "\N{MINUS SIGN}$2.00"]
-    assert [kind for kind, _ in diff_lines("+++ b/a\n@@ -0,0 +1 @@\n+++ b\n")] == ["header", "hunk", "added"]
+    assert [line.kind for line in by_file("+++ b/a\n@@ -0,0 +1 @@\n+++ b\n")[0].lines] == ["header", "hunk", "added"]
     assert unmasked("a\u202eb") == "a\\u202eb"
 
 
@@ -244,7 +245,7 @@ def test_a_page_that_refreshes_itself_leaves_the_rate_limit_to_its_reader(start,
     broker = start(rate_limits={"people": {"for": "*", "each": "principal", "requests_per_minute": 3}})
     task, app = submit(broker), browser(broker, "app")
     live = [f"/tasks/{task['id']}?after=1", f"/tasks/{task['id']}/workspace", *["/approvals/count"] * 3]
-    statuses = [app.get(path, headers={"Broker-Refresh": "1"}).status_code for path in (*live, *["/tasks"] * 3)]
+    statuses = [app.get(path, headers={"Broker-Refresh": "1"}).status_code for path in (*live, *["/sessions"] * 3)]
     assert statuses == [200, 200, 200, 200, 429, 200, 200, 429]
 
 

@@ -1,11 +1,13 @@
 """A form for a new task, made from its playbook's fields."""
 
+import asyncio
 import secrets
 from typing import Any
 
 from pydantic import ValidationError
 from starlette.responses import Response
 
+from broker.console import attachments
 from broker.console.context import PageContext, page, redirect
 from broker.errors import BrokerError, describe
 from broker.schemas.playbooks import PlaybookView
@@ -24,8 +26,11 @@ async def preview(context: PageContext) -> Response:
 
 @page("POST /tasks/new")
 async def submit(context: PageContext) -> Response:
+    asked, files = _asked(context), attachments.named(context.uploads)
+    asked |= await asyncio.to_thread(attachments.as_request, files, has_workspace="workspace" in asked)
+    asked |= {"input": attachments.mention(asked.get("input", ""), files), "stream": True}
     # The key makes a second click start nothing.
-    request, key = TaskRequest.model_validate(_asked(context)), context.field("once") or None
+    request, key = TaskRequest.model_validate(asked), context.field("once") or None
     return redirect(f"/tasks/{await context.services.admission.submit(context.caller, request, idempotency_key=key)}")
 
 

@@ -7,8 +7,8 @@ from pydantic import BaseModel, Field
 from starlette.responses import Response
 
 from broker.api.http import attachment
-from broker.console import formats, timeline
-from broker.console.context import PageContext, page, redirect
+from broker.console import attachments, formats, timeline
+from broker.console.context import PageContext, download, page, redirect
 from broker.errors import BrokerError
 from broker.events import ModelRequested, ToolRequested
 from broker.executor import Json
@@ -16,12 +16,13 @@ from broker.schemas import NumberedPageQuery
 from broker.schemas.notes import Todos
 from broker.schemas.outcomes import Feedback
 from broker.schemas.replay import StepQuery
-from broker.schemas.tasks import Message, TaskQuery, TaskRequest
+from broker.schemas.tasks import TaskQuery, TaskView
 from broker.schemas.workspaces import PatchQuery
 from broker.services import workspaces
 from broker.tasks import checks
 
 EVENTS_SHOWN = 400
+EARLIER_TURNS_SHOWN = 20
 WAIT_S = 25
 
 
@@ -44,14 +45,25 @@ async def show(context: PageContext) -> Response:
                 await anext(news, None)
         await services.authority.confirm(caller)
     last_seq = (await services.tasks.readable(caller, task_id))["last_seq"]
-    task = await services.tasks.get(caller, task_id)
+    turn = await services.conversations.turn(caller, task_id)
+    task, request = turn.task, turn.request
+    thread = (await services.conversations.of([task])).get(task_id)
+    # They have ended, so a page that keeps itself current does not need them again.
+    earlier = thread.ids[: thread.ids.index(task_id)] if thread and position.after is None else []
     skipped = max(min(last_seq, position.upto) - EVENTS_SHOWN, 0)
     events = await services.tasks.abridged_events(caller, task_id, skipped, EVENTS_SHOWN)
-    request = await _submitted(context)
     return await context.render(
         "task",
         task=task,
         request=request,
+        turn=turn,
+        thread=thread,
+        earlier_turns=[await services.conversations.turn(caller, each) for each in earlier[-EARLIER_TURNS_SHOWN:]],
+        has_older_turns=len(earlier) > EARLIER_TURNS_SHOWN,
+        executors=services.outcomes.executors(caller),
+        approval_address=await _approval_address(context, task),
+        unfinished_text=timeline.unfinished_text(events),
+        last_change=timeline.last_change(events),
         checked=_checked(request, [check.kind for check in task.checks]),
         lines=timeline.lines(events),
         skipped=skipped,
@@ -118,10 +130,30 @@ async def download_file(context: PageContext) -> Response:
     return response
 
 
+@page("GET /tasks/{id}/answer")
+async def download_answer(context: PageContext) -> Response:
+    task = await context.services.tasks.get(context.caller, context["id"])
+    return download(f"{task.id}.md", (task.output or "").encode())
+
+
 @page("POST /tasks/{id}/messages")
-async def tell(context: PageContext) -> Response:
-    await context.services.tasks.tell(context.caller, context["id"], Message(text=context.field("text")).text)
-    return _back(context, "sent")
+async def say(context: PageContext) -> Response:
+    services, files = context.services, attachments.named(context.uploads)
+    changes = _changes(context) | await asyncio.to_thread(attachments.as_request, files, has_workspace=True)
+    text, key = attachments.mention(context.field("text"), files), context.field("once") or None
+    task_id, is_follow_up = await services.conversations.say(context.caller, context["id"], text, changes, key)
+    if is_follow_up:
+        return redirect(f"/tasks/{task_id}")
+    executor = services.runtime.executors.get((await services.tasks.get(context.caller, task_id)).executor)
+    is_read_at_once = executor and executor.adapter_name == "loop"
+    return redirect(f"/tasks/{task_id}", done="sent" if is_read_at_once else "sent-for-later")
+
+
+@page("POST /tasks/{id}/retry")
+async def retry(context: PageContext) -> Response:
+    key = context.field("once") or None
+    task_id = await context.services.conversations.retry(context.caller, context["id"], _changes(context), key)
+    return redirect(f"/tasks/{task_id}")
 
 
 @page("POST /tasks/{id}/cancel")
@@ -147,18 +179,18 @@ async def give_feedback(context: PageContext) -> Response:
     return _back(context, "feedback")
 
 
-@page("POST /tasks/{id}/follow-ups")
-async def follow_up(context: PageContext) -> Response:
-    """It is the same work, so it keeps the kind, the payers and the labels that policy and budgets go by."""
-    same = ("kind", "fields", "executor", "team", "on_behalf_of", "labels", "mode", "tools", "limits")
-    kept = {name: value for name, value in (await _submitted(context)).items() if name in same}
-    request = TaskRequest.model_validate(kept | {"input": context.field("text"), "follows": context["id"]})
-    return redirect(f"/tasks/{await context.services.admission.submit(context.caller, request)}")
+def _changes(context: PageContext) -> Json:
+    limits = context.filled("max_cost_usd", "max_steps", "timeout_s")
+    return context.filled("executor") | {"limits": limits, "stream": True}
 
 
-async def _submitted(context: PageContext) -> Json:
-    first = await context.services.tasks.events(context.caller, context["id"], NumberedPageQuery(limit=1))
-    return first.items[0].data if first.items else {}
+async def _approval_address(context: PageContext, task: TaskView) -> str | None:
+    """None for someone who may read the task, but neither owns it nor may decide."""
+    if task.waiting and task.waiting_for == "approval":
+        with suppress(BrokerError):
+            approval = await context.services.approvals.get(context.caller, task.waiting["approval_id"])
+            return f"/approvals/{approval.id}"
+    return None
 
 
 def _checked(request: Json, kinds: list[str]) -> list[str]:

@@ -12,7 +12,7 @@ FILTERS = ("q", "status", "outcome", "kind", "executor", "team", "principal", "l
 PAGE = 50
 
 
-@page("GET /tasks")
+@page("GET /tasks", live=True)
 async def show(context: PageContext) -> Response:
     filters = context.filled(*FILTERS)
     if (words := filters.get("q", "")).startswith("task_") and words.isidentifier() and len(words) > 24:
@@ -22,4 +22,10 @@ async def show(context: PageContext) -> Response:
         asked = filters | day_bounds(days, context.zone) | context.filled("cursor") | {"limit": PAGE}
         found = await context.services.tasks.page(context.caller, TaskQuery.model_validate(asked))
     choices = {"status": get_args(Status), "outcome": get_args(Outcome)}
-    return await context.render("tasks", tasks=found, filters=filters | days, choices=choices)
+    listed = found.items if found else []
+    threads = await context.services.conversations.of(listed)
+    # A thread is listed by its newest turn, but a search shows the turn that it found.
+    rows = [task for task in listed if filters or days or task.id not in threads or threads[task.id].ids[-1] == task.id]
+    return await context.render(
+        "tasks", tasks=found, rows=rows, threads=threads, filters=filters | days, choices=choices
+    )

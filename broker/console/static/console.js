@@ -68,6 +68,7 @@ function update(page) {
   labelCells();
   offerSorting();
   loadParts();
+  restoreDrafts();
 }
 
 function loadParts() {
@@ -104,7 +105,7 @@ async function follow(address) {
       address = page.querySelector("main").dataset.follow;
       update(page);
     }
-    await sleep(page ? PAUSE_MS : RETRY_MS);
+    await sleep(page ? (page.querySelector("main").dataset.pauseMs ?? PAUSE_MS) : RETRY_MS);
   }
 }
 
@@ -159,12 +160,16 @@ async function send(form, button) {
   const isPreview = button?.hasAttribute("data-preview");
   if (form.ariaBusy === "true") return;
   if (!isPreview) form.ariaBusy = "true";
-  const body = new URLSearchParams(new FormData(form, button));
+  const fields = new FormData(form, button), hasFiles = !isPreview && form.querySelector("[type=file]")?.files.length;
+  const body = hasFiles ? fields : new URLSearchParams([...fields].filter(([, value]) => typeof value === "string"));
   form.querySelector(".problem")?.remove();
   for (const field of form.querySelectorAll("[aria-invalid]")) field.ariaInvalid = null;
   try {
     const reply = await fetch(button?.getAttribute("formaction") ?? form.getAttribute("action"), { method: "POST", body });
-    if (reply.redirected) return location.assign(reply.url);
+    if (reply.redirected) {
+      forgetDrafts(form);
+      return location.assign(reply.url);
+    }
     const page = reply.headers.has("Content-Disposition") ? await saveFile(reply) : await parse(reply);
     if (!reply.ok) {
       const text = page.querySelector("[data-problem]")?.textContent ?? "The broker failed. Its log has the details.";
@@ -277,6 +282,7 @@ document.addEventListener("DOMContentLoaded", () => {
   offerSorting();
   loadParts();
   offerTimeZone();
+  document.querySelector("[data-start]")?.scrollIntoView();
   follow(document.querySelector("main").dataset.follow);
   if (document.getElementById("waiting")) countApprovals();
 });

@@ -1,0 +1,48 @@
+"""An agent's text as HTML. No tag of the agent's own gets through, and nothing in it makes the browser fetch."""
+
+from contextlib import suppress
+
+import msgspec
+from markdown_it import MarkdownIt
+from markupsafe import Markup
+
+from broker.console.formats import clipped
+
+MAX_MARKDOWN_CHARS = 50_000
+MAX_CELLS = 100_000
+
+
+class _Markdown(MarkdownIt):
+    """CommonMark with tables, whose links lead only to the web or to mail."""
+
+    def validateLink(self, url: str) -> bool:
+        return url.lower().startswith(("https://", "http://", "mailto:"))
+
+
+# A reference is repeated wherever it is used, so a short text could make a huge page.
+_MARKDOWN = _Markdown("js-default", {"breaks": True, "maxNesting": 20}).disable(["image", "reference"])
+
+
+def as_html(text: str) -> Markup:
+    """JSON is laid out, and what is too large to parse in a moment stays plain."""
+    if len(text) > MAX_MARKDOWN_CHARS:
+        return _plain(text)
+    if text.lstrip().startswith(("{", "[")):
+        with suppress(msgspec.DecodeError, RecursionError):
+            return _plain(msgspec.json.format(text, indent=2))  # It keeps every digit of a number.
+    # A table's short rows are filled up to its widest.
+    lines = text.splitlines()
+    if len(lines) * max((line.count("|") for line in lines), default=0) > MAX_CELLS:
+        return _plain(text)
+    tokens = _MARKDOWN.parse(text)
+    for token in tokens:
+        # The content security policy allows no `style`.
+        if style := token.attrs.pop("style", None):
+            token.attrs["class"] = str(style).removeprefix("text-align:")
+        if token.type == "table_open":
+            token.attrs["tabindex"] = 0
+    return Markup(_MARKDOWN.renderer.render(tokens, _MARKDOWN.options, {}))
+
+
+def _plain(text: str) -> Markup:
+    return Markup('<pre tabindex="0">{}</pre>').format(clipped(text))

@@ -1,0 +1,140 @@
+"""A task and its follow-ups as one conversation: reading it, writing to it, and trying a turn again."""
+
+import asyncio
+import base64
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from broker.errors import BrokerError
+from broker.events import AnswerKept, TaskMessage, TaskWaiting, WorkspaceReady
+from broker.executor import Json
+from broker.identity import Caller
+from broker.journal import events, tasks, threads
+from broker.schemas.tasks import ENDED, Message, TaskRequest, TaskView
+from broker.services.tasks import Tasks, message_with, view
+from broker.store import Db, Store
+from broker.tasks.admission import Admission
+from broker.util.money import to_usd
+
+MAX_REMARKS = 100
+KEPT_BY_FOLLOW_UP = ("kind", "fields", "executor", "team", "on_behalf_of", "labels", "mode", "tools", "limits")
+"""It is the same work, so policy and budgets go by the same."""
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One task of a thread, with what was said in it."""
+
+    task: TaskView
+    request: Json
+    remarks: list[tuple[str | None, str]]
+    """Who said what between the request and the result. The agent has no name."""
+    commit: str | None
+
+
+@dataclass(frozen=True)
+class Thread:
+    """A thread as seen from one of its turns."""
+
+    ids: list[str]
+    title: str
+    cost_usd: str
+
+
+class Conversations:
+    """Threads, as far as a caller may read and steer their tasks."""
+
+    def __init__(self, store: Store, tasks: Tasks, admission: Admission) -> None:
+        self._store, self._tasks, self._admission = store, tasks, admission
+
+    async def of(self, found: Sequence[TaskView]) -> dict[str, Thread]:
+        """By the ids of tasks that the caller has read. A task that stands alone has none."""
+        return await self._store.report(_threads, [task.id for task in found]) if found else {}
+
+    async def turn(self, caller: Caller, task_id: str) -> Turn:
+        await self._tasks.readable(caller, task_id)
+        return await self._store.report(_turn, task_id)
+
+    async def say(self, caller: Caller, task_id: str, text: str, changes: Json, key: str | None) -> tuple[str, bool]:
+        """Writes to the newest turn or, if that has ended, follows it up with these changes to its request.
+
+        Returns the task that has the text, and whether it is a follow-up. The same key sends nothing twice.
+        """
+        await self._tasks.steerable(caller, task_id)
+        ids, text = (await self._store.report(threads.through, [task_id]))[task_id], Message(text=text).text
+        if key and (earlier := await self._store.report(_sent_before, caller, ids[ids.index(task_id) :], key)):
+            return earlier
+        newest = await self.turn(caller, ids[-1])
+        if newest.task.status not in ENDED:
+            if "files" in changes:
+                raise BrokerError(409, "task_not_ended", "Files can be sent once the task has ended.")
+            try:
+                await self._tasks.tell(caller, newest.task.id, text, key)
+                return newest.task.id, False
+            except BrokerError as error:
+                if error.code != "task_ended":
+                    raise
+        _require_own(caller, newest.task)
+        kept = {name: value for name, value in newest.request.items() if name in KEPT_BY_FOLLOW_UP}
+        return await self._submit(caller, kept, changes | {"input": text, "follows": newest.task.id}, key), True
+
+    async def retry(self, caller: Caller, task_id: str, changes: Json, key: str | None) -> str:
+        """Submits a task's request again. Its webhook expects no second task, and is left out."""
+        turn = await self.turn(caller, task_id)
+        _require_own(caller, turn.task)
+        asked = {name: value for name, value in turn.request.items() if name in TaskRequest.model_fields}
+        asked |= {"webhook": None}
+        if "follows" in asked and "inherited" not in turn.request:
+            asked.setdefault("checks", [])  # It had dropped the earlier task's, and an empty list is not recorded.
+        if "archive" in asked.get("workspace", {}):
+            with await self._tasks.archive(caller, task_id) as file:
+                asked["workspace"]["archive"] = await asyncio.to_thread(lambda: base64.b64encode(file.read()).decode())
+        return await self._submit(caller, asked, changes, key)
+
+    async def _submit(self, caller: Caller, asked: Json, changes: Json, key: str | None) -> str:
+        limits = asked.get("limits", {}) | changes.get("limits", {})
+        request = TaskRequest.model_validate(asked | changes | {"limits": limits})
+        return await self._admission.submit(caller, request, idempotency_key=key)
+
+
+def _require_own(caller: Caller, task: TaskView) -> None:
+    if task.principal != caller.principal:
+        raise BrokerError(403, "not_own_task", f"The task has ended, and only {task.principal} can go on from it.")
+    if task.erased:
+        raise BrokerError(410, "task_erased", "The task has been erased. Start a new one.")
+
+
+def _sent_before(db: Db, caller: Caller, task_ids: Sequence[str], key: str) -> tuple[str, bool] | None:
+    if row := tasks.by_idempotency_key(db, caller.principal, key):
+        return row["id"], True
+    return next(((task_id, False) for task_id in task_ids if message_with(db, caller, task_id, key)), None)
+
+
+def _threads(db: Db, task_ids: Sequence[str]) -> dict[str, Thread]:
+    found = {task_id: ids for task_id, ids in threads.through(db, task_ids).items() if ids[1:]}
+    distinct = {ids[-1]: ids for ids in found.values()}
+    by_last = {last: threads.title_and_cost(db, ids) for last, ids in distinct.items()}
+    return {
+        task_id: Thread(ids, by_last[ids[-1]]["title"], to_usd(by_last[ids[-1]]["spent"]))
+        for task_id, ids in found.items()
+    }
+
+
+def _turn(db: Db, task_id: str) -> Turn:
+    task = view(tasks.with_results(db, [task_id])[0])
+    past: list[TaskMessage | TaskWaiting | AnswerKept | WorkspaceReady] = events.of_kinds(
+        db, task_id, 0, TaskMessage, TaskWaiting, AnswerKept, WorkspaceReady
+    )
+    remarks, commit, question = list[tuple[str | None, str]](), None, ""
+    for event in past:
+        match event:
+            case TaskWaiting("input", detail):
+                question = str(detail.get("question", ""))
+            case TaskMessage(text, str(by)):
+                remarks += [(None, question), (by, text)] if question else [(by, text)]
+                question = ""
+            case AnswerKept(output):
+                remarks.append((None, output))
+            case WorkspaceReady():
+                commit = event.commit
+    return Turn(task, {} if task.erased else tasks.submitted(db, task_id), remarks[-MAX_REMARKS:], commit)
