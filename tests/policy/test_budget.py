@@ -1,6 +1,7 @@
 """Conditions see how full the fullest budget is."""
 
 import json
+import shutil
 from decimal import Decimal
 
 import orjson
@@ -125,6 +126,9 @@ def test_explain_uses_the_present_figure_and_test_uses_zero_unless_they_are_give
     cases = [case | {"expect": "allow"}, case | {"context": {"budget": {"used": 0.9}}, "expect": "deny"}]
     broker.policy_path.with_name("tests.yaml").write_text(json.dumps(cases))
     assert policy_command("test", "--config", broker.config_path)[1]["passed"] == 2
+    draft = shutil.copytree(broker.policy_path.parent, broker.config_path.parent.parent / "draft")
+    (draft / "tests.yaml").write_text(json.dumps(cases * 2))
+    assert policy_command("test", "--policy", draft, "--config", broker.config_path)[1]["passed"] == 4
 
 
 @pytest.mark.parametrize("in_force", ["", "p, *, call, model/*, deny, budget.used > 2"], ids=["worked out", "recorded"])

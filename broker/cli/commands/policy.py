@@ -71,7 +71,9 @@ def check(
 
 @group.command()
 def test(
-    cases: Annotated[Path | None, typer.Argument(help="Default: the YAML files beside the policy.")] = None,
+    cases: Annotated[
+        Path | None, typer.Argument(help="Default: the YAML files of the draft, or else of the policy.")
+    ] = None,
     draft: DraftOption = None,
     config: ConfigFile = DEFAULT_CONFIG,
     as_json: AsJson = False,
@@ -81,7 +83,7 @@ def test(
     from broker.policy.cases import run_cases
 
     settings, policy = _load(config, draft)
-    cases = cases or policy_folder(settings)
+    cases = cases or (draft if draft and any(draft.glob("*.y*ml")) else policy_folder(settings))
     results = [result.model_dump() for result in run_cases(cases, policy, settings, _executor_facts(settings))]
     if not results:
         raise SetupError(f"There are no test cases in {cases}. Write some in a YAML file, such as tests.yaml.")

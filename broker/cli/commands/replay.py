@@ -54,7 +54,10 @@ def submitted_request(client: "Client", task_id: str) -> dict[str, Any]:
         request.setdefault("checks", [])  # It had dropped the earlier task's, and an empty list is not recorded.
     if "archive" in (workspace := request.get("workspace", {})):
         workspace["archive"] = base64.b64encode(b"".join(client.chunks(route("tasks", task_id, "archive")))).decode()
-    return {name: value for name, value in request.items() if name not in ("playbook", "inherited", "webhook")}
+    if "delivery" in request:
+        request["deliver"] = "none"  # A comparison must not push.
+    left_out = ("playbook", "inherited", "delivery", "origin", "webhook")
+    return {name: value for name, value in request.items() if name not in left_out}
 
 
 def _show_rerun(rerun: dict[str, Any], as_json: bool) -> None:
