@@ -13,7 +13,8 @@ from broker.config.integrations import ForgeConfig
 from broker.config.proxies import proxy_for
 from broker.errors import BrokerError
 from broker.executor import Json
-from broker.forges.events import Account, CiFailed, ForgeEvent, Issue, PullChanged, Reviewed, Said
+from broker.forges import markdown
+from broker.forges.events import Account, CiFailed, ForgeEvent, Issue, Labelled, PullChanged, Reviewed, Said
 from broker.util.redaction import redact
 
 TIMEOUT_S = 20
@@ -102,7 +103,8 @@ class Forge(ABC):
             case "issue_comment", "created":
                 return Said(issue_in(body), account(body["sender"]), body["comment"]["body"])
             case "issues" | "pull_request", "opened":
-                return Said(issue := issue_in(body), account(body["sender"]), issue.body)
+                labels = tuple(each["name"] for each in (body.get("issue") or body["pull_request"]).get("labels") or ())
+                return Said(issue := issue_in(body), account(body["sender"]), issue.body, labels)
             case "pull_request", "closed" | "reopened":
                 return PullChanged(repo_in(body), body["pull_request"]["number"])
             case "workflow_run", "completed" if (run := body["workflow_run"])["conclusion"] in FAILURES:
@@ -140,6 +142,19 @@ class Forge(ABC):
     async def edit_comment(self, repo: str, comment_id: int, text: str) -> None:
         await self._json("PATCH", repo, f"/issues/comments/{comment_id}", {"body": text})
 
+    async def put_comment(self, repo: str, number: int, about: str, text: str) -> None:
+        """Writes the comment about this thing, or changes it."""
+        mark = f"{markdown.MARK} {about} -->"
+        earlier = next((each for each in await self.comments(repo, number) if each.text.startswith(mark)), None)
+        if earlier is None:
+            await self.comment(repo, number, f"{mark}\n{text}")
+        elif earlier.text != f"{mark}\n{text}":
+            await self.edit_comment(repo, earlier.id, f"{mark}\n{text}")
+
+    async def added_labels(self, event: Labelled) -> dict[str, str | None]:
+        """In lower case. Where several events can tell of one labelling, each has a key that they share."""
+        return {label.lower(): None for label in event.labels}
+
     async def remarks_of(self, review: Reviewed) -> list[str]:
         """What it says about single lines."""
         if (review_id := await self._review_id(review)) is None:
@@ -162,7 +177,7 @@ class Forge(ABC):
         for page in range(1, MAX_PAGES + 1):
             asked = {**query, **self.page_size, "page": page}
             reply = await self._send("GET", f"/repos/{repo}{path}", await self.token(repo), params=asked)
-            found += reply.json()
+            found += reply.json() or ()  # Gitea's empty timeline is null.
             if "next" not in reply.links:
                 break
         return found

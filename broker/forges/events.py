@@ -21,11 +21,12 @@ class Issue(Struct):
 
 
 class Labelled(Struct, tag=True):
-    """Someone has put labels on it."""
+    """Someone has changed its labels. `Forge.added_labels` says which of these are new."""
 
     issue: Issue
     by: Account
     labels: list[str]
+    updated_at: str | None = None
 
 
 class Said(Struct, tag=True):
@@ -34,6 +35,8 @@ class Said(Struct, tag=True):
     issue: Issue
     by: Account
     text: str
+    labels: tuple[str, ...] = ()
+    """Those that a new issue was opened with. They come as an event of their own too."""
 
 
 class Reviewed(Struct, tag=True):

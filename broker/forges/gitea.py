@@ -1,6 +1,7 @@
 """Gitea, and its fork Forgejo."""
 
 from collections.abc import Mapping
+from datetime import datetime, timedelta
 from typing import ClassVar
 
 from broker.executor import Json
@@ -8,6 +9,7 @@ from broker.forges.base import Forge, ForgeError, Pull, account, as_pull, issue_
 from broker.forges.events import ForgeEvent, Labelled, Reviewed
 
 DRAFT = "WIP: "
+LABELLING_TAKES = timedelta(minutes=1)
 
 
 class Gitea(Forge):
@@ -40,13 +42,29 @@ class Gitea(Forge):
     def _own_event(self, kind: str, body: Json) -> ForgeEvent | None:
         match kind, body.get("action"):
             case "issues" | "pull_request", "label_updated":
-                labels = (body.get("issue") or body["pull_request"])["labels"]
-                # Older releases do not say which labels are new.
-                added = (body["changes"].get("added_labels") or ()) if body.get("changes") else labels
-                return Labelled(issue_in(body), account(body["sender"]), [label["name"] for label in added])
+                issue = body.get("issue") or body["pull_request"]
+                labels = [label["name"] for label in issue["labels"]]
+                return Labelled(issue_in(body), account(body["sender"]), labels, issue["updated_at"])
             case "pull_request_rejected" | "pull_request_comment", "reviewed":
                 return Reviewed(issue_in(body), account(body["sender"]), body["review"]["content"], None)
         return None
+
+    async def added_labels(self, event: Labelled) -> dict[str, str | None]:
+        """Its event has all the labels whenever one comes or goes, so the timeline says who has just added which."""
+        at = event.updated_at
+        query = {"since": (datetime.fromisoformat(at) - LABELLING_TAKES).isoformat()} if at else {}
+        timeline = await self._all(event.issue.repo, f"/issues/{event.issue.number}/timeline", **query)
+        # A body of "1" stands for added.
+        latest = {
+            each["label"]["name"]: each
+            for each in timeline
+            if each["type"] == "label" and each["body"] == "1" and each["label"] and each["user"]
+        }
+        return {
+            name.lower(): f"label/{each['id']}"
+            for name, each in latest.items()
+            if name in event.labels and account(each["user"]).id == event.by.id
+        }
 
     async def _review_id(self, review: Reviewed) -> int | None:
         """Its event has none, so this is the person's latest review with that text."""

@@ -20,11 +20,12 @@ def code(text: str) -> str:
     return "{0} {1} {0}".format("`" * (_longest_ticks(line) + 1), line) if "`" in line else f"`{line}`"
 
 
-def checks(results: Iterable[Mapping[str, Any]]) -> str:
+def checks(results: Iterable[Mapping[str, Any]], commit: str = "") -> str:
     lines = [
         f"- {'Passed' if each['passed'] else 'Failed'}: {code(each.get('about') or each['kind'])}" for each in results
     ]
-    return "\n".join(["Checks, run by the broker:", *lines]) if lines else "**No check was run on this change.**"
+    heading = f"Checks, run by the broker on {commit}:" if commit else "Checks, run by the broker:"
+    return "\n".join([heading, *lines]) if lines else "**No check was run on this change.**"
 
 
 def task_link(public_url: str | None, task_id: str) -> str:

@@ -1,15 +1,19 @@
 """The one comment that shows a task's progress and result. Anyone may read it, so it names no rule and no budget."""
 
+import re
+
 from broker import forges
 from broker.errors import BrokerError
 from broker.forges import markdown
 from broker.forges.base import Forge
+from broker.forges.events import Issue
 from broker.identity import Caller, leases
 from broker.journal import tasks
 from broker.schemas.tasks import TaskView
 from broker.services import Services
 
 REFUSALS = {402: "a budget is used up", 403: "it is not allowed", 429: "a limit has been reached"}
+_SHOWN_TASK = re.compile(rf"{markdown.MARK} (task_\w+) -->")
 
 
 async def show_task(services: Services, name: str, task_id: str) -> None:
@@ -17,19 +21,23 @@ async def show_task(services: Services, name: str, task_id: str) -> None:
     store, config = services.store, services.runtime.config
     origin, row = (await store.report(tasks.submitted, task_id))["origin"], await store.read(tasks.find, task_id)
     assert row
+    forge = forges.named(config, name)
     async with leases.held(store, f"comment/{task_id}"):
-        text = _describe(await services.tasks.get(Caller(row["principal"]), task_id), config.public_url)
-        await put(forges.named(config, name), origin["repo"], origin["number"], task_id, text)
+        task = await services.tasks.get(Caller(row["principal"]), task_id)
+        text = _describe(task, config.public_url, forge.config.mention)
+        await forge.put_comment(origin["repo"], origin["number"], task_id, text)
 
 
-async def put(forge: Forge, repo: str, number: int, about: str, text: str) -> None:
-    """Writes the comment about this thing, or changes it."""
-    mark = f"{markdown.MARK} {about} -->"
-    earlier = next((each for each in await forge.comments(repo, number) if each.text.startswith(mark)), None)
-    if earlier is None:
-        await forge.comment(repo, number, f"{mark}\n{text}")
-    elif earlier.text != f"{mark}\n{text}":
-        await forge.edit_comment(repo, earlier.id, f"{mark}\n{text}")
+async def asking_task(services: Services, forge: Forge, issue: Issue, caller: Caller) -> str | None:
+    """This person's task, if its comment here has a question open. Anyone can write such a comment."""
+    for comment in reversed(await forge.comments(issue.repo, issue.number)):
+        shown = _SHOWN_TASK.match(comment.text)
+        row = await services.store.read(tasks.find, shown[1]) if shown else None
+        if row and (row["principal"], row["waiting_for"]) == (caller.principal, "input"):
+            origin = (await services.store.report(tasks.submitted, row["id"])).get("origin", {})
+            if (origin.get("repo"), origin.get("number")) == (issue.repo, issue.number):
+                return str(row["id"])
+    return None
 
 
 def refusal(error: BrokerError) -> str:
@@ -37,15 +45,18 @@ def refusal(error: BrokerError) -> str:
     return f"Nothing was started, since {why} ({markdown.code(error.code)}). An admin can see more in the console."
 
 
-def _describe(task: TaskView, public_url: str | None) -> str:
+def _describe(task: TaskView, public_url: str | None, mention: str) -> str:
     link = markdown.task_link(public_url, task.id)
+    if task.waiting_for == "input" and (question := (task.waiting or {}).get("question")):
+        how = f"Whoever asked can answer here, with {markdown.code(mention)}."
+        return "\n\n".join([f"Waiting for input: {link}", markdown.block(str(question)), how])
     if task.ended_at is None:
         return f"Waiting for {task.waiting_for}: {link}" if task.waiting_for else f"Working on it: {link}"
-    footer = f"{markdown.code(task.executor)}, ${task.cost_usd}: {link}"
+    footer = f"{(task.outcome or task.status).title()} on {markdown.code(task.executor)}, ${task.cost_usd}: {link}"
     if task.status != "succeeded":
         checks = [markdown.checks(check.model_dump() for check in task.checks)] if task.checks else []
         return "\n\n".join(
-            [f"It ended as {markdown.code(str(task.stop_reason))}, and nothing was pushed.", *checks, footer]
+            [f"It ended as {markdown.code(str(task.stop_reason))}, and nothing was delivered.", *checks, footer]
         )
     result = (
         f"Done: {task.pull_request.url}" if task.pull_request and task.changed_files else "Done, with no pull request."

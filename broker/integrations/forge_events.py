@@ -70,12 +70,14 @@ class _Event:
 
     async def _serve(self, event: Labelled | Said | Reviewed) -> None:
         issue, text = event.issue, "" if isinstance(event, Labelled) else event.text
-        if markdown.MARK in text:
+        if text.startswith(markdown.MARK):
             return
         addressed = self._after_mention(text)
         if addressed is not None and (proof := re.fullmatch(r"link (\w+)", addressed.strip())):
             if await self._store.write(links.confirm, self._forge.name, proof[1], event.by.name, event.by.id):
                 await self._say(issue.repo, issue.number, f"@{event.by.name}, your account is linked.")
+            return
+        if addressed is not None and await self._answer(event, text):
             return
         pull = await self._own_pull(issue.repo, issue.number)
         if pull and (isinstance(event, Reviewed) or addressed is not None):
@@ -85,19 +87,38 @@ class _Event:
                     await self._follow_up(
                         caller, pull, f"{event.by.name} has reviewed your change:\n\n{said}", event.by
                     )
-        elif (trigger := self._trigger(event, addressed is not None)) and (caller := await self._caller(event)):
+        elif (trigger := await self._trigger(event, addressed is not None)) and (caller := await self._caller(event)):
             await self._start(caller, trigger, issue, event.by, text)
+
+    async def _answer(self, event: Labelled | Said | Reviewed, text: str) -> bool:
+        """Says whether a task has taken this as the answer to its question."""
+        caller = await self._services.links.caller(self._forge.name, event.by.id)
+        task_id = caller and await forge_comments.asking_task(self._services, self._forge, event.issue, caller)
+        if not (caller and task_id and await self._forge.may_write(event.issue.repo, event.by)):
+            return False
+        await self._services.tasks.tell(caller, task_id, _seen(text), self._key)
+        return True
 
     def _after_mention(self, text: str) -> str | None:
         said = _CODE.sub("", _QUOTED.sub("", _seen(text)))
         found = re.search(rf"(?<![\w/@-]){re.escape(self._forge.config.mention)}(?![\w/-])", said, re.IGNORECASE)
         return said[found.end() :] if found else None
 
-    def _trigger(self, event: Labelled | Said | Reviewed, is_addressed: bool) -> ForgeTrigger | None:
-        labels = [label.lower() for label in event.labels] if isinstance(event, Labelled) else []
-        for trigger in self._forge.config.triggers:
-            is_caused = (trigger.mention and is_addressed) or (trigger.label or "").lower() in labels
-            if is_caused and any(fnmatchcase(event.issue.repo, each.lower()) for each in trigger.repos):
+    async def _trigger(self, event: Labelled | Said | Reviewed, is_addressed: bool) -> ForgeTrigger | None:
+        labels = [] if isinstance(event, Reviewed) else [label.lower() for label in event.labels]
+        here = [
+            trigger
+            for trigger in self._forge.config.triggers
+            if any(fnmatchcase(event.issue.repo, each.lower()) for each in trigger.repos)
+        ]
+        by_label = [(label, trigger) for trigger in here if (label := (trigger.label or "").lower()) in labels]
+        if not by_label:
+            return next((trigger for trigger in here if trigger.mention and is_addressed), None)
+        # An issue that is opened with the label and the mention is left to the label's event.
+        added = await self._forge.added_labels(event) if isinstance(event, Labelled) else {}
+        for label, trigger in by_label:
+            if label in added:
+                self._key = added[label] or self._key
                 return trigger
         return None
 
@@ -138,7 +159,7 @@ class _Event:
         parts = [f"{'Pull request' if issue.is_pull else 'Issue'} {issue.number}: {issue.title}", _seen(issue.body)]
         trusted: dict[str, bool] = {}
         for comment in (await self._forge.comments(issue.repo, issue.number))[-MAX_COMMENTS:]:
-            if markdown.MARK in comment.text:
+            if comment.text.startswith(markdown.MARK):
                 continue
             if comment.by.id not in trusted:
                 trusted[comment.by.id] = await self._forge.may_write(issue.repo, comment.by)
@@ -159,6 +180,9 @@ class _Event:
         self, caller: Caller, pull: Row, text: str, by: Account | None, person: str | None = None
     ) -> None:
         if pull["state"] != "open":
+            if by:
+                text = f"This is {pull['state']}, so nothing was started. Ask in an issue."
+                await self._say(pull["repo"], pull["number"], text)
             return
         thread = await self._store.read(pull_requests.tasks_of, pull["id"])
         if any(row["idempotency_key"] == self._task_key for row in thread):
@@ -189,7 +213,7 @@ class _Event:
         return await self._store.read(pull_requests.numbered, self._forge.name, repo, number)
 
     async def _say(self, repo: str, number: int, text: str, about: str = "") -> None:
-        await forge_comments.put(self._forge, repo, number, about or self._key, text)
+        await self._forge.put_comment(repo, number, about or self._key, text)
 
 
 def _seen(text: str) -> str:

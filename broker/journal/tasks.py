@@ -7,7 +7,7 @@ from enum import IntEnum
 import msgspec
 
 from broker.errors import BrokerError
-from broker.events import Event, TaskEnded, TaskFollowed, TaskMessage, TaskSubmitted, TaskWaiting
+from broker.events import AttemptResumed, Event, TaskEnded, TaskFollowed, TaskMessage, TaskSubmitted, TaskWaiting
 from broker.executor import Json
 from broker.identity import teams
 from broker.journal import archives, events, index, outbox
@@ -160,6 +160,8 @@ def claim(db: Db, row: Row) -> Task:
     db.run(f"UPDATE tasks SET status = 'running', epoch = epoch + 1, woken = 0, {_NOT_WAITING} WHERE id = ?", row["id"])
     task = from_row(row)
     task.epoch += 1
+    if task.spec.origin and row["requeued_ms"]:
+        outbox.add(db, task.spec.origin, AttemptResumed.type, {"id": task.id})
     return task
 
 

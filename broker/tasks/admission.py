@@ -74,7 +74,7 @@ class Admission:
     ) -> str:
         """Returns the task's id once it is durable. Raises `BrokerError`.
 
-        `origin` says where it was asked for. The outbox tells its `target` of each wait and of the end.
+        `origin` says where it was asked for. The outbox tells its `target` of each wait, each resumption and the end.
         """
         payload = request.model_dump(mode="json", exclude_defaults=True) | ({"origin": origin} if origin else {})
         identify = partial(_Idempotency, caller.principal, idempotency_key, payload)

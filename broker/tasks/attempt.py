@@ -10,7 +10,7 @@ from functools import partial
 from typing import get_args
 
 from broker.errors import BrokerError
-from broker.events import AttemptAnswered, TaskMessage, WorkChecked
+from broker.events import AttemptAnswered, Delivered, TaskMessage, WorkChecked
 from broker.executor import (
     Done,
     Failed,
@@ -71,10 +71,10 @@ class Attempt:
                     await stack.enter_async_context(self._storage.holding(self._writer, self._workspace))
                 except WorkspaceLost as lost:
                     return Ending(Failed(lost.detail))
+            if self._has_stated_checks and self._task.state.phase in ("checking", "delivering"):
+                await self._add_stated_checks()
             if self._task.state.phase == "delivering":
                 return await self._deliver()
-            if self._has_stated_checks and self._task.state.phase == "checking":
-                await self._add_stated_checks()
             result = await (self._recorded_answer() if self._task.state.phase == "checking" else self._work())
             return result if isinstance(result, Parked) else await self._check(result)
 
@@ -91,7 +91,7 @@ class Attempt:
     async def _deliver(self) -> Ending | Parked:
         work = await self._store.report(lambda db: events.latest(db, self._task.id, 0, WorkChecked))
         assert work
-        delivery = Delivery(self._scope, self._storage, self._workspace, self._request, work)
+        delivery = Delivery(self._scope, self._storage, self._workspace, self._request, work, self._checks)
         try:
             result = await self._control.run(delivery.run, DELIVERY_TIMEOUT_S, Failed("The push did not finish."))
         except StoreUnavailable:
@@ -105,6 +105,10 @@ class Attempt:
         if isinstance(result, Done):
             ending.outcome = "verified" if results else "unverified"
             ending.planned_steps = self._request.get("playbook", {}).get("next_steps", ())
+            delivered = await self._store.report(lambda db: events.latest(db, self._task.id, 0, Delivered))
+            if results and delivered and delivered.commit != delivered.checked:
+                step = f"Check commit {delivered.commit}: the checks passed before it went on top of someone else's."
+                ending.outcome, ending.planned_steps = "unverified", [step, *ending.planned_steps]
         return ending
 
     async def _work(self) -> Result:

@@ -50,6 +50,7 @@ def test_the_checked_change_is_in_the_pull_request_and_its_merge_is_in_the_books
         assert part in pull["body"]
     assert f"https://broker.example/tasks/{task['id']}" in pull["body"]
     head = pull["head"]["sha"]
+    assert f"run by the broker on {head}:" in pull["body"] and repo.comments(1) == []
     modes = {each["path"]: each["mode"] for each in repo.get(f"/git/trees/{head}?recursive=1")["tree"]}
     assert (modes["link"], modes["ü"], modes.keys() & {"notes.txt", "build"}) == ("120000", "100755", set())
     assert (repo.read("price.py", head), repo.read("a.bat", head)) == ("VAT = 1.19\n", "a\n")
@@ -74,7 +75,21 @@ def test_unchecked_work_is_a_draft_and_no_change_is_no_pull_request(with_forge, 
     assert deliver(broker, repo, "Look.\n$ true", checks=[])["pull_request"] is None
     ended(broker, deliver(broker, repo, checks=[]))
     [pull] = repo.pulls()
-    assert pull["draft"] and "No check was run" in pull["body"]
+    assert pull["draft"] and "No check was run" in pull["body"] and repo.comments(1) == []
+
+
+def test_a_follow_up_without_checks_does_not_pass_for_checked(with_forge, repo):
+    broker = with_forge()
+    ended(broker, submit(broker, "$ touch more", follows=ended(broker, deliver(broker, repo))["id"], checks=[]))
+    [told] = repo.comments(1)
+    assert f"No check was run on {repo.head(repo.pulls()[0]['head']['ref'])}" in told
+
+
+def test_the_pull_request_lists_the_checks_that_the_repository_states(with_forge, repo):
+    repo.commit("ana", "main", {".harness-broker.yaml": "checks: [{command: test -f price.py}]"})
+    broker = with_forge(environments={"own": {"from_repository": True}})
+    ended(broker, deliver(broker, repo, workspace={"git": repo.url, "environment": "own"}))
+    assert "- Passed: `grep -q 1.19 price.py`\n- Passed: `test -f price.py`" in repo.pulls()[0]["body"]
 
 
 def test_what_could_never_be_delivered_is_refused_before_it_is_paid_for(with_forge, repo, gitea, provider):
@@ -135,6 +150,11 @@ def test_a_commit_that_a_person_pushes_meanwhile_is_never_overwritten(with_forge
         assert "price.py on the branch" in ended(broker, task)["error"]
     else:
         assert "# more" in repo.read("price.py", branch)
+        task, [told] = ended(broker, task), repo.comments(1)
+        assert f"No check was run on {repo.head(branch)}" in told and repo.head(branch) in task["next_steps"][-1]
+        assert [task["outcome"], *(row["outcome"] for row in ledger(broker, "outcome", task=task["id"]))] == [
+            "unverified"
+        ] * 2
 
 
 @pytest.mark.parametrize("owner,step", [(Gitea, "open_pull"), (Delivery, "_pull")])

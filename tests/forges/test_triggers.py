@@ -3,10 +3,12 @@
 import hashlib
 import hmac
 import json
+import threading
 
 import httpx2
 import pytest
 
+from broker.testing import calls, says
 from broker.testing.gitea import HOOK_SECRET
 from tests.support import ended, eventually, items, sql
 
@@ -85,7 +87,51 @@ def test_an_issue_becomes_a_pull_request_that_reviews_and_ci_follow_up_and_a_mer
     eventually(lambda: repo.get("/pulls/3")["mergeable"])
     repo.call("ana", "POST", "/pulls/3/merge", Do="squash")
     eventually(lambda: {task["pull_request"]["state"] for task in tasks(broker, 3)} == {"merged"})
+    say(repo, "ben", 3, "@broker and another")
+    eventually(lambda: any("This is merged, so nothing was started" in text for text in repo.comments(3)))
     assert len(tasks(broker, 3)) == 3
+
+
+def test_a_label_starts_one_task_whatever_happens_to_the_other_labels(hooked, repo):
+    broker = hooked()
+    link(broker, repo, "other", "ben")
+    agent, *others = (
+        repo.call("ana", "POST", "/labels", name=name, color="#00aabb")["id"] for name in ("agent", "a", "b")
+    )
+    repo.call("ana", "POST", "/issues", title="The VAT is wrong", body="@broker\n$ touch done", labels=[agent])
+    tasks(broker, 1)
+    before = len(sql(broker, "SELECT key FROM hook_events"))
+    repo.call("ana", "POST", "/issues/2/labels", labels=others[:1])
+    repo.call("ben", "POST", "/issues/2/labels", labels=others[1:])
+    repo.call("ana", "DELETE", f"/issues/2/labels/{others[0]}")
+    settle(broker, before + 3)
+    assert len(tasks(broker, 1)) == len(repo.comments(2)) == 1
+    repo.call("ana", "DELETE", f"/issues/2/labels/{agent}")
+    repo.call("ana", "POST", "/issues/2/labels", labels=[agent])
+    assert [task["principal"] for task in tasks(broker, 2)] == ["app", "app"]
+
+
+def test_a_question_is_answered_in_the_issue_and_the_comment_shows_the_work_going_on(hooked, repo, provider):
+    broker, may_end = hooked(), threading.Event()
+
+    def script(asked):
+        if not asked.tool_results:
+            return calls("ask_user", {"question": "Which rate?"})
+        may_end.wait(60)
+        return says("Done.") if asked.tool_results[1:] else calls("write_file", {"path": "done", "content": ""})
+
+    provider.script = script
+    say(repo, "ana", 1, "@broker fix the VAT")
+    [question] = eventually(lambda: [text for text in repo.comments(1) if "Which rate?" in text])
+    # As the forge's "Quote reply" writes it, with the broker's hidden mark.
+    say(repo, "ana", 1, "".join(f"> {line}\n" for line in question.splitlines()) + "\n@broker the German one")
+    try:
+        eventually(lambda: "Working on it" in repo.comments(1)[-1])
+    finally:
+        may_end.set()
+    assert [task["outcome"] for task in tasks(broker, 1)] == ["verified"]
+    assert "the German one" in provider.asked[-1].tool_results[0]
+    eventually(lambda: "Verified on `loop`" in repo.comments(1)[-1])
 
 
 def test_nobody_starts_anything_without_write_access_and_a_linked_account(hooked, repo):

@@ -6,7 +6,7 @@ from typing import Any
 
 from broker.config.integrations import SlackConfig
 from broker.errors import BrokerError
-from broker.events import TaskEnded, TaskSubmitted
+from broker.events import AttemptResumed, TaskEnded, TaskSubmitted
 from broker.executor import UNATTENDED_WAITS, Json
 from broker.identity import Caller
 from broker.identity.oauth_client import CALL_FAULTS, call
@@ -21,6 +21,8 @@ PASSING_ERRORS = ("ratelimited", "service_unavailable", "internal_error", "fatal
 
 
 async def show_task(services: Services, task_id: str, topic: str) -> None:
+    if topic == AttemptResumed.type:
+        return  # The thread has the answer or the approval that woke it.
     origin, row = (
         (await services.store.report(tasks.submitted, task_id))["origin"],
         await services.store.read(tasks.find, task_id),

@@ -4,6 +4,7 @@ Each step first looks for what an earlier try has done, so that a crash neither 
 """
 
 import asyncio
+import logging
 import re
 from collections.abc import Sequence
 
@@ -15,6 +16,7 @@ from broker.ledger import audit
 from broker.notifications import seek_approval
 from broker.policy import Decision
 from broker.routing import outcomes
+from broker.schemas.checks import Check
 from broker.scope import CallScope
 from broker.store import Db
 from broker.tasks.delivery import description, destination, outcome
@@ -28,6 +30,8 @@ from broker.workspaces.baseline import Change
 from broker.workspaces.storage import Storage
 from broker.workspaces.tree import PathError, printable, remove_tree
 from broker.workspaces.workspace import Workspace
+
+log = logging.getLogger(__name__)
 
 MAX_RETRY_MS = 600_000
 MAX_FILES_SHOWN = 200
@@ -44,12 +48,18 @@ class Delivery:
     """One run of that phase."""
 
     def __init__(
-        self, scope: CallScope, storage: Storage, workspace: Workspace, request: Json, work: WorkChecked
+        self,
+        scope: CallScope,
+        storage: Storage,
+        workspace: Workspace,
+        request: Json,
+        work: WorkChecked,
+        checks: Sequence[Check],
     ) -> None:
         assert scope.writer
         self._scope, self._storage, self._workspace, self._request = scope, storage, workspace, request
         self._writer, self._store, self._task = scope.writer, scope.writer.store, scope.writer.task
-        self._work, self._to = work, Destination(**request["delivery"])
+        self._work, self._checks, self._to = work, checks, Destination(**request["delivery"])
 
     async def run(self) -> Result:
         done = Done(self._work.output, self._work.detail)
@@ -80,7 +90,10 @@ class Delivery:
                 head = await branches.onto(str(found), checked, made)
             if head != found:
                 await branches.push(head, self._to.branch)
-            pull = await self._pull(forge, base or await forge.default_branch(self._to.repo))
+            pull = await self._pull(forge, base or await forge.default_branch(self._to.repo), checked)
+            # Without a word, a later commit would pass for checked, as the pull request's first was.
+            if head != checked or (not self._work.checks and self._task.id != await self._opener()):
+                await self._say_unchecked(forge, pull, head)
             await self._store.write(self._record, pull, Delivered(pull.url, self._to.branch, head, checked))
         except ForgeError as error:
             return self._after(error)
@@ -133,14 +146,28 @@ class Delivery:
             if pull.state != "open":
                 raise ForgeError(f"{pull.url} is {pull.state}. Submit a new task.")
 
-    async def _pull(self, forge: Forge, base: str) -> Pull:
+    async def _say_unchecked(self, forge: Forge, pull: Pull, commit: str) -> None:
+        """The commit is pushed by now, so a forge that refuses the comment does not fail the task."""
+        try:
+            await forge.put_comment(self._to.repo, pull.number, commit, description.not_checked(commit, self._work))
+        except ForgeError as error:
+            if error.status == 503:
+                raise
+            log.warning("a comment was refused", extra={"url": pull.url, "error": error.detail})
+
+    async def _opener(self) -> str:
+        known = await self._store.read(pull_requests.find, self._to.id)
+        return str(known["task_id"]) if known else self._task.id
+
+    async def _pull(self, forge: Forge, base: str, checked: str) -> Pull:
         to, task = self._to, self._task
         if known := await self._store.read(pull_requests.find, to.id):
             return await forge.pull(to.repo, known["number"])
         if found := await forge.find_pull(to.repo, to.branch, base):
             return found
         cost = sum(row["spent"] or 0 for row in await self._store.read(pull_requests.tasks_of, to.id))
-        text = description.text(task, self._request, self._work, cost, self._scope.runtime.config.public_url)
+        checks = description.checks_on(checked, self._checks, self._work)
+        text = description.text(task, self._request, self._work, checks, cost, self._scope.runtime.config.public_url)
         title = description.title(task, self._request)
         return await forge.open_pull(to.repo, to.branch, base, title, text, is_draft=not self._work.checks)
 

@@ -1,12 +1,13 @@
 """The title, text and commit message of a delivered change."""
 
 import re
+from collections.abc import Sequence
 
 from broker.events import WorkChecked
 from broker.executor import Json
 from broker.forges import markdown
 from broker.identity import people
-from broker.tasks import checks
+from broker.schemas.checks import Check
 from broker.tasks.state import Task
 from broker.util.money import to_usd
 
@@ -31,14 +32,28 @@ def commit_message(task: Task, request: Json) -> str:
     return f"{title(task, request)}\n\nBroker-Task: {task.id}"
 
 
-def text(task: Task, request: Json, work: WorkChecked, cost: int, public_url: str | None) -> str:
-    origin, asked = request.get("origin", {}), sorted(checks.of_request(request), key=lambda c: c.rubric is not None)
-    results = [result | {"about": check.command} for check, result in zip(asked, work.checks, strict=False)]
+def checks_on(commit: str, checks: Sequence[Check], work: WorkChecked) -> str:
+    """It names the commit, since the branch may get others."""
+    commands = [check.command for check in sorted(checks, key=lambda check: check.rubric is not None)]
+    # The config may have changed since they were run.
+    commands = commands if len(commands) == len(work.checks) else [None] * len(work.checks)
+    return markdown.checks(
+        (result | {"about": each} for each, result in zip(commands, work.checks, strict=True)), commit
+    )
+
+
+def not_checked(commit: str, work: WorkChecked) -> str:
+    why = "It went on top of a commit that was pushed while the task worked." if work.checks else "Its task had none."
+    return f"**No check was run on {commit}.** {why}"
+
+
+def text(task: Task, request: Json, work: WorkChecked, checks: str, cost: int, public_url: str | None) -> str:
+    origin = request.get("origin", {})
     by = f"@{origin['by']}" if "by" in origin and "repo" in origin else markdown.code(author(task)[0])
     model = f" with {markdown.code(task.state.model)}" if task.state.model else ""
     parts = [
         markdown.block(work.output),
-        markdown.checks(results),
+        checks,
         f"Asked for by {by}. Made by {markdown.code(task.executor)}{model} for ${to_usd(cost)}, "
         f"in {markdown.task_link(public_url, task.id)}.",
     ]
