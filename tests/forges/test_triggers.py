@@ -106,7 +106,9 @@ def test_a_label_starts_one_task_whatever_happens_to_the_other_labels(hooked, re
     repo.call("ana", "DELETE", f"/issues/2/labels/{others[0]}")
     settle(broker, before + 3)
     assert len(tasks(broker, 1)) == len(repo.comments(2)) == 1
-    repo.call("ana", "DELETE", f"/issues/2/labels/{agent}")
+    # Both go, or Gitea could send the very same event twice in one second.
+    for label in (agent, others[1]):
+        repo.call("ana", "DELETE", f"/issues/2/labels/{label}")
     repo.call("ana", "POST", "/issues/2/labels", labels=[agent])
     assert [task["principal"] for task in tasks(broker, 2)] == ["app", "app"]
 

@@ -158,6 +158,17 @@ def test_a_button_acts_as_the_person_who_presses_it(slack, provider):
     assert ended(slack.broker, task)["changed_files"] == [] and "lead refused" in provider.asked[-1].tool_results[0]
 
 
+def test_a_button_that_a_message_has_overtaken_points_to_the_console(slack, provider):
+    provider.script = [calls("write_file", {"path": "a", "content": "b"}), says("Left alone.")]
+    slack.link("lead", "ULEAD")
+    thread = slack.write("UANA", f"{BOT} write")
+    asking = slack.message("needs approval", thread_ts=thread)
+    slack.write("UANA", "Wait.", thread)
+    slack.message("Left alone.", thread_ts=thread)
+    slack.press("ULEAD", asking, "approve")
+    slack.message("decide, in the console", method="chat.postEphemeral", user="ULEAD")
+
+
 def test_a_stranger_starts_nothing_and_an_event_must_be_signed_and_fresh(slack):
     challenge = json.dumps({"type": "url_verification", "challenge": "abc"})
     assert slack.post(challenge).json() == {"challenge": "abc"}

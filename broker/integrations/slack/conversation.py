@@ -18,6 +18,9 @@ from broker.schemas.tasks import TaskRequest
 from broker.services import Services
 from broker.store import Db
 
+# The API's own advice names a field that a button cannot send.
+NEW_MESSAGE = "Someone has written to the task since this was asked. Read that, and decide, in the console."
+
 
 async def answer(services: Services, message: Written) -> None:
     """A reply that does not address the broker only reaches its writer's own task, while that is under way."""
@@ -90,7 +93,7 @@ async def _telling_refusals(services: Services, event: Written | Pressed) -> Asy
     except BrokerError as error:
         if error.status >= 500 or error.code == "slack_error":
             raise
-        await _tell(services, event, error.detail)
+        await _tell(services, event, NEW_MESSAGE if error.code == "new_message" else error.detail)
 
 
 async def _tell(services: Services, event: Written | Pressed, text: str) -> None:
