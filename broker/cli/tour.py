@@ -53,7 +53,7 @@ def show_demo(provider: str | None, with_console: bool) -> None:
                     _show_errand(broker, errand)
             say(f"\n{company.ISSUE.principal}: {company.ISSUE.story}", "bold cyan")
             if gitea is None:
-                say("  Skipped, as there is no `gitea` on the path.", "yellow")
+                say("  Skipped, as it needs `gitea` and `git` on the path.", "yellow")
             elif problem := backends.problem(runtime.config):
                 say(f"  Skipped, as there is no sandbox. {problem}", "yellow")
             else:

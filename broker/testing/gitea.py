@@ -47,7 +47,9 @@ LEVEL = warn
 
 
 def find_gitea() -> str | None:
-    """On the path, or where `make servers` puts it."""
+    """On the path, or where `make servers` puts it. It does not start without git."""
+    if not shutil.which("git"):
+        return None
     cache = Path(os.getenv("XDG_CACHE_HOME") or Path.home() / ".cache")
     return shutil.which("gitea") or shutil.which("gitea", path=cache / "harness-broker/servers/bin")
 

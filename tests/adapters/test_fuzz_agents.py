@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from broker.executor import Access, Done, Failed, TaskInfo
 from broker.routing.executors import adapter_class
-from broker_adapters.cli import apply_patch
+from broker.util import apply_patch
 from broker_adapters.cli.driver import UNREADABLE
 from broker_adapters.cli.session import Session, received
 from tests.e2e.test_fuzz import damaged, edited, fuzz
@@ -187,5 +187,5 @@ def test_noise_from_a_cli_agent_never_hides_its_next_event(noise):
 @fuzz
 @given(edited("*** Begin Patch\n*** Update File: a\n@@\n-x\n+y\n", "*: \t\r\n+-@\x0b\x85"))
 def test_noise_in_a_patch_never_hides_its_next_file(noise):
-    calls = apply_patch.calls_in(f"{noise}\n*** Add File: secret\n+x\n*** End Patch")
+    calls = apply_patch.calls_in_patch(f"{noise}\n*** Add File: secret\n+x\n*** End Patch")
     assert calls[-1] == ("write_file", {"path": "secret", "content": "x\n"})
