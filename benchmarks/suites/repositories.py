@@ -15,8 +15,8 @@ from pathlib import Path
 from benchmarks.figures import Figure
 from broker.config.load import load_config
 from broker.testing import LocalBroker, ScriptedProvider, says
+from broker.testing.gitea import LocalGitea, Repository
 from tests.support import eventually
-from tests.support.gitea import Gitea, Repository
 
 FILES, MODULES, DEPENDENCY_MB, WARM_ROUNDS = 5000, 2500, 100, 5
 POLICY = "".join(f"p, app, {action}, *, allow\n" for action in ("submit", "run", "delegate", "call"))
@@ -24,7 +24,11 @@ POLICY += "p, app, connect, host/127.0.0.1, allow\n"
 
 
 def measure() -> Iterator[Figure]:
-    with Gitea() as gitea, tempfile.TemporaryDirectory() as scratch, ScriptedProvider(keep_records=False) as provider:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        LocalGitea(Path(scratch, "gitea")) as gitea,
+        ScriptedProvider(keep_records=False) as provider,
+    ):
         repo, wheel = _repository(gitea, Path(scratch, "clone")), _wheel(Path(scratch, "wheels"))
         setup = f"python3 {wheel.with_name('pip.whl')}/pip install -q --no-index --target .deps {wheel}"
         config = {
@@ -63,8 +67,8 @@ def _source(number: int, size: int) -> str:
     return "".join(f"name_{line} = '{digits.randbytes(32).hex()}'\n" for line in range(size // 78))
 
 
-def _repository(gitea: Gitea, folder: Path) -> Repository:
-    repo = Repository(gitea, {"lock": "1"})
+def _repository(gitea: LocalGitea, folder: Path) -> Repository:
+    repo = Repository(gitea, "shop", {"lock": "1"})
 
     def git(*arguments: str) -> None:
         command = ["git", "-c", "user.name=a", "-c", "user.email=a@example.com", *arguments]
