@@ -18,8 +18,6 @@ ARG EXTRAS=a2a,cluster,aws,google,azure
 COPY pyproject.toml requirements.lock README.md /source/
 COPY adapters /source/adapters
 COPY broker /source/broker
-COPY config /source/config
-COPY policies /source/policies
 RUN python -m venv /opt/broker \
     && pip install --no-cache-dir -c /source/requirements.lock "/source[$EXTRAS]" \
     && rm -r /source

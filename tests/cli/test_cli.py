@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from broker.testing import calls, says
-from tests.support import ROOT, eventually, need
+from tests.support import ROOT, STARTER, eventually, need
 
 
 def broker_command(*args, cwd=None, env=None, input=None):
@@ -80,4 +80,4 @@ def test_the_demo_runs_when_installed_outside_the_checkout(tmp_path, source):
     for expected in ("scripted", "succeeded", "Refused (403)", "failed (max_cost)", "cost_usd", "ben merges it"):
         assert expected in shown
     run("venv/bin/broker", "init")
-    assert (tmp_path / "policies" / "policy.csv").read_text() == (ROOT / "policies" / "policy.csv").read_text()
+    assert (tmp_path / "policies" / "policy.csv").read_text() == (STARTER / "policies" / "policy.csv").read_text()

@@ -8,16 +8,16 @@ import pytest
 
 from tests.deploy import kubernetes
 from tests.deploy.kubernetes import CHART, TOOLS, helm
-from tests.support import ROOT, need
+from tests.support import ROOT, STARTER, need
 
-STARTER = (ROOT / "config" / "broker.yaml").read_text()
-CLUSTER = STARTER + 'database: postgresql://broker@postgres/broker\ncluster: {temporal: "temporal:7233"%s}\n'
+STARTER_CONFIG = (STARTER / "config" / "broker.yaml").read_text()
+CLUSTER = STARTER_CONFIG + 'database: postgresql://broker@postgres/broker\ncluster: {temporal: "temporal:7233"%s}\n'
 WITH_BUCKET = CLUSTER % ', storage: "s3://broker"' + "drain_s: 100\n"
 VALUES = {
     "image": {"repository": "localhost/broker"},
-    "config": STARTER,
-    "configFiles": {"playbooks/fix-test.md": (ROOT / "config" / "playbooks" / "fix-test.md").read_text()},
-    "policies": {"policy.csv": (ROOT / "policies" / "policy.csv").read_text()},
+    "config": STARTER_CONFIG,
+    "configFiles": {"playbooks/fix-test.md": (STARTER / "config" / "playbooks" / "fix-test.md").read_text()},
+    "policies": {"policy.csv": (STARTER / "policies" / "policy.csv").read_text()},
     "secrets": {"OPENAI_API_KEY": "made-up-key"},
 }
 
@@ -63,7 +63,7 @@ def test_by_default_one_restricted_server_runs_on_a_volume(api):
     assert [volume["name"] for volume in pod["volumes"]] == ["config", "policies", "data", "tmp"]
     assert list(listed(api, "single", "persistentvolumeclaims")) == ["broker"]
     files = listed(api, "single", "configmaps")["broker-config"]["data"]
-    assert files["broker.yaml"] == STARTER and "made-up-key" not in json.dumps([files, pod])
+    assert files["broker.yaml"] == STARTER_CONFIG and "made-up-key" not in json.dumps([files, pod])
     assert {item["key"] for item in pod["volumes"][0]["configMap"]["items"]} == set(files)
 
 

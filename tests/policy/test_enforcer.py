@@ -14,7 +14,7 @@ from broker.policy import Actor
 from broker.policy.enforcer import BUILT_IN_MODEL, new_casbin
 from broker.policy.load import load_policy, parse_policy
 from broker.policy.roles import Roles
-from tests.support import ROOT, eventually
+from tests.support import ROOT, STARTER, eventually
 
 OPEN = "p, *, *, *, allow\n"
 LAST_TERM = "p.rule in r.met"
@@ -124,7 +124,7 @@ def with_term(term):
 
 
 def test_the_starter_model_is_the_built_in_one():
-    assert (ROOT / "policies" / "model.conf").read_text() == BUILT_IN_MODEL
+    assert (STARTER / "policies" / "model.conf").read_text() == BUILT_IN_MODEL
 
 
 @pytest.mark.parametrize("saved", [str, lambda text: "\ufeff" + text.replace("\n", "\r\n")])

@@ -9,13 +9,13 @@ from typer.testing import CliRunner
 from broker.cli import build
 from broker.policy import context
 from broker.testing import calls, says
-from tests.support import OPEN_POLICY, ROOT, items, submit
+from tests.support import OPEN_POLICY, STARTER, items, submit
 
 
 @pytest.fixture
 def project(tmp_path, monkeypatch):
     for folder in ("config", "policies"):
-        shutil.copytree(ROOT / folder, tmp_path / folder)
+        shutil.copytree(STARTER / folder, tmp_path / folder)
     monkeypatch.chdir(tmp_path)
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
     return tmp_path

@@ -10,6 +10,7 @@ import pytest
 from broker.sandbox import bubblewrap
 
 ROOT = Path(__file__).parents[2]
+STARTER = ROOT / "broker" / "starter"
 SUPPORT = ROOT / "tests" / "support"
 SHARED = ROOT.parent / "shared"
 """Outside test data, which is not part of the project."""

@@ -9,9 +9,9 @@ from broker.errors import SetupError
 from broker.tasks import schedules
 from broker.testing import calls, says
 from broker.util import clock
-from tests.support import ROOT, ended, eventually, items, need_sandbox, submit
+from tests.support import STARTER, ended, eventually, items, need_sandbox, submit
 
-SHIPPED = ROOT / "config/playbooks"
+SHIPPED = STARTER / "config/playbooks"
 TRIAGED = {"category": "billing", "priority": "high", "summary": "Charged twice.", "reply": "Sorry."}
 
 
