@@ -17,6 +17,7 @@ from broker.errors import BrokerError, needs_extra
 from broker.executor import Json
 from broker.journal import tasks
 from broker.journal.writer import TaskWriter
+from broker.sandbox import staging
 from broker.schemas.tasks import ENDED
 from broker.store import Db, Store, StoreUnavailable
 from broker.tasks.state import SavedSnapshot, Task
@@ -129,7 +130,8 @@ class Storage:
                 await asyncio.to_thread(share, Workspace(self.data_dir, task_id))
 
     async def catch_up(self, store: Store) -> None:
-        """Trims the cache, and compacts the tasks that ended while they waited, or just before a crash."""
+        """Trims the cache, removes what a killed broker had mounted, and compacts the tasks that ended with no run."""
+        await asyncio.to_thread(staging.remove_abandoned, self.data_dir)
         await asyncio.to_thread(self._cache.trim)
         for folder in await asyncio.to_thread(lambda: list(self.data_dir.glob("scratch/*"))):
             await self.compact(store, folder.name)

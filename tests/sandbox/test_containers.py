@@ -8,6 +8,7 @@ import sys
 import pytest
 
 from broker.routing.executors import adapter_class
+from broker.sandbox import staging
 from broker.sandbox.container.arguments import DEFAULT_IMAGE
 from broker.testing import calls, says
 from tests.support import PRICE, ended, eventually, file_of, need, need_sandbox, submit
@@ -105,16 +106,28 @@ def test_no_container_outlives_a_killed_broker(start, containers):
     eventually(lambda: not running())
 
 
-def test_a_task_that_goes_on_after_a_kill_leaves_none_of_the_files_that_were_mounted(start, containers):
-    broker = start(executors={"sh": SHELL["sh"] | {"idempotent": True}}, sandbox=containers, own_process=True)
+@pytest.mark.parametrize("goes_on", [True, False])
+def test_a_killed_broker_leaves_none_of_the_files_that_were_mounted(start, containers, goes_on):
+    broker = start(executors={"sh": SHELL["sh"] | {"idempotent": goes_on}}, sandbox=containers, own_process=True)
     task = submit(broker, "[ -e started ] || { touch started; sleep 600; }; echo again", wait=0)
     eventually(lambda: file_of(broker, task, "started") is not None)
-    scratch = broker.log_path.parent / "data" / "scratch" / task["id"]
+    data = broker.log_path.parent / "data"
+    scratch = data / "scratch" / task["id"]
+    staging.remove_abandoned(data)
     broker.kill()
-    assert list(scratch.glob("sandbox_*"))
+    assert list(scratch.glob("sandbox_*/program"))
     broker.start()
-    assert ended(broker, task)["output"] == "again"
+    assert ended(broker, task)["output"] == ("again" if goes_on else None)
     eventually(lambda: not list(scratch.glob("sandbox_*")))
+
+
+def test_running_out_of_memory_leaves_no_file_where_the_broker_was_started(start, containers, tmp_path, monkeypatch):
+    (here := tmp_path / "here").mkdir()
+    monkeypatch.chdir(here)
+    broker = start(executors=SHELL, sandbox=containers | {"max_memory_mb": 64})
+    assert "max_memory_mb" in submit(broker, "tail /dev/zero")["error"]
+    eventually(lambda: not running())
+    assert list(here.iterdir()) == []
 
 
 def test_a_shell_that_cannot_start_tells_the_model_why(start, provider, containers):

@@ -3,7 +3,6 @@
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
-from itertools import count
 from typing import ClassVar
 
 from broker.config import Config
@@ -12,12 +11,7 @@ from broker.sandbox.container import arguments, engine, python
 from broker.sandbox.container.running import Container
 from broker.sandbox.disk import MEBIBYTE
 from broker.sandbox.interface import ProcessSpec, Sandbox, Started
-from broker.util.ids import new_id
-from broker.workspaces.tree import remove_tree
-
-# Tells this broker's containers from those of one that was killed.
-PREFIX = new_id("sandbox")
-_numbers = count()
+from broker.sandbox.staging import Staging
 
 
 class Containers(Sandbox):
@@ -74,14 +68,14 @@ class Containers(Sandbox):
 
 
 def _create(config: Config, spec: ProcessSpec) -> Container:
-    found, staged = engine.find(config.sandbox.engine), spec.scratch / f"{PREFIX}_{next(_numbers)}"
+    found = engine.find(config.sandbox.engine)
     if isinstance(found, str):
         raise ProcessError(found)
-    for left in spec.scratch.glob("sandbox_*"):
-        if not left.name.startswith(PREFIX):
-            remove_tree(left)
+    # Podman's monitor leaves a file named `oom` in the folder that it was started in, even after the container's end.
+    (working_folder := config.data_dir / "containers").mkdir(parents=True, exist_ok=True)
+    staging = Staging(spec.scratch)
     try:
-        return Container(arguments.run_command(config, found, spec, staged), staged)
+        return Container(arguments.run_command(config, found, spec, staging.folder), staging, working_folder)
     except BaseException:
-        remove_tree(staged)
+        staging.remove()
         raise

@@ -48,7 +48,7 @@ def find(name: str | None) -> Engine | str:
     names, problems = [name] if name else ENGINES, []
     for program in filter(None, map(shutil.which, names)):
         try:
-            return _ask(program)
+            return _ask(os.path.abspath(program))
         except subprocess.CalledProcessError as error:
             reason = error.stderr.decode(errors="replace").strip()[-300:]
         except (OSError, subprocess.TimeoutExpired, ValueError, LookupError) as error:

@@ -14,7 +14,7 @@ from broker.executor import ProcessError
 from broker.sandbox.container import relay
 from broker.sandbox.container.engine import client_environment
 from broker.sandbox.interface import ENVIRONMENT, ProcessSpec, ProtocolFactory, Usage
-from broker.workspaces.tree import remove_tree
+from broker.sandbox.staging import Staging
 
 ERRORS_SHOWN_BYTES = 1000
 MAX_CONNECTIONS = 512
@@ -29,12 +29,13 @@ class Container:
     stdout: asyncio.StreamReader
     stderr: asyncio.StreamReader
 
-    def __init__(self, command: Sequence[str], staged: Path) -> None:
-        self._program, self._staged, self._loop = command[0], staged, asyncio.get_running_loop()
+    def __init__(self, command: Sequence[str], staging: Staging, working_folder: Path) -> None:
+        self._program, self._staging, self._loop = command[0], staging, asyncio.get_running_loop()
         # The files and the client outlive the event loop if the broker stops, so a thread sees to them.
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115
         self._client = subprocess.Popen(
             command,
+            cwd=working_folder,
             env=client_environment(),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
@@ -107,7 +108,7 @@ class Container:
         self._close_streams()
         self._relay.close()
         threading.Thread(target=self._see_out, name="container", daemon=True).start()
-        remove_tree(self._staged)
+        self._staging.remove()
 
     def _take(self, kind: int, number: int, payload: bytes) -> None:
         if kind == relay.CONNECTED:
@@ -177,5 +178,5 @@ class Container:
     def _remove(self) -> None:
         for action in (["kill"], ["rm", "--force"]):
             with suppress(subprocess.TimeoutExpired):
-                command = [self._program, *action, self._staged.name]
+                command = [self._program, *action, self._staging.folder.name]
                 subprocess.run(command, env=client_environment(), capture_output=True, timeout=REMOVE_TIMEOUT_S)
