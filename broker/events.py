@@ -24,6 +24,7 @@ __all__ = [
     "ModelReplied",
     "ModelRequested",
     "ModelText",
+    "ScreenChanged",
     "TaskEnded",
     "TaskErased",
     "TaskFollowed",
@@ -136,6 +137,17 @@ class ChildSpawned(BaseEvent):
 
     type = "task.spawned"
     task_id: str
+
+
+@dataclass
+class ScreenChanged(BaseEvent):
+    """The task's screen has been `opened`, a person is `wanted` at it, or has `taken`, `returned` or `abandoned` it."""
+
+    type = "task.screen"
+    change: str
+    text: str
+    """The same as a sentence."""
+    by: str | None = None
 
 
 @dataclass
@@ -409,6 +421,7 @@ Event = (
     | TaskMessage
     | TodosSet
     | ChildSpawned
+    | ScreenChanged
     | TaskFollowed
     | FeedbackGiven
     | TaskEnded

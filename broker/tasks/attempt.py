@@ -166,6 +166,8 @@ class Attempt:
     async def _run_adapter(self) -> Result:
         """An adapter is anybody's code, so what it returns is looked over before the journal relies on it."""
         result: object = await self._executor.adapter.run(self._run)
+        while self._control.held:
+            await self._control.held.wait()
         if not isinstance(result, Done | Failed | Parked):
             return Failed(f"The adapter returned a {type(result).__name__}. It must return Done, Failed or Parked.")
         if fault := _fault_in(result):

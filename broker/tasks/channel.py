@@ -36,7 +36,7 @@ FLUSH_S = 1
 # A notice of an approval can be lost.
 RECHECK_S = 60
 PAUSE_POLL_S = 0.5
-WORKSPACE_TOOLS = ("shell", "read_file", "write_file", "edit_file", "search_files")
+WORKSPACE_TOOLS = ("shell", "read_file", "write_file", "edit_file", "search_files", "screen_serve")
 # An agent that cannot resume would start again from nothing after these.
 WAITING_TOOLS = ("ask_user", "run_tasks")
 
@@ -105,6 +105,8 @@ class AgentChannel:
 
     async def outwait_pause(self) -> None:
         """An executor that cannot resume is kept alive, with its clock stopped. Any other is refused, and parked."""
+        while self._control.held:
+            await self._control.held.wait()
         while not self._guarantees.resumable and self.scope.pause:
             with self._control.paused(self._writer.skip_time):
                 await asyncio.sleep(PAUSE_POLL_S)
@@ -146,7 +148,8 @@ class AgentChannel:
     async def awaiting_approval(self, ask_gate: Callable[[], Awaitable[T]]) -> T:
         """Keeps a live agent waiting for an approval: a short while if it can resume, or else on the task's clock."""
         control, writer, resumable = self._control, self._writer, self._guarantees.resumable
-        deadline = time.monotonic() + (self.scope.runtime.config.approval_grace_s if resumable else math.inf)
+        grace_s = max(self.scope.runtime.config.approval_grace_s, self._context.stays_for_s)
+        deadline = time.monotonic() + (grace_s if resumable else math.inf)
         with control.guarding(), writer.store.watch(tasks.WOKEN, writer.task.id) as woken:
             while True:
                 await self.outwait_pause()

@@ -47,6 +47,8 @@ class RunControl:
         self.result: Failed | Parked | None = None
         self.outage: StoreUnavailable | None = None
         """Set if the store failed. The run is then given up like a crash, whatever the adapter made of it."""
+        self.held: asyncio.Event | None = None
+        """There while the agent is held, and set when it may go on."""
         self._timeout: asyncio.Timeout | None = None
         self._waiters = 0
         self._paused_at = 0.0
@@ -124,3 +126,14 @@ class RunControl:
                 on_resume(seconds := now() - self._paused_at)
                 if self._timeout and not self.result:
                     self._timeout.reschedule(deadline + seconds)
+
+    @contextmanager
+    def holding(self, on_resume: Callable[[float], None]) -> Iterator[None]:
+        """Stops the clock, and keeps the agent's next tool call or its answer waiting. One hold at a time."""
+        self.held = released = asyncio.Event()
+        try:
+            with self.paused(on_resume):
+                yield
+        finally:
+            self.held = None
+            released.set()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractContextManager, asynccontextmanager
 from functools import partial
 from pathlib import Path
 
@@ -158,9 +158,13 @@ class TaskRun:
         results = await self._recorded_results()
         if result := results.get(call_id):
             return result
-        await self._channel.outwait_pause()
-        with self.control.guarding():
-            result = await self._gate.call(self.context, call_id, tool, args, interrupted=call_id in results)
+        ask_gate = partial(self._gate.call, self.context, call_id, tool, args, interrupted=call_id in results)
+        if self.context.stays_for_s:
+            result = await self._channel.awaiting_approval(ask_gate)
+        else:
+            await self._channel.outwait_pause()
+            with self.control.guarding():
+                result = await ask_gate()
         results[call_id] = result
         return result
 
@@ -216,6 +220,9 @@ class TaskRun:
                 yield
         finally:
             expiry.cancel()
+
+    def holding(self) -> AbstractContextManager[None]:
+        return self.control.holding(self._writer.skip_time)
 
     @asynccontextmanager
     async def process(

@@ -1,7 +1,7 @@
 """What a tool is."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from contextlib import AbstractAsyncContextManager, AbstractContextManager, AsyncExitStack
 from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
@@ -34,6 +34,9 @@ class TaskLink(Protocol):
 
     async def children(self, ids: Sequence[str]) -> Sequence[Child]: ...
 
+    def holding(self) -> AbstractContextManager[None]:
+        """Stops the task's clock, and keeps the agent's next tool call or its answer waiting."""
+
 
 @dataclass(slots=True)
 class ToolContext:
@@ -48,6 +51,8 @@ class ToolContext:
     resources: AsyncExitStack = field(default_factory=AsyncExitStack)
     sessions: dict[str, Any] = field(default_factory=dict)
     """What a tool keeps from one call to the next, such as a browser."""
+    stays_for_s: float = 0
+    """How long the run stays up for an approval, because a wait would end something that a tool keeps."""
 
     @classmethod
     def without_task(cls, store: Store, scope: CallScope) -> "ToolContext":
