@@ -13,6 +13,7 @@ __all__ = [
     "AttemptEnded",
     "AttemptResumed",
     "AttemptStarted",
+    "CancelRequested",
     "Checkpoint",
     "ChildSpawned",
     "Delivered",
@@ -166,6 +167,14 @@ class FeedbackGiven(BaseEvent):
     accepted: bool
     label: str | None
     comment: str | None
+    by: str
+
+
+@dataclass
+class CancelRequested(BaseEvent):
+    """Someone has asked for the task to be stopped."""
+
+    type = "task.cancel_requested"
     by: str
 
 
@@ -424,6 +433,7 @@ Event = (
     | ScreenChanged
     | TaskFollowed
     | FeedbackGiven
+    | CancelRequested
     | TaskEnded
     | TaskErased
     | AttemptStarted

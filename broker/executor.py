@@ -129,6 +129,8 @@ class Guarantees:
     """It starts confined processes, so it is unavailable without a sandbox."""
     continues_conversations: bool = False
     """It reads `Run.earlier` and `Run.inbox`. Any other gets earlier tasks and failed checks as a part of its input."""
+    steerable: bool = False
+    """It reads `Run.inbox` before each model call. Any other may not see a message until it has answered."""
     replayable: bool = False
     """It acts only through `model` and `call`, and does the same again on the same answers."""
 

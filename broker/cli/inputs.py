@@ -10,12 +10,17 @@ import typer
 from broker.errors import SetupError
 
 
-def read_text(path: Path | str, encoding: str = "utf-8-sig") -> str:
+def _read_bytes(path: Path | str) -> bytes:
     """`-` is stdin."""
     try:
-        return (sys.stdin.buffer.read() if str(path) == "-" else Path(path).read_bytes()).decode(encoding)
+        return sys.stdin.buffer.read() if str(path) == "-" else Path(path).read_bytes()
     except OSError as error:
         raise SetupError(f"{path} cannot be read: {error.strerror}.") from None
+
+
+def read_text(path: Path | str) -> str:
+    try:
+        return _read_bytes(path).decode("utf-8-sig")
     except UnicodeError as error:
         raise SetupError(f"{'stdin' if str(path) == '-' else path} is not UTF-8 text: {error}") from None
 
@@ -57,8 +62,10 @@ def fields(given: list[str] | None) -> dict[str, str]:
     return {name: value_of(text) for name, text in pairs(given).items()}
 
 
-def workspace_files(paths: list[Path] | None) -> dict[str, str]:
+def workspace_files(paths: list[Path] | None) -> dict[str, Any]:
     """A file under the current folder keeps its path, and any other only its name."""
+    from broker.schemas.workspaces import as_given
+
     files = {}
     for path in paths or ():
         name = path.name if path.is_absolute() or ".." in path.parts else path.as_posix()
@@ -66,5 +73,5 @@ def workspace_files(paths: list[Path] | None) -> dict[str, str]:
             raise SetupError(f"{path} is a folder. Send it with --repo.")
         if name in files:
             raise SetupError(f"Two files would both be called {name}. Rename one.")
-        files[name] = read_text(path, "utf-8")
+        files[name] = as_given(_read_bytes(path))
     return files

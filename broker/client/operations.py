@@ -18,6 +18,7 @@ from broker.executor import UNATTENDED_WAITS
 from broker.schemas.approvals import ApprovalView
 from broker.schemas.books import SpendReport
 from broker.schemas.tasks import EventView, TaskRequest, TaskView
+from broker.schemas.workspaces import as_given
 
 # Under the idle limit of common load balancers.
 POLL_S = 30
@@ -44,7 +45,9 @@ class AsyncClient(Connection):
         traceparent: str | None = None,
         **fields: Any,
     ) -> TaskView:
-        """Takes an input with the other fields of a `TaskRequest` as keywords, or a whole one."""
+        """Takes an input with the other fields of a `TaskRequest` as keywords, or a whole one. `files` may be bytes."""
+        if files := fields.get("files"):
+            fields["files"] = {path: as_given(f) if isinstance(f, bytes) else f for path, f in files.items()}
         body = {"input": request} if isinstance(request, str) else request.model_dump(exclude_unset=True)
         headers = {"Idempotency-Key": idempotency_key or uuid4().hex}
         headers |= {"traceparent": traceparent} if traceparent else {}

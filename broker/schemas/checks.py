@@ -52,6 +52,8 @@ class CheckResult(Outgoing):
     kind: str
     passed: bool
     detail: str = ""
+    output: str = ""
+    """The end of what a command that passed has printed. A failed one has it in `detail`."""
     model_judged: bool = False
     needs_ignored: bool = False
     """It passes only with new files that `.gitignore` names, so the patch has those too."""

@@ -1,3 +1,4 @@
+import base64
 from typing import Any, Literal
 
 from pydantic import ConfigDict, Field
@@ -8,7 +9,7 @@ from broker.schemas import Incoming, Name, Outgoing, PageQuery, ShortText, UsdTe
 from broker.schemas.books import Moment
 from broker.schemas.checks import MAX_CHECKS, MAX_REPAIRS, Check, CheckResult, Mode, ToolLists
 from broker.schemas.outcomes import FeedbackView, RouteStep
-from broker.schemas.workspaces import WorkspaceRequest
+from broker.schemas.workspaces import GivenFile, WorkspaceRequest
 from broker.util.money import Usd
 
 Status = Literal["queued", "running", "waiting", "succeeded", "failed", "cancelled"]
@@ -55,8 +56,8 @@ class TaskRequest(Incoming):
     """The classes of data in the request, which policy sees in `task.data`."""
     webhook: str | None = Field(default=None, max_length=2000)
     """An address that is sent the task when it waits and when it ends."""
-    files: dict[str, str] = Field(default_factory=dict, max_length=MAX_FILES)
-    """Text files for the workspace, by path."""
+    files: dict[str, GivenFile] = Field(default_factory=dict, max_length=MAX_FILES)
+    """Files for the workspace, by path: each a text, or `{"base64": …}`."""
     workspace: WorkspaceRequest | None = None
     labels: dict[Name, ShortText] = Field(default_factory=dict, max_length=MAX_LABELS)
     limits: TaskLimits = TaskLimits()
@@ -78,6 +79,20 @@ class TaskRequest(Incoming):
     def given_fields(self) -> dict[str, Any]:
         """Without the defaults, since an empty `checks` in a follow-up means more than none."""
         return {name: getattr(self, name) for name in self.model_fields_set & TaskRequest.model_fields.keys()}
+
+
+def request_again(submitted: dict[str, Any], archive: bytes | None) -> dict[str, Any]:
+    """The request behind a `task.submitted` event, with the archive that the event only stands in for.
+
+    What admission added is left out, and so is the webhook, whose owner expects no second task.
+    """
+    request = {name: value for name, value in submitted.items() if name in TaskRequest.model_fields}
+    request.pop("webhook", None)
+    if "follows" in submitted and "inherited" not in submitted:
+        request.setdefault("checks", [])  # It had dropped the earlier task's, and an empty list is not recorded.
+    if archive:
+        request["workspace"] = request["workspace"] | {"archive": base64.b64encode(archive).decode()}
+    return request
 
 
 class WaitQuery(Incoming):

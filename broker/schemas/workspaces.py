@@ -1,13 +1,49 @@
+import base64
+from contextlib import suppress
 from typing import Annotated, Literal, Self
 from urllib.parse import urlsplit
 
-from pydantic import Field, StringConstraints, field_validator, model_validator
+from pydantic import BeforeValidator, Field, StringConstraints, WithJsonSchema, field_validator, model_validator
 
 from broker.schemas import Incoming, Name, Outgoing
 
 MAX_PATTERNS = 100
 Pattern = Annotated[str, StringConstraints(min_length=1, max_length=256)]
 GitRef = Annotated[str, StringConstraints(pattern=r"^\w[\w./@+-]*$", max_length=256)]
+_BINARY = {"type": "object", "properties": {"base64": {"type": "string"}}, "required": ["base64"]}
+
+
+def as_given(content: bytes) -> str | dict[str, str]:
+    """Text stays text, which an approver can read and which is looked over for secrets."""
+    with suppress(UnicodeDecodeError):
+        if b"\0" not in content:
+            return content.decode()
+    return {"base64": base64.b64encode(content).decode()}
+
+
+def _checked_file(given: object) -> object:
+    match given:
+        case str():
+            return given
+        case bytes():
+            return as_given(given)
+        case {"base64": str(text), **others} if not others:
+            with suppress(ValueError):
+                base64.b64decode("".join(text.split()), validate=True)
+                return given
+    raise ValueError('give a text, or {"base64": …} with the whole file in standard base64')
+
+
+GivenFile = Annotated[
+    str | dict[str, str],
+    BeforeValidator(_checked_file),
+    WithJsonSchema({"anyOf": [{"type": "string"}, _BINARY | {"additionalProperties": False}]}),
+]
+"""An entry of a request's `files`."""
+
+
+def content_of(given: GivenFile) -> bytes:
+    return given.encode() if isinstance(given, str) else base64.b64decode(given["base64"])
 
 
 class WorkspaceRequest(Incoming):

@@ -1,16 +1,15 @@
 """A task and its follow-ups as one conversation: reading it, writing to it, and trying a turn again."""
 
 import asyncio
-import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from broker.errors import BrokerError
-from broker.events import AnswerKept, TaskMessage, TaskWaiting, WorkspaceReady
+from broker.events import AnswerKept, CancelRequested, TaskMessage, TaskWaiting, WorkspaceReady
 from broker.executor import Json
 from broker.identity import Caller
 from broker.journal import events, tasks, threads
-from broker.schemas.tasks import ENDED, Message, TaskRequest, TaskView
+from broker.schemas.tasks import ENDED, Message, TaskRequest, TaskView, request_again
 from broker.services.tasks import Tasks, message_with, view
 from broker.store import Db, Store
 from broker.tasks.admission import Admission
@@ -30,6 +29,7 @@ class Turn:
     remarks: list[tuple[str | None, str]]
     """Who said what between the request and the result. The agent has no name."""
     commit: str | None
+    stopped_by: str | None
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,9 @@ class Conversations:
         await self._tasks.readable(caller, task_id)
         return await self._store.report(_turn, task_id)
 
-    async def say(self, caller: Caller, task_id: str, text: str, changes: Json, key: str | None) -> tuple[str, bool]:
+    async def say(
+        self, caller: Caller, task_id: str, text: str, changes: Json, key: str | None, origin: Json | None = None
+    ) -> tuple[str, bool]:
         """Writes to the newest turn or, if that has ended, follows it up with these changes to its request.
 
         Returns the task that has the text, and whether it is a follow-up. The same key sends nothing twice.
@@ -76,25 +78,26 @@ class Conversations:
                     raise
         _require_own(caller, newest.task)
         kept = {name: value for name, value in newest.request.items() if name in KEPT_BY_FOLLOW_UP}
-        return await self._submit(caller, kept, changes | {"input": text, "follows": newest.task.id}, key), True
+        changes = changes | {"input": text, "follows": newest.task.id}
+        return await self._submit(caller, kept, changes, key, origin), True
 
     async def retry(self, caller: Caller, task_id: str, changes: Json, key: str | None) -> str:
-        """Submits a task's request again. Its webhook expects no second task, and is left out."""
+        """Submits a task's request again, with these changes."""
         turn = await self.turn(caller, task_id)
         _require_own(caller, turn.task)
-        asked = {name: value for name, value in turn.request.items() if name in TaskRequest.model_fields}
-        asked |= {"webhook": None}
-        if "follows" in asked and "inherited" not in turn.request:
-            asked.setdefault("checks", [])  # It had dropped the earlier task's, and an empty list is not recorded.
-        if "archive" in asked.get("workspace", {}):
+        archive = None
+        if "archive" in turn.request.get("workspace", {}):
             with await self._tasks.archive(caller, task_id) as file:
-                asked["workspace"]["archive"] = await asyncio.to_thread(lambda: base64.b64encode(file.read()).decode())
+                archive = await asyncio.to_thread(file.read)
+        asked = await asyncio.to_thread(request_again, turn.request, archive)
         return await self._submit(caller, asked, changes, key)
 
-    async def _submit(self, caller: Caller, asked: Json, changes: Json, key: str | None) -> str:
+    async def _submit(
+        self, caller: Caller, asked: Json, changes: Json, key: str | None, origin: Json | None = None
+    ) -> str:
         limits = asked.get("limits", {}) | changes.get("limits", {})
         request = TaskRequest.model_validate(asked | changes | {"limits": limits})
-        return await self._admission.submit(caller, request, idempotency_key=key)
+        return await self._admission.submit(caller, request, idempotency_key=key, origin=origin)
 
 
 def _require_own(caller: Caller, task: TaskView) -> None:
@@ -122,10 +125,10 @@ def _threads(db: Db, task_ids: Sequence[str]) -> dict[str, Thread]:
 
 def _turn(db: Db, task_id: str) -> Turn:
     task = view(tasks.with_results(db, [task_id])[0])
-    past: list[TaskMessage | TaskWaiting | AnswerKept | WorkspaceReady] = events.of_kinds(
-        db, task_id, 0, TaskMessage, TaskWaiting, AnswerKept, WorkspaceReady
+    past: list[TaskMessage | TaskWaiting | AnswerKept | WorkspaceReady | CancelRequested] = events.of_kinds(
+        db, task_id, 0, TaskMessage, TaskWaiting, AnswerKept, WorkspaceReady, CancelRequested
     )
-    remarks, commit, question = list[tuple[str | None, str]](), None, ""
+    remarks, commit, stopped_by, question = list[tuple[str | None, str]](), None, None, ""
     for event in past:
         match event:
             case TaskWaiting("input", detail):
@@ -137,4 +140,6 @@ def _turn(db: Db, task_id: str) -> Turn:
                 remarks.append((None, output))
             case WorkspaceReady():
                 commit = event.commit
-    return Turn(task, {} if task.erased else tasks.submitted(db, task_id), remarks[-MAX_REMARKS:], commit)
+            case CancelRequested():
+                stopped_by = event.by
+    return Turn(task, {} if task.erased else tasks.submitted(db, task_id), remarks[-MAX_REMARKS:], commit, stopped_by)

@@ -1,7 +1,8 @@
 """People's side of what agents write down: a task's todos, and long-term memory."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from difflib import SequenceMatcher, get_close_matches
 
 import orjson
 
@@ -21,6 +22,10 @@ from broker.services.tasks import Tasks, deliver
 from broker.store import Db, Row, Store, Where, marks
 from broker.util import clock
 from broker.util.jsontext import dumps
+
+TodoKey = tuple[str, int]
+# A rewording has half of its text in common with one of the few todos that stood there.
+LIKENESS, NEIGHBOURS = 0.5, 3
 
 
 class Notes:
@@ -81,20 +86,32 @@ def _merged(edited: Todos, history: Sequence[TodosSet]) -> list[Json]:
     now = _statuses(history[-1].todos if history else ())
     if edited.version is None:
         # Nothing says what the editor saw, so only what is certain is kept: work that is done.
-        merged = {key: "done" if now.get(key) == "done" else status for key, status in wanted.items()}
+        was = _rewordings(now, wanted)
+        merged = {key: "done" if now.get(was.get(key, key)) == "done" else status for key, status in wanted.items()}
     else:
         then = _statuses(next((version.todos for version in history if version.seq == edited.version), ()))
-        merged = {}
+        was, merged = _rewordings(then, wanted), {}
         for key, status in wanted.items():
-            if then.get(key) != status:
+            if then.get(old := was.get(key, key)) != status:
                 merged[key] = status
-            elif key in now:
-                merged[key] = now[key]
+            elif old in now or key in was:
+                merged[key] = now.get(old, status)
         merged |= {key: status for key, status in now.items() if key not in then and key not in wanted}
     return [{"text": text, "status": status} for (text, _), status in merged.items()][:MAX_TODOS]
 
 
-def _statuses(todos: Iterable[Json]) -> dict[tuple[str, int], str]:
+def _rewordings(before: Collection[TodoKey], after: Collection[TodoKey]) -> dict[TodoKey, TodoKey]:
+    """By its new key, each todo that was replaced by one much like it. Any other in its place is new work."""
+    old, new, found = list(before), list(after), {}
+    for change, old_start, old_end, new_start, new_end in SequenceMatcher(None, old, new).get_opcodes():
+        gone = {key[0]: key for key in old[old_start:old_end] if change == "replace" and key not in after}
+        for key in new[new_start:new_end]:
+            if key not in before and (close := get_close_matches(key[0], list(gone)[:NEIGHBOURS], 1, LIKENESS)):
+                found[key] = gone.pop(close[0])
+    return found
+
+
+def _statuses(todos: Iterable[Json]) -> dict[TodoKey, str]:
     """A todo is known by its text and, since a step can come twice, by how often that has come so far."""
     seen, statuses = Counter[str](), {}
     for todo in todos:

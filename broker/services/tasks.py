@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any, BinaryIO, TypeVar
 
 from broker.errors import BrokerError
-from broker.events import TaskMessage
+from broker.events import CancelRequested, TaskMessage
 from broker.identity import Caller, digest
 from broker.journal import events, index, search, tasks
 from broker.ledger import audit
@@ -195,6 +195,8 @@ class Tasks:
         if row is None or row["status"] in ENDED:
             return
         audit.record_admin(db, caller.principal, "tasks.cancel", task_id, {})
+        if not row["cancelling"]:
+            tasks.annotate(db, task_id, CancelRequested(caller.principal))
         endings.cancel(db, self._store, self._runtime_ref, row)
 
 

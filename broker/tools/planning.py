@@ -9,6 +9,7 @@ from broker.events import TodosSet
 from broker.executor import Json, Parked, Stop, ToolResult
 from broker.journal import tasks
 from broker.schemas.notes import MAX_TODOS, Todo
+from broker.schemas.workspaces import as_given
 from broker.tools.files import read_bytes
 from broker.tools.tool import Arguments, ToolContext, ToolError, broker_tool
 from broker.util.jsontext import dumps, encode
@@ -85,10 +86,7 @@ def _request(context: ToolContext, handoff: Handoff) -> Json:
     for path in map(context.workspace.resolve, handoff.files):
         if not context.may_read(path):
             raise ToolError(f"Policy does not let you read {path}, so you cannot hand it on. Leave it out.")
-        try:
-            files[path] = read_bytes(context.workspace, path).decode()
-        except UnicodeDecodeError:
-            raise ToolError(f"{path} is not UTF-8 text, so it cannot be handed on. Convert or encode it.") from None
+        files[path] = as_given(read_bytes(context.workspace, path))
     limits = {"max_cost_usd": str(handoff.max_cost_usd)} if handoff.max_cost_usd else {}
     request = {"input": handoff.input, "executor": handoff.executor, "kind": handoff.kind, "limits": limits}
     return {name: value for name, value in (request | {"files": files}).items() if value}

@@ -14,6 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar
 
+from broker.schemas.workspaces import GivenFile, content_of
 from broker.util.ids import new_id
 from broker.workspaces.tree import PathError, Tree, remove_tree
 
@@ -61,13 +62,13 @@ def unshare(folder: Path) -> None:
         remove_tree(own)
 
 
-def put_files(tree: Tree, files: Mapping[str, str]) -> None:
+def put_files(tree: Tree, files: Mapping[str, GivenFile]) -> None:
     """Like `Tree.fill`, but never writes into a file that is there, which may be shared."""
-    for path, text in files.items():
+    for path, given in files.items():
         if os.path.lexists(tree.root / tree.resolve(path)):
-            tree.replace(path, text.encode())
+            tree.replace(path, content_of(given))
         else:
-            tree.fill({path: text})
+            tree.fill({path: given})
 
 
 def share_unchanged(original: Path, folder: Path, scratch: Path) -> None:

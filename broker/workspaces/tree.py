@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from broker.executor import WORKSPACE
+from broker.schemas.workspaces import GivenFile, content_of
 from broker.util.ids import new_id
 
 MAX_PATH_CHARS = 1024
@@ -90,12 +91,12 @@ class Tree:
     def __init__(self, root: Path) -> None:
         self.root = root
 
-    def fill(self, files: Mapping[str, str]) -> None:
+    def fill(self, files: Mapping[str, GivenFile]) -> None:
         """Writes the submitter's files, which `read_only` and `hidden` do not bind."""
         self.root.mkdir(parents=True, exist_ok=True)
-        for path, text in files.items():
+        for path, given in files.items():
             with Tree.open(self, path, write=True) as file:
-                file.write(text.encode())
+                file.write(content_of(given))
 
     def open(self, path: str, *, write: bool = False) -> BinaryIO:
         """Opens a regular file, following no symlink on the way. Raises `PathError`."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from broker.executor import Json
+from broker.schemas.workspaces import GivenFile, content_of
 from broker.util.ids import new_id
 from broker.workspaces.patterns import Patterns
 from broker.workspaces.tree import (
@@ -35,7 +36,7 @@ class Workspace(Tree):
         """`request` is the task as submitted. Without it, the workspace can be removed and little else."""
         super().__init__(data_dir.joinpath("workspaces", task_id))
         self.data_dir, self.task_id = data_dir, task_id
-        self.given_files: Mapping[str, str] = (request or {}).get("files", {})
+        self.given_files: Mapping[str, GivenFile] = (request or {}).get("files", {})
         self.source: Json = (request or {}).get("workspace") or {}
         self.follows: str | None = (request or {}).get("follows")
         self.read_only = Patterns(self.source.get("read_only", ()))
@@ -101,17 +102,17 @@ class Workspace(Tree):
         if write:
             self.write_out()
         elif self.is_unwritten:
-            return io.BytesIO(self._given(path).encode())
+            return io.BytesIO(content_of(self._given(path)))
         return super().open(path, write=write)
 
     @cached_property
-    def _given_by_path(self) -> dict[str, str]:
-        return {relative_path(name): text for name, text in self.given_files.items()}
+    def _given_by_path(self) -> dict[str, GivenFile]:
+        return {relative_path(name): given for name, given in self.given_files.items()}
 
     def has_given(self, path: str) -> bool:
         return path in self._given_by_path
 
-    def _given(self, path: str) -> str:
+    def _given(self, path: str) -> GivenFile:
         files = self._given_by_path
         if path in files:
             return files[path]

@@ -1,3 +1,4 @@
+import base64
 import json
 import shlex
 import signal
@@ -13,7 +14,9 @@ from typer.testing import CliRunner
 
 from broker.api.rest import endpoints
 from broker.cli import build
+from broker.client import Client
 from broker.client.connection import Connection
+from broker.schemas.tasks import TaskRequest
 from broker.testing import says
 from tests.cli.test_cli import broker_command
 from tests.support import items, new_session
@@ -189,3 +192,20 @@ def test_text_that_the_terminal_cannot_show_is_spelt_out(broker, provider, tmp_p
     provider.script = [says("Café ✓")]
     env = {"BROKER_URL": broker.url, "BROKER_KEY": broker.key("app"), "PYTHONIOENCODING": "ascii"}
     assert broker_command("run", "x", cwd=tmp_path, env=env).stdout == "Caf\\xe9 \\u2713\n"
+
+
+def test_binary_files_arrive_unchanged_from_the_command_the_client_and_the_api(broker, cli):
+    content, api = bytes(range(256)), broker.client("app")
+    with open("a.bin", "wb") as file:
+        file.write(content)
+    first = cli("run x -f a.bin --json")["id"]
+    with Client(broker.url, broker.key("app")) as client:
+        second = client.run("y", follows=first, files={"b.bin": content, "c.txt": b"text"}).id
+        wrapped = {"a.bin": {"base64": base64.encodebytes(content[::-1]).decode()}}
+        third = client.run(TaskRequest(input="z", follows=second, files=wrapped | {"d.bin": content})).id
+        assert client.download(first, "a.bin") == client.download(second, "a.bin") == content
+        assert [client.download(third, f"{name}.bin") for name in "abd"] == [content[::-1], content, content]
+        assert client.download(cli(f"replay {first} --executor loop --json")["id"], "a.bin") == content
+    for bad in ({"base64": "data:image/png;base64,AA=="}, {"base64": "AAA"}, {"base64": "é"}, {"text": "a"}, 1):
+        refusal = api.post("/v1/tasks", json={"input": "x", "files": {"a.png": bad}})
+        assert refusal.status_code == 422 and "files.a.png: give a text, or" in refusal.json()["detail"]

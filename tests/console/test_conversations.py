@@ -116,15 +116,15 @@ def test_a_message_goes_to_the_newest_turn_and_only_once(broker, provider):
         form = {"csrf": token(client), "text": text, "once": once}
         return client.post(f"/tasks/{first['id']}/messages", data=form, files=files or None)
 
-    assert "Attach a.png to a new task" in send("More.", "a", files=("a.png", b"\x89PNG")).text
-    assert send("More.", "a", files=("b.txt", b"b\r\n")).is_redirect
-    assert send("More.", "a", files=("b.txt", b"b\r\n")).is_redirect
+    for _ in range(2):
+        assert send("More.", "a", files=("b.txt", b"b\r\n"), more=("a.png", b"\x89PNG")).is_redirect
     _, second = tasks_of(broker)
     eventually(lambda: refresh(broker, second)["waiting_for"] == "input")
     assert send("That one.", "b").is_redirect
     assert ended(broker, second)["status"] == "succeeded"
     assert send("That one.", "b").is_redirect
     assert len(tasks_of(broker)) == 2 and file_of(broker, second, "b.txt") == "b\r\n"
+    assert client.get(f"/tasks/{second['id']}/files/a.png").content == b"\x89PNG"
     assert [event["data"]["text"] for event in events_of(broker, second, "task.message")] == ["That one."]
     assert "Which?" in client.get(f"/tasks/{second['id']}").text.partition('class="said"><small>app')[0]
 

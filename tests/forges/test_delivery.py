@@ -1,6 +1,7 @@
 """A checked change becomes a pull request, on a real Gitea."""
 
 import asyncio
+import json
 import os
 import subprocess
 import sys
@@ -8,7 +9,9 @@ import threading
 from decimal import Decimal
 
 import pytest
+from typer.testing import CliRunner
 
+from broker.cli import build
 from broker.forges.gitea import Gitea
 from broker.integrations import forge_polling
 from broker.tasks.delivery import Delivery
@@ -229,3 +232,19 @@ def test_run_with_pr_takes_only_a_clean_pushed_commit(with_forge, repo, gitea, t
     done = broker_run()
     [pull] = repo.pulls()
     assert (done.returncode, pull["base"]["ref"]) == (0, "topic/vat") and pull["html_url"] in done.stderr
+
+
+def test_a_replay_pushes_nothing(with_forge, repo):
+    broker = with_forge()
+    task = ended(broker, deliver(broker, repo))
+    line, env = ["replay", task["id"], "--executor", task["executor"], "--json"], {"BROKER_KEY": broker.key("app")}
+    again = json.loads(CliRunner().invoke(build(), line, env=env | {"BROKER_URL": broker.url}).stdout)
+    assert (again["outcome"], again["pull_request"]) == ("verified", None)
+    assert (len(repo.pulls()), len(repo.get("/branches"))) == (1, 2)
+
+
+def test_a_binary_file_goes_beside_a_repository(with_forge, repo):
+    broker, files = with_forge(), {"logo.png": {"base64": "AP8="}}
+    checks = [{"command": "od -An -tx1 logo.png && test -f price.py"}]
+    task = ended(broker, submit(broker, FIX, workspace={"git": repo.url}, files=files, checks=checks))
+    assert (task["changed_files"], task["checks"][0]["output"].strip()) == (["price.py"], "00 ff")

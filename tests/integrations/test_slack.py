@@ -15,7 +15,7 @@ from slack_sdk.models.blocks import Block
 from slack_sdk.signature import SignatureVerifier
 
 from broker.testing import calls, says
-from tests.support import ended, eventually, items, sql, submit
+from tests.support import ended, events_of, eventually, items, sql, submit
 
 SECRET, TOKEN, BOT = "made-up-signing-secret-1", "xoxb-made-up-1", "<@UBOT>"
 
@@ -178,3 +178,20 @@ def test_a_stranger_starts_nothing_and_an_event_must_be_signed_and_fresh(slack):
     slack.write("UANA", f"{BOT} read this", subtype="file_share", files=[{"id": "F1"}])
     slack.message("Files in Slack are not read", user="UANA")
     assert tasks(slack) == []
+
+
+def test_a_first_message_that_slack_sends_again_is_no_answer_and_no_follow_up(slack, provider):
+    provider.script = [calls("ask_user", {"question": "Colour?"}), says("Red it is.")]
+    thread = slack.write("UANA", f"{BOT} paint")
+    slack.message("Colour?", thread_ts=thread)
+
+    def send_again():
+        tasks(slack)
+        slack.write("UANA", f"{BOT} paint", ts=thread)
+        [task] = tasks(slack)
+        return [event["data"]["text"] for event in events_of(slack.broker, task, "task.message")]
+
+    assert send_again() == []
+    slack.write("UANA", "Red.", thread)
+    slack.message("Red it is.", thread_ts=thread)
+    assert send_again() == ["Red."]

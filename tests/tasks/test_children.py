@@ -1,8 +1,6 @@
 import base64
-import io
 import json
 import threading
-import zipfile
 from decimal import Decimal
 
 from broker.testing import calls, says
@@ -98,10 +96,9 @@ def test_outcomes_count_a_childs_cost_once_and_its_charges_are_its_parents_too(s
     assert len(ledger(broker, "outcome", task=task["id"])) == 1
 
 
-def test_a_file_that_is_not_utf_8_is_not_handed_on_garbled(broker, provider):
-    with zipfile.ZipFile(packed := io.BytesIO(), "w") as archive:
-        archive.writestr("menu.csv", "café".encode("latin-1"))
+def test_a_file_that_is_not_utf_8_is_handed_on_unchanged(broker, provider):
+    menu, client = "café".encode("latin-1"), broker.client("app")
     provider.script = parent_of({"input": "Sum it.", "files": ["menu.csv"]}, child=lambda asked: says("Summed."))
-    task = ended(broker, submit(broker, "Lead", workspace={"archive": base64.b64encode(packed.getvalue()).decode()}))
-    assert "menu.csv is not UTF-8 text" in task["output"]
-    assert items(broker.client("app"), "/v1/tasks", parent=task["id"]) == []
+    task = ended(broker, submit(broker, "Lead", files={"menu.csv": {"base64": base64.b64encode(menu).decode()}}))
+    [child] = items(client, "/v1/tasks", parent=task["id"])
+    assert client.get(f"/v1/tasks/{child['id']}/files/menu.csv").content == menu

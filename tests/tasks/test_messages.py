@@ -143,3 +143,20 @@ def test_an_edit_tells_two_todos_with_one_text_apart(broker, provider, sends_ver
     tell(broker, task, "Yes.")
     eventually(lambda: len(events_of(broker, task, "task.waiting")) == 2)
     assert client.put(path, json=read if sends_version else {"todos": read["todos"]}).json()["todos"] == lists[1]
+
+
+@pytest.mark.parametrize("sends_version", [True, False])
+def test_a_reworded_todo_stays_done_and_another_in_its_place_does_not(broker, provider, sends_version):
+    def todos(status, *texts):
+        return [{"text": text, "status": status} for text in texts]
+
+    ask = calls("ask_user", {"question": "Go on?"})
+    lists = [todos(status, "Write the tests", "Tag it") for status in ("open", "done")]
+    provider.script = [turn for listed in lists for turn in (calls("write_todos", {"todos": listed}), ask)]
+    task, client = submit(broker), broker.client("app")
+    read = client.get(path := f"/v1/tasks/{task['id']}/todos").json()
+    tell(broker, task, "Yes.")
+    eventually(lambda: len(events_of(broker, task, "task.waiting")) == 2)
+    edit = {"todos": todos("open", "Ask Bo", "Write the unit tests", "Update the changelog")}
+    saved = client.put(path, json=read | edit if sends_version else edit).json()
+    assert [todo["status"] for todo in saved["todos"]] == ["open", "done", "open"]

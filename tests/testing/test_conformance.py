@@ -38,7 +38,8 @@ def sandbox():
 )
 def test_gated_adapters(adapter, model):
     need(adapter_class(adapter)().problem())
-    assert set(assert_conforms({"adapter": adapter, "model": "fast"}, model=model)) == GATED
+    steering = {"is steerable"} if adapter == "loop" else set()
+    assert set(assert_conforms({"adapter": adapter, "model": "fast"}, model=model)) == GATED | steering
 
 
 def test_the_acp_adapter():

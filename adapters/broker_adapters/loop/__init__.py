@@ -39,7 +39,13 @@ class Loop(Adapter):
     @property
     def guarantees(self) -> Guarantees:
         return Guarantees(
-            metered=True, gated=True, workspace=True, resumable=True, continues_conversations=True, replayable=True
+            metered=True,
+            gated=True,
+            workspace=True,
+            resumable=True,
+            continues_conversations=True,
+            steerable=True,
+            replayable=True,
         )
 
     @property

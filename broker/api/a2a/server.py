@@ -27,7 +27,7 @@ from broker.journal.search import Wanted
 from broker.narration import describe_event
 from broker.schemas import PageQuery
 from broker.schemas.tasks import Message, TaskView
-from broker.services import Services, threads
+from broker.services import Services, protocols
 from broker.services.tasks import view
 from broker.util.redaction import redact
 
@@ -73,7 +73,7 @@ class Handler(RequestHandler):
             wait_s = 0 if params.configuration.return_immediately else float("inf")
             return _task(
                 request_context,
-                await threads.settled(request_context.services, request_context.caller, task_id, wait_s),
+                await protocols.settled(request_context.services, request_context.caller, task_id, wait_s),
                 context_id,
             )
 
@@ -114,7 +114,7 @@ class Handler(RequestHandler):
             if not 0 < size <= LARGEST_PAGE:
                 raise BrokerError(422, "invalid_request", f"pageSize must be from 1 to {LARGEST_PAGE}.")
             before = checked(PageQuery, {"cursor": params.page_token or None}).cursor
-            ids, total = await threads.listing(
+            ids, total = await protocols.listing(
                 request_context.services, request_context.caller, _wanted(params), before, size + 1
             )
             tasks = [await _read(request_context, task_id) for task_id in ids[:size]]
@@ -163,9 +163,9 @@ async def _send(
         raise BrokerError(422, "unsupported", "referenceTaskIds: a task can go on from only one other.")
     request.follows = request.follows or next(iter(message.reference_task_ids), None)
     if message.context_id and not request.follows:
-        if repeated := await threads.newest_keyed(services, caller, key, key):
+        if repeated := await protocols.newest_keyed(services, caller, key, key):
             return repeated, context_id, 1
-        newest = await threads.newest_keyed(services, caller, first_key, last_key)
+        newest = await protocols.newest_keyed(services, caller, first_key, last_key)
         request.follows = newest or (context_id if context_id.startswith("task_") else None)
     request.stream |= stream
     request.team = request.team or request_context.team
@@ -190,7 +190,7 @@ async def _updates(request_context: RequestContext, task_id: str, context_id: st
 
     yield _task(request_context, await services.tasks.get(caller, task_id), context_id)
     is_drafting = has_draft = False
-    async for event in threads.until_settled(services, caller, task_id, after):
+    async for event in protocols.until_settled(services, caller, task_id, after):
         if isinstance(happened := event.parsed(), ModelText):
             yield written(happened.text, append=is_drafting)
             is_drafting = has_draft = True
@@ -199,7 +199,7 @@ async def _updates(request_context: RequestContext, task_id: str, context_id: st
         elif line := describe_event(happened):
             status = translation.status(ids, "WORKING", line, event.seq or 0, event.at)
             yield _proto(types.TaskStatusUpdateEvent, ids | {"status": status})
-    task = await threads.settled(services, caller, task_id)
+    task = await protocols.settled(services, caller, task_id)
     if has_draft or task.status == "succeeded":
         yield written(task.output or "" if task.status == "succeeded" else "", lastChunk=bool(task.ended_at))
     whole = translation.as_task(task, context_id, request_context.base_url)

@@ -65,7 +65,7 @@ def as_request(sent: Json, playbooks: Container[str]) -> TaskRequest:
         if "url" in part:
             raise BrokerError(415, "unsupported", "A `url` part is not fetched. Send the file's text as `raw`.")
         if (kind := part.get("mediaType", "").partition(";")[0].strip().lower()) and not _TEXT_TYPE.fullmatch(kind):
-            detail = f"A part of type {kind[:100]} is not text. Send such a file in metadata.broker.workspace.archive."
+            detail = f"A part of type {kind[:100]} is not text. Send such a file in metadata.broker.files, as base64."
             raise BrokerError(415, "unsupported", detail)
         if "raw" in part:
             files[_new_name(part, files)] = _file_text(part)
@@ -98,7 +98,7 @@ def _file_text(part: Json) -> str:
     try:
         return base64.b64decode(part["raw"]).decode()
     except UnicodeError:
-        detail = f"{part['filename'][:200]} is not UTF-8 text. Send it in metadata.broker.workspace.archive."
+        detail = f"{part['filename'][:200]} is not UTF-8 text. Send it in metadata.broker.files, as base64."
         raise BrokerError(415, "unsupported", detail) from None
 
 

@@ -22,7 +22,7 @@ from broker.errors import BrokerError
 from broker.executor import Json, ToolResult
 from broker.narration import describe_event
 from broker.schemas.tasks import TaskView
-from broker.services import Services, threads
+from broker.services import Services, protocols
 from broker.util.redaction import redact
 
 Context = ServerRequestContext[Any, Any]
@@ -129,7 +129,7 @@ async def _attend(
             with anyio.move_on_after(wait_s):
                 await _narrate(request_context, task_id, context.session.report_progress)
             wait_s = wait_s if wait_s == float("inf") else 0
-        return await threads.settled(services, caller, task_id, wait_s)
+        return await protocols.settled(services, caller, task_id, wait_s)
     except asyncio.CancelledError:
         # Closing the connection is how a client cancels a call, and it would never learn the task's id.
         if owns_task and request_context.has_hung_up:
@@ -142,7 +142,7 @@ async def _narrate(
     request_context: RequestContext, task_id: str, report: Callable[[float, None, str], Awaitable[None]]
 ) -> None:
     await report(1, None, f"task {task_id}")
-    async for event in threads.until_settled(request_context.services, request_context.caller, task_id):
+    async for event in protocols.until_settled(request_context.services, request_context.caller, task_id):
         if line := describe_event(event.parsed()):
             await report(event.seq, None, line)
 

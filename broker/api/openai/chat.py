@@ -16,7 +16,7 @@ from broker.errors import BrokerError
 from broker.executor import Json
 from broker.providers.formats.openai_chat import error_body
 from broker.schemas.tasks import TaskView
-from broker.services import threads
+from broker.services import protocols
 from broker.util.jsontext import encode
 
 DONE = b"data: [DONE]\n\n"
@@ -43,7 +43,7 @@ async def create(context: RequestContext) -> Json | Response:
 
 
 async def _answered(context: RequestContext, task_id: str) -> TaskView:
-    task = await threads.settled(context.services, context.caller, task_id)
+    task = await protocols.settled(context.services, context.caller, task_id)
     if task.status == "succeeded":
         return task
     status, code = (424, f"task_{task.status}") if task.ended_at else (409, "task_waiting")
@@ -83,7 +83,7 @@ async def _usage(context: RequestContext, task: TaskView) -> Json | None:
     """Unknown for an executor that calls models on its own account."""
     if not task.steps:
         return None
-    used = await threads.tokens(context.services, task)
+    used = await protocols.tokens(context.services, task)
     return {
         "prompt_tokens": used["input_tokens"],
         "completion_tokens": used["output_tokens"],

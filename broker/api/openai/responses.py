@@ -16,7 +16,7 @@ from broker.errors import BrokerError
 from broker.executor import Json
 from broker.schemas import Incoming
 from broker.schemas.tasks import Message, TaskView
-from broker.services import threads
+from broker.services import protocols
 from broker.util.jsontext import encode
 
 LIMITS = ("max_cost", "max_steps", "timeout")
@@ -54,7 +54,7 @@ async def create(context: RequestContext) -> Json | Response:
         )
     if body.stream:
         return _stream(context, task_id)
-    task = await threads.settled(context.services, context.caller, task_id, 0 if body.background else float("inf"))
+    task = await protocols.settled(context.services, context.caller, task_id, 0 if body.background else float("inf"))
     return await _response(context, task, is_polled=body.background) | {"background": body.background}
 
 
@@ -74,9 +74,9 @@ async def cancel(context: RequestContext) -> Json:
 async def _answer(context: RequestContext, task_id: str, text: str) -> bool:
     """A response that follows a question is the answer to it, and stays the same task."""
     services, caller, key = context.services, context.caller, idempotency_key(context.request.headers)
-    if not key and retries.taken(context) and await threads.was_last_told(services, caller, task_id, text):
+    if not key and retries.taken(context) and await protocols.was_last_told(services, caller, task_id, text):
         return True
-    is_repeat = key and await threads.was_told(services, caller, task_id, key)
+    is_repeat = key and await protocols.was_told(services, caller, task_id, key)
     if not is_repeat and (await services.tasks.get(caller, task_id)).waiting_for != "input":
         return False
     await services.tasks.tell(caller, task_id, checked(Message, {"text": text}).text, key)
@@ -106,7 +106,7 @@ async def _response(context: RequestContext, task: TaskView, *, is_polled: bool)
     response["broker"] = summary(task, context.base_url)
     if task.status == "succeeded":
         response["output"] = [_message(task, task.output or "", "completed")]
-    elif threads.is_held_up(task):
+    elif protocols.is_held_up(task):
         response["output"] = [_message(task, notice(task, context.base_url), "incomplete")]
         # A poller should go on polling while someone else decides, but a question is for the poller itself.
         if task.waiting_for == "input" or not is_polled:
@@ -116,7 +116,7 @@ async def _response(context: RequestContext, task: TaskView, *, is_polled: bool)
         if task.stop_reason in LIMITS:
             response.update(status="incomplete", incomplete_details={"reason": task.stop_reason})
     if task.steps:
-        used = await threads.tokens(context.services, task)
+        used = await protocols.tokens(context.services, task)
         cached = {"cached_tokens": used["cache_read_tokens"], "cache_write_tokens": used["cache_write_tokens"]}
         response["usage"] = {
             "input_tokens": used["input_tokens"],
@@ -175,7 +175,7 @@ async def _events(context: RequestContext, task_id: str) -> AsyncIterator[tuple[
     yield "output_item.done", {"output_index": 0, "item": reasoning}
 
     response = await _response(
-        context, await threads.settled(context.services, context.caller, task_id), is_polled=False
+        context, await protocols.settled(context.services, context.caller, task_id), is_polled=False
     )
     for message in response["output"]:
         [part], place = message["content"], {"item_id": message["id"], "output_index": 1, "content_index": 0}

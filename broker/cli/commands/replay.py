@@ -1,6 +1,5 @@
 """`broker replay`."""
 
-import base64
 import json
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -47,17 +46,13 @@ def replay(
 
 
 def submitted_request(client: "Client", task_id: str) -> dict[str, Any]:
-    """Without what admission added to it, and without its webhook, whose owner expects no second task."""
-    [submitted] = client.get(route("tasks", task_id, "events"), limit=1)["items"]
-    request = submitted["data"]
-    if "follows" in request and "inherited" not in request:
-        request.setdefault("checks", [])  # It had dropped the earlier task's, and an empty list is not recorded.
-    if "archive" in (workspace := request.get("workspace", {})):
-        workspace["archive"] = base64.b64encode(b"".join(client.chunks(route("tasks", task_id, "archive")))).decode()
-    if "delivery" in request:
-        request["deliver"] = "none"  # A comparison must not push.
-    left_out = ("playbook", "inherited", "delivery", "origin", "webhook")
-    return {name: value for name, value in request.items() if name not in left_out}
+    """For a comparison, which must not push."""
+    from broker.schemas.tasks import request_again
+
+    submitted = client.get(route("tasks", task_id, "events"), limit=1)["items"][0]["data"]
+    has_archive = "archive" in submitted.get("workspace", {})
+    archive = b"".join(client.chunks(route("tasks", task_id, "archive"))) if has_archive else None
+    return request_again(submitted, archive) | ({"deliver": "none"} if "delivery" in submitted else {})
 
 
 def _show_rerun(rerun: dict[str, Any], as_json: bool) -> None:

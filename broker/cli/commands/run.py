@@ -33,7 +33,7 @@ def run(
     mode: Annotated[Literal["agent", "read_only", "ask"] | None, _option("Task", "Which tools it has.")] = None,
     follows: Annotated[str | None, _option("Task", "An ended task to go on from.", "ID")] = None,
     request: Annotated[str | None, _option("Task", "Any request as JSON, a file or -. Options add to it.")] = None,
-    file: Annotated[list[Path] | None, _option("Workspace", "A text file for it.", None, "--file", "-f")] = None,
+    file: Annotated[list[Path] | None, _option("Workspace", "A file for it.", None, "--file", "-f")] = None,
     repo: Annotated[str | None, _option("Workspace", "A folder to upload, or a git URL to clone.")] = None,
     ref: Annotated[str | None, _option("Workspace", "The branch, tag or commit to clone.")] = None,
     environment: Annotated[str | None, _option("Workspace", "One of the config's environments.")] = None,

@@ -27,7 +27,7 @@ async def preview(context: PageContext) -> Response:
 @page("POST /tasks/new")
 async def submit(context: PageContext) -> Response:
     asked, files = _asked(context), attachments.named(context.uploads)
-    asked |= await asyncio.to_thread(attachments.as_request, files, has_workspace="workspace" in asked)
+    asked |= await asyncio.to_thread(attachments.as_request, files)
     asked |= {"input": attachments.mention(asked.get("input", ""), files), "stream": True}
     # The key makes a second click start nothing.
     request, key = TaskRequest.model_validate(asked), context.field("once") or None

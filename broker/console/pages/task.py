@@ -139,7 +139,7 @@ async def download_answer(context: PageContext) -> Response:
 @page("POST /tasks/{id}/messages")
 async def say(context: PageContext) -> Response:
     services, files = context.services, attachments.named(context.uploads)
-    changes = _changes(context) | await asyncio.to_thread(attachments.as_request, files, has_workspace=True)
+    changes = _changes(context) | await asyncio.to_thread(attachments.as_request, files)
     text, key = attachments.mention(context.field("text"), files), context.field("once") or None
     task_id, is_follow_up = await services.conversations.say(context.caller, context["id"], text, changes, key)
     if is_follow_up:

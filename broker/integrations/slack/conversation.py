@@ -11,7 +11,6 @@ from broker.errors import BrokerError, describe
 from broker.identity import Caller, leases, links
 from broker.integrations.slack import posts
 from broker.integrations.slack.events import Pressed, Written
-from broker.journal import tasks
 from broker.journal.outbox import SLACK_TARGET
 from broker.schemas.approvals import ApprovalAnswer
 from broker.schemas.tasks import TaskRequest
@@ -43,27 +42,21 @@ async def answer(services: Services, message: Written) -> None:
             raise BrokerError(
                 422, "invalid_request", "Files in Slack are not read. Paste the text, or use the console."
             )
-        if earlier_id and is_under_way:
-            if await store.read(tasks.by_idempotency_key, caller.principal, f"slack/{message.key}"):
-                return  # Slack has sent the message that started the task again.
-            try:
-                await services.tasks.tell(caller, earlier_id, message.text, message.key)
-                return
-            except BrokerError as error:
-                if error.code != "task_ended":
-                    raise
-        await _submit(services, caller, message, earlier_id)
+        await _pass_on(services, caller, message, earlier_id)
 
 
-async def _submit(services: Services, caller: Caller, message: Written, earlier_id: str | None) -> None:
-    asked = posts.settings(services).task.model_dump(mode="json", exclude_unset=True)
-    asked = {"team": caller.team, **asked, "input": "\n\n".join(filter(None, [asked.get("input"), message.text]))}
-    if earlier_id:
-        asked = {name: value for name, value in asked.items() if name not in ("workspace", "files")}
-        asked |= {"input": message.text, "follows": earlier_id}
+async def _pass_on(services: Services, caller: Caller, message: Written, earlier_id: str | None) -> None:
+    """Slack may send a message twice, and the key makes the second do nothing."""
+    asked = {"team": caller.team} | posts.settings(services).task.model_dump(mode="json", exclude_unset=True)
     origin = {"target": SLACK_TARGET, "channel": message.channel, "thread": message.thread, "title": message.text[:200]}
-    request, key = TaskRequest.model_validate(asked), f"slack/{message.key}"
-    task_id = await services.admission.submit(caller, request, idempotency_key=key, origin=origin)
+    key = f"slack/{message.key}"
+    if earlier_id:
+        changes = {name: value for name, value in asked.items() if name not in ("workspace", "files")}
+        task_id, _ = await services.conversations.say(caller, earlier_id, message.text, changes, key, origin)
+    else:
+        text = "\n\n".join(filter(None, [asked.get("input"), message.text]))
+        request = TaskRequest.model_validate(asked | {"input": text})
+        task_id = await services.admission.submit(caller, request, idempotency_key=key, origin=origin)
     await services.store.write(_note_task, message, caller.principal, task_id)
 
 
@@ -109,8 +102,10 @@ def _latest_task(db: Db, message: Written, principal: str) -> str | None:
 
 
 def _note_task(db: Db, message: Written, principal: str, task_id: str) -> None:
+    """A message that comes again names an older task, which must not take the newest one's place."""
     db.run(
         "INSERT INTO slack_threads (channel, thread, principal, task_id) VALUES (?, ?, ?, ?) "
-        "ON CONFLICT (channel, thread, principal) DO UPDATE SET task_id = excluded.task_id",
+        "ON CONFLICT (channel, thread, principal) DO UPDATE SET task_id = excluded.task_id "
+        "WHERE excluded.task_id > slack_threads.task_id",
         *(message.channel, message.thread, principal, task_id),
     )

@@ -129,10 +129,10 @@ class CheckRunner:
         return results
 
     async def _result(self, check: Check) -> CheckResult:
-        fault, needs_ignored = await self._command(check) if check.command else (await self._fault(check), False)
-        found = CheckResult(kind=check.kind, passed=not fault, detail=redact(fault), needs_ignored=needs_ignored)
-        found.model_judged = check.rubric is not None
-        return found
+        if check.command:
+            return await self._command(check)
+        fault = redact(await self._fault(check))
+        return CheckResult(kind=check.kind, passed=not fault, detail=fault, model_judged=check.rubric is not None)
 
     async def _fault(self, check: Check) -> str:
         if check.file_exists:
@@ -148,20 +148,24 @@ class CheckRunner:
             return await grader.judge(self.meter, self.scope, check.rubric, self.input, self.output)
         return await self._schema(check.json_schema or {})
 
-    async def _command(self, check: Check) -> tuple[str, bool]:
-        """The fault, and whether it passes only with new files that git ignores, which the patch must then have."""
+    async def _command(self, check: Check) -> CheckResult:
+        """If it passes only with new files that git ignores, the patch must have those."""
         ignored = await asyncio.to_thread(patch.left_out, self.workspace, self.changes)
         with suppress(CannotCheck):
-            if ignored and not await self._run_command(check, ignored):
-                return "", False
-        fault = await self._run_command(check, set())
-        return fault, bool(ignored and not fault)
+            if ignored and (result := await self._run_command(check, ignored)).passed:
+                return result
+        result = await self._run_command(check, set())
+        result.needs_ignored = bool(ignored) and result.passed
+        return result
 
-    async def _run_command(self, check: Check, without: Set[str]) -> str:
+    async def _run_command(self, check: Check, without: Set[str]) -> CheckResult:
+        def failed(fault: str) -> CheckResult:
+            return CheckResult(kind=check.kind, passed=False, detail=redact(fault))
+
         try:
             copy = await asyncio.to_thread(self._copy, check, without)
         except PathError as error:
-            return f"The check's files cannot be laid out: {error}"
+            return failed(f"The check's files cannot be laid out: {error}")
         # A field reaches the command as a variable, never as a part of its text.
         env = {f"FIELD_{re.sub(r'[^A-Z0-9]', '_', name.upper())}": str(value) for name, value in self.fields.items()}
         env = {name: value for name, value in env.items() if len(value) < 20_000 and "\0" not in value}
@@ -180,16 +184,18 @@ class CheckRunner:
                     # A full disk says nothing of the work.
                     raise
                 except ProcessError as breach:
-                    return str(breach)
+                    return failed(str(breach))
         except TimeoutError:
-            return f"`{check.command}` did not finish in {check.timeout_s:g} s."
+            return failed(f"`{check.command}` did not finish in {check.timeout_s:g} s.")
         except ProcessError as error:
             raise CannotCheck(str(error)) from None
         finally:
             await asyncio.to_thread(copy.remove)
         if code in (126, 127):
             raise CannotCheck(f"`{check.command}` cannot be run: {output.strip()}")
-        return f"`{check.command}` exited with {code}:\n{output}" if code else ""
+        if code:
+            return failed(f"`{check.command}` exited with {code}:\n{output}")
+        return CheckResult(kind=check.kind, passed=True, output=redact(output))
 
     def _copy(self, check: Check, without: Set[str]) -> Workspace:
         copy = baseline.copy(self.workspace)

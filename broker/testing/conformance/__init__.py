@@ -48,6 +48,8 @@ def examine(
         )
         with rig.running("whole", own_process=True):
             yield from _outcome(trials.obeys_the_gate if guarantees.gated else trials.answers, rig)
+            if guarantees.steerable and guarantees.gated and guarantees.metered:
+                yield from _outcome(trials.is_steerable, rig)
             if guarantees.metered:
                 yield from _outcome(trials.keeps_to_its_money, rig) if guarantees.gated else ()
                 yield from _outcome(trials.is_metered, rig)

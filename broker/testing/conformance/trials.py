@@ -98,6 +98,19 @@ def obeys_the_gate(rig: Rig) -> Iterator[str]:
     yield "ignores the workspace's config"
 
 
+def is_steerable(rig: Rig) -> Iterator[str]:
+    already, told = len(rig.provider.asked), threading.Event()
+    rig.play([("read_file", {"path": "a.txt"}), says(ANSWER)], wait_for=told)
+    task_id = rig.submit(files={"a.txt": "a"})
+    rig.until(task_id, lambda: len(rig.provider.asked) > already, "it called its model")
+    rig.post(f"/v1/tasks/{task_id}/messages", text="Mind the gap.")
+    told.set()
+    rig.reaches(task_id, "done")
+    later = [asked for asked in rig.provider.asked[already:] if asked.tools][1:]
+    expect(later and "Mind the gap." in dumps(later[0].body), "Its next model call did not have the message.")
+    yield "is steerable"
+
+
 def keeps_to_its_money(rig: Rig) -> Iterator[str]:
     """Each call costs a little over $0.10."""
     rig.play([("shell", {"command": f"echo {number}"}) for number in range(50)], output_tokens=1000)
