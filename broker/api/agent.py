@@ -116,10 +116,8 @@ async def _answer(channel: AgentChannel, message: Json, options: Mapping[str, st
         case "ping":
             return {"result": {}}
         case "tools/list":
-            listed = [
-                content.listed(spec, prefix) for spec in await channel.served_tools() if spec.name not in left_out
-            ]
-            return {"result": {"tools": listed}}
+            served = await channel.served_tools(has_own_shell="shell" in left_out)
+            return {"result": {"tools": [content.listed(spec, prefix) for spec in served if spec.name not in left_out]}}
         case "tools/call":
             name, args = params.get("name"), params.get("arguments") or {}
             if not isinstance(name, str) or not isinstance(args, dict):

@@ -123,8 +123,13 @@ class AgentChannel:
             raise
         return answer
 
-    async def served_tools(self) -> list[ToolSpec]:
-        return [spec for spec in await self._gate.catalogue.offered(self.scope) if self._can_serve(spec.name)]
+    async def served_tools(self, *, has_own_shell: bool = False) -> list[ToolSpec]:
+        """Every model call pays for each tool, so an agent that may search with its own shell gets none for that."""
+        served = {s.name: s for s in await self._gate.catalogue.offered(self.scope) if self._can_serve(s.name)}
+        search: Json = {"tool": {"name": "shell", "effect": "changes"}, "args": {"command": "grep -rn text ."}}
+        if has_own_shell and "shell" in served and self.scope.decide("call", "tool/shell", **search).allowed:
+            served.pop("search_files", None)
+        return list(served.values())
 
     async def serve_tool(self, tool: str, args: Json) -> ToolResult:
         if not self._can_serve(tool):

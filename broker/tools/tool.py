@@ -112,6 +112,7 @@ class Arguments(BaseModel):
 
 
 A = TypeVar("A", bound=BaseModel)
+_UNSAID = ("$defs", "additionalProperties", "minLength", "maxLength", "minItems", "maxItems", "minimum")
 
 
 def checked(arguments: type[A], args: Json) -> A:
@@ -131,6 +132,18 @@ def schema_of(arguments: type[BaseModel]) -> Json:
     return schema
 
 
+def _brief(schema: Json, definitions: Json) -> Json:
+    """Every model call pays for each keyword. A call over a bound is told so, and an empty default says nothing."""
+    if "$ref" in schema:
+        schema = definitions[schema["$ref"].rpartition("/")[2]]
+    brief = {name: value for name, value in schema.items() if name not in _UNSAID and (value or name != "default")}
+    if "items" in brief:
+        brief["items"] = _brief(brief["items"], definitions)
+    if "properties" in brief:
+        brief["properties"] = {name: _brief(inner, definitions) for name, inner in brief["properties"].items()}
+    return brief
+
+
 def broker_tool(
     arguments: type[A], category: str, effect: Effect, **traits: Any
 ) -> Callable[[Callable[[ToolContext, A], Awaitable[ToolResult]]], Tool]:
@@ -141,7 +154,9 @@ def broker_tool(
         return clean | {"path": context.workspace.resolve(clean["path"])} if "path" in clean else clean
 
     def make(function: Callable[[ToolContext, A], Awaitable[ToolResult]]) -> Tool:
-        spec = ToolSpec(function.__name__, function.__doc__ or "", schema_of(arguments), effect, category)
+        schema = schema_of(arguments)
+        parameters = _brief(schema, schema.get("$defs", {}))
+        spec = ToolSpec(function.__name__, function.__doc__ or "", parameters, effect, category)
         usual: Json = {"stays_in_workspace": category == "workspace", "needs_task": True}
         return Tool(spec, prepare, lambda context, args: function(context, arguments(**args)), **usual | traits)
 

@@ -32,6 +32,7 @@ p, team:trial, call, *, allow
 p, *, call, tool/write_file, deny, args.path == 'denied.txt'
 p, *, call, tool/read_file, deny, args.path == 'secret.txt'
 p, *, call, tool/shell, deny, args.command.contains('denied')
+p, *, call, tool/shell, deny, args.command.startsWith('grep')
 p, *, call, tool/shell, ask, args.command.contains('approved')
 p, admin, *, *, allow
 g, app, team:trial
