@@ -5,9 +5,12 @@ import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from functools import partial
+from typing import Self
 from urllib.parse import urlsplit
 
 from broker.errors import BrokerError
+from broker.executor import ProcessError
+from broker.store import StoreUnavailable
 
 Permit = Callable[[str, int], Awaitable[Sequence[str]]]
 """The addresses at which a host and port may be reached. Raises `BrokerError`."""
@@ -38,6 +41,16 @@ class Proxy:
         """Why the first few hosts were refused."""
         self._permit = permit
         self._connections: set[asyncio.Task[None]] = set()
+        self._outage: StoreUnavailable | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """A process that failed because a connection could not be recorded is not at fault, so its task resumes."""
+        self.close()
+        if self._outage and isinstance(error, ProcessError):
+            raise self._outage
 
     def protocol(self, to: tuple[str, int] | None = None) -> asyncio.Protocol:
         """With a host and port, a connection leads straight there, for a program that will not use a proxy."""
@@ -64,6 +77,8 @@ class Proxy:
                 host, port, head = (*to, b"") if to else _read_request(await reader.readuntil(b"\r\n\r\n"))
                 their_reader, their_writer = await _connect(await self._permit(host, port), port)
         except BrokerError as error:
+            if isinstance(error, StoreUnavailable):
+                self._outage = error
             if error.detail not in self.refusals and len(self.refusals) < MAX_REFUSALS_KEPT:
                 self.refusals.append(error.detail)
             writer.write(_refusal(error.status, error.detail))

@@ -137,8 +137,6 @@ class Attempt:
         except StoreUnavailable:
             raise
         except Exception as error:
-            if isinstance(error, OSError) and error.errno in DISK_FULL:
-                raise StoreUnavailable(error) from error
             result = self._result_of(error)
         finally:
             await self._run.close()
@@ -259,6 +257,8 @@ class Attempt:
         return Failed(failed.detail, "check_failed", ending.result.detail) if failed else ending.result
 
     def _result_of(self, error: Exception) -> Failed | Parked:
+        if isinstance(error, OSError) and error.errno in DISK_FULL:
+            raise StoreUnavailable(error) from error
         if isinstance(error, Stop):
             return error.result
         if isinstance(error, BrokerError):

@@ -15,7 +15,7 @@ from broker.executor import Json, ProcessError
 from broker.outbound import judge_name, permitted_addresses
 from broker.schemas.workspaces import WorkspaceRequest
 from broker.scope import CallScope
-from broker.store import Store
+from broker.store import Store, StoreUnavailable
 from broker.workspaces.cache import Cache, key_of
 from broker.workspaces.clone import Remote
 from broker.workspaces.copies import to_the_end
@@ -94,6 +94,8 @@ class Checkout:
                 url = self._submodule_urls[-1] = _submodule_url(remote.url, url)
                 if (self.tree.root / path).is_dir() and not os.listdir(self.tree.root / path):
                     await self._clone(await self._remote(url), commit, Path(path))
+            except StoreUnavailable:
+                raise
             except (ProcessError, BrokerError) as error:
                 self.left_out.append(f"Submodule {path}: {error}")
                 await to_the_end(self.tree.empty_folder, path)

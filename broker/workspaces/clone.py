@@ -112,9 +112,8 @@ class Remote:
             listeners.setdefault(url.port, partial(way_out.protocol, (url.hostname, url.port)))
         spec = ProcessSpec(argv, folder, scratch=self.scratch, env=env, listeners=listeners)
         try:
-            return await run_script(confine(self.config, spec), "git lfs pull" if is_lfs else "The clone")
+            with way_out:
+                return await run_script(confine(self.config, spec), "git lfs pull" if is_lfs else "The clone")
         except ProcessError as error:
             hint = " A private repository needs an entry in `git_credentials`." if "Username" in str(error) else ""
             raise ProcessError(" ".join(way_out.refusals) or f"{error}{hint}") from None
-        finally:
-            way_out.close()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager
 from pathlib import Path, PurePosixPath
 
 from broker.config import Config
@@ -88,7 +88,7 @@ async def confine_task(
         return addresses
 
     online = environment.network == "always" or (environment.network == "setup" and staged is not None)
-    with closing(proxy.Proxy(permit)) as way_out:
+    with proxy.Proxy(permit) as way_out:
         spec = ProcessSpec(
             argv,
             (staged or workspace).root,

@@ -290,7 +290,7 @@ class FaultRun:
         results = sql(node, "SELECT data FROM events WHERE type = 'task.ended'")
         ends = [json.loads(row["data"]) for row in results]
         errors = Counter(end["error"] for end in ends if end["stop_reason"] == "error")
-        assert [error for error in errors if "model 'new'" in error] == []
+        assert [error for error in errors if "model 'new'" in error or "The store" in error] == []
         self.check_sessions()
         pulls = self.check_pull_requests(tasks)
         eventually(lambda: not podman.podman("ps", "--all", "--quiet"))

@@ -3,7 +3,9 @@
 import os
 import shutil
 
+from broker.store import StoreUnavailable
 from broker.testing.gitea import Repository
+from broker.workspaces import checkout
 from tests.support import events_of, need, submit
 from tests.workspaces.test_workspaces import git
 
@@ -42,3 +44,16 @@ def test_a_clone_has_its_submodules_and_lfs_files_and_a_change_to_either_is_not_
     task = submit(broker, "$ ls -A vendor/lib | wc -l", workspace=source)
     assert "Submodule vendor/lib" in events_of(broker, task, "task.workspace_ready")[0]["data"]["left_out"][0]
     assert ">\n0\n" in provider.asked[-1].tool_results[0]
+
+
+def test_a_clone_that_meets_an_outage_of_the_store_is_made_again(with_forge, repo, monkeypatch):
+    permit, outages = checkout.permitted_addresses, [StoreUnavailable(OSError("The disk is full."))]
+
+    async def fail_once(*arguments):
+        if outages:
+            raise outages.pop()
+        return await permit(*arguments)
+
+    monkeypatch.setattr(checkout, "permitted_addresses", fail_once)
+    task = submit(with_forge(), "$ true", workspace={"git": repo.url})
+    assert (task["status"], outages) == ("succeeded", [])

@@ -20,7 +20,10 @@ from broker.workspaces.tree import Tree
 
 PASSED_ON = ("PATH", "SSL_CERT_FILE", "SSL_CERT_DIR", "GIT_SSL_CAINFO")
 # What git says when another try may go better. A branch that has moved meanwhile is fetched again.
-MAY_PASS = ("unable to access", "RPC failed", "hung up", "fetch first", "non-fast-forward", "cannot lock ref")
+MAY_PASS = (
+    *("unable to access", "RPC failed", "hung up", "fetch first", "non-fast-forward", "cannot lock ref"),
+    *("No space left on device", "Disk quota exceeded"),
+)
 REFUSALS = ("error: 401", "error: 403", "error: 404", "certificate")
 
 
