@@ -343,6 +343,14 @@ class Run(Protocol):
         """
 
 
+@dataclass(frozen=True, slots=True)
+class Program:
+    """What an adapter starts in the sandbox, with the variables that it sets."""
+
+    name: str
+    env: Mapping[str, str]
+
+
 class Adapter(BaseModel):
     """One kind of executor. Its fields are its settings under `executors:` in the config."""
 
@@ -373,6 +381,15 @@ class Adapter(BaseModel):
 
     def problem(self) -> str | None:
         """Why it cannot take work on this machine, and the fix. Asked once, when the config is loaded."""
+        return None
+
+    @property
+    def program(self) -> Program | None:
+        """If the config names it, so that the broker can tell when it is missing."""
+        return None
+
+    async def probe(self) -> str | None:
+        """Why it would fail now, if that is quick and free to find out. Any caller may read the answer."""
         return None
 
     async def abandon(self, checkpoint: Json) -> None:

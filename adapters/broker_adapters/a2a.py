@@ -14,7 +14,7 @@ from pydantic import Field
 
 from broker.executor import Done, Failed, Json, Parked, Result, Run, Stop
 from broker_adapters.briefs import brief
-from broker_adapters.remote import CANCEL_TIMEOUT_S, POLL_S, RemoteAgent, cause
+from broker_adapters.remote import CANCEL_TIMEOUT_S, POLL_S, RemoteAgent, cause, why_unreachable
 
 MAX_OUTPUT_CHARS = 16 * 2**20
 # Someone has to grant something at the agent, such as an approval. Its task then goes on by itself.
@@ -67,6 +67,9 @@ class A2aAgent(RemoteAgent):
 
     def problem(self) -> str | None:
         return None if find_spec("a2a") else "The A2A SDK is missing. Run `pip install '.[a2a]'` in a clone."
+
+    async def probe(self) -> str | None:
+        return await why_unreachable(self.url)
 
     async def run(self, run: Run) -> Result:
         saved, messages = await run.last_checkpoint() or {}, await run.inbox()

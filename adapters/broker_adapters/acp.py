@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from pydantic import Field
 
-from broker.executor import Guarantees, Json, Process, Result
+from broker.executor import Guarantees, Json, Process, Program, Result
 from broker_adapters.cli.acp_client import AcpClient
 from broker_adapters.cli.driver import Launch, SessionAgent
 from broker_adapters.cli.session import Call, Session
@@ -29,6 +29,10 @@ class AcpAgent(SessionAgent):
     @property
     def session_paths(self) -> Sequence[str]:
         return (".",) if self.resumable else ()
+
+    @property
+    def program(self) -> Program:
+        return Program(self.command[0], self.env)
 
     def launch(self, session: Session) -> Launch:
         access = session.run.access

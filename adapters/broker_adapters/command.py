@@ -2,7 +2,7 @@
 
 from pydantic import Field
 
-from broker.executor import Adapter, Done, Failed, Guarantees, Result, Run
+from broker.executor import Adapter, Done, Failed, Guarantees, Program, Result, Run
 from broker_adapters.briefs import brief
 
 INSTRUCTIONS = "/run/agent/instructions.md"
@@ -33,6 +33,10 @@ class Command(Adapter):
     @property
     def guarantees(self) -> Guarantees:
         return Guarantees(metered=True, workspace=True, resumable=self.idempotent, sandboxed=True)
+
+    @property
+    def program(self) -> Program:
+        return Program(self.command[0], self.env)
 
     async def run(self, run: Run) -> Result:
         text = brief(run, await run.inbox())

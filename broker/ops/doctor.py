@@ -21,6 +21,7 @@ from broker.ops.cloud_check import try_deployment
 from broker.ops.discovery import Discovery
 from broker.ops.reload import load_runtime
 from broker.providers.deployments import Deployment
+from broker.routing import probes
 from broker.runtime import Runtime
 from broker.sandbox import backends
 from broker.sandbox.interface import ProcessSpec
@@ -67,8 +68,8 @@ def findings(path: Path) -> Iterator[Finding]:
         yield _attempt(f"connector {name}", partial(_use_connector, name, connector, config.folder))
     for name, executor in runtime.executors.items():
         traits = ", ".join(trait for trait in ("metered", "gated", "resumable") if getattr(executor.guarantees, trait))
-        detail = executor.problem or traits or "flat cost"
-        yield Finding(f"executor {name}", "failed" if executor.problem else "ok", detail)
+        problem = executor.problem or asyncio.run(probes.probe(config, executor))
+        yield Finding(f"executor {name}", "failed" if problem else "ok", problem or traits or "flat cost")
 
 
 def _attempt(check: str, use: Callable[[], str]) -> Finding:

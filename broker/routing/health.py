@@ -55,7 +55,16 @@ class Health:
         if (now := clock.now_ms()) >= self._next_clearing_ms.get(name, 0):
             self._next_clearing_ms[name] = now + PROBE_INTERVAL_MS
             db.run("DELETE FROM executor_failures WHERE executor = ?", name)
+            db.run(
+                "INSERT INTO executor_successes (executor, at_ms) VALUES (?, ?) "
+                "ON CONFLICT (executor) DO UPDATE SET at_ms = excluded.at_ms",
+                *(name, now),
+            )
 
 
 def failing(db: Db) -> dict[str, Row]:
     return {row["executor"]: row for row in db.all("SELECT * FROM executor_failures")}
+
+
+def last_worked_ms(db: Db) -> dict[str, int]:
+    return {row["executor"]: row["at_ms"] for row in db.all("SELECT * FROM executor_successes")}

@@ -92,6 +92,11 @@ class Sandbox(Protocol):
         """Fetches what it needs, for `broker install`, and says what it did. Raises `ProcessError`."""
         return "needs nothing installed"
 
+    @classmethod
+    def lacks(cls, program: str, env: Mapping[str, str]) -> bool:
+        """Whether it is certain, with nothing started, that a process with these variables cannot run the program."""
+        return False
+
     def start(self, config: Config, spec: ProcessSpec) -> AbstractAsyncContextManager[Started]:
         """Raises `ProcessError`. Once the block is left, or the broker is killed, none of its processes is alive.
 

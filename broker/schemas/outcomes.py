@@ -79,8 +79,11 @@ class ExecutorView(Outgoing):
     model: str | None
     cost_usd: UsdText | None
     guarantees: dict[str, bool]
-    health: Literal["healthy", "unhealthy", "unavailable"]
+    health: Literal["healthy", "unknown", "failing", "unhealthy", "unavailable"]
+    """`healthy` means that its latest attempt worked, and that nothing is known against it."""
     problem: str | None
+    problem_seen_at: str | None = None
+    last_worked_at: str | None = None
     running: int
     max_running: int | None
     failures: int = 0

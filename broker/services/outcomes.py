@@ -1,5 +1,6 @@
 """What works and what it costs: the outcomes report, feedback, playbooks, executors and route previews."""
 
+import asyncio
 from dataclasses import asdict
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -13,6 +14,7 @@ from broker.journal import tasks
 from broker.policy import Actor
 from broker.routing import health, outcomes
 from broker.routing.executors import Executor
+from broker.routing.probes import Probes
 from broker.routing.router import Router
 from broker.runtime import RuntimeRef
 from broker.schemas import Page
@@ -47,6 +49,7 @@ class Outcomes:
     ) -> None:
         self._store, self._runtime_ref, self._router = store, runtime_ref, router
         self._admission, self._authority, self._tasks = admission, authority, tasks
+        self._probes = Probes()
 
     async def report(self, caller: Caller, query: OutcomeQuery) -> Page[OutcomeRow]:
         by = list(dict.fromkeys(name.strip() for name in query.by.split(",")))
@@ -103,14 +106,25 @@ class Outcomes:
         sees_all = self._authority.decide(caller, "admin", "tasks").allowed
         everyone = self._runtime_ref.current.executors.values()
         views = [self._executor_view(executor) for executor in everyone] if sees_all else self.executors(caller)
-        failing = await self._store.read(health.failing)
+        runtime, nodes = self._runtime_ref.current, self._router.nodes
+        # What a node that does not run an executor can reach says nothing of it.
+        here = [view for view in views if nodes.profile.runs(view.name) or not (nodes.is_cluster or view.problem)]
+        probes = [self._probes.of(runtime.config, runtime.executors[view.name]) for view in here]
+        for view, probe in zip(here, await asyncio.gather(*probes), strict=True):
+            if probe.fault:
+                view.health, view.problem, view.problem_seen_at = "unhealthy", probe.fault, clock.to_iso(probe.at_ms)
+        failing, worked_ms = await self._store.read(lambda db: (health.failing(db), health.last_worked_ms(db)))
         for view in views:
+            if view.name in worked_ms:
+                view.last_worked_at = clock.to_iso(worked_ms[view.name])
             if row := failing.get(view.name):
                 view.failures, view.last_failed_at = row["failures"], clock.to_iso(row["at_ms"])
-                if view.health == "healthy" and view.failures >= health.FAILURES_TO_OPEN:
-                    view.health = "unhealthy"
                 if sees_all:
                     view.last_error, view.last_failed_task_id = row["error"] or None, row["task_id"]
+            if view.health == "unknown" and view.failures:
+                view.health = "unhealthy" if view.failures >= health.FAILURES_TO_OPEN else "failing"
+            elif view.health == "unknown" and view.last_worked_at:
+                view.health = "healthy"
         return views
 
     async def schedules(self, caller: Caller) -> list[ScheduleView]:
@@ -130,8 +144,9 @@ class Outcomes:
             model=executor.adapter.model,
             cost_usd=None if executor.flat_cost is None else to_usd(executor.flat_cost),
             guarantees=asdict(executor.guarantees),
-            health="unavailable" if problem else "healthy" if is_healthy else "unhealthy",
+            health="unavailable" if problem else "unknown" if is_healthy else "unhealthy",
             problem=problem,
+            problem_seen_at=clock.to_iso(self._runtime_ref.current.loaded_ms) if problem else None,
             running=self._router.capacity.running[executor.name],
             max_running=executor.max_running,
         )

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from decimal import Decimal, InvalidOperation
@@ -16,7 +17,7 @@ from broker.executor import ConfigPath, Done, Failed, Json, Result, Run, StderrL
 from broker_adapters.briefs import brief
 from broker_adapters.mcp import inner_broker, questions
 from broker_adapters.mcp.open_call import OpenCall
-from broker_adapters.remote import RemoteAgent, cause
+from broker_adapters.remote import RemoteAgent, cause, why_unreachable
 
 if TYPE_CHECKING:
     from mcp import Client
@@ -51,6 +52,15 @@ class McpAgent(RemoteAgent):
         if (self.url is None) == (self.command is None):
             raise ValueError("give either `url` or `command`")
         return self
+
+    async def probe(self) -> str | None:
+        if self.url:
+            return await why_unreachable(self.url)
+        assert self.command
+        name = self.command[0]
+        if shutil.which(self.cwd / name if "/" in name else name, path=self.env.get("PATH")):
+            return None
+        return f"Its program {Path(name).name!r} is missing. Install it, or correct `command`."
 
     async def run(self, run: Run) -> Result:
         # The SDK takes over a second to import, which would stall every other task.

@@ -42,7 +42,8 @@ def playbooks(as_json: AsJson = False) -> None:
 @app.command()
 def executors(as_json: AsJson = False) -> None:
     """List the executors, with their health."""
-    columns = ("name", "adapter", "model", "health", "running", "problem", "last_failed_at", "last_error")
+    columns: tuple[str, ...] = ("name", "adapter", "model", "health", "running", "problem", "problem_seen_at")
+    columns += ("last_worked_at", "last_failed_at", "last_error")
     print_table(list(connect().items("/v1/executors")), columns, as_json=as_json)
 
 

@@ -2,14 +2,15 @@
 
 import asyncio
 import os
+import shutil
 import socket
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import orjson
 
 from broker.config import Config
-from broker.executor import ProcessError
+from broker.executor import HOME, WORKSPACE, ProcessError
 from broker.sandbox import bubblewrap, linux
 from broker.sandbox.bubblewrap import syscalls
 from broker.sandbox.disk import MEBIBYTE
@@ -26,6 +27,13 @@ class Bubblewrap(Sandbox):
     @classmethod
     def describe(cls, config: Config) -> str:
         return "bubblewrap"
+
+    @classmethod
+    def lacks(cls, program: str, env: Mapping[str, str]) -> bool:
+        folders = env.get("PATH", bubblewrap.ENVIRONMENT["PATH"]).split(":") if "/" not in program else [""]
+        places = [os.path.join(WORKSPACE, folder, program) for folder in folders]
+        # What a task has in its own folders is not known yet.
+        return not any(place.startswith((WORKSPACE, HOME)) or shutil.which(place) for place in places)
 
     @asynccontextmanager
     async def start(self, config: Config, spec: ProcessSpec) -> AsyncIterator[Started]:
