@@ -75,10 +75,10 @@ def _given_path(settings: Any, name: str, folder: Path) -> Path:
     return Path(os.path.expanduser(_filled(given, folder, name, True))) if isinstance(given, str) else default
 
 
-def read_yaml(path: Path) -> Any:
-    """Refuses a repeated key, which would otherwise drop a setting without a word."""
+def read_yaml(path: Path, draft: str | None = None) -> Any:
+    """Refuses a repeated key, which would otherwise drop a setting without a word. `draft` stands in for the file."""
     try:
-        return YAML(typ="safe", pure=True).load(path.read_bytes())
+        return YAML(typ="safe", pure=True).load(path.read_bytes() if draft is None else draft)
     except MarkedYAMLError as error:
         # The library's own text quotes the line and its values, which may hold a key.
         problem = str(error.problem).partition(" with value")[0]

@@ -1,10 +1,11 @@
-"""The only files that the broker writes: the policy's, and `budgets.yaml`."""
+"""The only files that the broker writes: the policy's, its tests, and `budgets.yaml`."""
 
 import codecs
 import os
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from ruamel.yaml import YAML
@@ -13,7 +14,8 @@ from ruamel.yaml.error import YAMLError
 from broker.config import Config
 from broker.config.limits import BudgetConfig
 from broker.config.load import BUDGETS, BUDGETS_FILE, read_budgets
-from broker.errors import BrokerError
+from broker.errors import BrokerError, SetupError
+from broker.policy.cases import case_files, parse_cases
 from broker.policy.enforcer import MODEL_FILE
 from broker.util import yaml_lines
 
@@ -21,6 +23,7 @@ Contents = dict[Path, bytes | None]
 """What each file is to hold. None removes it."""
 
 _POLICY_NAME = re.compile(r"(?!\.|~\$)[^/\\]{1,200}\.csv", re.IGNORECASE)
+_TESTS_NAME = re.compile(r"test[\w .-]{0,200}\.ya?ml", re.IGNORECASE)
 _BUDGETS_HEADING = "# Budgets by name. The console writes this file. One here replaces its namesake in broker.yaml.\n"
 
 
@@ -48,6 +51,29 @@ def policy_contents(config: Config, before: Mapping[str, str], after: Mapping[st
         path = next(models, folder / name) if name == MODEL_FILE else folder / name
         contents[path] = _saved_like(path, after[name]) if name in after else None
     return contents
+
+
+def read_tests(config: Config) -> dict[str, str]:
+    """The files of cases. Other YAML files can lie beside the policy, such as a config with keys in it."""
+    texts = {}
+    for file in case_files(policy_folder(config)):
+        with suppress(SetupError, OSError, UnicodeError):
+            if _TESTS_NAME.fullmatch(file.name) or parse_cases(file):
+                texts[file.name] = _read_text(file)
+    return texts
+
+
+def changed_tests(before: Mapping[str, str], after: Mapping[str, str]) -> dict[str, str]:
+    """The new text of each file that differs, which is empty for one that goes. Raises `BrokerError`."""
+    if odd := [name for name in after.keys() - before.keys() if not _TESTS_NAME.fullmatch(name)]:
+        raise BrokerError(422, "invalid_policy", f"{odd[0]!r} is no name for a file of tests. Write tests-NAME.yaml.")
+    texts = dict.fromkeys(before, "") | {name: text.replace("\r\n", "\n") for name, text in after.items()}
+    return {name: text if text.strip() else "" for name, text in texts.items() if text != before.get(name, "")}
+
+
+def tests_contents(config: Config, changed: Mapping[str, str]) -> Contents:
+    paths = {policy_folder(config) / name: text for name, text in changed.items()}
+    return {path: _saved_like(path, text) if text else None for path, text in paths.items()}
 
 
 def budgets_contents(config: Config, name: str, budget: BudgetConfig | None) -> Contents:

@@ -20,23 +20,33 @@ class Case(Question):
     expect: Effect
 
 
-def read_cases(path: Path) -> Iterator[tuple[str, Case]]:
-    """Each case with its place, from one file or from every YAML file in a folder."""
-    beside = (file for file in sorted(path.glob("*")) if file.suffix.lower() in (".yaml", ".yml"))
-    for file in [path] if path.is_file() else (file for file in beside if not file.name.startswith(".")):
-        try:
-            cases = TypeAdapter(list[Case]).validate_python(read_yaml(file) or [])
-        except ValidationError as error:
-            raise SetupError(
-                f"{file}: {describe(error)}. Write a list of cases, each with principal, action, object and expect."
-            ) from None
+def case_files(folder: Path) -> list[Path]:
+    found = (file for file in sorted(folder.glob("*")) if file.suffix.lower() in (".yaml", ".yml"))
+    return [file for file in found if not file.name.startswith(".")]
+
+
+def read_cases(path: Path, drafts: Mapping[str, str] | None = None) -> Iterator[tuple[str, Case]]:
+    """Each case with its place, from one file or from every YAML file in a folder. `drafts` stand in for files."""
+    drafts = drafts or {}
+    for file in [path] if path.is_file() else sorted({*case_files(path), *(path / name for name in drafts)}):
+        cases = parse_cases(file, drafts.get(file.name))
         yield from ((f"{file.name} #{number}", case) for number, case in enumerate(cases, 1))
 
 
-def run_cases(path: Path, policy: Policy, config: Config, executors: Mapping[str, Facts]) -> list[CaseResult]:
+def parse_cases(file: Path, draft: str | None = None) -> list[Case]:
+    try:
+        return TypeAdapter(list[Case]).validate_python(read_yaml(file, draft) or [])
+    except ValidationError as error:
+        fix = "Write a list of cases, each with principal, action, object and expect."
+        raise SetupError(f"{file}: {describe(error)}. {fix}") from None
+
+
+def run_cases(
+    path: Path, policy: Policy, config: Config, executors: Mapping[str, Facts], drafts: Mapping[str, str] | None = None
+) -> list[CaseResult]:
     """Raises `SetupError` for a case that cannot be read or asked."""
     results = []
-    for place, case in read_cases(path):
+    for place, case in read_cases(path, drafts):
         try:
             answer = explain(policy, config, executors, case)
         except BrokerError as error:

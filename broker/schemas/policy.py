@@ -1,5 +1,5 @@
 from datetime import datetime
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 from zoneinfo import ZoneInfo
 
 from pydantic import Field
@@ -33,6 +33,7 @@ class PolicyView(Outgoing):
     rules: int
     warnings: list[str]
     files: dict[str, str]
+    tests: PolicyFiles
     on_disk: PolicyFiles | None
     """The files as they are now, if those are not in force."""
     read_only: str | None
@@ -118,6 +119,14 @@ class CaseResult(Outgoing):
     passed: bool
 
 
+TestFiles = Annotated[dict[ShortText, str], Field(max_length=100)]
+"""All files of test cases: one that is left out is deleted."""
+
+
+class DraftWithTests(Draft):
+    tests: TestFiles | None = None
+
+
 class PolicyReview(PolicyDiff):
     diff: str
     """Of the text, against the policy in force."""
@@ -137,6 +146,9 @@ class PolicySave(Rollback):
     files: dict[ShortText, str] = Field(min_length=1, max_length=100)
     """The whole policy: a CSV file that is left out is deleted. Without `model.conf`, the model in force stays."""
     note: ShortText = ""
+    tests: TestFiles | None = None
+    tests_base: ShortText = ""
+    """With `tests`, their `version` when you read them."""
 
 
 class PolicyVersion(Outgoing):

@@ -25,7 +25,9 @@ class Policies:
         await self._authority.require(caller, "admin", "policy")
         runtime_ref, policy = self._runtime_ref, self._runtime_ref.current.policy
         config = runtime_ref.current.config
+        tests = await asyncio.to_thread(editing.read_tests, config)
         return PolicyView(
+            tests=PolicyFiles(version=version_of(tests), files=tests),
             version=policy.version,
             loaded_at=clock.to_iso(runtime_ref.current.loaded_ms),
             reload_error=runtime_ref.reload_error,

@@ -3,13 +3,15 @@
 import asyncio
 import io
 from collections.abc import Mapping
+from pathlib import Path
 
 from broker.errors import BrokerError, SetupError
 from broker.identity import Caller
+from broker.ledger import audit
 from broker.ops import editing, policy_check, versions
 from broker.ops.reload import Reloader
 from broker.policy import Actor, Policy, diff
-from broker.policy.cases import run_cases
+from broker.policy.cases import parse_cases, run_cases
 from broker.policy.enforcer import BUILT_IN_MODEL, MODEL_FILE
 from broker.policy.load import parse_policy, read_files, version_of
 from broker.runtime import Runtime, RuntimeRef
@@ -17,6 +19,7 @@ from broker.schemas import NumberedPageQuery, Page
 from broker.schemas.policy import (
     CaseResult,
     Draft,
+    DraftWithTests,
     PolicyDiff,
     PolicyReview,
     PolicySave,
@@ -42,12 +45,13 @@ class PolicyEdits:
     async def diff(self, caller: Caller, draft: Draft) -> PolicyDiff:
         return (await self._judged(caller, draft))[1]
 
-    async def review(self, caller: Caller, draft: Draft) -> PolicyReview:
+    async def review(self, caller: Caller, draft: DraftWithTests) -> PolicyReview:
         runtime, (policy, found) = self._runtime_ref.current, await self._judged(caller, draft)
-        cases = await asyncio.to_thread(_cases, runtime, policy)
+        tests, tests_diff = await asyncio.to_thread(_tests_change, runtime, draft.tests)
+        cases = await asyncio.to_thread(_cases, runtime, policy, tests)
         return PolicyReview(
             **dict(found),
-            diff=await asyncio.to_thread(versions.text_diff, runtime.policy.files, policy.files),
+            diff=await asyncio.to_thread(versions.text_diff, runtime.policy.files, policy.files) + tests_diff,
             tests=len(cases),
             failed_tests=[case for case in cases if not case.passed],
             locks_you_out=not self._may_edit(caller, policy),
@@ -55,12 +59,18 @@ class PolicyEdits:
 
     async def save(self, caller: Caller, save: PolicySave) -> VersionDetail:
         await self._authority.require(caller, "admin", "policy")
-        refuse_secrets({"note": save.note})
+        refuse_secrets({"note": save.note, "tests": save.tests})
+        tests_diff = ""
 
         def contents(runtime: Runtime) -> editing.Contents:
+            nonlocal tests_diff
+            tests_diff = _tests_change(runtime, save.tests)[1]
             return self.checked_contents(caller, runtime, save)
 
         await self._reloader.save(contents, caller.principal, save.note)
+        if tests_diff:
+            detail = {"diff": tests_diff[: versions.MAX_AUDITED_CHARS], "note": save.note}
+            await self._store.write(audit.record_admin, caller.principal, "policy.tests", "tests", detail)
         return await self._store.report(_detail, None)
 
     async def files_to_restore(self, caller: Caller, number: int) -> dict[str, str]:
@@ -88,18 +98,19 @@ class PolicyEdits:
     ) -> editing.Contents:
         """The files to write. Raises `BrokerError` for a save that must not be made."""
         config, on_disk = runtime.config, read_files(runtime.config.policies)
-        if version_of(on_disk) != save.base:
+        tests = _tests_change(runtime, save.tests)[0]
+        if version_of(on_disk) != save.base or (tests and version_of(editing.read_tests(config)) != save.tests_base):
             detail = (
                 "The policy has changed since you read it, so nothing was saved. Make your edit again on the new one."
             )
             raise BrokerError(409, "edit_conflict", detail)
         policy = _parsed(runtime, save.files)
-        contents = editing.policy_contents(config, on_disk, policy.files)
+        contents = editing.policy_contents(config, on_disk, policy.files) | editing.tests_contents(config, tests)
         if not self._may_edit(caller, policy):
             raise BrokerError(422, "locks_you_out", LOCKS_OUT)
-        failed = [] if save.ignore_tests else [case for case in _cases(runtime, policy) if not case.passed]
+        failed = [] if save.ignore_tests else [case for case in _cases(runtime, policy, tests) if not case.passed]
         if failed and only_new_failures:
-            old = {(case.place, case.name) for case in _cases(runtime, runtime.policy) if not case.passed}
+            old = {(case.place, case.name) for case in _cases(runtime, runtime.policy, {}) if not case.passed}
             failed = [case for case in failed if (case.place, case.name) not in old]
         if failed:
             detail = f"Nothing was saved, since a test fails: {failed[0].place}, {failed[0].name}. {failed[0].reason}"
@@ -136,10 +147,24 @@ def _parsed(runtime: Runtime, files: Mapping[str, str]) -> Policy:
         raise BrokerError(422, "invalid_policy", str(error)) from None
 
 
-def _cases(runtime: Runtime, policy: Policy) -> list[CaseResult]:
+def _tests_change(runtime: Runtime, drafts: Mapping[str, str] | None) -> tuple[dict[str, str], str]:
+    """The files of tests that a draft changes, and the diff. Raises `BrokerError` if one of them cannot be read."""
+    if drafts is None:
+        return {}, ""
+    before = editing.read_tests(runtime.config)
+    changed = editing.changed_tests(before, drafts)
+    try:
+        for name, text in changed.items():
+            parse_cases(Path(name), text)
+    except SetupError as error:
+        raise BrokerError(422, "invalid_policy", str(error)) from None
+    return changed, versions.text_diff(before, before | changed)
+
+
+def _cases(runtime: Runtime, policy: Policy, tests: Mapping[str, str]) -> list[CaseResult]:
     executors = {name: executor.facts for name, executor in runtime.executors.items()}
     try:
-        return run_cases(editing.policy_folder(runtime.config), policy, runtime.config, executors)
+        return run_cases(editing.policy_folder(runtime.config), policy, runtime.config, executors, tests)
     except SetupError as error:
         return [CaseResult(place="tests", name="they cannot be run", reason=str(error), passed=False)]
 

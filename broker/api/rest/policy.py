@@ -11,6 +11,7 @@ from broker.schemas.policy import (
     AuditExportQuery,
     AuditQuery,
     Draft,
+    DraftWithTests,
     Explanation,
     PolicyDiff,
     PolicyReview,
@@ -42,7 +43,7 @@ async def diff_policy(context: RequestContext) -> PolicyDiff:
     return await context.services.policy_edits.diff(context.caller, context.body)
 
 
-@endpoint("POST /v1/policy/review", PolicyReview, body=Draft)
+@endpoint("POST /v1/policy/review", PolicyReview, body=DraftWithTests)
 async def review_policy(context: RequestContext) -> PolicyReview:
     """The same, with the change to the text, the policy's tests, and whether you could save it."""
     return await context.services.policy_edits.review(context.caller, context.body)

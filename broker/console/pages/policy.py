@@ -10,7 +10,7 @@ from broker.console.context import PageContext, download, page, redirect
 from broker.errors import BrokerError
 from broker.policy.load import version_of
 from broker.schemas import NumberedPageQuery
-from broker.schemas.policy import Action, Draft, Explanation, PolicySave, Question
+from broker.schemas.policy import Action, DraftWithTests, Explanation, PolicySave, Question
 from broker.services.policy_edits import version_number
 from broker.util.jsontext import parse_object
 
@@ -34,8 +34,9 @@ async def review(context: PageContext) -> Response:
 
 @page("POST /admin/policy/save")
 async def save(context: PageContext) -> Response:
-    asked = PolicySave.model_validate(context.filled("base", "note", "ignore_tests") | {"files": _draft(context)})
-    if context.field("reviewed") != version_of(asked.files):
+    given = context.filled("base", "tests_base", "note", "ignore_tests")
+    asked = PolicySave.model_validate(given | {"files": _draft(context), "tests": _tests(context)})
+    if context.field("reviewed") != version_of(asked.files | (asked.tests or {})):
         raise BrokerError(409, "not_reviewed", "You have edited the draft since it was checked. Check it again.")
     await context.services.policy_edits.save(context.caller, asked)
     return redirect("/admin/policy", done="policy-saved")
@@ -45,7 +46,7 @@ async def save(context: PageContext) -> Response:
 async def download_draft(context: PageContext) -> Response:
     await context.services.authority.require(context.caller, "admin", "policy")
     with zipfile.ZipFile(content := io.BytesIO(), "w") as archive:
-        for name, text in _draft(context).items():
+        for name, text in (_draft(context) | (_tests(context) or {})).items():
             archive.writestr(name, text)
     return download("policy.zip", content.getvalue())
 
@@ -78,16 +79,24 @@ def _draft(context: PageContext) -> dict[str, str]:
     return {name: text for name, text in texts.items() if text.strip()} or texts
 
 
+def _tests(context: PageContext) -> dict[str, str] | None:
+    texts = {name.removeprefix("test:"): context.field(name) for name in context.form if name.startswith("test:")}
+    return {name: text for name, text in texts.items() if text.strip()} if texts else None
+
+
 async def _page(
     context: PageContext, answer: Explanation | None = None, draft: dict[str, str] | None = None
 ) -> Response:
-    services, caller, reviewed = context.services, context.caller, None
+    services, caller, reviewed, tests = context.services, context.caller, None, _tests(context)
     if draft is not None:
         await services.authority.require(caller, "admin", "policy")
         with context.keeping_mistakes():
-            reviewed = await services.policy_edits.review(caller, Draft.model_validate({"files": draft}))
+            asked = DraftWithTests.model_validate({"files": draft, "tests": tests})
+            reviewed = await services.policy_edits.review(caller, asked)
     policy = await services.policies.in_force(caller) if context.may("admin", "policy") else None
     latest = policy and (policy.on_disk or policy)
+    if tests is None:
+        tests = policy.tests.files if policy else {}
     return await context.render(
         "policy",
         policy=policy,
@@ -96,5 +105,7 @@ async def _page(
         files=draft or (latest.files if latest else {}),
         base=context.field("base") or (latest and latest.version),
         review=reviewed,
-        reviewed=version_of(draft or {}),
+        tests=tests or {"tests.yaml": ""},
+        tests_base=context.field("tests_base") or (policy and policy.tests.version),
+        reviewed=version_of((draft or {}) | {name: text for name, text in tests.items() if text.strip()}),
     )
