@@ -15,13 +15,16 @@ _COLUMNS = ("at_ms", "type", "principal", "team", "task_id", "action", "object",
 AUDIT = chain.Table("audit", (*_COLUMNS, "session"), erasable=("facts",), first_added=len(_COLUMNS))
 
 
-def record_decisions(db: Db, task_id: str, *decisions: Decision, session: str = "") -> None:
+def record_decisions(db: Db, task_id: str, *decisions: Decision, session: str = "", approval: str = "") -> None:
+    """`approval` is the answer that an `ask` among them has had."""
     now = clock.now_ms()
     for decision in decisions:
         actor = decision.actor
         rule = str(decision.rule or "")
         judged = (decision.action, decision.object, decision.effect, rule, decision.policy)
         detail = _as_json(actor, decision.reason if decision.effect == "deny" else "")
+        if approval and decision.effect == "ask":
+            detail = dumps(actor._asdict() | {"approval": approval})
         values = (now, "decision", actor.principal, actor.team, task_id, *judged, detail, session)
         chain.append(db, AUDIT, values, (redact_json(dumps(decision.facts)),))
         metrics.decisions(decision.action, decision.effect).inc()

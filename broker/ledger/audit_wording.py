@@ -30,6 +30,7 @@ _ACTIONS = {
     "top_up.request": "{who} asked for ${amount_usd} more in {budget}.",
     "top_up.decline": "{who} declined {asked_by}'s request for ${amount_usd} more in {budget}.",
     "policy.reload": "{who} changed the policy.",
+    "policy.tests": "{who} changed the policy's tests.",
     "budgets.reload": "{who} changed the budgets.",
     "config.reload": "{who} changed the config: {sections}.",
     "sessions.open": "{who} signed in.",
@@ -76,6 +77,10 @@ def _decision(row: Row, detail: Json, wish: str) -> str:
     if row["effect"] == "deny":
         why = detail.get("reason") or (f"The rule is {row['rule']}." if row["rule"] else "No rule allowed it.")
         return f"{who} was not allowed to {wish}. {why}"
+    if detail.get("approval") == "approved":
+        return f"{who} had the approval, and went on to {wish}."
+    if detail.get("approval") == "denied":
+        return f"{who} did not get the approval, and so did not {wish}."
     if row["effect"] == "ask":
         return f"{who} needed approval to {wish}."
     return f"{who} has the right to {wish}." if row["action"] in RIGHTS else f"{who} was allowed to {wish}."

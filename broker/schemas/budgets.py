@@ -93,7 +93,7 @@ class BudgetSettings(Incoming):
 
 class Confirmable(Incoming):
     confirm: bool = False
-    """Needed for a top-up that is over $100 and over the budget's own limit."""
+    """Needed for a top-up that is over $100 and over the budget's own limit, or for a name that nobody has yet."""
 
 
 class TopUpRequest(Confirmable):

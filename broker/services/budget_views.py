@@ -1,5 +1,6 @@
 """Each budget's standing, with as much detail as one caller may see."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from functools import cached_property
@@ -13,18 +14,24 @@ from broker.ledger.stops import Waiter
 from broker.policy import Actor, check
 from broker.policy.load import version_of
 from broker.policy.roles import TEAM
-from broker.runtime import RuntimeRef
+from broker.runtime import Runtime, RuntimeRef
 from broker.schemas.budgets import BudgetRequestView, BudgetView, TopUpView, WaitingTask
 from broker.scope import CallScope
 from broker.store import Db, Row
 from broker.util import clock
-from broker.util.money import to_nano, to_usd
+from broker.util.money import NANO, to_nano, to_usd
 
 MAX_WAITING_LISTED = 10
+CENT = NANO // 100
 
 
 def settings_version(budget: BudgetConfig | None) -> str:
     return version_of({"": budget.as_text()}) if budget else ""
+
+
+def is_known(db: Db, runtime: Runtime, who: str) -> bool:
+    roles = runtime.policy.roles
+    return bool(who in roles.members or who in roles.names or keys.listing(db, who, limit=1) or people.find(db, who))
 
 
 class Standings:
@@ -111,7 +118,7 @@ class Standings:
         view.remaining_usd = to_usd(max(limit - spent - balance.held, 0))
         view.needed_usd = to_usd(needed) if needed else None
         forecast = balances.forecast(spent, start_ms, end_ms, now) if view.renews_on else spent
-        view.forecast_usd = to_usd(round(forecast, -3)) if view.renews_on else None
+        view.forecast_usd = to_usd(math.ceil(forecast / CENT) * CENT) if view.renews_on else None
         if view.status != "used_up":
             view.status = "at_risk" if forecast > limit else "on_track"
         if view.status == "at_risk":
@@ -127,10 +134,7 @@ class Standings:
     def _why_idle(self, name: str, who: str) -> str | None:
         if idle := self._idle.get(f"budgets.{name}"):
             return idle[0].upper() + idle[1:]
-        roles = self._runtime.policy.roles
-        if not (keys.is_principal(who) or who.startswith(people.PREFIX)) or who in roles.members or who in roles.names:
-            return None
-        if keys.listing(self._db, who, limit=1) or people.find(self._db, who):
+        if not (keys.is_principal(who) or who.startswith(people.PREFIX)) or is_known(self._db, self._runtime, who):
             return None
         return f"It covers nobody yet: no key, sign-in or role has the name {who}."
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from decimal import Decimal
+from difflib import get_close_matches
 
 from pydantic import TypeAdapter, ValidationError
 
@@ -18,7 +19,7 @@ from broker.runtime import Runtime, RuntimeRef
 from broker.schemas import Name
 from broker.schemas.budgets import BudgetAnswer, BudgetList, BudgetRequest, BudgetSettings, BudgetView, TopUpRequest
 from broker.services.authority import Authority
-from broker.services.budget_views import Standings, settings_version
+from broker.services.budget_views import Standings, is_known, settings_version
 from broker.store import Db, Store
 from broker.util import clock
 from broker.util.money import to_nano, to_usd
@@ -54,7 +55,8 @@ class Budgets:
             raise BrokerError(422, "invalid_request", f"principal: budget {name!r} {fix}.")
         refuse_secrets({"reason": request.reason})
         account = self._runtime_ref.current.budgets.account(name, request.principal or "", clock.now_ms())
-        _check_size(account, amount, request.confirm)
+        if not request.confirm:
+            _ask_about(await self._store.report(self._stranger, account), _too_large(account, amount))
 
         def book(db: Db) -> Account:
             top_ups.book(db, account, amount, caller.principal, request.reason, idempotency_key)
@@ -93,8 +95,8 @@ class Budgets:
 
         def decide(db: Db) -> Account:
             request, account = top_ups.open_request(db, budgets, request_id)
-            if is_granted:
-                _check_size(account, request["amount"], answer.confirm)
+            if is_granted and not answer.confirm:
+                _ask_about(_too_large(account, request["amount"]))
             top_ups.answer(db, request, account, caller.principal, is_granted=is_granted)
             return account
 
@@ -131,6 +133,18 @@ class Budgets:
             raise BrokerError(404, "budget_not_found", f"There is no budget {name[:100]!r}. {suggest(name, known)}")
         return known[name]
 
+    def _stranger(self, db: Db, account: Account) -> str | None:
+        runtime, who = self._runtime_ref.current, account.member
+        if not who or is_known(db, runtime, who):
+            return None
+        sharing = [
+            share.member for share in balances.of_window(db, str(account.budget), account.window_ms) if share.spent
+        ]
+        if who in sharing:
+            return None
+        alike = get_close_matches(who, [*sharing, *runtime.policy.roles.members], n=1)
+        return f"No key, sign-in or role has the name {who}." + (f" Did you mean {alike[0]}?" if alike else "")
+
     async def _change(self, caller: Caller, unit: Callable[[Db], Account]) -> BudgetView:
         await balances.ensure_open(self._store, self._runtime_ref.current.budgets)
         account = await self._store.write(unit)
@@ -161,8 +175,14 @@ def contents_with(runtime: Runtime, name: str, settings: BudgetSettings) -> edit
     return editing.budgets_contents(runtime.config, name, budget)
 
 
-def _check_size(account: Account, amount: int, is_confirmed: bool) -> None:
-    if amount > max(account.limit, SMALL_TOP_UP) and not is_confirmed:
-        asked, limit = (f"${Decimal(to_usd(nano)):,}" for nano in (amount, account.limit))
-        detail = f"{asked} is more than this budget's whole limit of {limit}. If you mean it, confirm it."
-        raise BrokerError(409, "confirmation_needed", detail)
+def _too_large(account: Account, amount: int) -> str | None:
+    if amount <= max(account.limit, SMALL_TOP_UP):
+        return None
+    asked, limit = (f"${Decimal(to_usd(nano)):,}" for nano in (amount, account.limit))
+    return f"{asked} is more than this budget's whole limit of {limit}."
+
+
+def _ask_about(*doubts: str | None) -> None:
+    """All at once, since one confirmation covers them all."""
+    if any(doubts):
+        raise BrokerError(409, "confirmation_needed", " ".join([*filter(None, doubts), "If you mean it, confirm it."]))

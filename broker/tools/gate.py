@@ -48,6 +48,8 @@ class GatedCall:
     args: Json
     decisions: list[Decision]
     refusal: str | None = None
+    approval: str = ""
+    """The status of the one that it needed."""
     is_repeat: bool = False
     """Its intent is on record already, so any approval that it needed has been given."""
 
@@ -221,7 +223,7 @@ def _clear(db: Db, call: GatedCall) -> str | None:
             if approval.status == "pending":
                 audit.record_decisions(db, scope.task_id, *call.decisions)
                 return approval.id
-            call.refusal = approval.refusal or None
+            call.refusal, call.approval = approval.refusal or None, approval.status
     _record(db, call, ToolResult(call.refusal, is_error=True) if call.refusal else None)
     return None
 
@@ -230,7 +232,7 @@ def _ask_in_session(db: Db, call: GatedCall, asking: Decision) -> str | None:
     """Returns why the call does not run yet. An MCP client would give up long before a person answers."""
     scope, asked = call.context.scope, (call.name, call.args)
     approval = session_approvals.find(db, scope, asked) or session_approvals.request(db, scope, asking, asked, asked)
-    asking.facts = {**asking.facts, "approval_id": approval.id}
+    asking.facts, call.approval = {**asking.facts, "approval_id": approval.id}, approval.status
     if approval.status != "pending":
         approvals.use_up(db, [approval.id])
     return None if approval.status == "approved" else session_approvals.why_not_run(scope, approval, asking)
@@ -248,7 +250,8 @@ def _unseen_messages(db: Db, context: ToolContext) -> str:
 def _record(db: Db, call: GatedCall, result: ToolResult | None) -> None:
     """Without a result, this is the intent to run the call."""
     scope, deciding = call.context.scope, call.deciding
-    audit.record_decisions(db, scope.task_id, *call.decisions, session=scope.session_name)
+    approval = call.approval if call.refusal else "approved"
+    audit.record_decisions(db, scope.task_id, *call.decisions, session=scope.session_name, approval=approval)
     if scope.writer is None:
         if not (call.refusal or call.price):
             charges.note_free(db, scope, call.name, call.call_id)

@@ -13,11 +13,12 @@ from broker.console.periods import Period
 from broker.ledger import rows
 from broker.ledger.rows import LedgerRow
 from broker.store import write_once
-from broker.testing import fails, says
+from broker.testing import calls, fails, says
 from broker.util import clock
 from broker.util.money import NANO
+from tests.cli.test_cli import broker_command
 from tests.console.test_console import browser
-from tests.support import PRICE, eventually, items, ledger, sql, submit, total
+from tests.support import OPEN_POLICY, PRICE, ended, eventually, items, ledger, sql, submit, total
 
 
 def text(reply):
@@ -176,3 +177,46 @@ def test_a_budget_at_risk_comes_before_a_fuller_one_that_is_on_track(start, monk
     submit(broker)
     sql(broker, f"UPDATE balances SET spent = {NANO} WHERE budget IN ('full', 'fast')")
     assert re.findall("<h2>(.*?)</h2>", browser(broker, "admin").get("/budgets").text) == ["fast", "full"]
+
+
+@pytest.mark.parametrize("mistake", ["by=taem", "basis=guessed", "label=project", "by=label:", "label:a b=c"])
+def test_a_mistake_in_the_spend_pages_address_is_told_on_the_page(broker, mistake):
+    book(broker, {"team": "a", "cost": 2 * NANO}, {"team": "b", "cost": NANO})
+    shown = browser(broker, "finance").get(f"/spend?team=a&{mistake}")
+    assert shown.status_code == 422 and "Total spend $2.00" in text(shown)
+    assert mistake[:2] in re.search(r'role="alert".*?>(.*?)</', shown.text, re.DOTALL)[1]
+
+
+def test_a_forecast_is_in_cents(january_4, start):
+    broker = start(budgets={"all": {"for": "*", "limit_usd": 500}})
+    submit(broker)
+    [budget] = items(broker.client("admin"), "/v1/budgets")
+    assert re.fullmatch(r"\d+\.\d\d", budget["forecast_usd"])
+    assert Decimal(budget["forecast_usd"]) > Decimal(budget["spent_usd"]) > 0
+
+
+def test_invoice_adjustments_are_named_and_told_from_the_spend_of_no_team(broker):
+    def rows_by_team():
+        printed = broker_command("spend", env={"BROKER_URL": broker.url, "BROKER_KEY": broker.key("finance")}).stdout
+        return {line.partition("  ")[0]: line.split()[-2] for line in printed.splitlines()[1:]}
+
+    book(broker, {"team": "a", "cost": 5 * NANO}, {"type": "adjustment", "principal": "", "cost": 2 * NANO})
+    assert rows_by_team() == {"a": "5.00", "(invoice adjustments)": "2.00"}
+    assert "Invoice adjustments $2.00" in text(browser(broker, "finance").get("/spend"))
+    book(broker, {"cost": NANO})
+    assert rows_by_team() == {"a": "5.00", "(invoice adjustments)": "2.00", "(none)": "1.00"}
+    assert "No team with $2.00 of invoice adjustments $3.00" in text(browser(broker, "finance").get("/spend"))
+
+
+@pytest.mark.parametrize(
+    ("answer", "ending"), [("approve", "had the approval, and went on to"), ("deny", "did not get the approval")]
+)
+def test_the_audit_says_once_that_a_call_needed_approval_and_then_what_came_of_it(start, provider, answer, ending):
+    provider.script = [calls("write_file", {"path": "a", "content": "b"}), says("ok")]
+    broker = start(OPEN_POLICY + "p, app, call, tool/write_file, ask\n")
+    task, admin = submit(broker, wait=0, files={"x": ""}), broker.client("admin")
+    [approval] = eventually(lambda: items(admin, "/v1/approvals"))
+    admin.post(f"/v1/approvals/{approval['id']}", json={"decision": answer}).raise_for_status()
+    ended(broker, task)
+    last, first = [row["summary"] for row in items(admin, "/v1/audit", effect="ask")]
+    assert first == "app needed approval to call the tool write_file." and ending in last

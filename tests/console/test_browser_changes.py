@@ -40,7 +40,7 @@ def test_someone_blocked_asks_for_more_and_an_admin_grants_tops_up_and_undoes(st
     shared.get_by_label("Amount in USD").fill("6000000")
     expect(page.get_by_role("alert")).to_have_count(0)
     press(page, "Grant")
-    press(page, "Yes, add this much")
+    press(page, "Yes, add it")
     expect(shared).to_contain_text("of $500.20")
     assert ended(broker, task)["status"] == "succeeded"
     press(page, "Undo")
@@ -86,7 +86,7 @@ def test_an_admin_checks_saves_and_rolls_back_the_policy_and_reads_it_in_the_aud
     page.goto(f"{broker.url}/admin/policy")
     editor, save = page.get_by_label("policy.csv"), page.get_by_role("button", name="Save and put in force")
     editor.fill(OPEN_POLICY + "p, broken\n")
-    assert page.locator(".gutter").inner_text().split()[-1] == "14"
+    assert page.locator(".gutter").first.inner_text().split()[-1] == "14"
     press(page, "Check this draft")
     expect(page.get_by_role("alert")).to_contain_text("policy.csv:13: a cell is missing")
     editor.fill(OPEN_POLICY + "g, ann, role:lead\n")
@@ -226,3 +226,19 @@ def test_a_draft_that_another_save_has_overtaken_says_so_and_can_still_be_saved(
 def test_a_phone_shows_the_way_to_the_admin_pages(broker, page):
     sign_in(page, broker, "admin", "/budgets")
     expect(page.get_by_role("link", name="Admin", exact=True)).to_be_in_viewport(ratio=1)
+
+
+def test_an_admin_writes_a_first_test_of_the_policy(broker, page):
+    case = "- {principal: app, action: submit, object: kind/general, expect: %s}\n"
+    sign_in(page, broker, "admin", "/admin/policy")
+    page.get_by_text("tests.yaml").click()
+    page.get_by_label("tests.yaml").fill(case % "deny")
+    press(page, "Check this draft")
+    expect(page.locator("#effect")).to_contain_text("0 of 1 tests pass")
+    page.get_by_label("tests.yaml").fill(case % "allow")
+    press(page, "Check this draft")
+    expect(page.locator("#effect")).to_contain_text("1 of 1 tests pass")
+    check(page)
+    press(page, "Save and put in force")
+    expect(page.get_by_text("The policy is saved")).to_be_visible()
+    assert broker.policy_path.with_name("tests.yaml").read_text() == case % "allow"

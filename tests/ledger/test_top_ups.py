@@ -40,5 +40,17 @@ def test_a_top_up_follows_its_budget_through_an_edit_and_back_and_is_never_doubl
 
 def test_each_persons_top_up_stays_their_own(start):
     broker = start(budgets={"a": PEOPLE})
-    broker.client("admin").post("/v1/budgets/a/top-ups", json={"amount_usd": 5, "principal": "ann"})
+    broker.client("admin").post("/v1/budgets/a/top-ups", json={"amount_usd": 5, "principal": "ann", "confirm": True})
     assert top_ups_with(broker, {"b": PEOPLE | {"timezone": "Asia/Tokyo"}}) == {("b", "ann"): "5.00"}
+
+
+def test_a_top_up_for_a_name_that_nobody_has_is_booked_only_once_confirmed(start):
+    broker = start("g, annika, team:support\np, admin, *, *, allow\n", budgets={"a": PEOPLE})
+    admin, path = broker.client("admin"), "/v1/budgets/a/top-ups"
+    asked = admin.post(path, json={"amount_usd": 500, "principal": "anika"})
+    assert (asked.status_code, asked.json()["code"]) == (409, "confirmation_needed")
+    assert "Did you mean annika?" in asked.text and "whole limit" in asked.text
+    assert admin.post(path, json={"amount_usd": 5, "principal": "anika"}).status_code == 409
+    assert not any(budget["top_ups"] for budget in items(admin, "/v1/budgets"))
+    assert admin.post(path, json={"amount_usd": 5, "principal": "annika"}).is_success
+    assert admin.post(path, json={"amount_usd": 5, "principal": "starts-monday", "confirm": True}).is_success

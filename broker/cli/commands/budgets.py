@@ -14,7 +14,7 @@ group = typer.Typer()
 app.add_typer(group, name="budgets")
 
 Reason = Annotated[str, typer.Option(help="For the audit trail.")]
-Confirm = Annotated[bool, typer.Option("--confirm", help="Needed for over $100 and over the budget's own limit.")]
+Confirm = Annotated[bool, typer.Option("--confirm", help="For an unusual amount, or a name that nobody has yet.")]
 COLUMNS = ("name", "for", "principal", "per", "status", "limit_usd", "spent_usd", "held_usd", "forecast_usd")
 
 

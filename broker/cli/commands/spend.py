@@ -1,7 +1,8 @@
 """`broker spend` and `broker export`."""
 
+from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 
@@ -51,11 +52,34 @@ def spend(
     report = connect().get("/v1/spend", **filters | {"by": by})
     dimensions = list(dict.fromkeys(name.strip() for name in by.split(",") if name.strip()))
     columns = (*dimensions, "input_tokens", "output_tokens", "cost_usd", "estimated_usd")
-    save_table(report["items"], columns, output) if output else print_table(report["items"], columns, as_json=as_json)
+    rows = report["items"]
+    if output:
+        save_table(rows, columns, output)
+    else:
+        print_table(rows if as_json else _named(rows, dimensions, filters), columns, as_json=as_json)
     if not as_json:
         total = report["total"]
         parts = (f"${total[f'{basis}_usd']} {basis}" for basis in ("metered", "reported", "flat", "estimated"))
         say(f"Total ${total['cost_usd']}: {', '.join(parts)}.")
+
+
+def _named(rows: list[dict[str, Any]], dimensions: list[str], filters: dict[str, str]) -> list[dict[str, Any]]:
+    """Leaves no blank cell. What invoices have added is the only spend of no principal, and gets rows of its own."""
+    if all(row[name] for row in rows for name in dimensions):
+        return rows
+    query = filters | {"by": ",".join(dimensions), "principal": ""}
+    adjustments = [] if filters.get("principal") else connect().get("/v1/spend", **query)["items"]
+    adjusted = {tuple(row[name] for name in dimensions): row for row in adjustments}
+    named = []
+    for row in rows:
+        blank = [name for name in dimensions if not row[name]]
+        if blank and (part := adjusted.get(tuple(row[name] for name in dimensions))):
+            named.append(part | dict.fromkeys(blank, "(invoice adjustments)"))
+            if part == row:
+                continue
+            row = row | {"cost_usd": f"{Decimal(row['cost_usd']) - Decimal(part['cost_usd']):f}"}
+        named.append(row | dict.fromkeys(blank, "(none)"))
+    return named
 
 
 @app.command()

@@ -38,6 +38,8 @@ def _filters(context: PageContext) -> dict[str, Any]:
 def _result(entry: AuditEntry) -> str:
     if entry.effect == "allow" and entry.action in RIGHTS:
         return "has_the_right"
+    if entry.effect == "ask" and entry.detail.get("approval") in ("approved", "denied"):
+        return "allowed" if entry.detail["approval"] == "approved" else "refused"
     return _EFFECTS.get(entry.effect or "") or _RESULTS.get(entry.action, "admin_action")
 
 

@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections import defaultdict
+from contextlib import nullcontext
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
@@ -46,17 +47,21 @@ class Slice:
 class View:
     """What the address asks for."""
 
-    def __init__(self, context: PageContext, period: Period | None = None) -> None:
-        self.context = context
-        self.period = period or _period(context)
-        self.filters = {
-            name: value for name, value in context.query.items() if name in FILTERS or name.startswith("label:")
-        }
-        self.by = context.query.get("by", "team")
+    def __init__(self, context: PageContext, *, keeps_mistakes: bool = False) -> None:
+        """With `keeps_mistakes`, what is wrong is left out, and the page says so."""
+        part = context.keeping_mistakes if keeps_mistakes else nullcontext
+        self.context, self.period, self.by = context, Period.asked({"tz": context.zone.key}), "team"
+        self.filters: dict[str, str] = {}
         self.label_keys: list[str] = []
-        if self.by not in (*DIMENSIONS, "task") and not re.fullmatch(r"label:[\w.-]+", self.by):
-            detail = f"by: spend is not shown by {self.by[:100]!r}. {suggest(self.by, DIMENSIONS)}"
-            raise BrokerError(422, "invalid_request", detail)
+        with part():
+            self.period = Period.asked({"tz": context.zone.key} | context.filled("period", "first", "last", "tz"))
+        with part():
+            self.by = _dimension(context.query.get("by") or self.by)
+        for name, value in context.query.items():
+            if name in FILTERS or name.startswith("label:"):
+                with part():
+                    Filters.model_validate(self.filters | {name: value})
+                    self.filters[name] = value
 
     def selection(self, period: Period | None = None) -> dict[str, Any]:
         return self.filters | (period or self.period).bounds() | {"tz": self.period.zone}
@@ -88,6 +93,14 @@ class View:
         query = CostliestQuery.model_validate(self.selection() | {"limit": MAX_TASKS})
         return (await self.context.services.books.costliest(self.context.caller, query)).items
 
+    async def reconciled(self, slices: list[Slice]) -> Decimal:
+        """What invoices have added to the row that has no name. They are the only charges of no principal."""
+        if self.by == "task" or self.filters.get("principal") or all(part.value for part in slices):
+            return Decimal()
+        query = SpendQuery.model_validate(self.selection() | {"by": self.by, "principal": ""})
+        rows = (await self.context.services.books.spend(self.context.caller, query)).items
+        return sum((Decimal(row.cost_usd) for row in rows if not _value(row, self.by)), Decimal())
+
     def name(self, value: str) -> str:
         return value or ("All spend" if self.by == "task" else f"No {words(self.by.split(':')[-1]).lower()}")
 
@@ -102,10 +115,7 @@ class View:
 
 @page("GET /spend")
 async def show(context: PageContext) -> Response:
-    period = Period.asked({"tz": context.zone.key})
-    with context.keeping_mistakes():
-        period = _period(context)
-    view = View(context, period)
+    view = View(context, keeps_mistakes=True)
     await view.settle_label()
     is_tasks, grain = view.by == "task", view.period.grain
     costliest, over_time, (slices, total, before) = await asyncio.gather(
@@ -123,13 +133,17 @@ async def show(context: PageContext) -> Response:
         before=Decimal(before.cost_usd),
         charged=sum(max(part.cost, Decimal()) for part in slices),
         chart=_chart(view, [part.value for part in slices if part.figures], over_time),
+        reconciled=await view.reconciled(slices),
         costliest=costliest,
         in_other_tasks=_outside(costliest, total),
     )
 
 
-def _period(context: PageContext) -> Period:
-    return Period.asked({"tz": context.zone.key} | context.filled("period", "first", "last", "tz"))
+def _dimension(by: str) -> str:
+    if by not in (*DIMENSIONS, "task") and not re.fullmatch(r"label:[\w.-]+", by):
+        raise BrokerError(422, "invalid_request", f"by: spend is not shown by {by[:100]!r}. {suggest(by, DIMENSIONS)}")
+    SpendQuery.model_validate({"by": "" if by == "task" else by})
+    return by
 
 
 def _chart(view: View, largest_first: list[str], over_time: SpendReport) -> charts.Stacked:

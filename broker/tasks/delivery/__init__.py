@@ -134,7 +134,7 @@ class Delivery:
                 return Parked("approval", {"approval_id": approval.id})
             if approval.status == "denied":
                 return Failed(approval.refusal, "denied")
-        audit.record_decisions(db, self._task.id, decision)
+        audit.record_decisions(db, self._task.id, decision, approval="approved")
         self._writer.record(db, DeliveryCleared(), is_intent=True)
         return None
 
