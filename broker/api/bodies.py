@@ -9,10 +9,11 @@ from typing import BinaryIO
 from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
+from broker.api import uploads
 from broker.api.http import CHUNK_BYTES, LARGE_BYTES, body_chunks
 from broker.errors import BrokerError
 from broker.executor import Json
-from broker.util.jsontext import parse_object
+from broker.journal.archives import Upload
 from broker.util.lanes import Pace, Turns
 
 # A sender that has vanished would keep its turn for good.
@@ -22,23 +23,37 @@ SILENCE_TIMEOUT_S = 60
 _arriving, _handled = Turns(8), Pace()
 
 
-async def read_in_turn(request: Request, turns: AsyncExitStack) -> Json:
-    """A lane has one large body in memory at a time. Close `turns` when its content is no longer held."""
-    start, rest = bytearray(), body_chunks(request)
-    async for chunk in rest:
-        start += chunk
-        if len(start) > LARGE_BYTES:
-            break
-    else:
-        return parse_object(bytes(start))
-    async with _arriving.of_lane():
-        with TemporaryFile() as file:
-            file.write(start)
-            while chunk := await _next_chunk(rest):
+class LargeBody:
+    """One that has begun to arrive. A lane has one in memory at a time, so close it once its content is let go."""
+
+    def __init__(self, start: bytes, rest: AsyncIterator[bytes]) -> None:
+        self.upload: Upload | None = None
+        self._start, self._rest, self._held = start, rest, AsyncExitStack()
+
+    async def parse(self, archive_at: uploads.Place | None) -> Json:
+        async with _arriving.of_lane():
+            file = self._held.enter_context(TemporaryFile())  # noqa: SIM115
+            file.write(self._start)
+            self._start = b""
+            while chunk := await _next_chunk(self._rest):
                 file.write(chunk)
-            await turns.enter_async_context(_handled.turn())
-            file.seek(0)
-            return await asyncio.to_thread(lambda: parse_object(file.read()))
+            await self._held.enter_async_context(_handled.turn())
+            body, self.upload = await asyncio.to_thread(uploads.parse, file, archive_at)
+            # Freeing a large file takes a while.
+            self._held.push_async_callback(asyncio.to_thread, file.close)
+            return body
+
+    async def close(self) -> None:
+        await self._held.aclose()
+
+
+async def receive(request: Request) -> bytes | LargeBody:
+    chunks, size, rest = [], 0, body_chunks(request)
+    async for chunk in rest:
+        chunks.append(chunk)
+        if (size := size + len(chunk)) > LARGE_BYTES:
+            return LargeBody(b"".join(chunks), rest)
+    return b"".join(chunks)
 
 
 async def _next_chunk(chunks: AsyncIterator[bytes]) -> bytes:

@@ -1,14 +1,17 @@
 """What every handler is given."""
 
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
 from typing import Any
 
 from starlette.requests import Request
 
+from broker.api import bodies, uploads
 from broker.api.wording import public_url
+from broker.executor import Json
 from broker.identity import Caller
+from broker.journal.archives import Upload
 from broker.services import Services
+from broker.util.jsontext import parse_object
 
 
 @dataclass(slots=True)
@@ -20,17 +23,27 @@ class RequestContext:
     request: Request
     query: Any = None
     body: Any = None
-    """Like `query`, it has been checked against the schema that a REST route declares."""
+    """On REST it has been checked against the route's schema, as `query` has. On JSON-RPC it is what was set aside."""
     has_hung_up: bool = False
     """The caller closed the connection before it had its answer. A broker that shuts down does not set this."""
-    turns: AsyncExitStack | None = None
-    """What a large body holds."""
+    large_body: bodies.LargeBody | None = None
+
+    async def read_json(self, archive_at: uploads.Place | None = None) -> Json:
+        """Call `drop_body` in the end. With `archive_at`, hand `upload` to admission along with the request."""
+        if isinstance(body := await bodies.receive(self.request), bytes):
+            return parse_object(body)
+        self.large_body = body
+        return await body.parse(archive_at)
+
+    @property
+    def upload(self) -> Upload | None:
+        return self.large_body.upload if self.large_body else None
 
     async def drop_body(self) -> None:
         """Call it before a long wait, so that a large body leaves memory and the next one can come in."""
-        self.body = None
-        if self.turns:
-            await self.turns.aclose()
+        large, self.body, self.large_body = self.large_body, None, None
+        if large:
+            await large.close()
 
     def __getitem__(self, path_parameter: str) -> str:
         return str(self.request.path_params[path_parameter])

@@ -3,29 +3,58 @@
 An archive is *loose* while no task needs it: until its task is accepted, and once that has been erased.
 """
 
-from collections.abc import Iterator
+import hashlib
+from collections.abc import Callable, Iterator
 from itertools import count
+from typing import NamedTuple
 
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.store import Db, Store
 from broker.util import clock
+from broker.util.jsontext import encode
 
 PART_CHARS = 2**18
 PARTS_TO_A_CHECKPOINT = 8
 UPLOAD_TIMEOUT_MS = 3_600_000
 
 
-def stand_in(encoded: str) -> Json:
+class Upload(NamedTuple):
+    """An archive's base64 on its way in."""
+
+    marker: str
+    """What the request has as its archive."""
+    chars: int
+    parts: Callable[[], Iterator[str]]
+
+    @staticmethod
+    def of(encoded: str) -> "Upload":
+        starts = range(0, len(encoded), PART_CHARS)
+        return Upload(encoded, len(encoded), lambda: (encoded[start : start + PART_CHARS] for start in starts))
+
+
+def stand_in(archive: Upload) -> Json:
     """What the request has in the journal, in place of its archive."""
-    return {"base64_chars": len(encoded)}
+    return {"base64_chars": archive.chars}
 
 
-async def upload(store: Store, task_id: str, encoded: str) -> None:
+def digest(encoded_request: bytes, archive: Upload | None) -> str:
+    """The hash that the request would have with the whole archive in place of its marker."""
+    if archive is None or archive.chars == len(archive.marker):
+        return hashlib.sha256(encoded_request).hexdigest()
+    before, marker, after = encoded_request.partition(archive.marker.encode())
+    hashed = hashlib.sha256(before)
+    for part in archive.parts() if marker else ():
+        hashed.update(encode(part)[1:-1])
+    hashed.update(after)
+    return hashed.hexdigest()
+
+
+async def upload(store: Store, task_id: str, archive: Upload) -> None:
     """Each part has a commit of its own, which other tasks' writes can share without waiting long."""
     await store.write(let_go, task_id, UPLOAD_TIMEOUT_MS)
-    for number, start in enumerate(range(0, len(encoded), PART_CHARS)):
-        await store.write(_add_part, task_id, number, encoded[start : start + PART_CHARS])
+    for number, part in enumerate(archive.parts()):
+        await store.write(_add_part, task_id, number, part)
         if (number + 1) % PARTS_TO_A_CHECKPOINT == 0:
             await store.checkpoint()
 

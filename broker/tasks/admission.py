@@ -1,7 +1,6 @@
 """The one way in for every API: policy, route and budget, then a durable task."""
 
 import asyncio
-import hashlib
 import time
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -71,15 +70,21 @@ class Admission:
         trace_headers: Mapping[str, str] | None = None,
         parent: TaskWriter | None = None,
         origin: Json | None = None,
+        upload: archives.Upload | None = None,
     ) -> str:
         """Returns the task's id once it is durable. Raises `BrokerError`.
 
         `origin` says where it was asked for. The outbox tells its `target` of each wait, each resumption and the end.
+        `upload` is the archive, if an API has left it on disk.
         """
         payload = request.model_dump(mode="json", exclude_defaults=True) | ({"origin": origin} if origin else {})
-        identify = partial(_Idempotency, caller.principal, idempotency_key, payload)
-        archive = request.workspace and request.workspace.archive
+        archive = None
+        if request.workspace and (given := request.workspace.archive):
+            archive = upload if upload and upload.marker == given else archives.Upload.of(given)
+        identify = partial(_Idempotency, caller.principal, idempotency_key, payload, archive)
         key = await asyncio.to_thread(identify) if archive else identify()
+        if archive:
+            payload["workspace"]["archive"] = archives.stand_in(archive)
         if idempotency_key and (earlier := await self._store.read(key.earlier_task)):
             return earlier
         trace = traces.from_headers(trace_headers or {})
@@ -126,14 +131,15 @@ class Admission:
 
     async def preview(self, caller: Caller, request: TaskRequest) -> Task:
         """The task that the request would make, with its route. Nothing runs, and nothing is recorded."""
-        plan = await self._plan(caller, request, request.model_dump(mode="json", exclude_defaults=True), None)
+        payload = request.model_dump(mode="json", exclude_defaults=True)
+        if request.workspace and request.workspace.archive:
+            payload["workspace"]["archive"] = archives.stand_in(archives.Upload.of(request.workspace.archive))
+        plan = await self._plan(caller, request, payload, None)
         await self._store.read(plan.settle_route)
         return plan.task
 
     async def _plan(self, caller: Caller, request: TaskRequest, payload: Json, parent: TaskWriter | None) -> Plan:
         asking = CallScope.of_caller(self._runtime_ref, caller, request.team, request.on_behalf_of or "")
-        if request.workspace and request.workspace.archive:
-            payload["workspace"]["archive"] = archives.stand_in(request.workspace.archive)
         task = drafting.draft(asking, request, payload)
         if request.checks and (fault := await checks.find_fault_in_turn(request.checks)):
             raise BrokerError(422, "invalid_check", fault)
@@ -203,11 +209,11 @@ class Admission:
 class _Idempotency:
     """A caller's Idempotency-Key, with a hash of the request that it came with."""
 
-    def __init__(self, principal: str, key: str | None, payload: Json) -> None:
+    def __init__(self, principal: str, key: str | None, payload: Json, archive: archives.Upload | None) -> None:
         if key is not None and not (0 < len(key) <= 255 and key.isprintable()):
             raise BrokerError(422, "invalid_request", "Idempotency-Key must have 1 to 255 printable characters.")
         self.principal, self.key = principal, key
-        self.request_hash = key and hashlib.sha256(encode(payload, sort_keys=True)).hexdigest()
+        self.request_hash = key and archives.digest(encode(payload, sort_keys=True), archive)
 
     def earlier_task(self, db: Db) -> str | None:
         row = tasks.by_idempotency_key(db, self.principal, self.key) if self.key else None

@@ -2,7 +2,9 @@
 
 import asyncio
 from dataclasses import dataclass, field
+from typing import BinaryIO
 
+from broker.config.limits import SandboxConfig
 from broker.events import WorkspaceReady
 from broker.executor import Json, ProcessError
 from broker.sandbox.process import run_script
@@ -80,14 +82,12 @@ class _Build:
         return ready
 
     async def _unpack(self) -> None:
-        from broker.workspaces.archive import unpack  # Its formats are slow to import.
-
         async with _decoding.turn():
             file = await self.store.report(uploaded_archive, self.workspace.task_id)
         if file is None:
             raise PathError("The task's archive is no longer stored. Submit it again.")
         with file:
-            await to_the_end(unpack, file, self.staged, self._config.sandbox)
+            await to_the_end(_unpack, file, self.staged, self._config.sandbox)
 
     async def _read_stated(self, url: str, checkout: Checkout) -> Stated:
         if known := await self.store.report(stated.of_thread, self.workspace.task_id):
@@ -149,3 +149,9 @@ class _Build:
         sandbox = self._config.sandbox.model_dump(include={"backend", "image", "mounts"})
         settings = self._environment.model_dump(), sandbox, self.own.setup, self.source.get("hidden")
         return key_of("environment", owner, settings, content), keyed
+
+
+def _unpack(file: BinaryIO, tree: Tree, limits: SandboxConfig) -> None:
+    from broker.workspaces.archive import unpack  # Its formats are slow to import, so a thread does that too.
+
+    unpack(file, tree, limits)

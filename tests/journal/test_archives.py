@@ -71,7 +71,7 @@ def test_a_refused_task_leaves_no_archive(start, packed):
 
 def test_an_upload_that_was_cut_off_is_removed_once_it_is_due(broker):
     store = broker.services.store
-    broker.run(archives.upload(store, "task_cut", "AAAA"))
+    broker.run(archives.upload(store, "task_cut", archives.Upload.of("AAAA")))
     broker.run(archives.remove_loose(store))
     assert stored(broker) == {"task_cut"}
     sql(broker, "UPDATE loose_archives SET due_ms = 0 RETURNING task_id")

@@ -8,16 +8,20 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
+from broker.api.a2a import long_texts
 from broker.api.a2a.card import card
 from broker.api.http import credential
 from broker.api.jsonrpc import SdkEndpoint
+from broker.api.uploads import at
 from broker.api.wording import public_url
 from broker.errors import BrokerError
+from broker.executor import Json
 from broker.services import Services
 from broker.util.jsontext import encode
 
 CARD_PATH = "/.well-known/agent-card.json"
 CARD_MAX_AGE_S = 300
+SENDING = ("SendMessage", "SendStreamingMessage", "message/send", "message/stream")
 
 
 def routes(services: Services) -> list[Route]:
@@ -50,6 +54,13 @@ class A2aEndpoint(SdkEndpoint):
         if not _is_installed():
             detail = "This broker lacks the A2A SDK. Its operator can run `pip install '.[a2a]'` in a clone."
             raise BrokerError(503, "a2a_missing", detail)
+
+    def archive_at(self, message: Json) -> object:
+        options = at(message, "params", "message", "metadata", "broker") or at(message, "params", "metadata", "broker")
+        return at(options, "workspace", "archive")
+
+    def set_aside(self, message: Json) -> object:
+        return long_texts.take_out(message) if message.get("method") in SENDING else None
 
 
 @cache

@@ -16,7 +16,7 @@ from starlette.requests import Request
 from starlette.routing import request_response
 from starlette.types import ASGIApp
 
-from broker.api.a2a import translation
+from broker.api.a2a import long_texts, translation
 from broker.api.a2a.card import card
 from broker.api.context import RequestContext
 from broker.api.wording import checked
@@ -139,12 +139,23 @@ async def _send(
     request_context: RequestContext, params: types.SendMessageRequest, *, stream: bool
 ) -> tuple[str, str, int]:
     """Returns the task, its context, and the number of this message's event."""
+    try:
+        return await _submit_or_tell(request_context, params, stream=stream)
+    finally:
+        await request_context.drop_body()
+
+
+async def _submit_or_tell(
+    request_context: RequestContext, params: types.SendMessageRequest, *, stream: bool
+) -> tuple[str, str, int]:
     services, caller, message = request_context.services, request_context.caller, params.message
     if params.configuration.HasField("task_push_notification_config"):
         raise errors.PushNotificationNotSupportedError(NO_PUSH)
     if not message.message_id or not message.parts:
         raise BrokerError(422, "invalid_request", "A message needs a `messageId` and at least one part.")
     sent = MessageToDict(params)
+    if request_context.body:
+        long_texts.put_back(sent, request_context.body)
     request = translation.as_request(sent, services.runtime.playbooks)
     if message.task_id:
         row = await services.tasks.readable(caller, message.task_id)
@@ -172,7 +183,11 @@ async def _send(
     metadata = sent.get("metadata", {})
     trace = {name: metadata[name] for name in ("traceparent", "tracestate") if isinstance(metadata.get(name), str)}
     task_id = await services.admission.submit(
-        caller, request, idempotency_key=key, trace_headers=trace or request_context.request.headers
+        caller,
+        request,
+        idempotency_key=key,
+        trace_headers=trace or request_context.request.headers,
+        upload=request_context.upload,
     )
     return task_id, context_id, 1
 

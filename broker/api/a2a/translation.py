@@ -96,8 +96,9 @@ def _new_name(part: Json, files: Container[str]) -> str:
 
 def _file_text(part: Json) -> str:
     try:
-        return base64.b64decode(part["raw"]).decode()
-    except UnicodeError:
+        # Protobuf's JSON allows either alphabet, with or without padding.
+        return base64.urlsafe_b64decode(part["raw"] + "==").decode()
+    except ValueError:
         detail = f"{part['filename'][:200]} is not UTF-8 text. Send it in metadata.broker.files, as base64."
         raise BrokerError(415, "unsupported", detail) from None
 

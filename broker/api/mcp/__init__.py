@@ -7,8 +7,10 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
 from broker.api.jsonrpc import SdkEndpoint
+from broker.api.uploads import at
 from broker.api.wording import public_url
 from broker.errors import BrokerError
+from broker.executor import Json
 from broker.services import Services
 
 METADATA_PATH = "/.well-known/oauth-protected-resource/mcp"
@@ -40,6 +42,14 @@ class McpEndpoint(SdkEndpoint):
         is_local = host.strip("[]") in LOOPBACK or host.rpartition(":")[0].strip("[]") in LOOPBACK
         if not (is_local or origin == f"{own.scheme}://{own.netloc}"):
             raise BrokerError(403, "foreign_origin", "A browser may call /mcp only from the config's `public_url`.")
+
+    def archive_at(self, message: Json) -> object:
+        is_task = at(message, "params", "name") == "run_task"
+        return is_task and at(message, "params", "arguments", "workspace", "archive")
+
+    def set_aside(self, message: Json) -> object:
+        is_call = message.get("method") == "tools/call" and isinstance(at(message, "params", "arguments"), dict)
+        return message["params"].pop("arguments") if is_call else None
 
     def refuse(self, request: Request, error: BrokerError) -> Response:
         response = super().refuse(request, error)

@@ -77,13 +77,17 @@ async def _list_tools(context: Context, params: object) -> types.ListToolsResult
 async def _call_tool(
     context: Context, params: types.CallToolRequestParams
 ) -> types.CallToolResult | types.InputRequiredResult:
-    tools, name, args = _toolset(context), params.name, params.arguments or {}
+    tools, name = _toolset(context), params.name
+    args = tools.context.body or params.arguments or {}
     try:
         if params.request_state:
             name, args = _as_answer(params)
         if not tools.is_about_tasks(name):
+            await tools.context.drop_body()
             return types.CallToolResult.model_validate(content.called(await tools.use(name, args)))
         task_id, wait_s, is_new = await tools.act(name, args)
+        del args
+        await tools.context.drop_body()
         task = await _attend(context, tools.context, task_id, wait_s, is_new or bool(params.request_state))
     except BrokerError as error:
         refusal = {"error": {"code": error.code, "status": error.status, "detail": redact(error.detail)}}

@@ -101,7 +101,9 @@ class Toolset:
         if isinstance(asked, RunTask):
             given = asked.given_fields()
             request, key = checked(TaskRequest, {"team": self.context.team} | given), asked.idempotency_key
-            task_id = await services.admission.submit(caller, request, idempotency_key=key, trace_headers=self.trace)
+            task_id = await services.admission.submit(
+                caller, request, idempotency_key=key, trace_headers=self.trace, upload=self.context.upload
+            )
             return task_id, wait_s, key is None
         assert isinstance(asked, CancelTask)
         if isinstance(asked, AnswerTask):

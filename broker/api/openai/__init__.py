@@ -48,6 +48,8 @@ def routes(services: Services) -> list[Route]:
                     reply = await handler(context)
                 except BrokerError as error:
                     return _refusal(request, error)
+                finally:
+                    await context.drop_body()
             return reply if isinstance(reply, Response) else Response(encode(reply), media_type="application/json")
 
         return Route(f"/openai/v1{path}", respond, methods=methods.split(","))

@@ -7,11 +7,10 @@ from pydantic import Field
 from starlette.responses import Response
 
 from broker.api.context import RequestContext
-from broker.api.http import read_json
 from broker.api.openai import requests, retries
 from broker.api.openai.commentary import commentary
 from broker.api.openai.streams import TaskStream
-from broker.api.wording import checked, notice, summary
+from broker.api.wording import notice, summary
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.providers.formats.openai_chat import error_body
@@ -29,17 +28,22 @@ class Creation(requests.Body):
 
 
 async def create(context: RequestContext) -> Json | Response:
-    body = checked(Creation, requests.honoured(await read_json(context.request), Creation.model_fields))
-    text = requests.transcript(body.messages, "messages")
-    task_id = await retries.submit_once(context, requests.as_request(context, body, text, body.response_format))
-    if body.stream:
-        return TaskStream(
-            task_id, _frames(context, task_id, bool(body.stream_options.get("include_usage"))), _error_frame
-        )
+    task_id, is_streamed, with_usage = await _submit(context)
+    await context.drop_body()
+    if is_streamed:
+        return TaskStream(task_id, _frames(context, task_id, with_usage), _error_frame)
     task = await _answered(context, task_id)
     choice = {"index": 0, "message": {"role": "assistant", "content": task.output or ""}, "finish_reason": "stop"}
     extras = {"usage": await _usage(context, task), "broker": summary(task, context.base_url)}
     return _outline(task, "chat.completion") | {"choices": [choice]} | extras
+
+
+async def _submit(context: RequestContext) -> tuple[str, bool, bool]:
+    """Returns only what the reply needs, so that the body is not in memory while the task runs."""
+    body = await requests.read(context, Creation)
+    text = requests.transcript(body.messages, "messages")
+    task_id = await retries.submit_once(context, requests.as_request(context, body, text, body.response_format))
+    return task_id, body.stream, bool(body.stream_options.get("include_usage"))
 
 
 async def _answered(context: RequestContext, task_id: str) -> TaskView:

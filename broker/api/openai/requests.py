@@ -1,10 +1,11 @@
 """What Responses and Chat Completions share: reading a body as a task's request."""
 
 from collections.abc import Container, Mapping, Sequence
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from broker.api import uploads
 from broker.api.context import RequestContext
 from broker.api.openai import models
 from broker.api.wording import checked
@@ -49,8 +50,16 @@ class Body(BaseModel):
     """Any fields of `POST /v1/tasks`."""
 
 
+Shape = TypeVar("Shape", bound=Body)
+
+
 def unsupported(name: str, advice: str) -> BrokerError:
     return BrokerError(400, "unsupported_parameter", f"`{name[:100]}` is not supported. {advice}", param=name[:100])
+
+
+async def read(context: RequestContext, shape: type[Shape]) -> Shape:
+    body = await context.read_json(lambda body: uploads.at(body, "broker", "workspace", "archive"))
+    return checked(shape, honoured(body, shape.model_fields))
 
 
 def honoured(body: Json, known: Container[str]) -> Json:

@@ -7,7 +7,7 @@ from pydantic import Field
 from starlette.responses import Response
 
 from broker.api.context import RequestContext
-from broker.api.http import idempotency_key, read_json
+from broker.api.http import idempotency_key
 from broker.api.openai import requests, retries
 from broker.api.openai.commentary import commentary
 from broker.api.openai.streams import TaskStream
@@ -41,21 +41,24 @@ class Retrieval(Incoming):
 
 
 async def create(context: RequestContext) -> Json | Response:
-    body = checked(Creation, requests.honoured(await read_json(context.request), Creation.model_fields))
+    task_id, is_streamed, is_background = await _submit(context)
+    await context.drop_body()
+    if is_streamed:
+        return _stream(context, task_id)
+    task = await protocols.settled(context.services, context.caller, task_id, 0 if is_background else float("inf"))
+    return await _response(context, task, is_polled=is_background) | {"background": is_background}
+
+
+async def _submit(context: RequestContext) -> tuple[str, bool, bool]:
+    """Returns only what the reply needs, so that the body is not in memory while the task runs."""
+    body = await requests.read(context, Creation)
     items = [{"role": "user", "content": body.input}] if isinstance(body.input, str) else body.input
     instructions = [{"role": "system", "content": body.instructions}] if body.instructions else []
     text, earlier = requests.transcript([*instructions, *items], "input"), body.previous_response_id
     if earlier and await _answer(context, earlier, text):
-        task_id = earlier
-    else:
-        follows = {"follows": earlier} if earlier else {}
-        task_id = await retries.submit_once(
-            context, requests.as_request(context, body, text, body.text.format, **follows)
-        )
-    if body.stream:
-        return _stream(context, task_id)
-    task = await protocols.settled(context.services, context.caller, task_id, 0 if body.background else float("inf"))
-    return await _response(context, task, is_polled=body.background) | {"background": body.background}
+        return earlier, body.stream, body.background
+    request = requests.as_request(context, body, text, body.text.format, **({"follows": earlier} if earlier else {}))
+    return await retries.submit_once(context, request), body.stream, body.background
 
 
 async def retrieve(context: RequestContext) -> Json | Response:

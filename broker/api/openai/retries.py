@@ -5,20 +5,20 @@ task. A retry takes over such a task by raising that number, and a delivered rep
 """
 
 import asyncio
-import hashlib
 import os
 import re
 import time
 from collections.abc import AsyncIterator, Collection, Sequence
 from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 from starlette.requests import Request
 
 from broker.api.context import RequestContext
 from broker.api.http import idempotency_key
 from broker.errors import BrokerError
-from broker.journal import tasks
+from broker.journal import archives, tasks
 from broker.schemas.tasks import TaskRequest
 from broker.store import Db, Row, Store
 from broker.util import clock
@@ -60,9 +60,11 @@ def taken(context: RequestContext) -> int:
 async def submit_once(context: RequestContext, request: TaskRequest) -> str:
     """Call it inside `replying`."""
     services, caller, headers = context.services, context.caller, context.request.headers
+    submit = partial(services.admission.submit, caller, request, trace_headers=headers, upload=context.upload)
     if key := idempotency_key(headers):
-        return await services.admission.submit(caller, request, idempotency_key=key, trace_headers=headers)
-    prefix = "openai" + hashlib.sha256(encode(request.model_dump(mode="json"))).hexdigest()[:32]
+        return await submit(idempotency_key=key)
+    digest = partial(archives.digest, encode(request.model_dump(mode="json")), context.upload)
+    prefix = "openai" + (await asyncio.to_thread(digest) if context.large_body else digest())[:32]
     number, timeout_s = taken(context), _timeout_s(context)
     key = f"{prefix}{clock.now_ms():013x}{os.urandom(6).hex()}{TRY_MARK}{number}"
     context.request.state.this_try = this = Try(context.request, prefix, key, time.monotonic() + timeout_s)
@@ -78,7 +80,7 @@ async def submit_once(context: RequestContext, request: TaskRequest) -> str:
             this.task_id, this.key = joined
             return this.task_id
     try:
-        this.task_id = await services.admission.submit(caller, request, idempotency_key=key, trace_headers=headers)
+        this.task_id = await submit(idempotency_key=key)
     except BrokerError as error:
         if error.status in PASSING:
             joinable = await services.store.read(_unanswered, caller.principal, prefix, number + 1, timeout_s)

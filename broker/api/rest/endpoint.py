@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 from pydantic import BaseModel, ValidationError
@@ -10,11 +9,14 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from broker.api.bodies import json_response, read_in_turn
+from broker.api import uploads
+from broker.api.bodies import json_response
 from broker.api.context import RequestContext
 from broker.api.http import credential, problem
 from broker.errors import BrokerError, describe
+from broker.executor import Json
 from broker.schemas import Incoming
+from broker.schemas.tasks import TaskRequest
 from broker.services import Services
 
 Handler = Callable[[RequestContext], Awaitable[BaseModel | Response]]
@@ -35,8 +37,13 @@ class Endpoint:
     def route(self, services: Services) -> Route:
         async def respond(request: Request) -> Response:
             try:
-                async with AsyncExitStack() as turns:
-                    result = await self.handler(await self._read(services, request, turns))
+                caller = await services.authority.authenticate(credential(request.headers))
+                context = RequestContext(services, caller, request)
+                try:
+                    await self._read(context)
+                    result = await self.handler(context)
+                finally:
+                    await context.drop_body()
             except BrokerError as error:
                 return problem(error)
             if isinstance(result, Response):
@@ -45,18 +52,22 @@ class Endpoint:
 
         return Route(self.path, respond, methods=[self.method])
 
-    async def _read(self, services: Services, request: Request, turns: AsyncExitStack) -> RequestContext:
-        caller = await services.authority.authenticate(credential(request.headers))
-        pairs = request.query_params.multi_items()
+    async def _read(self, context: RequestContext) -> None:
+        pairs = context.request.query_params.multi_items()
         if len(given := dict(pairs)) < len(pairs):
             [(name, _)] = Counter(name for name, _ in pairs).most_common(1)
             raise BrokerError(422, "invalid_request", f"{name[:100]}: it is given more than once, and takes one value.")
         try:
-            query = self.query.model_validate(given)
-            body = self.body.model_validate(await read_in_turn(request, turns)) if self.body else None
+            context.query = self.query.model_validate(given)
+            if self.body:
+                archive_at = _archive_of_task if self.body is TaskRequest else None
+                context.body = self.body.model_validate(await context.read_json(archive_at))
         except ValidationError as error:
             raise BrokerError(422, "invalid_request", describe(error)) from None
-        return RequestContext(services, caller, request, query, body, turns=turns)
+
+
+def _archive_of_task(body: Json) -> object:
+    return uploads.at(body, "workspace", "archive")
 
 
 def endpoint(

@@ -18,7 +18,11 @@ async def submit_task(context: RequestContext) -> TaskView:
     """Submit a task. Takes the headers `Idempotency-Key` and `traceparent`."""
     headers = context.request.headers
     task_id = await context.services.admission.submit(
-        context.caller, context.body, idempotency_key=idempotency_key(headers), trace_headers=headers
+        context.caller,
+        context.body,
+        idempotency_key=idempotency_key(headers),
+        trace_headers=headers,
+        upload=context.upload,
     )
     await context.drop_body()
     return await context.services.tasks.get(context.caller, task_id, context.query.wait)
