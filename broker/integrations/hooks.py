@@ -76,7 +76,7 @@ def _from_forge(config: Config, name: str, headers: Mapping[str, str], text: byt
     event = forge.event(headers, parse_object(text))
     # A delivery's id is not signed, so the content tells whether an event has come before.
     key = f"ci/{event.commit}" if isinstance(event, CiFailed) else hashlib.sha256(text).hexdigest()
-    return Incoming(inbox.FORGE_TARGET + name, key, msgspec.to_builtins(event))
+    return Incoming(inbox.FORGE_TARGET + name, key, _as_stored(event))
 
 
 def _from_trigger(config: Config, name: str, headers: Mapping[str, str], text: bytes) -> Incoming | None:
@@ -91,4 +91,11 @@ def _from_slack(config: Config, name: str, headers: Mapping[str, str], text: byt
         return None
     event = slack_events.event_in(body := slack_events.parsed(text))
     reply = {"challenge": body["challenge"]} if body.get("type") == "url_verification" else None
-    return Incoming(SLACK_TARGET, event.key if event else "", msgspec.to_builtins(event), reply)
+    return Incoming(SLACK_TARGET, event.key if event else "", _as_stored(event), reply)
+
+
+def _as_stored(event: msgspec.Struct | None) -> Json | None:
+    """A part of the wrong type is refused now, while the sender can still be told. Raises `ValueError`."""
+    stored: Json | None = msgspec.to_builtins(event)
+    msgspec.convert(stored, type(event))
+    return stored

@@ -172,7 +172,7 @@ class Meter:
             try:
                 await self._send(call, exchange, retries)
                 if request.translation:
-                    exchange.unsent = request.translation.finish(exchange.reply(), exchange.unsent)
+                    exchange.unsent = request.translation.finish(exchange.reply, exchange.unsent)
             except BaseException as error:
                 failure = error.detail if isinstance(error, BrokerError) else "The call was broken off."
                 raise

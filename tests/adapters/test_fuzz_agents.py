@@ -15,7 +15,7 @@ from broker.routing.executors import adapter_class
 from broker.util import apply_patch
 from broker_adapters.cli.driver import UNREADABLE
 from broker_adapters.cli.session import Session, received
-from tests.e2e.test_fuzz import damaged, edited, fuzz
+from tests.e2e.fuzz import damaged, edited, fuzz
 
 TEXT = [{"type": "text", "text": "Done."}]
 WRITE = {"file_path": "/workspace/a", "content": "x"}

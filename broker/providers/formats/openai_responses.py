@@ -218,4 +218,8 @@ class ResponseAssembler(Assembler):
     def reply(self) -> Json:
         text = [{"type": "output_text", "text": "".join(self._unfinished)}]
         cut = [{"type": "message", "role": "assistant", "status": "incomplete", "content": text}]
-        return self._response | {"output": self._response.get("output") or self._items + cut * bool(self._unfinished)}
+        output = self._response.get("output") or self._items + cut * bool(self._unfinished)
+        # A client runs a call that was streamed even if the last event leaves it out, so policy has to see it.
+        listed = [(item.get("type"), item.get("call_id")) for item in objects(output)]
+        unlisted = [item for item in self._items if "call_id" in item and (item["type"], item["call_id"]) not in listed]
+        return self._response | {"output": output + unlisted}

@@ -81,18 +81,16 @@ class Translation:
 
         return relay
 
-    def finish(self, answer: Json, unsent: bytes) -> bytes:
-        """Takes the provider's whole reply, and gives what the caller has not had yet. Raises `BrokerError`."""
+    def finish(self, assemble: Callable[[], Json], unsent: bytes) -> bytes:
+        """Puts the provider's reply together, and gives what the caller has not had yet. Raises `BrokerError`."""
         try:
-            reply = self._read(answer)
+            reply = self._read(assemble())
             self.reply = self._writer.reply(reply)
+            if not reply.failure:
+                return self._writer.end(self._pieces(unsent), reply) if self._asked.is_streamed else encode(self.reply)
         except _MALFORMED as error:
             raise BrokerError(502, "reply_lost", f"The reply of model {self._model!r} is unreadable.") from error
-        if reply.failure:
-            raise BrokerError(502, "provider_error", f"Model {self._model!r} gave no usable answer: {reply.failure}.")
-        if not self._asked.is_streamed:
-            return encode(self.reply)
-        return self._writer.end(self._pieces(unsent), reply)
+        raise BrokerError(502, "provider_error", f"Model {self._model!r} gave no usable answer: {reply.failure}.")
 
     def refusal(self, error: BrokerError) -> tuple[str, bytes]:
         """A provider's error as the caller's vendor would put it: as a body, and as the events that end a stream."""
