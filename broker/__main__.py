@@ -18,8 +18,18 @@ def main() -> None:
     try:
         from broker import cli
     except ModuleNotFoundError as error:
-        sys.exit(f"Without {error.name}, only these commands work: {', '.join(COMMANDS)}. For the rest: pip install .")
+        sys.exit(_explain_light_install(error.name))
     cli.main()
+
+
+def _explain_light_install(missing: str | None) -> int:
+    """After `pip install --no-deps`. Returns the exit code."""
+    listed = "\n".join(f"  {name:18}{purpose}" for name, purpose in COMMANDS.items())
+    text = f"This installation has only the commands for a laptop:\n\n{listed}\n\n"
+    text += f"The others need packages such as {missing}. Install the broker again without --no-deps to get them."
+    is_asked_for = sys.argv[1:] in ([], ["--help"], ["-h"])
+    print(text, file=sys.stdout if is_asked_for else sys.stderr)
+    return 0 if is_asked_for else 1
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ from broker.errors import BrokerError, SetupError, Unreachable
 from broker.laptop.transport import Transport
 
 DEFAULT_URL = "http://127.0.0.1:8080"
-NO_CREDENTIAL = "Run `broker login ADDRESS`, or set BROKER_KEY to a key. `broker keys create PRINCIPAL` makes one."
+NO_CREDENTIAL = "Run `broker login ADDRESS`, or set BROKER_KEY to a key. An admin makes one with `broker keys create`."
 FORM = {"Content-Type": "application/x-www-form-urlencoded"}
 RENEW_AFTER = 2 / 3
 """Of a token's life, so that a request which waits does not outlast it."""

@@ -22,7 +22,10 @@ def log_in(url: str | None, *, opens_browser: bool) -> None:
     transport = Transport(url if "://" in url else f"https://{url}")
     if not transport.is_secure:
         raise SetupError("Give an https:// address. Plain http:// is only for loopback.")
-    started = oauth(transport, "device_authorization", client_id="broker")
+    try:
+        started = oauth(transport, "device_authorization", client_id="broker")
+    except Unreachable as error:
+        raise Unreachable(f"{error} Give your broker's address, as in `broker login broker.example.com`.") from None
     page = started["verification_uri_complete"]
     _say(f"Open {page}\nand confirm that it shows the code {started['user_code']}.")
     # With no display, Python would start a text browser in this terminal.

@@ -48,7 +48,8 @@ def test_a_sign_in_serves_every_command_until_logout(broker, run, tmp_path):
     assert answer["hookSpecificOutput"]["permissionDecision"] == "deny"
     elsewhere = run("token", BROKER_URL="https://another.example")
     assert (elsewhere.stdout, "You are signed in to" in elsewhere.stderr) == ("", True)
-    assert "only these commands work" in run("tasks").stderr
+    assert "again without --no-deps" in run("tasks").stderr
+    assert (helped := run("--help")).returncode == 0 and "launch" in helped.stdout
 
     assert run("logout").returncode == 0
     assert [each["client"] for each in items(broker.client("app"), "/v1/sign-ins")] == ["console"]
