@@ -12,14 +12,15 @@ from broker.errors import BrokerError
 from broker.executor import Json
 from broker.forges import markdown
 from broker.forges.events import Account, CiFailed, ForgeEvent, Issue, Labelled, PullChanged, Reviewed, Said
-from broker.identity import Caller, links
+from broker.identity import Caller, leases, links
 from broker.integrations import forge_comments
 from broker.integrations.inbox import EVENT, FORGE_TARGET
 from broker.journal import pull_requests, tasks
 from broker.schemas.tasks import UNTRUSTED, TaskRequest
-from broker.services import Services
+from broker.services import Services, protocols
 from broker.store import Row
 from broker.tasks.delivery import outcome
+from broker.util.jsontext import dumps
 
 MAX_COMMENTS = 50
 # What is quoted or in code asks for nothing.
@@ -84,9 +85,8 @@ class _Event:
             if caller := await self._caller(event, is_asking=addressed is not None):
                 remarks = await self._forge.remarks_of(event) if isinstance(event, Reviewed) else []
                 if said := "\n\n".join(filter(None, [_seen(text), *map(_seen, remarks)])):
-                    await self._follow_up(
-                        caller, pull, f"{event.by.name} has reviewed your change:\n\n{said}", event.by
-                    )
+                    review = f"{event.by.name} has reviewed your change:\n\n{said}"
+                    await self._follow_up(caller, pull, review, f"Answer the review of {event.by.name}")
         elif (trigger := await self._trigger(event, addressed is not None)) and (caller := await self._caller(event)):
             await self._start(caller, trigger, issue, event.by, text)
 
@@ -152,7 +152,44 @@ class _Event:
             parts.append(f"{by.name} asks you:\n{_seen(text)}")
         asked |= {"input": "\n\n".join(filter(None, parts)), "data": [*template.data, UNTRUSTED]}
         origin = {"number": issue.number, "title": issue.title, "by": by.name, "closes": not issue.is_pull}
-        await self._submit(caller, asked, issue.repo, origin)
+        if asked["deliver"] != "pull_request":
+            await self._submit(caller, asked, issue.repo, origin)
+            return
+        place = forge.name, issue.repo, issue.number
+        async with leases.held(self._store, f"issue/{dumps(place)}"):
+            if not await self._join_earlier(caller, issue, asked["input"], _seen(text)):
+                await self._store.write(pull_requests.note_start, *place, caller.principal, self._task_key)
+                await self._submit(caller, asked, issue.repo, origin)
+
+    async def _join_earlier(self, caller: Caller, issue: Issue, as_it_reads: str, said: str) -> bool:
+        """An issue has one pull request at a time. Says whether the work on that has taken this request."""
+        thread = await self._store.read(pull_requests.tasks_of_issue, self._forge.name, issue.repo, issue.number)
+        if not thread:
+            return False
+        if any(row["idempotency_key"] == self._task_key for row in thread):
+            return True
+        last = thread[-1]
+        is_own = last["principal"] == caller.principal
+        if is_own and await protocols.was_told(self._services, caller, last["id"], self._key):
+            return True
+        if last["ended_ms"] is None:
+            if not is_own:
+                await self._say(issue.repo, issue.number, "A task is at work on this. Your request comes after it.")
+                raise BrokerError(409, "task_not_ended", f"{last['id']} is at work on this issue.")
+            try:
+                await self._services.tasks.tell(caller, last["id"], said or as_it_reads, self._key)
+            except BrokerError as error:
+                # It has just ended, so the next try starts a follow-up.
+                raise BrokerError(409, "task_not_ended", error.detail) if error.status == 409 else error from None
+            await self._say(issue.repo, issue.number, "Your task that is at work on this has been told.")
+            return True
+        pull = await self._store.read(pull_requests.find, thread[0]["id"])
+        if not (pull and pull["state"] == "open"):
+            return False
+        text = f"You have been asked again to work on the issue, which now reads:\n\n{as_it_reads}"
+        await self._follow_up(caller, pull, text, f"Go on with #{issue.number}")
+        await self._say(issue.repo, issue.number, f"This goes on in {pull['url']}. Close that to start afresh.")
+        return True
 
     async def _as_it_reads(self, issue: Issue) -> str:
         """With the comments of those who may write, and no stranger's."""
@@ -174,15 +211,13 @@ class _Event:
         caller = await self._services.links.as_of_now(first["principal"], first["team"] or None)
         logs = await self._forge.failed_logs(event.repo, event.run_id) if event.run_id else []
         text = "\n\n".join(["CI has failed on your change. Put it right.", event.summary, *logs])
-        await self._follow_up(caller, pull, text, None, first["on_behalf_of"])
+        if pull["state"] == "open":
+            await self._follow_up(caller, pull, text, "Fix the failed CI run", first["on_behalf_of"])
 
-    async def _follow_up(
-        self, caller: Caller, pull: Row, text: str, by: Account | None, person: str | None = None
-    ) -> None:
+    async def _follow_up(self, caller: Caller, pull: Row, text: str, title: str, person: str | None = None) -> None:
         if pull["state"] != "open":
-            if by:
-                text = f"This is {pull['state']}, so nothing was started. Ask in an issue."
-                await self._say(pull["repo"], pull["number"], text)
+            text = f"This is {pull['state']}, so nothing was started. Ask in an issue."
+            await self._say(pull["repo"], pull["number"], text)
             return
         thread = await self._store.read(pull_requests.tasks_of, pull["id"])
         if any(row["idempotency_key"] == self._task_key for row in thread):
@@ -197,7 +232,6 @@ class _Event:
         asked |= {"kind": thread[0]["kind"], "deliver": "pull_request", "labels": tasks.from_row(thread[0]).spec.labels}
         with suppress(BrokerError):
             asked["fields"] = (await self._store.read(tasks.submitted, thread[0]["id"])).get("fields", {})
-        title = f"Answer the review of {by.name}" if by else "Fix the failed CI run"
         await self._submit(caller, asked, pull["repo"], {"number": pull["number"], "title": title})
 
     async def _submit(self, caller: Caller, asked: Json, repo: str, origin: Json) -> None:

@@ -1,5 +1,6 @@
 """The pull requests that the broker has opened. Each belongs to one thread, and has the id of its first task."""
 
+from broker.journal import tasks
 from broker.store import Db, Row
 from broker.util import clock
 
@@ -22,6 +23,22 @@ def tasks_of(db: Db, pull_id: str) -> list[Row]:
     """Oldest first, each with what it has `spent`."""
     sql = "SELECT tasks.*, spent FROM tasks LEFT JOIN balances ON account = id WHERE pull_request_id = ? ORDER BY id"
     return db.all(sql, pull_id)
+
+
+def note_start(db: Db, forge: str, repo: str, number: int, principal: str, idempotency_key: str) -> None:
+    db.run(
+        "INSERT INTO issue_tasks (forge, repo, number, principal, idempotency_key) VALUES (?, ?, ?, ?, ?) "
+        "ON CONFLICT (forge, repo, number) DO UPDATE "
+        "SET principal = excluded.principal, idempotency_key = excluded.idempotency_key",
+        *(forge, repo, number, principal, idempotency_key),
+    )
+
+
+def tasks_of_issue(db: Db, forge: str, repo: str, number: int) -> list[Row]:
+    """Those of the latest pull request that the issue has asked for, whether or not that has been opened."""
+    noted = db.one("SELECT * FROM issue_tasks WHERE forge = ? AND repo = ? AND number = ?", forge, repo, number)
+    first = tasks.by_idempotency_key(db, noted["principal"], noted["idempotency_key"]) if noted else None
+    return tasks_of(db, first["id"]) if first else []
 
 
 def add(db: Db, pull_id: str, task_id: str, forge: str, repo: str, number: int, url: str, head: str) -> None:

@@ -186,3 +186,34 @@ def test_an_event_must_be_signed_and_counts_once(hooked, repo):
     assert [task["outcome"] for task in tasks(broker, 1)] == ["verified"]
     settle(broker, 3)
     assert len(tasks(broker, 1)) == len(repo.pulls()) == 1
+
+
+def test_further_mentions_in_an_issue_go_into_its_one_open_pull_request(hooked, repo, provider):
+    broker, may_end, script = hooked(), threading.Event(), provider.script
+    link(broker, repo, "other", "ben")
+    provider.script = lambda asked: may_end.wait(60) and script(asked)
+    try:
+        say(repo, "ana", 1, "@broker\n$ touch done")
+        eventually(lambda: "Working on it" in repo.comments(1)[-1])
+        say(repo, "ana", 1, "@broker\n$ touch done told")
+        eventually(lambda: "has been told" in repo.comments(1)[-1])
+        say(repo, "ben", 1, "@broker\n$ touch waited")
+        eventually(lambda: "comes after it" in repo.comments(1)[-1])
+    finally:
+        may_end.set()
+    tasks(broker, 1)
+    sql(broker, "UPDATE outbox SET due_ms = 0 WHERE due_ms IS NOT NULL RETURNING id")
+    say(repo, "ben", 1, "Any event wakes the sender.")
+    assert [(task["principal"], task["outcome"]) for task in tasks(broker, 2)] == [
+        ("app", "verified"),
+        ("other", "verified"),
+    ]
+    say(repo, "ana", 1, "@broker\n$ touch later")
+    tasks(broker, 3)
+    [pull] = repo.pulls()
+    assert [repo.read(name, pull["head"]["ref"]) for name in ("told", "waited", "later")] == ["", "", ""]
+
+    repo.call("ana", "PATCH", f"/pulls/{pull['number']}", state="closed")
+    eventually(lambda: tasks(broker, 3)[0]["pull_request"]["state"] == "closed")
+    say(repo, "ana", 1, "@broker\n$ touch done")
+    assert tasks(broker, 4)[3]["pull_request"]["url"] != pull["html_url"]
