@@ -16,6 +16,9 @@ LAST_USE_STEP_MS = 60_000
 _PRINCIPAL = re.compile(r"(?!(team|role|org|data|label|oidc|local):)\w[\w.@:+-]{0,199}", re.IGNORECASE)
 _VALID = "revoked_ms IS NULL AND (expires_ms IS NULL OR expires_ms > ?)"
 VALID_IDS = f"SELECT id FROM api_keys WHERE {_VALID}"
+NEVER_MS = 2**62
+# A rotation with no grace ends the old key a moment before it makes the new one.
+ROTATION_MS = 100
 
 
 def is_principal(name: str) -> bool:
@@ -86,6 +89,16 @@ def holder(db: Db, key: str) -> Row | None:
 
 def is_valid(db: Db, key_id: str) -> bool:
     return db.one(f"SELECT id FROM api_keys WHERE id = ? AND {_VALID}", key_id, clock.now_ms()) is not None
+
+
+def has_lapsed(db: Db, principal: str, since_ms: int) -> bool:
+    """Whether someone who had a key at that time has been without one since. A new key does not undo it."""
+    until_ms = None
+    for row in db.all("SELECT * FROM api_keys WHERE principal = ? ORDER BY created_ms", principal):
+        ends_ms = min(row["revoked_ms"] or NEVER_MS, row["expires_ms"] or NEVER_MS)
+        if ends_ms > since_ms and row["created_ms"] <= (until_ms + ROTATION_MS if until_ms else since_ms):
+            until_ms = max(until_ms or 0, ends_ms)
+    return until_ms is not None and until_ms <= clock.now_ms()
 
 
 def note_use(db: Db, key_id: str) -> None:

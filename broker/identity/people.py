@@ -27,9 +27,13 @@ def find(db: Db, principal: str) -> Row | None:
     return db.one("SELECT * FROM people WHERE principal = ?", principal)
 
 
+def is_stale(row: Row) -> bool:
+    return bool(clock.now_ms() - row["issued_ms"] > TRUSTED_DAYS * 86_400_000)
+
+
 def groups_of(db: Db, principal: str, oidc: OidcConfig | None) -> list[str]:
     row = find(db, principal)
-    if row and clock.now_ms() - row["issued_ms"] > TRUSTED_DAYS * 86_400_000:
+    if row and is_stale(row):
         detail = f"{principal} has to sign in again, since their groups are over {TRUSTED_DAYS} days old."
         raise BrokerError(403, "sign_in_needed", detail)
     return list(current_roles(row, oidc)) if row else []

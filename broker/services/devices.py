@@ -12,6 +12,7 @@ from broker.ledger import audit
 from broker.runtime import RuntimeRef
 from broker.services.authority import Authority
 from broker.store import Db, Row, Store
+from broker.tools import grants
 from broker.util import clock
 
 STARTS_PER_MINUTE = 600
@@ -128,7 +129,7 @@ class Devices:
                 if error.status != 401:
                     raise
             if not (confirmed and caller and caller.principal == principal):
-                await self._store.write(end, row, by=principal, reason="the identity provider did not renew it")
+                await self._store.write(take_away, row, by=principal, reason="the identity provider did not renew it")
                 return
             if confirmed.refresh_token:
                 encrypted = cipher.encrypt(confirmed.refresh_token, principal)
@@ -154,6 +155,12 @@ def end(db: Db, sign_in: Row, *, by: str, reason: str) -> None:
     sign_ins.end(db, sign_in["id"])
     detail = {"principal": sign_in["principal"], "client": sign_in["client"], "reason": reason}
     audit.record_admin(db, by, "sign_ins.end", sign_in["id"], detail)
+
+
+def take_away(db: Db, sign_in: Row, *, by: str, reason: str) -> None:
+    """For a sign-in that its holder did not give up. Nobody can go on using their accounts at connectors either."""
+    end(db, sign_in, by=by, reason=reason)
+    grants.end_all(db, sign_in["principal"], by=by, reason="their sign-in was ended")
 
 
 def _signed_out() -> BrokerError:

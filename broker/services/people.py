@@ -50,7 +50,8 @@ class People:
             raise BrokerError(404, "sign_in_not_found", detail)
         if row["principal"] != caller.principal:
             await self._authority.require(caller, "admin", "keys")
-        await self._store.write(devices.end, row, by=caller.principal, reason="ended by hand")
+        end = devices.end if row["principal"] == caller.principal else devices.take_away
+        await self._store.write(end, row, by=caller.principal, reason="ended by hand")
         return _view(row, caller)
 
     def _person(self, db: Db, principal: str, caller: Caller) -> PersonView:

@@ -9,11 +9,11 @@ from typing import Self
 
 from broker.config import Config
 from broker.executor import Json
-from broker.identity import leases
+from broker.identity import keys, leases, people
 from broker.identity.encryption import Cipher
 from broker.identity.oauth_client import CALL_FAULTS, OAuthClient, TokenError
 from broker.ledger import audit
-from broker.store import Db, Store
+from broker.store import Db, Row, Store
 from broker.util import clock
 from broker.util.jsontext import dumps, loads
 
@@ -53,8 +53,14 @@ class Grant:
         self._place = dumps([person, connector, self._url])
 
     async def stored(self) -> Tokens | None:
-        sql = "SELECT tokens FROM connector_grants WHERE principal = ? AND connector = ? AND url = ?"
-        row = await self._store.read(lambda db: db.one(sql, self.person, self.connector, self._url))
+        """Nobody can use the grant of someone who has lost their way in to the broker."""
+
+        def find(db: Db) -> Row | None:
+            sql = "SELECT tokens, created_ms FROM connector_grants WHERE principal = ? AND connector = ? AND url = ?"
+            row = db.one(sql, self.person, self.connector, self._url)
+            return None if row and _has_left(db, self.person, row["created_ms"]) else row
+
+        row = await self._store.read(find)
         if not (row and (text := Cipher(self._config).decrypt(row["tokens"], self._place))):
             return None
         fields = loads(text)
@@ -109,8 +115,21 @@ class Grant:
         return Cipher(self._config).encrypt(dumps(asdict(tokens)), self._place)
 
     def _delete(self, db: Db, by: str, reason: str) -> None:
-        if db.run("DELETE FROM connector_grants WHERE principal = ? AND connector = ?", self.person, self.connector):
-            audit.record_admin(db, by, "connections.end", self.connector, {"principal": self.person, "reason": reason})
+        _delete(db, self.person, self.connector, by, reason)
+
+
+def end_all(db: Db, person: str, *, by: str, reason: str) -> None:
+    for connector in connected_since(db, person):
+        _delete(db, person, connector, by, reason)
+
+
+def _delete(db: Db, person: str, connector: str, by: str, reason: str) -> None:
+    if db.run("DELETE FROM connector_grants WHERE principal = ? AND connector = ?", person, connector):
+        audit.record_admin(db, by, "connections.end", connector, {"principal": person, "reason": reason})
+
+
+def _has_left(db: Db, person: str, connected_ms: int) -> bool:
+    return people.is_stale(row) if (row := people.find(db, person)) else keys.has_lapsed(db, person, connected_ms)
 
 
 def connected_since(db: Db, person: str) -> Mapping[str, int]:

@@ -1,12 +1,15 @@
 """Connectors as the person, against the official SDK's server."""
 
 import json
+import time
 
 import pytest
 from mcp.shared.auth import OAuthClientInformationFull
 
+from broker.identity import keys
 from broker.routing.executors import adapter_class
 from broker.testing import Turn, calls, says
+from broker.util import clock
 from tests.support import ended, events_of, items, need, need_sandbox, oauth_server, refresh, sql, submit
 from tests.support.sign_in import browser, link, reconfigure, send_form
 
@@ -142,3 +145,31 @@ def test_a_cli_agent_waits_and_then_has_the_tools(accounts, start, provider):
     assert task["waiting_for"] == "connection"
     connect(broker, "app", "alice")
     assert "The notes of alice." in ended(broker, task)["output"]
+
+
+@pytest.mark.parametrize(
+    ("event", "is_kept"), [("signs out", True), ("key rotated", True), ("key revoked", False), ("sign-in ended", False)]
+)
+def test_nobody_can_use_the_grant_of_someone_whose_access_was_taken_away(broker, event, is_kept):
+    connect(broker, "other", "bob")
+    admin = broker.client("admin")
+    [key], [sign_in] = (items(admin, f"/v1/{path}", principal="other") for path in ("keys", "sign-ins"))
+    if event == "key rotated":
+        admin.post(f"/v1/keys/{key['id']}/rotate", json={"grace_s": 0}).raise_for_status()
+    elif event == "key revoked":
+        admin.post(f"/v1/keys/{key['id']}/revoke").raise_for_status()
+        time.sleep(2 * keys.ROTATION_MS / 1000)
+        admin.post("/v1/keys", json={"principal": "other"}).raise_for_status()
+    else:
+        ender = broker.client("other") if event == "signs out" else admin
+        ender.post(f"/v1/sign-ins/{sign_in['id']}/end").raise_for_status()
+    task = submit(broker, on_behalf_of="other")
+    assert (task["output"], task["waiting_for"]) == (("The notes of bob.", None) if is_kept else (None, "connection"))
+
+
+def test_a_grant_waits_while_its_persons_single_sign_on_is_stale(broker):
+    connect(broker, "app", "alice")
+    sql(broker, "INSERT INTO people (principal, roles, issued_ms) VALUES ('app', '[]', 0) RETURNING principal")
+    assert not is_connected(broker)
+    sql(broker, "UPDATE people SET issued_ms = ? RETURNING principal", clock.now_ms())
+    assert is_connected(broker)
