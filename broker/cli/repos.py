@@ -93,12 +93,12 @@ def pushed_commit(folder: Path) -> dict[str, str]:
 
 
 def save_patch(task_id: str, path: Path, repo: str | None, **query: bool | str) -> None:
-    download(route("tasks", task_id, "patch"), path, **query)
+    # Git takes a patch's paths from the top of the repository, and skips without a word those outside the folder.
+    prefix = _git(Path(repo), "rev-parse", "--show-prefix") if repo and Path(repo).is_dir() else None
+    download(route("tasks", task_id, "patch"), path, as_checked_out=prefix is not None, **query)
     if not path.stat().st_size:
         say(f"Nothing was changed, so {path} is empty.", "dim")
         return
-    # Git takes a patch's paths from the top of the repository, and skips without a word those outside the folder.
-    prefix = _git(Path(repo), "rev-parse", "--show-prefix") if repo and Path(repo).is_dir() else None
     if repo and prefix is not None:
         try:
             conversions.fit(path, Path(repo))

@@ -88,6 +88,8 @@ class PatchQuery(Incoming):
     """`thread` gives all changes since the first task that this one follows."""
     ignored: bool = False
     """Also take in new files that the starting `.gitignore` files name."""
+    as_checked_out: bool = False
+    """For a clone: compare the files that git converts as the agent saw them. That is for reading, not `git apply`."""
 
 
 class ChangeView(Outgoing):

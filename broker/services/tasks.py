@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 from itertools import islice
 from typing import Any, BinaryIO, TypeVar
 
@@ -19,6 +19,7 @@ from broker.schemas.tasks import ENDED, AppliedLimits, EventView, FileView, Pull
 from broker.services.authority import Authority
 from broker.store import Db, Row, Store
 from broker.tasks import endings
+from broker.tasks.delivery import destination
 from broker.util import clock, lanes
 from broker.util.jsontext import loads
 from broker.util.money import to_usd
@@ -167,6 +168,12 @@ class Tasks:
     async def workspace(self, caller: Caller, task_id: str) -> Workspace:
         await self.readable(caller, task_id)
         return await self._storage.open(self._store, task_id)
+
+    async def began_with_clone(self, task_id: str) -> bool:
+        """Whether its workspace comes from a repository's URL, itself or through the tasks that it follows."""
+        with suppress(BrokerError):  # An earlier task may have been erased.
+            return bool((await self._store.report(destination.start_of, task_id))[0])
+        return False
 
     async def _stored(
         self, convert: Callable[[Row], T], task_id: str, after: int, last_seq: int

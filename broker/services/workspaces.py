@@ -34,7 +34,10 @@ async def patch(tasks: Tasks, caller: Caller, task_id: str, query: PatchQuery) -
         thread.pop()
     checks = [check for each in thread for check in (await tasks.get(caller, each.task_id)).checks]
     needed = any(check.needs_ignored for check in checks)
-    return await _compared(lambda: patches.patch(thread, with_ignored=query.ignored, checks_need_ignored=needed))
+    for_clone = not query.as_checked_out and await tasks.began_with_clone(thread[0].task_id)
+    return await _compared(
+        lambda: patches.patch(thread, with_ignored=query.ignored, checks_need_ignored=needed, for_clone=for_clone)
+    )
 
 
 async def _compared(compare: Callable[[], T]) -> T:

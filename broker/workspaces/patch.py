@@ -4,13 +4,15 @@ import os
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
 from broker.workspaces import baseline, leaks
 from broker.workspaces.baseline import LINK, Change
+from broker.workspaces.conversions import Conversions
 from broker.workspaces.tree import PathError, Tree
 from broker.workspaces.workspace import Workspace
 
@@ -42,8 +44,14 @@ def content(
     return kept, holder
 
 
-def patch(thread: Sequence[Workspace], *, with_ignored: bool = False, checks_need_ignored: bool = False) -> BinaryIO:
-    """The same as a patch."""
+def patch(
+    thread: Sequence[Workspace],
+    *,
+    with_ignored: bool = False,
+    checks_need_ignored: bool = False,
+    for_clone: bool = False,
+) -> BinaryIO:
+    """The same as a patch. `for_clone` fits it to a clone of the repository that the workspace came from."""
     kept, holder = content(thread, with_ignored=with_ignored, checks_need_ignored=checks_need_ignored)
     result = tempfile.TemporaryFile()  # noqa: SIM115
     if not kept:
@@ -51,8 +59,16 @@ def patch(thread: Sequence[Workspace], *, with_ignored: bool = False, checks_nee
     start = baseline.original(thread[0])
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as stream:
         _git(scratch, "init", "-q", "--template=")
-        _commit(stream, "old", lambda _: start, [(change.path, change.old_mode) for change in kept])
-        _commit(stream, "new", holder, [(change.path, change.new_mode) for change in kept])
+        paths = [change.path for change in kept]
+        stored = None
+        if for_clone:
+            # Apart from the repository that makes the diff, which the attributes would bend.
+            _git(scratch, "init", "-q", "--template=", rules := f"{scratch}/rules")
+            _copy_rules(".gitattributes", start, paths, rules)
+            stored = Conversions(partial(_git, rules), paths)
+        old, new = [(each.path, each.old_mode) for each in kept], [(each.path, each.new_mode) for each in kept]
+        _commit(stream, "old", lambda _: start, old, stored.before if stored else None)
+        _commit(stream, "new", holder, new, stored.after if stored else None)
         stream.seek(0)
         _git(scratch, "fast-import", "--quiet", stdin=stream)
         _git(scratch, "diff-tree", "-r", "-p", "--binary", "--no-renames", "old", "new", "--", stdout=result)
@@ -77,16 +93,25 @@ def _ignored(start: Tree, made: Sequence[Change]) -> set[str]:
     added = [change.path for change in made if change.kind == "added"]
     with tempfile.TemporaryDirectory() as scratch:
         _git(scratch, "init", "-q", "--template=")
-        for path in {str(folder / ".gitignore") for new in added for folder in Path(new).parents}:
-            with suppress(PathError), start.open(path) as source, Tree(Path(scratch)).open(path, write=True) as file:
-                shutil.copyfileobj(source, file)
+        _copy_rules(".gitignore", start, added, scratch)
         names = b"".join(os.fsencode(f"./{path}\0") for path in added)
         found = _git(scratch, "check-ignore", "--no-index", "--stdin", "-z", input=names, worst_code=1)
     return {name.removeprefix("./") for name in os.fsdecode(found).split("\0") if name}
 
 
+def _copy_rules(name: str, start: Tree, paths: Iterable[str], scratch: str) -> None:
+    """The files of this name that bear on these paths."""
+    for path in {str(folder / name) for each in paths for folder in Path(each).parents}:
+        with suppress(PathError), start.open(path) as source, Tree(Path(scratch)).open(path, write=True) as file:
+            shutil.copyfileobj(source, file)
+
+
 def _commit(
-    stream: IO[bytes], branch: str, holder: Callable[[str], Tree], entries: Sequence[tuple[str, int | None]]
+    stream: IO[bytes],
+    branch: str,
+    holder: Callable[[str], Tree],
+    entries: Sequence[tuple[str, int | None]],
+    convert: Callable[[str, bytes], bytes] | None,
 ) -> None:
     stream.write(f"commit refs/heads/{branch}\ncommitter broker <> 0 +0000\ndata 0\n".encode())
     for path, mode in entries:
@@ -100,7 +125,7 @@ def _commit(
                 size = os.fstat(file.fileno()).st_size
                 if stream.tell() + size > MAX_PATCHED_MB * 2**20:
                     raise PathError(f"The changed files come to over {MAX_PATCHED_MB} MB. Download them one by one.")
-                content = file.read(size)
+                content = convert(path, file.read(size)) if convert else file.read(size)
         quoted = "".join(f"\\{byte:03o}" for byte in os.fsencode(path))
         stream.writelines([f'M {mode:o} inline "{quoted}"\ndata {len(content)}\n'.encode(), content, b"\n"])
 

@@ -57,3 +57,45 @@ def test_a_clone_that_meets_an_outage_of_the_store_is_made_again(with_forge, rep
     monkeypatch.setattr(checkout, "permitted_addresses", fail_once)
     task = submit(with_forge(), "$ true", workspace={"git": repo.url})
     assert (task["status"], outages) == ("succeeded", [])
+
+
+def test_the_patch_of_a_clone_applies_whatever_git_does_to_a_file(with_forge, gitea, repo, tmp_path):
+    need(not shutil.which("git-lfs") and "git-lfs is not installed.")
+    folder, alone = tmp_path / "clone", {"env": {"PATH": os.environ["PATH"], "HOME": str(tmp_path)}}
+    git(tmp_path, "clone", repo.url.replace("//", f"//owner:{gitea.tokens['owner']}@"), folder, **alone)
+    git(folder, "lfs", "install", "--local", **alone)
+    for step in ("clean", "smudge"):
+        git(folder, "config", f"filter.upper.{step}", "cat")
+    cases = {
+        "filter=lfs diff=lfs merge=lfs -text": (b"\0weights", b"\0better"),
+        "filter=lfs -text": (b"one\n", b"one\ntwo\n"),
+        "filter=upper": (b"one\n", b"two\n"),
+        "working-tree-encoding=UTF-16LE": ("one\n".encode("utf-16-le"), "two\n".encode("utf-16-le")),
+        "text eol=crlf": (b"one\r\n", b"one\r\ntwo\r\n"),
+        "text eol=crlf -diff": (b"\0one\r\n", b"\0two\r\n"),
+    }
+    (inner := folder / "sub").mkdir()
+    rules = "".join(f"*.{number} {attributes}\n" for number, attributes in enumerate(cases))
+    (inner / ".gitattributes").write_text(f"{rules}*.c ident\n")
+    (inner / "main.c").write_text("$Id$\n")
+    work = ["cd sub", "echo two >> main.c"]
+    for number, (old, new) in enumerate(cases.values()):
+        for name in ("changed", "deleted"):
+            (inner / f"{name}.{number}").write_bytes(old)
+        escaped = "".join(f"\\{byte:03o}" for byte in new)
+        work += [f"printf '{escaped}' | tee changed.{number} > added.{number}", f"rm deleted.{number}"]
+    git(folder, "add", ".", **alone)
+    git(folder, "commit", "-m", "more", **alone)
+    git(folder, "push", **alone)
+
+    broker = with_forge()
+    first = submit(broker, "$ " + "; ".join(work), workspace={"git": repo.url})
+    second = submit(broker, "$ echo three >> sub/changed.1", follows=first["id"])
+    git(folder, "apply", input=broker.client("app").get(f"/v1/tasks/{first['id']}/patch").content, **alone)
+    for number, (_, new) in enumerate(cases.values()):
+        assert [(inner / f"{name}.{number}").read_bytes() for name in ("changed", "added")] == [new, new]
+    assert not list(inner.glob("deleted.*")) and (inner / "main.c").read_text().endswith("$\ntwo\n")
+    path = f"/v1/tasks/{second['id']}/patch"
+    git(folder, "apply", input=broker.client("app").get(path).content, **alone)
+    assert (inner / "changed.1").read_text() == "one\ntwo\nthree\n"
+    assert " two\n+three\n" in broker.client("app").get(path, params={"as_checked_out": True}).text
