@@ -1,4 +1,4 @@
-"""The guides, followed as they are written. `tests/laptop` has the one that needs a browser and an agent."""
+"""The guides, followed as they are written."""
 
 import json
 import os
@@ -8,13 +8,16 @@ import tomllib
 from contextlib import contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from types import SimpleNamespace
 
 from ruamel.yaml import YAML
 
 from broker.testing import calls, says
 from broker.testing.provider import API_KEY
-from tests.support import ROOT, eventually
+from broker_adapters.cli.claude_code import ClaudeCode
+from tests.support import ROOT, eventually, need
 from tests.support.quick_start import quick_start
+from tests.support.sign_in import browser, confirm
 
 PROGRAMS = os.getenv("BROKER_TEST_PROGRAMS") or str(Path(sys.executable).parent)
 """The `bin` folder of the installation under test."""
@@ -70,8 +73,8 @@ class Reader:
 
 
 def words(text):
-    """Without the ids and numbers, which differ from one run to the next."""
-    return [word for word in re.findall(r"\w+", text) if not re.search(r"\d", word)]
+    """Without the ids, codes and numbers, which differ from one run to the next."""
+    return [word for word in re.findall(r"\w+", text) if not re.search(r"\d|^[A-Z]{4}$", word)]
 
 
 @contextmanager
@@ -177,3 +180,28 @@ def test_the_guide_for_platform_teams(tmp_path, provider):
         reader.add_to_config(reader.take("yaml"))
         reader.wait_for("replies", "broker run --kind reply Hello --dry-run")
         reader.follow(2)
+
+
+def test_the_guide_for_a_laptop(tmp_path, provider):
+    def model(asked):
+        if "Push my branch" in asked.prompt:
+            return calls("Bash", {"command": "git push --force origin main"})
+        return says("It is a small web shop.")
+
+    need(ClaudeCode().problem())
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "bin/claude").symlink_to(ClaudeCode.package.command[0])
+    provider.script = model
+    with following("laptop", tmp_path, provider, prepare=lambda r: r.add_to_policy(r.take("csv"))) as reader:
+        key = reader.run("broker keys create ann 2>/dev/null")
+        server = SimpleNamespace(url=reader.own_values["http://127.0.0.1:8080"], key=lambda principal: key)
+        assert "pip install --no-deps ." in reader.take("sh")
+        reader.run("BROKER_KEY= PATH=~/bin:$PATH CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1")
+        reader.run("git init -q; git remote add origin https://git.example/shop")
+        reader.run(f"{reader.take('sh').strip()} > ~/login 2>&1 &")
+        reader.wait_for("confirm", "cat ~/login")
+        confirm(browser(server, "ann"), re.search(r"user_code=(\S+)", reader.printed)[1])
+        reader.compare()
+        reader.wait_for("Signed in", "cat ~/login")
+        reader.compare()
+        reader.follow(4)
