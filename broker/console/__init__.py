@@ -23,6 +23,7 @@ from broker.console.pages import (
     task,
     tasks,
     time_zone,
+    workspace,
 )
 from broker.errors import BrokerError
 from broker.services import Services
@@ -36,6 +37,7 @@ _MODULES = (
     tasks,
     new_task,
     task,
+    workspace,
     sessions,
     approvals,
     admin,

@@ -1,10 +1,12 @@
 """The files of a form, as the part of a request that puts them in the workspace."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import PurePosixPath
 
 from broker.executor import Json
 from broker.schemas.workspaces import as_given
+
+MENTION = "Attached, in the workspace: "
 
 
 def named(uploads: Sequence[tuple[str, bytes]]) -> dict[str, bytes]:
@@ -19,7 +21,12 @@ def named(uploads: Sequence[tuple[str, bytes]]) -> dict[str, bytes]:
 
 
 def mention(text: str, files: dict[str, bytes]) -> str:
-    return f"{text}\n\nAttached, in the workspace: {', '.join(files)}".lstrip() if files else text
+    return f"{text}\n\n{MENTION}{', '.join(files)}".lstrip() if files else text
+
+
+def without_mention(text: str, files: Collection[str]) -> str:
+    """For a page that shows the files themselves."""
+    return text.removesuffix(MENTION + ", ".join(files)).rstrip()
 
 
 def as_request(files: dict[str, bytes]) -> Json:

@@ -99,6 +99,11 @@ def words(name: str) -> str:
     return name.replace("_", " ").replace(".", " ").capitalize()
 
 
+def headline(title: str) -> str:
+    """A task's title is the start of its input, of which the first paragraph says enough."""
+    return title.strip().partition("\n\n")[0]
+
+
 def as_json(value: Any, indent: int | None = 2) -> str:
     return json.dumps(value, indent=indent, ensure_ascii=False)
 
@@ -123,6 +128,6 @@ FILTERS: dict[str, Any] = {
     show.__name__: show
     for show in (
         *(money, share, percent, change, compact, duration, since, ago, day, local_time, cents_up, to_usd),
-        *(words, as_json, unmasked, clipped, advice),
+        *(words, headline, as_json, unmasked, clipped, advice),
     )
 }

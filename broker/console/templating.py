@@ -1,4 +1,4 @@
-"""Templates. Everything that they print is escaped, but for the HTML that `answers` makes."""
+"""Templates. Everything that they print is escaped, but for the HTML that `answers` and `highlighting` make."""
 
 import asyncio
 from pathlib import Path
@@ -6,7 +6,7 @@ from typing import Any
 
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 
-from broker.console import answers, assets, diffs, formats
+from broker.console import answers, assets, attachments, diffs, formats, highlighting, timeline, viewing
 from broker.console.context import address
 
 _ENVIRONMENT = Environment(
@@ -17,10 +17,24 @@ _ENVIRONMENT = Environment(
     trim_blocks=True,
     lstrip_blocks=True,
 )
-_ENVIRONMENT.filters.update(formats.FILTERS, as_html=answers.as_html, by_file=diffs.by_file)
+_ENVIRONMENT.filters.update(
+    formats.FILTERS,
+    as_html=answers.as_html,
+    beginning=answers.beginning,
+    by_file=diffs.by_file,
+    highlighted=highlighting.highlighted,
+    gist=timeline.gist,
+    without_mention=attachments.without_mention,
+)
+_ENVIRONMENT.tests.update(image=viewing.is_image)
 _ENVIRONMENT.globals.update(asset=assets.address, address=address, time_zones=formats.time_zones)
 
 
 async def render(template: str, values: dict[str, Any]) -> str:
     """On a thread, so that a long page does not hold up tasks."""
-    return await asyncio.to_thread(lambda: _ENVIRONMENT.get_template(f"{template}.html").render(values))
+    return await asyncio.to_thread(_render, template, values)
+
+
+def _render(template: str, values: dict[str, Any]) -> str:
+    with highlighting.one_page():
+        return _ENVIRONMENT.get_template(f"{template}.html").render(values)

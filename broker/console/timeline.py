@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import PurePosixPath
 
 from broker.console.formats import as_json, words
+from broker.console.viewing import is_image
 from broker.events import (
     AnswerKept,
     ApprovalDecided,
@@ -13,6 +13,7 @@ from broker.events import (
     AttemptEnded,
     AttemptResumed,
     AttemptStarted,
+    CancelRequested,
     Checkpoint,
     ChildSpawned,
     Delivered,
@@ -33,8 +34,6 @@ from broker.events import (
 from broker.executor import Json
 from broker.schemas.tasks import EventView
 
-IMAGE_TYPES = {".png": "png", ".jpg": "jpeg", ".jpeg": "jpeg", ".gif": "gif", ".webp": "webp"}
-"""Not SVG, which can hold script."""
 NOTE_CHARS = 300
 
 
@@ -50,10 +49,6 @@ class Line:
     cost_usd: str | None = None
     is_estimate: bool = False
     images: list[str] = field(default_factory=list)
-
-
-def image_type(path: str) -> str | None:
-    return IMAGE_TYPES.get(PurePosixPath(path).suffix.lower())
 
 
 def lines(events: Sequence[EventView]) -> list[Line]:
@@ -110,7 +105,7 @@ def _wording(view: EventView) -> tuple[str, str, str]:
         case ModelRequested(model=model):
             return f"Model {model}", "", ""
         case ToolRequested(tool=tool, args=args, effect=effect):
-            return tool, _gist(args), {"deny": "bad", "ask": "warn"}.get(effect or "", "")
+            return tool, gist(args), {"deny": "bad", "ask": "warn"}.get(effect or "", "")
         case TaskSubmitted():
             return "Submitted", "", ""
         case AttemptStarted(executor=executor):
@@ -125,10 +120,12 @@ def _wording(view: EventView) -> tuple[str, str, str]:
             return f"Message from {by or 'the checks'}", text, ""
         case TodosSet(by=by):
             return f"Todos set by {by}", "", ""
+        case CancelRequested(by):
+            return f"Stopped by {by}", "", "warn"
         case ChildSpawned(task_id):
             return "Started a child task", task_id, ""
         case ApprovalRequested(tool=asked, args=args):
-            return "Asked for approval", f"{asked} {_gist(args)}" if asked else "", "warn"
+            return "Asked for approval", f"{asked} {gist(args)}" if asked else "", "warn"
         case ApprovalDecided(_, decision, by, reason):
             return f"{words(decision)} by {by}", reason, "good" if decision == "approved" else "bad"
         case WorkChecked():
@@ -150,13 +147,13 @@ def _finish(line: Line, result: ModelReplied | ModelFailed | ToolFinished) -> No
         case ModelFailed():
             line.cost_usd, line.tone, line.note = result.cost_usd, "bad", result.error[:NOTE_CHARS]
         case ToolFinished(_, outcome):
-            line.images = [path for path in outcome.artifacts if image_type(path)]
+            line.images = [path for path in outcome.artifacts if is_image(path)]
             if outcome.is_error and outcome.text:
                 line.tone, line.note = "bad", outcome.text[:NOTE_CHARS]
 
 
-def _gist(args: Json) -> str:
+def gist(args: Json) -> str:
     if isinstance(todos := args.get("todos"), list):
         return f"{sum(isinstance(todo, dict) and todo.get('status') == 'done' for todo in todos)} of {len(todos)} done"
-    main = next((args[name] for name in ("command", "text", "path", "url", "question") if name in args), None)
+    main = next((args[name] for name in ("command", "text", "path", "url", "question", "input") if name in args), None)
     return main if isinstance(main, str) else as_json(args, None)

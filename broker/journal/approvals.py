@@ -9,7 +9,7 @@ from broker.events import ApprovalDecided, ApprovalRequested
 from broker.executor import Json
 from broker.journal import tasks
 from broker.journal.writer import TaskWriter
-from broker.store import Db, Row, marks
+from broker.store import Db, Row, Where, marks
 from broker.tasks.state import Task
 from broker.util import clock
 from broker.util.ids import new_id
@@ -144,6 +144,13 @@ def pending(db: Db, after: str, limit: int) -> list[Row]:
         "SELECT id, team, principal, on_behalf_of FROM approvals WHERE status = 'pending' AND id > ? AND expires_ms > ?"
     )
     return db.all(f"{sql} ORDER BY id LIMIT ?", after, clock.now_ms(), limit)
+
+
+def decided(db: Db, task_id: str | None, before: str | None, limit: int) -> list[Row]:
+    """Newest first."""
+    where = Where().add("status IN ('approved', 'denied')").add("task_id = ?", task_id).add("id < ?", before)
+    sql = f"SELECT id, team, principal, on_behalf_of FROM approvals WHERE {where} ORDER BY id DESC LIMIT ?"
+    return db.all(sql, *where.params, limit)
 
 
 def small_calls(db: Db, ids: Sequence[str]) -> dict[str, str]:

@@ -60,6 +60,13 @@ def latest(db: Db, task_id: str, after: int, kind: type[E]) -> E | None:
     return cast(E, _event(row)) if row else None
 
 
+def nearest(db: Db, task_id: str, seq: int, kind: type[E], count: int, *, before: bool) -> list[E]:
+    """Those before or after an event, the nearest first."""
+    where = _matching(task_id, 0, [kind]).add("seq < ?" if before else "seq > ?", seq)
+    sql = f"SELECT * FROM events WHERE {where} ORDER BY seq {'DESC' if before else ''} LIMIT ?"
+    return [cast(E, _event(row)) for row in db.all(sql, *where.params, count)]
+
+
 def at(db: Db, task_id: str, seq: int, kind: type[E]) -> E:
     """The event that a task's row points to. Only an erasure takes one away."""
     row = db.one("SELECT * FROM events WHERE task_id = ? AND seq = ? AND type = ?", task_id, seq, kind.type)

@@ -39,11 +39,26 @@ class ApprovalView(Outgoing):
     """For `edit_file`, and for a pending `write_file`."""
     messages: list[MessageView] = Field(default_factory=list)
     """All that people have said to the task, oldest first."""
+    agent_reason: str | None = None
+    """What the task's model wrote beside the call. Nothing has checked it."""
     rule: str
     requested_at: str
     expires_at: str
     decided_by: str | None
     reason: str | None
+
+
+class DecisionView(Outgoing):
+    """A decided approval, as a line of a list."""
+
+    id: str
+    status: Literal["approved", "denied"]
+    tool: str | None
+    args: dict[str, Any]
+    principal: str
+    requested_at: str
+    decided_by: str
+    reason: str
 
 
 class ApprovalCount(Outgoing):

@@ -6,15 +6,24 @@ from hashlib import sha256
 from typing import Any
 
 from broker.errors import BrokerError
+from broker.events import ModelReplied, ModelRequested
 from broker.identity import Caller
-from broker.journal import approvals, tasks
+from broker.journal import approvals, events, tasks
 from broker.ledger import audit
 from broker.ledger.sessions import session_id
 from broker.policy import Actor, Decision, Facts, Policy
 from broker.policy.roles import TEAM
+from broker.providers.translation.targets import TARGETS
 from broker.runtime import RuntimeRef
 from broker.schemas import Page, PageQuery
-from broker.schemas.approvals import ApprovalAnswer, ApprovalCount, ApprovalSession, ApprovalView, MessageView
+from broker.schemas.approvals import (
+    ApprovalAnswer,
+    ApprovalCount,
+    ApprovalSession,
+    ApprovalView,
+    DecisionView,
+    MessageView,
+)
 from broker.services import diffs
 from broker.store import Db, Row, Store
 from broker.util import clock
@@ -25,6 +34,10 @@ from broker.workspaces.storage import Storage
 SCANNED_AT_ONCE = 500
 # A page of large calls ends early.
 MAX_PAGE_CHARS = 8 * 2**20
+MAX_DECIDED_SCANNED = 5000
+MAX_REASON_CHARS = 2000
+# A CLI agent's side calls can come between a reply and its tool call.
+CALLS_LOOKED_BACK = 4
 
 
 class Approver:
@@ -47,6 +60,21 @@ class Approver:
         if self.is_own(row["principal"], row["on_behalf_of"]):
             return None
         return self._permit(row["team"], row["principal"], _facts(row["data"]))
+
+    def may_read(self, row: Row) -> bool:
+        """Whoever may read a task sees the same call among its events."""
+        rights = ("read", f"tasks/{row['team']}"), ("admin", "tasks")
+        return self._is_party(row) or any(self._policy.decide(self._actor, *right, {}).allowed for right in rights)
+
+    def is_concerned(self, db: Db, row: Row) -> bool:
+        """They asked for it, or may decide its like. `row` need not have the call."""
+        if self._is_party(row):
+            return True
+        may = self._outlook(row["team"], row["principal"], row["on_behalf_of"])
+        return may if isinstance(may, bool) else self.permit(_existing(db, row["id"])) is not None
+
+    def _is_party(self, row: Row) -> bool:
+        return self._actor.principal in (row["principal"], row["on_behalf_of"])
 
     def pending_ids(self, db: Db, after: str) -> Iterator[str]:
         """Reads a call only where a condition has to see it, and judges calls that look alike to it once."""
@@ -99,22 +127,31 @@ class Approvals:
         return ApprovalCount(pending=await self._store.report(lambda db: sum(1 for _ in approver.pending_ids(db, ""))))
 
     async def get(self, caller: Caller, approval_id: str) -> ApprovalView:
-        """For those who may decide it, and those whose task it holds."""
+        """For those who may decide it, and those who may read its task."""
         await self._reachable(caller, approval_id)
         return await self._store.report(self._view, approval_id)
+
+    async def may_decide(self, caller: Caller, approval_id: str) -> bool:
+        return (await self._reachable(caller, approval_id))[1] is not None
+
+    async def decided(self, caller: Caller, query: PageQuery, task_id: str | None = None) -> Page[DecisionView]:
+        """On the caller's own work and on what they may decide, newest first."""
+        return await self._store.report(_decided, Approver(self._runtime_ref.current.policy, caller), query, task_id)
 
     async def decide(self, caller: Caller, approval_id: str, answer: ApprovalAnswer) -> ApprovalView:
         row, permit = await self._reachable(caller, approval_id)
         refuse_secrets({"reason": answer.reason})
         if permit is None:
-            raise BrokerError(403, "own_task", "Nobody approves their own work. Ask another approver.")
+            if Approver(self._runtime_ref.current.policy, caller).is_own(row["principal"], row["on_behalf_of"]):
+                raise BrokerError(403, "own_task", "Nobody approves their own work. Ask another approver.")
+            raise BrokerError(403, "policy_denied", "You may read this approval, but not decide it. Ask an approver.")
         await self._store.write(_decide, row, permit, answer)
         return await self._store.report(self._view, approval_id)
 
     async def _reachable(self, caller: Caller, approval_id: str) -> tuple[Row, Decision | None]:
         row = await self._store.read(approvals.find, approval_id) if approval_id.isidentifier() else None
-        permit = Approver(self._runtime_ref.current.policy, caller).permit(row) if row else None
-        if row and (permit or caller.principal in (row["principal"], row["on_behalf_of"])):
+        approver = Approver(self._runtime_ref.current.policy, caller)
+        if row and ((permit := approver.permit(row)) or approver.may_read(row)):
             return row, permit
         raise BrokerError(404, "approval_not_found", f"There is no approval {approval_id[:100]!r} for you.")
 
@@ -149,10 +186,43 @@ class Approvals:
                 MessageView(text=message.text, by=message.by or "", at=clock.to_iso(message.at_ms))
                 for message in tasks.messages_from_people(db, row["task_id"])
             ],
+            agent_reason=_agent_reason(db, row["task_id"], row["event_seq"]) if tool and row["task_id"] else None,
             rule=asked.get("rule", ""),
             requested_at=clock.to_iso(row["created_ms"]),
             expires_at=clock.to_iso(row["expires_ms"]),
         )
+
+
+def _decided(db: Db, approver: Approver, query: PageQuery, task_id: str | None) -> Page[DecisionView]:
+    items, size, rows = list[DecisionView](), 0, approvals.decided(db, task_id, query.cursor, MAX_DECIDED_SCANNED)
+    for listed in rows:
+        if not approver.is_concerned(db, listed):
+            continue
+        if len(items) == query.limit or size > MAX_PAGE_CHARS:
+            return Page(items=items, next=items[-1].id)
+        row = _existing(db, listed["id"])
+        asked, size = loads(row["data"]), size + len(row["data"])
+        items.append(
+            DecisionView(
+                **{name: row[name] for name in ("id", "status", "principal", "decided_by", "reason")},
+                tool=asked.get("tool"),
+                args=asked["args"] if asked.get("tool") else {"input": row["title"]},
+                requested_at=clock.to_iso(row["created_ms"]),
+            )
+        )
+    return Page(items=items, next=rows[-1]["id"] if len(rows) == MAX_DECIDED_SCANNED else None)
+
+
+def _agent_reason(db: Db, task_id: str, asked_seq: int) -> str | None:
+    """The text of the last reply with tool calls that was asked for before the approval."""
+    for request in events.nearest(db, task_id, asked_seq, ModelRequested, CALLS_LOOKED_BACK, before=True):
+        later = events.nearest(db, task_id, request.seq, ModelReplied, CALLS_LOOKED_BACK, before=False)
+        replied = next((each for each in later if each.call_id == request.call_id), None)
+        if replied is None:
+            return None  # An agent can act on a reply that is still coming in, and an older one explains nothing.
+        if request.api in TARGETS and (reply := TARGETS[request.api].read(replied.reply)).calls:
+            return reply.text.strip()[-MAX_REASON_CHARS:] or None
+    return None
 
 
 def _session(row: Row, facts: Facts) -> ApprovalSession:

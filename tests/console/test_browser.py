@@ -148,6 +148,7 @@ def test_a_developer_starts_watches_steers_and_follows_up_a_task(start, provider
     expect(page.locator("#todos .rows")).to_contain_text("Keep it matt")
     press(page, "Stop")
     expect(page.locator("#status")).to_contain_text("Cancelled")
+    expect(page.locator("#state")).to_contain_text("Stopped by app.")
 
     press(page, "Tasks", "link")
     page.get_by_role("searchbox").fill("DARKER")
@@ -263,10 +264,12 @@ def test_markup_stays_text_and_an_agents_file_never_runs(start, provider, page):
         assert page.locator("main script, main img:not(.shot)").count() == 0
     expect(page.locator("img.shot")).to_have_js_property("naturalWidth", 1)
     for file_name in (name, "a.svg"):
+        page.goto(broker.url + here)
+        press(page, file_name, "link")
+        expect(page.locator("h1")).to_have_text(file_name)
         with page.expect_download() as started:
-            press(page, file_name, "link")
+            press(page, "Download", "link")
         assert Path(started.value.path()).read_text().startswith(html)
-    assert page.url == broker.url + here
 
 
 def test_single_sign_on_brings_the_groups_and_returns_to_the_page(start, page):

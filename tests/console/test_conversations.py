@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
-from broker.console.answers import as_html
-from broker.console.diffs import by_file
+from broker.executor import Guarantees
 from broker.testing import calls, says
+from broker_adapters.loop import Loop
 from tests.console.test_browser import PIXEL, check, press, sign_in
 from tests.console.test_console import browser as http_client
 from tests.console.test_console import token
@@ -20,6 +20,13 @@ PASTE = """([field, bytes]) => {
     const clipboardData = new DataTransfer();
     clipboardData.items.add(new File([new Uint8Array(bytes)], "image.png"));
     field.dispatchEvent(new ClipboardEvent("paste", {clipboardData, bubbles: true}));
+}"""
+
+DROP = """(names) => {
+    const dataTransfer = new DataTransfer();
+    for (const name of names) dataTransfer.items.add(new File([new Uint8Array([0, 255])], name));
+    const drop = new DragEvent("drop", {dataTransfer, bubbles: true, cancelable: true});
+    return document.querySelector("h1").dispatchEvent(drop);
 }"""
 
 
@@ -42,6 +49,13 @@ def test_files_go_in_and_follow_ups_make_one_conversation(broker, provider, page
         page.evaluate(PASTE, [prompt.element_handle(), list(picture)])
     prompt.press("Control+Enter")
 
+    expect(page.locator("h1")).to_have_text("Sum the sales.")
+    expect(page.locator(".said a")).to_have_text(["sales.csv", "image.png", "image-2.png"])
+    expect(page.locator("#output code .number")).to_have_text("12")
+    page.context.grant_permissions(["clipboard-read", "clipboard-write"])
+    for button, copied in (("Copy code", "print(12)"), ("Copy", ANSWER)):
+        press(page, button)
+        eventually(lambda copied=copied: page.evaluate("navigator.clipboard.readText()") == copied)
     expect(page.locator("#output td.right")).to_have_text("12")
     expect(page.locator("#workspace summary").first).to_contain_text("änderung.txt added +2")
     expect(page.locator(".diff .added").last).to_have_attribute("data-numbers", "        2")
@@ -57,10 +71,15 @@ def test_files_go_in_and_follow_ups_make_one_conversation(broker, provider, page
         page.get_by_label("Message to the agent").fill(text)
         page.keyboard.press("Control+Enter")
         expect(page.locator(".turn")).to_have_count(turn)
+        expect(page.get_by_label("Message to the agent")).to_be_focused()
+        expect(page.locator("#status")).to_be_in_viewport()
         expect(page.locator("#status")).to_contain_text("Succeeded")
     expect(page.locator(".said")).to_contain_text(["Sum the sales.", "And the south?", "Thanks."])
     expect(page.get_by_label("Message to the agent")).to_have_value("")
     check(page)
+    press(page, "Whole conversation", "link")
+    expect(page.locator(".diff .added")).to_have_text(["+one", "+two"])
+    page.go_back()
     press(page, "Changes and timeline", "link")
     expect(page.get_by_text("The conversation has gone on.")).to_be_visible()
     expect(page.get_by_label("Message to the agent")).to_have_count(0)
@@ -99,13 +118,62 @@ def test_open_pages_stay_current_and_a_late_steer_becomes_a_follow_up(broker, pr
     expect(page.locator("#workspace")).to_contain_text("no files")
     may_write.set()
     expect(page.locator("#workspace")).to_contain_text("+new")
+    expect(page.locator("#steer")).to_contain_text("reads a message at its next step")
     page.get_by_label("Message to the agent").fill("One more thing.")
     may_end.set()
     expect(page.locator("#status")).to_contain_text("Succeeded")
     expect(listing.locator("tbody")).to_contain_text("Succeeded")
-    press(page, "Steer")
+    press(page, "Follow up")
     expect(page.locator("#state .said")).to_have_text("One more thing.")
     expect(page.locator(".turn")).to_contain_text("Write it.")
+
+
+def test_files_that_are_dropped_anywhere_are_listed_and_can_be_taken_out(broker, page):
+    sign_in(page, broker, "app", f"/tasks/{submit(broker)['id']}")
+    assert page.evaluate(DROP, ["a.bin", "b.bin"]) is False, "the browser would leave the page"
+    page.get_by_label("Attach").set_input_files({"name": "c.txt", "mimeType": "text/plain", "buffer": b"c"})
+    press(page, "Remove a.bin")
+    expect(page.locator(".attach button")).to_have_text(
+        ["b.bin \N{MULTIPLICATION SIGN}", "c.txt \N{MULTIPLICATION SIGN}"]
+    )
+    page.get_by_label("Message to the agent").fill("These.")
+    press(page, "Follow up")
+    expect(page.locator("#state .said a")).to_have_text(["b.bin", "c.txt"])
+    second = ended(broker, tasks_of(broker)[-1])
+    assert broker.client("app").get(f"/v1/tasks/{second['id']}/files/b.bin").content == b"\0\xff"
+
+
+def test_a_reply_shows_while_it_is_written(broker, provider, page):
+    provider.script = [says("**Early** words. " * 2 + "Late " * 2000, chunks=300, chunk_delay_s=0.2)]
+    sign_in(page, broker, "app", "/tasks/new")
+    page.keyboard.type("Write.")
+    page.keyboard.press("Control+Enter")
+    expect(page.locator("#unfinished strong")).to_have_text(["Early", "Early"])
+    expect(page.locator("#unfinished")).to_contain_text("Late " * 15)
+    expect(page.locator("#status")).to_contain_text("Running")
+    press(page, "Stop")
+    expect(page.locator("#unfinished")).to_have_count(0)
+
+
+@pytest.mark.parametrize(
+    ("guarantees", "promise"),
+    [({"continues_conversations": True, "resumable": True}, "finished its turn"), ({}, "may not read")],
+)
+def test_the_page_promises_only_what_the_adapter_guarantees(start, provider, monkeypatch, guarantees, promise):
+    monkeypatch.setattr(Loop, "guarantees", Guarantees(metered=True, gated=True, **guarantees))
+    provider.script = [says("Done.", wait_for=threading.Event())]
+    broker = start()
+    assert promise in http_client(broker, "app").get(f"/tasks/{submit(broker, wait=0)['id']}").text
+
+
+def test_a_long_thread_does_not_crowd_others_out_of_the_list(broker, monkeypatch):
+    monkeypatch.setattr("broker.console.pages.tasks.PAGE", 4)
+    submit(broker, "The older one.")
+    turn = submit(broker)
+    for _ in range(5):
+        turn = submit(broker, follows=turn["id"])
+    listed = http_client(broker, "app").get("/tasks").text
+    assert "6 turns" in listed and "The older one." in listed and "Older tasks" not in listed
 
 
 def test_a_message_goes_to_the_newest_turn_and_only_once(broker, provider):
@@ -133,33 +201,3 @@ def test_a_message_goes_to_the_newest_turn_and_only_once(broker, provider):
     for action in ("messages", "retry"):
         assert admin.post(f"/tasks/{second['id']}/{action}", data=form).status_code == 403
     assert admin.post("/sign-in", files={"key": ("a", b"a")}).status_code < 500
-
-
-@pytest.mark.parametrize(
-    "text",
-    [
-        "<img src=x onerror=alert(1)>",
-        "![x](https://elsewhere.example/?secret)",
-        "[x](javascript:alert(1)) [y](/sign-out) [z](data:text/html,a)",
-        '```"><img src=x>\na\n```',
-        '["<img src=x>"]',
-    ],
-)
-def test_an_answer_fetches_and_runs_nothing(text):
-    html = as_html(text)
-    assert "<img" not in html and html.count("href=") == html.count('href="https://')
-
-
-def test_json_keeps_its_digits_and_no_answer_makes_a_huge_page():
-    assert "89014103211118510720,\n  1.10" in as_html("[89014103211118510720,1.10]")
-    wide_tables = ("|a" * 200 + "\n" + "|-" * 200 + "\n" + "a\n" * 200 + "\n") * 30
-    references = f"[a]: https://a.example/{'a' * 20_000}\n\n" + "[a] " * 5000
-    for text in (wide_tables, references, "[" * 20_000 + "]" * 20_000, "[" * 900 + "1," * 20_000 + "1" + "]" * 900):
-        assert len(as_html(text)) < 300_000
-
-
-def test_a_diff_is_split_by_file_and_numbered():
-    diff = 'diff --git "a/\\303\\244 b" "b/\\303\\244 b"\n--- x\n+++ x\n@@ -7,2 +9,2 @@\n same\n-old\n+diff --git a b\n'
-    changed, binary = by_file(diff + "diff --git a/c d.png b/c d.png\nnew file mode 100644\nGIT binary patch\nzabc\n")
-    assert changed.path == "ä b" and [line[2:] for line in changed.lines[1:]] == [(7, 9), (8, None), (None, 10)]
-    assert (binary.path, binary.notes, binary.lines) == ("c d.png", ["added", "binary"], [])

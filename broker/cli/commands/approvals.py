@@ -54,6 +54,8 @@ def show(approval_id: str, as_json: AsJson = False) -> None:
             print(f"{'session' if field == 'name' else field:<13}{plain(value)}")
     for message in approval["messages"]:
         print(f"{'message':<13}{_said(message)}")
+    if approval["agent_reason"]:
+        print(f"{'agent':<13}{plain(approval['agent_reason'])}")
     print_json(approval["args"])
     if approval["diff"]:
         print(plain(approval["diff"]), end="")

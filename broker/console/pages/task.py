@@ -1,4 +1,4 @@
-"""One task: its live page, its steps and files, and what a person can do to it."""
+"""One task: its live page, its steps, and what a person can do to it."""
 
 import asyncio
 from contextlib import aclosing, suppress
@@ -6,7 +6,6 @@ from contextlib import aclosing, suppress
 from pydantic import BaseModel, Field
 from starlette.responses import Response
 
-from broker.api.http import attachment
 from broker.console import attachments, formats, timeline
 from broker.console.context import PageContext, download, page, redirect
 from broker.errors import BrokerError
@@ -16,9 +15,7 @@ from broker.schemas import NumberedPageQuery
 from broker.schemas.notes import Todos
 from broker.schemas.outcomes import Feedback
 from broker.schemas.replay import StepQuery
-from broker.schemas.tasks import TaskQuery, TaskView
-from broker.schemas.workspaces import PatchQuery
-from broker.services import workspaces
+from broker.schemas.tasks import TaskQuery
 from broker.tasks import checks
 
 EVENTS_SHOWN = 400
@@ -61,7 +58,7 @@ async def show(context: PageContext) -> Response:
         earlier_turns=[await services.conversations.turn(caller, each) for each in earlier[-EARLIER_TURNS_SHOWN:]],
         has_older_turns=len(earlier) > EARLIER_TURNS_SHOWN,
         executors=services.outcomes.executors(caller),
-        approval_address=await _approval_address(context, task),
+        guarantees=executor.guarantees if (executor := services.runtime.executors.get(task.executor)) else None,
         unfinished_text=timeline.unfinished_text(events),
         last_change=timeline.last_change(events),
         checked=_checked(request, [check.kind for check in task.checks]),
@@ -88,48 +85,6 @@ async def show_step(context: PageContext) -> Response:
     return await context.render("step", event=events[0], step=steps[0] if steps else None)
 
 
-@page("GET /tasks/{id}/workspace", live=True)
-async def show_workspace(context: PageContext) -> Response:
-    tasks, query = context.services.tasks, NumberedPageQuery.model_validate(context.filled("cursor"))
-    workspace = await tasks.workspace(context.caller, context["id"])
-    diff = no_patch = ""
-    try:
-        with await workspaces.patch(tasks, context.caller, context["id"], PatchQuery()) as patch:
-            diff = (await asyncio.to_thread(patch.read, 5 * formats.MAX_CHARS)).decode(errors="replace")
-    except BrokerError as error:
-        if error.status != 409:
-            raise
-        no_patch = error.detail  # The files can still be had one by one.
-    files = await tasks.files(context.caller, context["id"], query)
-    return await context.render(
-        "workspace",
-        diff=diff[: formats.MAX_CHARS],
-        is_cut=len(diff) > formats.MAX_CHARS,
-        no_patch=no_patch,
-        files=files,
-        is_follow_up=bool(workspace.follows),
-        images=[file.path for file in files.items if timeline.image_type(file.path)][:12],
-    )
-
-
-@page("GET /tasks/{id}/patch")
-async def download_patch(context: PageContext) -> Response:
-    query = PatchQuery.model_validate(context.filled("since"))
-    patch = await workspaces.patch(context.services.tasks, context.caller, context["id"], query)
-    return attachment(patch, f"{context['id']}.diff")
-
-
-@page("GET /tasks/{id}/files/{path:path}")
-async def download_file(context: PageContext) -> Response:
-    """Always an attachment. A bitmap gets its type too, so that an `<img>` can show it."""
-    response = attachment(
-        await context.services.tasks.file(context.caller, context["id"], context["path"]), context["path"]
-    )
-    if image := timeline.image_type(context["path"]):
-        response.headers["Content-Type"] = f"image/{image}"
-    return response
-
-
 @page("GET /tasks/{id}/answer")
 async def download_answer(context: PageContext) -> Response:
     task = await context.services.tasks.get(context.caller, context["id"])
@@ -142,11 +97,7 @@ async def say(context: PageContext) -> Response:
     changes = _changes(context) | await asyncio.to_thread(attachments.as_request, files)
     text, key = attachments.mention(context.field("text"), files), context.field("once") or None
     task_id, is_follow_up = await services.conversations.say(context.caller, context["id"], text, changes, key)
-    if is_follow_up:
-        return redirect(f"/tasks/{task_id}")
-    executor = services.runtime.executors.get((await services.tasks.get(context.caller, task_id)).executor)
-    is_read_at_once = executor and executor.adapter_name == "loop"
-    return redirect(f"/tasks/{task_id}", done="sent" if is_read_at_once else "sent-for-later")
+    return redirect(f"/tasks/{task_id}", done=None if is_follow_up else "sent")
 
 
 @page("POST /tasks/{id}/retry")
@@ -184,18 +135,9 @@ def _changes(context: PageContext) -> Json:
     return context.filled("executor") | {"limits": limits, "stream": True}
 
 
-async def _approval_address(context: PageContext, task: TaskView) -> str | None:
-    """None for someone who may read the task, but neither owns it nor may decide."""
-    if task.waiting and task.waiting_for == "approval":
-        with suppress(BrokerError):
-            approval = await context.services.approvals.get(context.caller, task.waiting["approval_id"])
-            return f"/approvals/{approval.id}"
-    return None
-
-
 def _checked(request: Json, kinds: list[str]) -> list[str]:
     """What each check looked for, or nothing where the results do not pair up with the request's checks."""
-    asked = checks.of_request(request)
+    asked = checks.in_order(checks.of_request(request))
     if [check.kind for check in asked] != kinds:
         return []
     return [formats.as_json(getattr(check, check.kind), None).strip("[]") for check in asked]

@@ -1,7 +1,7 @@
 // Pages work without this script. It keeps them current, loads their slow parts, and shows a form's error in place.
 "use strict";
 
-const PAUSE_MS = 1000, RETRY_MS = 5000, COUNT_MS = 15000;
+const PAUSE_MS = 1000, RETRY_MS = 5000, COUNT_MS = 15000, COPIED_MS = 3000;
 const root = document.documentElement;
 const sleep = (ms) => new Promise((done) => setTimeout(done, ms));
 const parse = async (reply) => new DOMParser().parseFromString(await reply.text(), "text/html");
@@ -45,15 +45,16 @@ function replace(part, fresh) {
   if (served.get(part) === fresh.outerHTML || isBeingEdited(part)) return;
   served.set(fresh, fresh.outerHTML);
   const hadFocus = part.contains(document.activeElement);
-  if (part.querySelector("details[open]")) fresh.querySelector("details")?.setAttribute("open", "");
+  if (part.querySelector("details")?.open) fresh.querySelector("details")?.setAttribute("open", "");
   part.replaceWith(fresh);
-  if (hadFocus) fresh.querySelector("summary, a, button")?.focus({ preventScroll: true });
+  if (hadFocus) (fresh.querySelector("summary, a, button") ?? fresh).focus({ preventScroll: true });
 }
 
 function update(page) {
   for (const fresh of page.querySelectorAll("[data-live]")) {
     const part = document.getElementById(fresh.id);
-    if (part) replace(part, fresh);
+    // One inside another has come with that, unless that is being edited.
+    if (part && part !== fresh) replace(part, fresh);
   }
   for (const fresh of page.querySelectorAll("[data-live-items]")) {
     const list = document.getElementById(fresh.id), items = [...fresh.children];
@@ -167,7 +168,7 @@ async function send(form, button) {
   try {
     const reply = await fetch(button?.getAttribute("formaction") ?? form.getAttribute("action"), { method: "POST", body });
     if (reply.redirected) {
-      forgetDrafts(form);
+      noteSent(form);
       return location.assign(reply.url);
     }
     const page = reply.headers.has("Content-Disposition") ? await saveFile(reply) : await parse(reply);
@@ -194,12 +195,20 @@ function confirmation(page, pressed) {
   return both;
 }
 
+// With `data-source`, it is the text as it was written, and not as it is shown.
 async function copy(button) {
-  getSelection().selectAllChildren(document.getElementById(button.dataset.copy));
+  const { copy: id, source } = button.dataset, shown = id ? document.getElementById(id) : button.nextElementSibling;
   // Browsers have a clipboard API only over TLS and on loopback.
-  if (navigator.clipboard) await navigator.clipboard.writeText(String(getSelection()).trim());
-  else document.execCommand("copy");
+  if (navigator.clipboard) {
+    const text = source ? fetch(source).then((reply) => (reply.ok ? reply.text() : shown.innerText)) : Promise.resolve(shown.textContent);
+    await navigator.clipboard.write([new ClipboardItem({ "text/plain": text.then((all) => new Blob([all], { type: "text/plain" })) })]);
+  } else {
+    getSelection().selectAllChildren(shown);
+    document.execCommand("copy");
+  }
+  const label = (button.dataset.label ??= button.textContent);
   button.textContent = "Copied";
+  setTimeout(() => (button.textContent = label), COPIED_MS);
 }
 
 function numberLines(text) {
@@ -249,7 +258,7 @@ document.addEventListener("change", ({ target }) => {
 
 document.addEventListener("click", ({ target }) => {
   if (target.closest("[data-theme-switch]")) switchTheme();
-  if (target.dataset.copy) copy(target);
+  if ("copy" in target.dataset) copy(target);
   if (target.matches("th > button")) sortBy(target.parentElement);
   for (const menu of document.querySelectorAll(".menu[open]")) if (!menu.contains(target)) menu.open = false;
 });

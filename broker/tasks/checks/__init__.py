@@ -45,6 +45,11 @@ def of_request(request: Json) -> list[Check]:
     return [Check(**check) for holder in holders for check in holder.get("checks", ())]
 
 
+def in_order(checks: Sequence[Check]) -> list[Check]:
+    """As they are run, and as their results are listed."""
+    return sorted(checks, key=lambda check: check.rubric is not None)
+
+
 def on_workspace(request: Json) -> list[Json]:
     """The checks that a follow-up of this request would inherit."""
     return [c.model_dump(exclude_defaults=True) for c in of_request(request | {"mode": "agent"}) if c.is_on_workspace]
@@ -123,7 +128,7 @@ class CheckRunner:
     async def run(self, checks: Sequence[Check]) -> list[CheckResult]:
         """Raises `CannotCheck`. A rubric costs money, so it is judged only if all else has passed."""
         results: list[CheckResult] = []
-        for check in sorted(checks, key=lambda check: check.rubric is not None):
+        for check in in_order(checks):
             if check.rubric is None or all(result.passed for result in results):
                 results.append(await self._result(check))
         return results
