@@ -33,14 +33,8 @@ class _Lexing:
     def ask(self, name: str, texts: Sequence[str]) -> Coloured:
         if self._left_s <= 0:
             raise _OutOfTime
-        started, pipe = time.monotonic(), subprocess.PIPE
-        self._process = process = self._process or subprocess.Popen(
-            [sys.executable, "-I", Path(__file__).with_name("lexing.py")],
-            stdin=pipe,
-            stdout=pipe,
-            stderr=subprocess.DEVNULL,
-            env={},
-        )
+        self._process = process = self._process or _started()
+        started = time.monotonic()
         assert process.stdin and process.stdout
         process.stdin.write(json.dumps([name, texts]).encode() + b"\n")
         process.stdin.flush()
@@ -56,6 +50,14 @@ class _Lexing:
         if process:
             with suppress(BrokenPipeError), process:
                 process.kill()
+
+
+def _started() -> subprocess.Popen[bytes]:
+    command, pipe = [sys.executable, "-I", str(Path(__file__).with_name("lexing.py"))], subprocess.PIPE
+    process = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=subprocess.DEVNULL, env={})
+    assert process.stdout
+    process.stdout.readline()
+    return process
 
 
 _lexing = ContextVar[_Lexing]("lexing")

@@ -53,6 +53,7 @@ def lines_of(text: str, lexer: Lexer) -> list[str] | None:
 
 
 if __name__ == "__main__":
+    print("ready", flush=True)
     for job in sys.stdin:
         # The signal has no handler, so it ends the process even in the middle of a match.
         signal.setitimer(signal.ITIMER_PROF, MAX_CPU_S)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from broker.console.formats import as_json, words
+from broker.console.formats import advice, as_json, words
 from broker.console.viewing import is_image
 from broker.events import (
     AnswerKept,
@@ -133,7 +133,7 @@ def _wording(view: EventView) -> tuple[str, str, str]:
         case Delivered(url, branch):
             return f"Pushed to {branch}", url, "good"
         case TaskEnded(status, outcome=outcome, error=error):
-            return words(status), outcome or error or "", {"succeeded": "good", "failed": "bad"}.get(status, "")
+            return words(status), outcome or advice(error or ""), {"succeeded": "good", "failed": "bad"}.get(status, "")
     return words(view.type.removeprefix("task.")), str(view.data.get("text") or ""), ""
 
 

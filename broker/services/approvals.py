@@ -13,6 +13,7 @@ from broker.ledger import audit
 from broker.ledger.sessions import session_id
 from broker.policy import Actor, Decision, Facts, Policy
 from broker.policy.roles import TEAM
+from broker.providers.formats.tool_calls import TOOL_CALLS
 from broker.providers.translation.targets import TARGETS
 from broker.runtime import RuntimeRef
 from broker.schemas import Page, PageQuery
@@ -220,8 +221,11 @@ def _agent_reason(db: Db, task_id: str, asked_seq: int) -> str | None:
         replied = next((each for each in later if each.call_id == request.call_id), None)
         if replied is None:
             return None  # An agent can act on a reply that is still coming in, and an older one explains nothing.
-        if request.api in TARGETS and (reply := TARGETS[request.api].read(replied.reply)).calls:
-            return reply.text.strip()[-MAX_REASON_CHARS:] or None
+        try:
+            if request.api in TOOL_CALLS and TOOL_CALLS[request.api].calls(replied.reply):
+                return TARGETS[request.api].read(replied.reply).text.strip()[-MAX_REASON_CHARS:] or None
+        except (LookupError, TypeError):
+            return None  # A provider's odd reply must not keep an approver from their inbox.
     return None
 
 

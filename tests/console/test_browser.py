@@ -262,7 +262,7 @@ def test_markup_stays_text_and_an_agents_file_never_runs(start, provider, page):
         page.goto(broker.url + path)
         expect(page.locator("main")).to_contain_text("<img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}")
         assert page.locator("main script, main img:not(.shot)").count() == 0
-    expect(page.locator("img.shot")).to_have_js_property("naturalWidth", 1)
+    expect(page.get_by_alt_text("shot.png")).to_have_js_property("naturalWidth", 1)
     for file_name in (name, "a.svg"):
         page.goto(broker.url + here)
         press(page, file_name, "link")

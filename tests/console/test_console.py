@@ -179,7 +179,7 @@ def test_a_long_timeline_pages_back_and_shows_screenshots_and_children(broker):
     write_once(config, lambda db: [tasks.annotate(db, parent["id"], event) for event in added])
     app = browser(broker, "app")
     shown = app.get(f"/tasks/{parent['id']}").text
-    assert re.findall(r'class="shot" src="\S+/files/(\S+)"', shown) == [".broker/a.png"]
+    assert re.findall(r'class="shot" src="\S+/files/(\S+)"', shown) == [".broker/a.png", "b.svg"]
     assert "A part of it." in shown and "Started on loop" not in shown
     assert "Started on loop" in app.get(re.search(r'href="(\S+upto=\d+)"', shown)[1]).text
 
@@ -210,7 +210,8 @@ def test_the_period_before(monkeypatch, query, first, last):
 def test_figures_and_diffs_are_read_rightly():
     shown = [money(usd) for usd in ("0", "0.00001", "0.01234", "0.05", "1234.565", "-2")]
     assert shown == ["$0.00", "<$0.0001", "$0.0123", "$0.05", "$1,234.57", "\N{MINUS SIGN}$2.00"]
-    assert [line.kind for line in by_file("+++ b/a\n@@ -0,0 +1 @@\n+++ b\n")[0].lines] == ["header", "hunk", "added"]
+    [file] = by_file("--- a/a\n+++ b/a\n@@ -1 +1 @@\n--- a/b\n+++ b/b\n")
+    assert [line.kind for line in file.lines()] == ["hunk", "removed", "added"]
     assert unmasked("a\u202eb") == "a\\u202eb"
 
 
@@ -256,6 +257,7 @@ def test_no_download_or_diff_shows_a_token_or_a_configured_secret(start):
     task, app = submit(broker), browser(broker, "app")
     shown = [broker.client("app").get(f"/v1/tasks/{task['id']}/{part}").text for part in ("files/debug.log", "patch")]
     shown += [app.get(f"/tasks/{task['id']}/{part}").text for part in ("files/debug.log", "patch", "workspace")]
+    shown += [app.get(f"/tasks/{task['id']}/{part}/debug.log").text for part in ("view", "changes")]
     assert (task["outcome"], task["checks"][0]["kind"]) == ("rejected", "secret")
     for text in shown:
         assert "withheld" in text and "hbt_" not in text and "made-up" not in text
@@ -267,4 +269,4 @@ def test_a_withheld_patch_leaves_the_other_files_in_reach(start, provider):
     provider.script = [calls("shell", {"command": "echo $NPM_TOKEN > .npmrc; echo 1 > fine.txt"}), says("ok")]
     task = submit(broker, workspace={"environment": "e"}, repairs=0)
     shown = browser(broker, "app").get(f"/tasks/{task['id']}/workspace").text
-    assert "The patch is withheld" in shown and "/files/fine.txt" in shown and "made-up-npm-token" not in shown
+    assert "The patch is withheld" in shown and "/view/fine.txt" in shown and "made-up-npm-token" not in shown

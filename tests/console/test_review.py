@@ -106,6 +106,7 @@ def test_an_approver_reads_the_command_the_agents_reason_and_past_decisions(star
     eventually(lambda: (refresh(broker, task)["waiting"] or {}).get("approval_id", first) != first)
     page.goto(f"{broker.url}/approvals")
     assert page.locator("pre code").text_content() == 'rm -rf "build" &&\n  make\\u202e'
+    expect(page.get_by_text('"timeout_s"')).to_be_hidden()
     expect(page.locator("dl")).to_contain_text("The build is stale.")
     expect(page.locator("dl")).to_contain_text("Denied shell rm -rf . by lead: Too much.")
     check(page)
