@@ -71,7 +71,7 @@ LEFT_OUT = (
     "/v1/sessions/{id}",
     "/v1/sessions/{id}/calls",
 )
-"""Redirects, the full scans that the books suite times, and an archive, a change and a session, which the samples lack."""
+"""Redirects, the full scans that the books suite times, and what the samples lack."""
 SUM = re.compile(r"(/v1)?/(spend|outcomes)(?!/tasks/)")
 """These read a row for each day or month, person, kind and model with any work, which is few on the small database."""
 A2A_LISTS = [

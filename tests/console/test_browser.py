@@ -263,13 +263,18 @@ def test_markup_stays_text_and_an_agents_file_never_runs(start, provider, page):
         expect(page.locator("main")).to_contain_text("<img src=x onerror=alert(1)><script>alert(2)</script>{{7*7}}")
         assert page.locator("main script, main img:not(.shot)").count() == 0
     expect(page.get_by_alt_text("shot.png")).to_have_js_property("naturalWidth", 1)
+    # On a page of its own, since the browser reports each script that it blocks as an error.
+    viewer, alerts = page.context.new_page(), []
+    viewer.on("dialog", lambda alert: alerts.append(alert.message) or alert.dismiss())
     for file_name in (name, "a.svg"):
-        page.goto(broker.url + here)
-        press(page, file_name, "link")
-        expect(page.locator("h1")).to_have_text(file_name)
-        with page.expect_download() as started:
-            press(page, "Download", "link")
+        viewer.goto(broker.url + here)
+        press(viewer, file_name, "link")
+        expect(viewer.locator("h1")).to_have_text(file_name)
+        viewer.wait_for_load_state()
+        with viewer.expect_download() as started:
+            press(viewer, "Download", "link")
         assert Path(started.value.path()).read_text().startswith(html)
+    assert alerts == []
 
 
 def test_single_sign_on_brings_the_groups_and_returns_to_the_page(start, page):

@@ -13,7 +13,6 @@ import pytest
 
 from broker import console
 from broker.config.load import load_config
-from broker.console.diffs import by_file
 from broker.console.formats import money, unmasked
 from broker.console.periods import Period
 from broker.events import AgentEvent, ToolFinished, ToolRequested, ToolResult
@@ -207,11 +206,9 @@ def test_the_period_before(monkeypatch, query, first, last):
     assert (before.first, before.last) == (first, last)
 
 
-def test_figures_and_diffs_are_read_rightly():
+def test_figures_are_read_rightly():
     shown = [money(usd) for usd in ("0", "0.00001", "0.01234", "0.05", "1234.565", "-2")]
     assert shown == ["$0.00", "<$0.0001", "$0.0123", "$0.05", "$1,234.57", "\N{MINUS SIGN}$2.00"]
-    [file] = by_file("--- a/a\n+++ b/a\n@@ -1 +1 @@\n--- a/b\n+++ b/b\n")
-    assert [line.kind for line in file.lines()] == ["hunk", "removed", "added"]
     assert unmasked("a\u202eb") == "a\\u202eb"
 
 

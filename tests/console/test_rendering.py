@@ -82,3 +82,8 @@ def test_each_side_of_a_diff_is_coloured_by_itself():
     first, second = by_file(head + '-a = """x\n+a = """y\n pass"""\n\\ No newline\n' + "diff b\n@@ -0,0 +1 @@\n+<\n")
     assert first.lines()[3].text.startswith(' <span class="string">pass') and first.lines()[4].text == "\\ No newline"
     assert (first.count("+"), first.count("-"), second.path, second.lines()[1].text) == (1, 1, "b", "+&lt;")
+
+
+def test_lines_that_look_like_a_files_heading_are_changes_like_any_other():
+    [file] = by_file("--- a/a\n+++ b/a\n@@ -1 +1 @@\n--- a/b\n+++ b/b\n")
+    assert [line.kind for line in file.lines()] == ["hunk", "removed", "added"]

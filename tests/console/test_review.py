@@ -102,6 +102,7 @@ def test_an_approver_reads_the_command_the_agents_reason_and_past_decisions(star
     expect(page.locator("main")).not_to_contain_text("The agent says")
     page.get_by_label("Reason").fill("Too much.")
     press(page, "Deny")
+    expect(page.get_by_text("The agent is told your reason.")).to_be_visible()
     first = task["waiting"]["approval_id"]
     eventually(lambda: (refresh(broker, task)["waiting"] or {}).get("approval_id", first) != first)
     page.goto(f"{broker.url}/approvals")
