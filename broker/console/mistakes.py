@@ -12,7 +12,7 @@ _BY_TYPE = {
 }
 _FORMS = {
     "label": "write KEY=VALUE, such as project=atlas",
-    "name": "use letters, digits, and - _ or . between them",
+    **dict.fromkeys(("name", "kind"), "use letters, digits, and - _ or . between them"),
 }
 """For the fields whose pattern asks for more than printable text."""
 _SUBJECTS = ("Input", "String", "Decimal input", "Value", "List", "Dictionary")

@@ -30,21 +30,34 @@ def insert(db: Db, task_id: str, last_seq: int, batch: Sequence[Event], *, maske
     db.announce(APPENDED, task_id)
 
 
-def page(db: Db, task_id: str, after: int, limit: int) -> list[Row]:
-    sql = "SELECT seq, at_ms, type, data FROM events WHERE task_id = ? AND seq > ? ORDER BY seq LIMIT ?"
-    return db.all(sql, task_id, after, limit)
+_IS_WHOLE = "type NOT IN ('model.text', 'tool.output')"
 
 
-def small_page(db: Db, task_id: str, after: int, limit: int) -> list[Row]:
+def page(db: Db, task_id: str, after: int, limit: int, pieces_after: int = 0) -> list[Row]:
+    """Pieces of streamed text are left out up to the event `pieces_after`."""
+    sql = f"SELECT seq, at_ms, type, data FROM events WHERE task_id = ? AND seq > ? AND (seq > ? OR {_IS_WHOLE})"
+    return db.all(f"{sql} ORDER BY seq LIMIT ?", task_id, after, pieces_after, limit)
+
+
+def window(db: Db, task_id: str, upto: int, count: int) -> tuple[int, int]:
+    """The event after which `count` come that are no streamed piece, and the last model call's. 0 if there is none."""
+    sql = "SELECT seq FROM events WHERE task_id = ? AND seq <= ? AND {} ORDER BY seq DESC LIMIT 1 OFFSET ?"
+    start = db.one(sql.format(_IS_WHOLE), task_id, upto, count)
+    call = db.one(sql.format("type = 'model.requested'"), task_id, upto, 0)
+    return start["seq"] if start else 0, call["seq"] if call else 0
+
+
+def small_page(db: Db, task_id: str, after: int, limit: int, pieces_after: int = 0) -> list[Row]:
     """It ends before the next large event, so it is quick to read, and empty if that one is next."""
     next_large = f"SELECT MIN(seq) FROM events WHERE task_id = ? AND seq > ? AND LENGTH(data) > {LARGE_CHARS}"
     return db.all(
         "SELECT seq, at_ms, type, data FROM events WHERE task_id = ? AND seq > ? "
-        f"AND seq < COALESCE(({next_large}), {2**62}) ORDER BY seq LIMIT ?",
+        f"AND seq < COALESCE(({next_large}), {2**62}) AND (seq > ? OR {_IS_WHOLE}) ORDER BY seq LIMIT ?",
         task_id,
         after,
         task_id,
         after,
+        pieces_after,
         limit,
     )
 

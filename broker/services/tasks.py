@@ -84,10 +84,16 @@ class Tasks:
                     break
         return Page(items=items, next=str(items[-1].seq) if items and items[-1].seq < last_seq else None)
 
-    async def abridged_events(self, caller: Caller, task_id: str, after: int, count: int) -> list[EventView]:
-        """For a page that shows a line of each. Long texts are cut."""
-        last_seq = min((await self.readable(caller, task_id))["last_seq"], after + count)
-        return [event async for event in self._stored(_abridged, task_id, after, last_seq)]
+    async def abridged_events(self, caller: Caller, task_id: str, upto: int, count: int) -> tuple[list[EventView], int]:
+        """The last events, for a page that shows a line of each, and the number of the one before them.
+
+        Long texts are cut. Streamed pieces do not count, and only those of the step under way are there.
+        """
+        row = await self.readable(caller, task_id)
+        upto = min(upto, row["last_seq"])
+        after, last_call = await self._store.report(events.window, task_id, upto, count)
+        pieces_after = upto if row["status"] in ENDED else last_call
+        return [event async for event in self._stored(_abridged, task_id, after, upto, pieces_after)], after
 
     def follow(self, caller: Caller, task_id: str, after: int = 0) -> AsyncGenerator[EventView, None]:
         """Every event after a number, as it happens, until the task has ended."""
@@ -176,18 +182,18 @@ class Tasks:
         return False
 
     async def _stored(
-        self, convert: Callable[[Row], T], task_id: str, after: int, last_seq: int
+        self, convert: Callable[[Row], T], task_id: str, after: int, last_seq: int, pieces_after: int = 0
     ) -> AsyncGenerator[T, None]:
         """Reads small events a few at a time, and each large one by itself, away from the event loop."""
 
         async def next_large() -> list[tuple[int, T]]:
             async with self._large_events.turn():
                 return await self._store.report(
-                    lambda db: [(row["seq"], convert(row)) for row in events.page(db, task_id, after, 1)]
+                    lambda db: [(row["seq"], convert(row)) for row in events.page(db, task_id, after, 1, pieces_after)]
                 )
 
         while after < last_seq:
-            rows = await self._store.read(events.small_page, task_id, after, EVENTS_AT_ONCE)
+            rows = await self._store.read(events.small_page, task_id, after, EVENTS_AT_ONCE, pieces_after)
             found = ((row["seq"], convert(row)) for row in rows) if rows else await next_large()
             after = last_seq  # An erasure may have left nothing.
             for after, each in found:

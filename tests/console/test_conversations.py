@@ -7,7 +7,11 @@ from pathlib import Path
 import pytest
 from playwright.sync_api import expect
 
+from broker.config.load import load_config
+from broker.events import ModelText
 from broker.executor import Guarantees
+from broker.journal import tasks
+from broker.store import write_once
 from broker.testing import calls, says
 from broker_adapters.loop import Loop
 from tests.console.test_browser import PIXEL, check, press, sign_in
@@ -155,6 +159,20 @@ def test_a_reply_shows_while_it_is_written(broker, provider, page):
     expect(page.locator("#unfinished")).to_have_count(0)
 
 
+def test_a_long_reply_keeps_its_start_and_does_not_push_the_steps_off_the_timeline(broker, provider):
+    provider.script = [says("Done.", wait_for=(may_end := threading.Event()))]
+    task, client = submit(broker, wait=0), http_client(broker, "app")
+    eventually(lambda: provider.asked)
+    pieces = [ModelText(f"word{number} ") for number in range(500)]
+    write_once(load_config(broker.config_path), lambda db: [tasks.annotate(db, task["id"], each) for each in pieces])
+    shown = client.get(f"/tasks/{task['id']}").text
+    assert "".join(piece.text for piece in pieces).strip() in shown and "Started on loop" in shown
+    may_end.set()
+    ended(broker, task)
+    shown = client.get(f"/tasks/{task['id']}").text
+    assert "word499" not in shown and "Started on loop" in shown and "Earlier events" not in shown
+
+
 @pytest.mark.parametrize(
     ("guarantees", "promise"),
     [({"continues_conversations": True, "resumable": True}, "finished its turn"), ({}, "may not read")],
@@ -201,3 +219,10 @@ def test_a_message_goes_to_the_newest_turn_and_only_once(broker, provider):
     for action in ("messages", "retry"):
         assert admin.post(f"/tasks/{second['id']}/{action}", data=form).status_code == 403
     assert admin.post("/sign-in", files={"key": ("a", b"a")}).status_code < 500
+
+
+@pytest.mark.parametrize("path", ["/tasks/new", "/tasks/new/preview"])
+def test_a_mistake_in_a_new_task_is_told_in_plain_words(broker, path):
+    client = http_client(broker, "app")
+    shown = client.post(path, data={"csrf": token(client), "input": "x", "kind": "a b!"}).text
+    assert "use letters, digits" in shown and "pattern" not in shown

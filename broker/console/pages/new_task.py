@@ -7,9 +7,9 @@ from typing import Any
 from pydantic import ValidationError
 from starlette.responses import Response
 
-from broker.console import attachments
+from broker.console import attachments, mistakes
 from broker.console.context import PageContext, page, redirect
-from broker.errors import BrokerError, describe
+from broker.errors import BrokerError
 from broker.schemas.playbooks import PlaybookView
 from broker.schemas.tasks import TaskRequest
 
@@ -47,7 +47,7 @@ async def _form(context: PageContext) -> Response:
     except BrokerError as error:
         problem = error.detail
     except ValidationError as error:
-        problem = describe(error)
+        problem = mistakes.describe(error)
     return await context.render(
         "new_task",
         playbooks=playbooks,

@@ -47,8 +47,7 @@ async def show(context: PageContext) -> Response:
     thread = (await services.conversations.of([task])).get(task_id)
     # They have ended, so a page that keeps itself current does not need them again.
     earlier = thread.ids[: thread.ids.index(task_id)] if thread and position.after is None else []
-    skipped = max(min(last_seq, position.upto) - EVENTS_SHOWN, 0)
-    events = await services.tasks.abridged_events(caller, task_id, skipped, EVENTS_SHOWN)
+    events, skipped = await services.tasks.abridged_events(caller, task_id, min(last_seq, position.upto), EVENTS_SHOWN)
     return await context.render(
         "task",
         task=task,
