@@ -104,7 +104,7 @@ async def download_file(context: PageContext) -> Response:
 
 async def _changes(context: PageContext) -> tuple[list[diffs.File], bool]:
     """And whether there are more."""
-    query = PatchQuery.model_validate(context.filled("since"))
+    query = PatchQuery.model_validate(context.filled("since") | {"as_checked_out": True})
     with await workspaces.patch(context.services.tasks, context.caller, context["id"], query) as patch:
         return await asyncio.to_thread(
             lambda: (diffs.by_file(patch.read(MAX_PATCH_BYTES).decode(errors="replace")), bool(patch.read(1)))
