@@ -65,7 +65,10 @@ def findings(path: Path) -> Iterator[Finding]:
     for name in config.providers:
         yield from _provider(runtime, name)
     for name, connector in config.connectors.items():
-        yield _attempt(f"connector {name}", partial(_use_connector, name, connector, config.folder))
+        left_out: dict[str, str] = {}
+        yield _attempt(f"connector {name}", partial(_use_connector, name, connector, config.folder, left_out))
+        for tool, reason in left_out.items():
+            yield Finding(f"tool {name}.{tool}", "warning", redact(f"It is left out, since {reason}."))
     for name, executor in runtime.executors.items():
         traits = ", ".join(trait for trait in ("metered", "gated", "resumable") if getattr(executor.guarantees, trait))
         problem = executor.problem or asyncio.run(probes.probe(config, executor))
@@ -191,7 +194,8 @@ def _model(model: Deployment, server: Discovery) -> tuple[Status, str]:
     return "ok", _price_of(model)
 
 
-def _use_connector(name: str, config: ConnectorConfig, folder: Path) -> str:
+def _use_connector(name: str, config: ConnectorConfig, folder: Path, left_out: dict[str, str]) -> str:
+    """Adds to `left_out` the tools that cannot be used."""
     if config.oauth:
         issuer = asyncio.run(connector_oauth.discover(name, str(config.url))).metadata["issuer"]
         return f"each person connects at {issuer}"
@@ -205,12 +209,15 @@ def _use_connector(name: str, config: ConnectorConfig, folder: Path) -> str:
         return connector
 
     connector = asyncio.run(list_tools())
+    left_out |= connector.left_out
+    if f"connectors.{name}." in connector.failure:
+        raise SetupError(connector.failure)  # It names the setting already.
     if connector.failure:
         settings = "command and env" if config.command else "url and headers"
         raise SetupError(f"Its tools cannot be listed ({connector.failure}). Check its {settings}.")
     if not connector.tools:
         raise SetupError(f"It has no tools, or none that connectors.{name}.tools names.")
-    return f"{len(connector.tools)} tools"
+    return "1 tool" if len(connector.tools) == 1 else f"{len(connector.tools)} tools"
 
 
 def _use_temporal(cluster: ClusterConfig) -> str:

@@ -43,6 +43,8 @@ class Connector:
         # For a connector that runs once for each task, this one only lists the tools.
         self._shared = McpSession(name, config, folder, self._command(proxy="http://127.0.0.1:9"), auth)
         self._listing: asyncio.Task[None] | None = None
+        self.left_out: dict[str, str] = {}
+        """The tools that cannot be used, each with the reason."""
         self._listed: list[Json] = []
         self._stale_at = 0.0
         self._has_tried = False
@@ -81,13 +83,14 @@ class Connector:
         self._has_tried = True
 
     def _usable(self, listed: Sequence[Json]) -> dict[str, Tool]:
-        tools = {}
+        tools, self.left_out = {}, {}
         for entry in listed:
             name = str(entry.get("name") or "")
             try:
                 if _among(name, self.config.tools):
                     tools[f"{self.name}.{name}"] = self._as_tool(name, entry)
             except ValueError as error:
+                self.left_out[name[:200]] = str(error)
                 about = {"connector": self.name, "tool": name[:200], "error": str(error)}
                 log.warning("a connector's tool is left out", extra=about)
         return tools

@@ -11,6 +11,7 @@ from tests.cli.test_cli import broker_command
 from tests.support import OPEN_POLICY, PRICE, SUPPORT
 from tests.support.receiver import Receiver
 from tests.support.servers import free_ports
+from tests.tools.test_odd_connectors import listing
 
 
 @pytest.fixture
@@ -105,6 +106,13 @@ def test_it_lists_each_connectors_tools(examine, provider):
     assert found["connector narrow"].startswith("failed: It has no tools")
     assert found["connector missing"].startswith("failed") and "No such file" in found["connector missing"]
     assert found["connector locked"].startswith("failed") and "401" in found["connector locked"]
+    assert found["connector locked"].count("Check") == 1
+
+
+def test_it_names_a_tool_that_is_left_out(examine, provider):
+    tools = listing({"name": "good", "inputSchema": {"type": "object"}}, {"name": "bad", "inputSchema": {"type": "x"}})
+    found = examine(provider.config("openai-chat"), connectors=tools)
+    assert found["connector odd"] == "ok: 1 tool" and found["tool odd.bad"].startswith("warning: It is left out")
 
 
 def test_live_proves_a_streamed_tool_call_and_a_follow_up(write, provider):

@@ -1,5 +1,6 @@
 """`broker doctor`."""
 
+import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated
@@ -36,6 +37,8 @@ def _findings(path: Path, live: bool) -> Iterator[tuple[str, str, str]]:
     from broker.config.load import load_config
     from broker.ops.doctor import findings
 
+    # What connectors log is in the table, with its details.
+    logging.getLogger("broker.tools").addHandler(logging.NullHandler())
     statuses = {}
     for finding in findings(path):
         statuses[finding.check] = finding.status

@@ -102,7 +102,8 @@ def reconcile(
         print_json(result)
         return
     print_table(result["items"], ("day", "model", "invoice_usd", "ledger_usd", "variance_usd", "status"))
-    say(f"Invoice ${result['invoice_usd']}, ledger ${result['ledger_usd']}, variance ${result['variance_usd']}.")
+    sums = (f"{name} ${result[f'{name}_usd']}".replace("$-", "-$") for name in ("invoice", "ledger", "variance"))
+    say(f"{', '.join(sums).capitalize()}.")
     if any(item["status"] == "differs" for item in result["items"]):
         say("To book the differences, run it again with --adjust.", "dim")
 
