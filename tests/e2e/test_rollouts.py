@@ -124,7 +124,7 @@ def test_what_needs_a_sandbox_goes_to_the_node_that_has_one(start, shared, no_sa
     tasks = [submit(node, wait=0, **request) for node in (front, bare) for request in requests]
     assert [ended(front, task)["status"] for task in tasks] == ["succeeded"] * 6
     assert file_of(front, tasks[4], "made") == "x\n"
-    assert {each["health"] for each in items(front.client("app"), "/v1/executors")} == {"unknown"}
+    assert {each["health"] for each in items(front.client("app"), "/v1/executors")} == {"healthy"}
     warnings = " ".join(nodes(front)["warnings"])
     assert "cannot run executor 'shell'" in warnings and "has no sandbox" in warnings and "differ" not in warnings
 
