@@ -18,9 +18,9 @@ MAX_PAGE_BYTES = 16 * 2**20
 
 # A browser connects ahead of time for these, whatever the policy says, or they hold a page that could have them.
 _CONNECTING = re.compile(
-    r"""<(/?)(?!link\s+(?:href="[^"<>]{0,500}"\s+)?rel="stylesheet")"""
-    r"(?=(?:[\w.-]{1,50}:)?(?:a|area|link|meta|base|form|i?frame|object|embed)[\s/>])",
-    re.IGNORECASE,
+    r"""<(/?)(?!link[ \n]+(?:href="[^"<>]{0,500}"[ \n]+)?rel="stylesheet")"""
+    r"(?:(a|form|iframe|object)|area|base|embed|frame|link|meta)(?=[\s/>])",
+    re.IGNORECASE | re.ASCII,
 )
 
 
@@ -34,7 +34,12 @@ def is_image(path: str) -> bool:
 
 def inert(page: bytes) -> bytes:
     """Renames the tags that lead elsewhere. It is made UTF-8, so that the browser reads the same tags."""
-    return _CONNECTING.sub(r"<\1inert-", page.decode(errors="replace")).encode()
+
+    def renamed(tag: re.Match[str]) -> str:
+        # A tag with no end becomes an obsolete one that has none either, or the rest of the page would be inside it.
+        return f"<{tag[1]}inert-{tag[2]}" if tag[2] else f"<{tag[1]}basefont"
+
+    return _CONNECTING.sub(renamed, page.decode(errors="replace")).encode()
 
 
 def page_policy(files_address: str) -> str:

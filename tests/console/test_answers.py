@@ -128,7 +128,7 @@ def test_a_mistyped_address_gives_a_person_a_page_and_a_program_json(broker):
         ("/tasks?label=atlas", "Tasks", "label: write KEY=VALUE"),
         ("/tasks?first=2027-02-01&last=2027-01-01", "Tasks", "The last day must be on or after the first."),
         ("/tasks?status=done", "Tasks", "status: it must be"),
-        ("/outcomes?kind=a+b", "Outcomes", "kind: it has a character"),
+        ("/outcomes?kind=a+b", "Outcomes", "kind: use letters, digits"),
     ],
 )
 def test_a_mistake_in_a_filter_stays_on_the_form(broker, path, heading, mistake):

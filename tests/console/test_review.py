@@ -18,9 +18,11 @@ PDF = """%PDF-1.1
 3 0 obj <</Type /Page /Parent 2 0 R /MediaBox [0 0 200 100]>> endobj
 trailer <</Root 1 0 R>>
 """
-REPORT = """<!doctype html><link rel="stylesheet" href="style.css"><style>h1 { font-size: 40px }</style>
+REPORT = """<!doctype html><meta charset="utf-8"><link rel="stylesheet" href="style.css">
+<style>body > h1 { font-size: 40px }</style>
 <h1>Sales</h1><img id="chart" src="chart.png"><script>document.querySelector("h1").remove()</script>
 <link rel="preconnect" href="AWAY"><LINK/rel=prefetch href="AWAY"><link rel="stylesheet" href="AWAY/a.css">
+<link href="AWAY"\xa0rel="stylesheet" rel="preconnect">
 <meta http-equiv="refresh" content="0; url=AWAY"><img src="AWAY/a.png"><img src="/spend/export">
 <iframe src="AWAY"></iframe><iframe srcdoc="&lt;link rel=preconnect href=AWAY>"></iframe>
 <p><a href="AWAY" target="_top">Away</a> <a href="AWAY">Here</a></p><form action="AWAY"><button>Send</button></form>
