@@ -10,6 +10,7 @@ from broker.events import (
     Event,
     ModelFailed,
     ModelReplied,
+    ScreenChanged,
     TaskWaiting,
     ToolFinished,
     ToolRequested,
@@ -35,6 +36,8 @@ def describe_event(event: Event) -> str | None:
             line = f"{tool} {json.dumps(args, ensure_ascii=False)}"
         case ToolFinished(result=result) if result.is_error:
             line = f"  failed: {result.text}"
+        case ScreenChanged(text=text):
+            line = text
         case Delivered(branch=branch):
             line = f"pushed to {branch}"
         case TaskWaiting(waiting_for, detail):

@@ -33,7 +33,9 @@ class Reply:
     """The body went on past `max_bytes`."""
 
 
-async def permitted_addresses(store: Store, scope: CallScope, host: str, port: int) -> list[str]:
+async def permitted_addresses(
+    store: Store, scope: CallScope, host: str, port: int, *, records_refusal: bool = True
+) -> list[str]:
     """Connect to these and never to the name, whose answer may change.
 
     Raises `BrokerError`: 403 if policy refuses, 422 for what is not a host, 502 if the name does not resolve.
@@ -47,12 +49,14 @@ async def permitted_addresses(store: Store, scope: CallScope, host: str, port: i
         try:
             found = await _resolve(name, port)
         except BrokerError:
-            await store.write(audit.record_decisions, scope.task_id, by_name)
+            if records_refusal:
+                await store.write(audit.record_decisions, scope.task_id, by_name)
             raise
         verdicts = {str(address): _judge_address(scope, by_name, name, address, port) for address in found}
     permitted = [address for address, decision in verdicts.items() if decision.allowed]
     deciding = verdicts[permitted[0] if permitted else next(iter(verdicts))]
-    await store.write(audit.record_decisions, scope.task_id, deciding)
+    if permitted or records_refusal:
+        await store.write(audit.record_decisions, scope.task_id, deciding)
     if not permitted:
         raise refusal(scope, deciding)
     return permitted

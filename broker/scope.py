@@ -128,7 +128,7 @@ class CallScope(Struct):
             self.budget_used = budget_use.current(db, self.runtime.budgets, self.budgets(clock.now_ms()))
 
     def decide(self, action: str, object: str, **facts: Any) -> Decision:
-        known = {"task": self._task_facts(), "executor": self.executor_facts or NO_EXECUTOR}
+        known = {"task": self.task_facts(), "executor": self.executor_facts or NO_EXECUTOR}
         if self.budget_used is not None and self.runtime.policy.reads_budget(self.actor):
             known["budget"] = {"used": self.budget_used}
         if self.session:
@@ -151,12 +151,12 @@ class CallScope(Struct):
         """The denial, if the executor at work could not have been given the task with these data classes in it."""
         if not self.task or set(data) <= set(self.task.state.data):
             return None
-        facts = self._task_facts()
+        facts = self.task_facts()
         facts["data"] = sorted({*facts["data"], *data})
         decision = self.decide("run", f"executor/{self.task.executor}", task=facts)
         return None if decision.allowed else decision
 
-    def _task_facts(self) -> Json:
+    def task_facts(self) -> Json:
         actor, task = self.actor, self.task
         data = self.runtime.policy.data_classes(actor)
         if self.data:

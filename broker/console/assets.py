@@ -14,6 +14,8 @@ TYPES = {
     "console.css": "text/css",
     "console.js": "text/javascript",
     "writing.js": "text/javascript",
+    "screen.css": "text/css",
+    "screen.js": "text/javascript",
     "icon.svg": "image/svg+xml",
 }
 

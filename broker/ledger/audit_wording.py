@@ -16,6 +16,8 @@ _WISHES = {
     "deliver": "open a pull request in {name}",
     "approve": "decide approvals for {object}",
     "read": "read {object}",
+    "watch": "watch a screen of the team {name}",
+    "control": "take control of a screen of the team {name}",
     "impersonate": "work on behalf of {object}",
     "admin": "manage {object}",
 }
@@ -46,6 +48,9 @@ _ACTIONS = {
     "tasks.cancel": "{who} cancelled the task {object}.",
     "tasks.resume": "{who} resumed the task {object}.",
     "tasks.erase": "{who} erased the content of {tasks}.",
+    "screen.taken": "{who} took control of the screen of the task {object}.",
+    "screen.returned": "{who} handed back the screen of the task {object}.",
+    "screen.abandoned": "{who} did not hand back the screen of the task {object}, so it was cleared.",
     "calls.erase": "{who} erased the calls that {object} made outside tasks.",
     "sessions.erase": "{who} erased the calls of the session {object}.",
     "memories.delete": "{who} deleted the memory {object}.",

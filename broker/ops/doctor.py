@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 from broker.config import Config
 from broker.config.oidc import OidcConfig
 from broker.config.operations import ClusterConfig, StorageConfig
+from broker.config.screen import ScreenConfig
 from broker.config.tools import ConnectorConfig
 from broker.config.workspaces import EnvironmentConfig
 from broker.errors import BrokerError, SetupError, needs_extra, suggest
@@ -20,6 +21,7 @@ from broker.ops import policy_check
 from broker.ops.cloud_check import try_deployment
 from broker.ops.discovery import Discovery
 from broker.ops.reload import load_runtime
+from broker.plugins import ToolError
 from broker.providers.deployments import Deployment
 from broker.routing import probes
 from broker.runtime import Runtime
@@ -62,6 +64,8 @@ def findings(path: Path) -> Iterator[Finding]:
     if config.oidc:
         yield _attempt("oidc", partial(_use_oidc, config.oidc))
     yield from _sandbox(config)
+    if config.screen:
+        yield asyncio.run(_screen(config, config.screen))
     for name in config.providers:
         yield from _provider(runtime, name)
     for name, connector in config.connectors.items():
@@ -119,6 +123,27 @@ def _use_sandbox(config: Config, environment: EnvironmentConfig) -> str:
         if not (workspace / "written").exists():
             raise SetupError(f"What a process writes does not reach {config.data_dir}. Share it with the engine.")
     return f"{backend.describe(config)} works" + (f" with {image}" if image else "")
+
+
+async def _screen(config: Config, settings: ScreenConfig) -> Finding:
+    """It has no network, and opens the browser and each program once."""
+    from broker.screen.display import open_display
+
+    try:
+        with tempfile.TemporaryDirectory(dir=config.data_dir) as scratch:
+            async with open_display(config, settings, Path(scratch), {}) as display:
+                await display.browse("about:blank")
+                for command in settings.programs.values():
+                    await display.launch(command)
+                await display.frame()
+    except (ProcessError, ToolError, OSError) as error:
+        return Finding("screen", "failed", redact(str(error)))
+    if not display.has_browser_sandbox:
+        detail = "It works, but Chromium runs without its own sandbox, since the screen's allows no user namespaces."
+        return Finding("screen", "warning", detail)
+    if config.cluster and not config.cluster.node_url:
+        return Finding("screen", "warning", "Set cluster.node_url, or other nodes cannot show this one's screens.")
+    return Finding("screen", "ok", f"{', '.join(['Chromium', *settings.programs])} opened")
 
 
 def _provider(runtime: Runtime, name: str) -> Iterator[Finding]:

@@ -8,7 +8,12 @@ from broker.tools.catalogue import Catalogue
 
 
 def warnings(policy: Policy, config: Config) -> list[str]:
-    return check.warnings(policy, config, _tool_names())
+    names = _tool_names()
+    if config.screen:
+        from broker.tools.screen import NAMES
+
+        names |= set(NAMES)
+    return check.warnings(policy, config, names)
 
 
 @cache

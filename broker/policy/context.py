@@ -28,7 +28,7 @@ FIELDS: dict[str, dict[str, Any]] = {
 }
 NO_EXECUTOR = FIELDS["executor"]
 """What stands in where no executor is at work, as in a direct model call."""
-UNBUDGETED = ("approve", "read", "impersonate", "admin")
+UNBUDGETED = ("approve", "read", "watch", "control", "impersonate", "admin")
 """Actions that spend nothing, so that no budget covers them."""
 NAMES = (*FIELDS, "args", "now")
 _TYPES = ("int", "uint", "double", "bool", "string", "bytes", "list", "map", "null_type", "type")

@@ -15,6 +15,8 @@ OBJECTS = {
     "connect": ("host/",),
     "deliver": ("repo/",),
     "read": ("spend/", "tasks/", "metrics"),
+    "watch": ("screen/",),
+    "control": ("screen/",),
     "admin": ("keys", "policy", "budgets", "tasks"),
 }
 CAN_WAIT = {"submit": "kind/", "call": "tool/", "deliver": "repo/"}
@@ -38,7 +40,7 @@ def object(action: str, text: str) -> str:
     family = family.lower() + slash
     if action in ("approve", "impersonate") or family not in _FAMILIES:
         return text
-    if family in ("spend/", "tasks/"):
+    if family in ("spend/", "tasks/", "screen/"):
         name = subject(name).removeprefix("team:")
     elif family == "repo/":
         name = name.lower()

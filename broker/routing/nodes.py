@@ -37,6 +37,7 @@ class Profile:
     """What a node tells the others about itself."""
 
     name: str = ""
+    url: str | None = None
     release: str = ""
     started_ms: int = 0
     config_version: str = ""
@@ -187,6 +188,7 @@ class Nodes:
         executors = runtime.executors.values()
         return Profile(
             name=f"{socket.gethostname()}:{os.getpid()}",
+            url=runtime.config.url_for_agents,
             release=version("harness-broker"),
             started_ms=self._started_ms,
             config_version=_digest(settings, policy, playbooks, skills),

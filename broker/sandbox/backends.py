@@ -28,6 +28,7 @@ def check_config(config: Config) -> None:
     if name and not sandbox_class(name).runs_images:
         places = [f"sandbox.{setting}" for setting in config.sandbox.container_settings]
         places += [f"environments.{key}.image" for key, each in config.environments.items() if each.image]
+        places += ["screen.image"] if config.screen and config.screen.image else []
         if places:
             raise SetupError(f"{places[0]}: {name} runs no images. Remove it, or set sandbox.backend to container.")
 

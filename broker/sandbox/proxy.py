@@ -14,6 +14,7 @@ from broker.store import StoreUnavailable
 
 Permit = Callable[[str, int], Awaitable[Sequence[str]]]
 """The addresses at which a host and port may be reached. Raises `BrokerError`."""
+Streams = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 
 PORT = 3128
 ENVIRONMENT = {
@@ -60,6 +61,14 @@ class Proxy:
         for connection in self._connections:
             connection.cancel()
 
+    async def connect(self, host: str, port: int) -> Streams:
+        """Raises `BrokerError` and `OSError`."""
+        *others, last = await self._permit(host, port)
+        for address in others:
+            with suppress(OSError):
+                return await asyncio.open_connection(address, port)
+        return await asyncio.open_connection(last, port)
+
     def _accept(self, to: tuple[str, int] | None, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         if len(self._connections) >= MAX_CONNECTIONS:
             writer.close()
@@ -75,7 +84,7 @@ class Proxy:
         try:
             async with asyncio.timeout(CONNECT_TIMEOUT_S):
                 host, port, head = (*to, b"") if to else _read_request(await reader.readuntil(b"\r\n\r\n"))
-                their_reader, their_writer = await _connect(await self._permit(host, port), port)
+                their_reader, their_writer = await self.connect(host, port)
         except BrokerError as error:
             if isinstance(error, StoreUnavailable):
                 self._outage = error
@@ -91,12 +100,7 @@ class Proxy:
                 their_writer.write(head)
             elif not to:
                 writer.write(b"HTTP/1.1 200 Connected\r\n\r\n")
-            sending = asyncio.create_task(_pump(reader, their_writer))
-            try:
-                await _pump(their_reader, writer)
-            finally:
-                sending.cancel()
-                their_writer.close()
+            await exchange((reader, writer), (their_reader, their_writer))
 
 
 def _read_request(head: bytes) -> tuple[str, int, bytes]:
@@ -114,11 +118,14 @@ def _read_request(head: bytes) -> tuple[str, int, bytes]:
     return url.hostname, url.port or 80, b"\r\n".join([start, *kept, b"", b""])
 
 
-async def _connect(addresses: Sequence[str], port: int) -> tuple[asyncio.StreamReader, asyncio.StreamWriter]:
-    for address in addresses[:-1]:
-        with suppress(OSError):
-            return await asyncio.open_connection(address, port)
-    return await asyncio.open_connection(addresses[-1], port)
+async def exchange(client: Streams, host: Streams) -> None:
+    """Carries bytes both ways until the host has no more."""
+    sending = asyncio.create_task(_pump(client[0], host[1]))
+    try:
+        await _pump(host[0], client[1])
+    finally:
+        sending.cancel()
+        host[1].close()
 
 
 async def _pump(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:

@@ -8,7 +8,20 @@ from broker.schemas import Incoming, JsonObject, NumberedPageQuery, Outgoing, Sh
 from broker.schemas.books import Moment
 
 Effect = Literal["allow", "deny", "ask"]
-Action = Literal["submit", "run", "delegate", "call", "connect", "deliver", "approve", "read", "impersonate", "admin"]
+Action = Literal[
+    "submit",
+    "run",
+    "delegate",
+    "call",
+    "connect",
+    "deliver",
+    "approve",
+    "read",
+    "watch",
+    "control",
+    "impersonate",
+    "admin",
+]
 
 
 class RuleView(Outgoing):

@@ -2,7 +2,9 @@
 
 import asyncio
 from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
+from broker.config import Config
 from broker.errors import SetupError
 from broker.executor import ToolSpec
 from broker.policy.patterns import matches
@@ -19,6 +21,9 @@ from broker.tools.shell import shell
 from broker.tools.skills import skill_tool
 from broker.tools.tool import Tool
 
+if TYPE_CHECKING:
+    from broker.screen.screens import Screens
+
 OWN_TOOLS = (
     *(files.read_file, files.write_file, files.edit_file, files.search_files, shell, fetch),
     *(planning.write_todos, planning.ask_user, planning.run_tasks, memory.remember, memory.recall),
@@ -34,6 +39,9 @@ class Catalogue:
         """All but those of connectors."""
         self.connectors: dict[str, Connector] = {}
         self.personal: dict[str, PersonalConnector] = {}
+        self.screens: Screens | None = None
+        """There once the config has had a `screen`."""
+        self._screen_tools: list[str] = []
         self._closing: set[asyncio.Task[None]] = set()
         for tool in (*OWN_TOOLS, *python_tools()):
             if self.tools.setdefault(tool.spec.name, tool) is not tool:
@@ -43,6 +51,7 @@ class Catalogue:
         """Starts the connectors. On a reload, those that have not changed stay connected."""
         config = runtime.config
         self.tools["load_skill"] = skill_tool(runtime.skills)
+        self._configure_screen(store, config)
         earlier, self.connectors = self.connectors, {}
         personal, self.personal = self.personal, {}
         for name, entry in config.connectors.items():
@@ -58,7 +67,21 @@ class Catalogue:
             self._closing.add(closing := asyncio.create_task(connector.close()))
             closing.add_done_callback(self._closing.discard)
 
+    def _configure_screen(self, store: Store, config: Config) -> None:
+        while self._screen_tools:
+            del self.tools[self._screen_tools.pop()]
+        if config.screen:
+            from broker.screen.screens import Screens
+            from broker.tools.screen import screen_tools
+
+            self.screens = self.screens or Screens(store)
+            added = {tool.spec.name: tool for tool in screen_tools(self.screens, config.screen)}
+            # An installed package's tool keeps its name.
+            self._screen_tools = [name for name, tool in added.items() if self.tools.setdefault(name, tool) is tool]
+
     async def close(self) -> None:
+        if self.screens:
+            self.screens.close()
         await asyncio.gather(*self._closing, *(connector.close() for connector in self.connectors.values()))
         await asyncio.gather(*(connector.close() for connector in self.personal.values()))
 
@@ -88,6 +111,11 @@ class Catalogue:
         for personal in list(self.personal.values()):
             tools |= await personal.tools(scope)
         could_allow = scope.runtime.policy.could_allow
+        if screen := scope.runtime.config.screen:
+            if backends.problem(scope.runtime.config, screen.image):
+                tools = {name: tool for name, tool in tools.items() if name not in self._screen_tools}
+            elif not ("shell" in tools and could_allow(scope.actor, "call", "tool/shell")):
+                tools.pop("screen_serve", None)
         return [
             tool.spec
             for name, tool in tools.items()
@@ -105,5 +133,8 @@ def is_listed(scope: CallScope, spec: ToolSpec) -> bool:
         names = (spec.name, f"category:{spec.category}", f"effect:{spec.effect}")
         return any(matches(pattern, name) for pattern in patterns for name in names)
 
+    # It runs any command, so a task that may not have the shell may not have this.
+    if spec.name == "screen_serve" and not is_listed(scope, shell.spec):
+        return False
     lists = scope.task.spec.tool_lists
     return all(named_in(entry["allow"]) and not named_in(entry["deny"]) for entry in lists)

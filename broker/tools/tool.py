@@ -34,6 +34,9 @@ class TaskLink(Protocol):
 
     async def children(self, ids: Sequence[str]) -> Sequence[Child]: ...
 
+    def waiting(self) -> AbstractAsyncContextManager[None]:
+        """Stops the task's clock."""
+
     def holding(self) -> AbstractContextManager[None]:
         """Stops the task's clock, and keeps the agent's next tool call or its answer waiting."""
 
@@ -45,8 +48,8 @@ class ToolContext:
     store: Store
     scope: CallScope
     workspace: Workspace
-    confine: Callable[[Sequence[str]], AbstractAsyncContextManager[Process]]
-    """Starts a process in the workspace, with no task token."""
+    confine: Callable[..., AbstractAsyncContextManager[Process]]
+    """Starts a process in the workspace, with no task token. It takes an argv, and the options of `confine_task`."""
     link: TaskLink | None = None
     resources: AsyncExitStack = field(default_factory=AsyncExitStack)
     sessions: dict[str, Any] = field(default_factory=dict)

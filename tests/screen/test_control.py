@@ -1,0 +1,153 @@
+"""A person at the screen."""
+
+import json
+import time
+
+from playwright.sync_api import expect
+
+from broker.testing import Turn, says
+from tests.console.test_browser import check, press, sign_in
+from tests.screen.support import NAME_FIELD, PASSWORD, PASSWORD_FIELD, Person, changes, files_with, screen_processes
+from tests.support import ended, eventually, items, refresh, sql, submit
+
+COLOUR_AT = "(canvas, [x, y]) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data].slice(0, 3)"
+
+
+def shows_page(page):
+    """The picture has a white page where the display alone is black."""
+    expect(page.locator("canvas")).to_be_visible()
+    eventually(lambda: min(page.locator("canvas").evaluate(COLOUR_AT, [1000, 700])) > 200)
+
+
+def test_a_person_signs_in_by_mouse_and_keyboard_and_no_key_is_recorded(start_screen, agent, site, page, tmp_path):
+    broker = start_screen(own_process=True, command=("serve", "--log-level", "debug"))
+    task = submit(broker, "List my orders.", wait=0)
+    sign_in(page, broker, "app", f"/tasks/{task['id']}")
+    expect(page.get_by_role("heading", name="Screen")).to_be_hidden()
+    agent.sees("Sign in", agent.call("screen_open", url=site.url))
+    shows_page(page)
+    agent.begin("screen_ask_person", reason="Sign in to <b>the shop</b>.")
+    expect(page.locator(".screen-state")).to_contain_text("Sign in to <b>the shop</b>.")
+    check(page)
+
+    page.get_by_role("button", name="Take control").focus()
+    page.keyboard.press("Enter")
+    canvas = page.get_by_role("application")
+    expect(canvas).to_be_focused()
+    page.keyboard.press("Control+l")
+    page.keyboard.type("mistyped-passw0rd.example\n")
+    expect(page.locator(".screen-state")).to_contain_text("host/mistyped-passw0rd.example")
+    eventually(lambda: canvas.evaluate(COLOUR_AT, [100, 500])[0] > 200)
+    page.get_by_label("Address").fill(site.url)
+    page.keyboard.press("Enter")
+    eventually(lambda: canvas.evaluate(COLOUR_AT, [100, 500])[0] < 20)  # The form's button.
+    scale = canvas.bounding_box()["width"] / 1280
+    canvas.click(position={axis: value * scale for axis, value in NAME_FIELD.items()})
+    page.keyboard.type("Adaa")
+    page.keyboard.press("Backspace")
+    page.keyboard.press("Tab")
+    page.keyboard.type(PASSWORD[:10])
+    page.keyboard.press("Shift+Escape")
+    expect(page.get_by_role("button", name="Hand back")).to_be_focused()
+    page.get_by_label("Text to type").fill(PASSWORD[10:])
+    page.keyboard.press("Enter")
+    check(page)
+    assert agent.is_silent
+
+    press(page, "Enter")
+    press(page, "Hand back")
+    agent.sees("Orders", agent.result())
+    assert site.sign_ins == [("Ada", PASSWORD)]
+    agent.reply(says("You have 3 orders."))
+    expect(page.locator("#status")).to_contain_text("Succeeded")
+    expect(page.locator("canvas")).to_be_hidden()
+
+    assert changes(broker, task) == [("opened", None), ("wanted", None), ("taken", "app"), ("returned", "app")]
+    summaries = [row["summary"] for row in items(broker.client("admin"), "/v1/audit")]
+    assert f"app took control of the screen of the task {task['id']}." in summaries
+    assert f"app handed back the screen of the task {task['id']}." in summaries
+    assert summaries.count("app was allowed to watch a screen of the team support.") == 1
+    assert files_with(tmp_path, "List my orders.")
+    for typed in (PASSWORD[:9], "mistyped-passw0rd"):
+        assert files_with(tmp_path, typed) == [] and typed not in json.dumps(agent.last.body)
+
+
+def test_a_person_signs_in_on_a_phone(start_screen, agent, site, browser):
+    broker = start_screen()
+    task = submit(broker, wait=0)
+    agent.sees("Sign in", agent.call("screen_open", url=site.url))
+    with browser.new_context(viewport={"width": 390, "height": 800}, has_touch=True, color_scheme="dark") as phone:
+        sign_in(page := phone.new_page(), broker, "app", f"/tasks/{task['id']}")
+        press(page, "Take control")
+        canvas = page.get_by_role("application")
+        for field, text in ((PASSWORD_FIELD, PASSWORD), (NAME_FIELD, "ada")):
+            scale = canvas.bounding_box()["width"] / 1280
+            canvas.tap(position={axis: value * scale for axis, value in field.items()})
+            page.get_by_label("Text to type").fill(text)
+            press(page, "Type")
+            page.get_by_role("button", name="Actual size").tap()
+            assert page.evaluate("document.documentElement.scrollWidth") <= 390
+        press(page, "Enter")
+        assert eventually(lambda: page.title() and site.sign_ins) == [("ada", PASSWORD)]
+
+
+def test_control_is_policy_and_holds_the_agent_and_its_clock(start_screen, agent, site):
+    broker = start_screen("p, reader, read, tasks/support, allow\n")
+    task = submit(broker, wait=0, limits={"timeout_s": 600})
+    agent.sees("Sign in", agent.call("screen_open", url=site.url))
+    owner, teammate, reader, admin = (Person(broker, task, name) for name in ("app", "other", "reader", "admin"))
+    assert teammate.frame().headers["content-type"] == "image/jpeg"
+    assert (reader.frame().status_code, Person(broker, task, "finance").frame().status_code) == (403, 404)
+    assert (teammate.post("take").status_code, owner.send({"do": "type", "text": "x"}).status_code) == (403, 409)
+
+    def worked_s():
+        return json.loads(sql(broker, "SELECT state FROM tasks")[0]["state"])["active_ms"] / 1000
+
+    assert owner.post("take").is_redirect and owner.post("take").is_redirect
+    taken_at, before_s = time.monotonic(), worked_s()
+    click, typing = ("screen_click", NAME_FIELD), ("screen_type", {"text": "aimed at the old page\n"})
+    agent.reply(Turn(tool_calls=[("write_file", {"path": "a.txt", "content": "a"}), click, typing]))
+    owner.signs_in()
+    assert (owner.frame().status_code, teammate.frame().status_code) == (200, 204)
+    teammate.reads("app has control")
+    assert {admin.post("take").status_code, admin.post("hand-back").status_code} == {409}
+    assert admin.send({"do": "type", "text": "x"}).status_code == 409
+    assert owner.send({"do": "press", "key": "a exec sh"}).status_code == 422
+    assert owner.send({"do": "open", "text": "file:///etc/passwd"}).status_code == 422
+    assert items(broker.client("app"), f"/v1/tasks/{task['id']}/files", limit=100)[-1]["path"] != "a.txt"
+    assert agent.is_silent
+    held_s = time.monotonic() - taken_at
+    assert owner.post("hand-back").is_redirect
+    assert ["Not run" in result for result in agent.asked().tool_results[-3:]] == [False, True, True]
+    assert site.sign_ins == [("ada", PASSWORD)]
+    # The task's working time has grown by no more than the time in which nobody had control.
+    assert worked_s() - before_s < time.monotonic() - taken_at - held_s + 1 < time.monotonic() - taken_at
+
+    # An answer waits too, and a cancel does not.
+    assert owner.post("take").is_redirect
+    agent.reply(says("Done."))
+    assert refresh(broker, task, wait=1)["status"] == "running"
+    assert broker.client("app").post(f"/v1/tasks/{task['id']}/cancel").json()["status"] == "cancelled"
+    assert changes(broker, task)[-2:] == [("taken", "app"), ("abandoned", "app")]
+    assert not screen_processes(broker) and owner.post("take").status_code == 409
+
+
+def test_a_person_who_goes_away_or_never_comes_does_not_hold_the_agent(start_screen, agent, site):
+    broker = start_screen(screen={"away_s": 2, "wait_s": 0.2})
+    task = submit(broker, wait=0)
+    agent.signs_in(site)
+    assert "Nobody took control" in agent.call("screen_ask_person", reason="Confirm the order.")
+    assert Person(broker, task).post("take").is_redirect
+    assert "did not hand it back, so the screen was cleared" in agent.call("screen_look")
+    agent.sees("Sign in", agent.call("screen_open", url=site.url))
+    agent.reply(says("Done."))
+    assert ended(broker, task)["status"] == "succeeded"
+    assert changes(broker, task)[2:] == [("taken", "app"), ("abandoned", "app"), ("opened", None)]
+
+
+def test_a_page_that_is_left_open_does_not_keep_control_for_ever(start_screen, agent):
+    broker = start_screen(screen={"max_control_s": 1})
+    task = submit(broker, wait=0)
+    agent.call("screen_look")
+    assert (person := Person(broker, task)).post("take").is_redirect
+    eventually(lambda: person.frame() and ("abandoned", "app") in changes(broker, task))
