@@ -1,6 +1,7 @@
 import pytest
 
 from tests.console.conftest import browser, page  # noqa: F401
+from tests.sandbox.conftest import containers  # noqa: F401
 from tests.screen.support import RULES, Puppet, Site, need_screen
 
 

@@ -1,6 +1,7 @@
 """A person at the screen."""
 
 import json
+import socket
 import time
 
 from playwright.sync_api import expect
@@ -151,3 +152,26 @@ def test_a_page_that_is_left_open_does_not_keep_control_for_ever(start_screen, a
     agent.call("screen_look")
     assert (person := Person(broker, task)).post("take").is_redirect
     eventually(lambda: person.frame() and ("abandoned", "app") in changes(broker, task))
+
+
+def test_in_a_cluster_any_node_shows_the_screen(start_screen, agent, site, backend):
+    shared = backend("cluster")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    worker = start_screen(**shared | {"cluster": shared["cluster"] | {"node_url": f"http://127.0.0.1:{port}"}})
+    worker.stop()
+    worker.port = port
+    worker.start()
+    front = start_screen(**shared, own_process=True, command=("serve", "--no-work"))
+    task = submit(front, wait=0)
+    agent.sees("Sign in", agent.call("screen_open", url=site.url))
+    person = Person(front, task)
+    assert "data-screen" in person.client.get(f"/tasks/{task['id']}").text
+    assert person.frame().content.startswith(b"\xff\xd8")
+    assert Person(front, task, "other").post("take").status_code == 403
+    assert person.post("take").headers["location"] == person.path
+    person.reads("You have control")
+    person.signs_in()
+    assert person.post("hand-back").is_redirect
+    agent.sees("Orders")
+    assert site.sign_ins == [("ada", PASSWORD)]

@@ -21,6 +21,7 @@ from tests.screen.support import (
     screen_processes,
 )
 from tests.support import PRICE, ended, events_of, eventually, items, need, refresh, sql, submit
+from tests.support.podman import podman
 
 SERVER = """\
 import http.server
@@ -204,6 +205,19 @@ def test_a_cli_agent_uses_the_screen_and_its_own_shell_waits_for_the_person(star
     agent.sees("First draft", agent.call("screen_open", url="http://localhost:8000/"))
     agent.reply(says("Done."))
     assert ended(broker, task)["status"] == "succeeded"
+
+
+def test_it_works_in_a_container(start_screen, agent, site, containers):
+    # The image is a bare Debian, which gets this machine's programs.
+    broker = start_screen(screen={"mounts": ["/usr", "/etc/fonts", "/etc/alternatives"]}, sandbox=containers)
+    task = submit(broker, wait=0, files=APP)
+    agent.signs_in(site)
+    assert "Ready" in agent.call("screen_serve", command="/run/broker/python/bin/python3 server.py", port=8000)
+    agent.sees("First draft", agent.call("screen_open", url="http://localhost:8000/"))
+    assert Person(broker, task).frame().content.startswith(b"\xff\xd8")
+    agent.reply(says("Done."))
+    assert ended(broker, task)["status"] == "succeeded"
+    eventually(lambda: not podman("ps", "--quiet"))
 
 
 def test_limits_and_what_is_offered(start_screen, provider):
