@@ -24,7 +24,8 @@ p, team:support, control, screen/support, allow, task.principal == caller.name
 PASSWORD, COOKIE = "Tr0ub4dor &ü€3", "session=c00k1e-0f-ada"
 # Where things are on the screen, below the browser's own bars.
 NAME_FIELD, PASSWORD_FIELD = {"x": 300, "y": 200}, {"x": 300, "y": 340}
-FORM = """<title>Sign in</title><style>body {margin: 0} input {display: block; width: 100%; height: 170px; font-size: 60px}
+FORM = """<title>Sign in</title><style>body {margin: 0}
+input {display: block; width: 100%; height: 170px; font-size: 60px}
 </style><form method=post><input name=name placeholder=Name><input name=password type=password placeholder=Password>
 <input type=submit value="Sign in" style="background: navy; color: white"></form>"""
 LONG = """<title>Top</title><body style="height: 9000px; user-select: none" onscroll="document.title = 'Scrolled'"

@@ -150,7 +150,8 @@ def test_a_page_that_is_left_open_does_not_keep_control_for_ever(start_screen, a
     broker = start_screen(screen={"max_control_s": 1})
     task = submit(broker, wait=0)
     agent.call("screen_look")
-    assert (person := Person(broker, task)).post("take").is_redirect
+    person = Person(broker, task)
+    assert person.post("take").is_redirect
     eventually(lambda: person.frame() and ("abandoned", "app") in changes(broker, task))
 
 
