@@ -3,16 +3,13 @@
 import asyncio
 import random
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
-import aiohttp
-from yarl import URL
-
 from broker.config.models import ProviderConfig
-from broker.config.proxies import proxy_for
 from broker.executor import Json
+from broker.meter.connections import Connections, NotSent, Reply
 from broker.meter.errors import NoCredentials, ProviderError, ProviderUnreachable, refusal
 from broker.providers import failures
 from broker.providers.deployments import Deployment
@@ -23,7 +20,6 @@ from broker.util.jsontext import dumps, encode, loads
 
 Sink = Callable[[bytes], Awaitable[None]]
 
-CONNECT_TIMEOUT_S = 10
 FIRST_RETRY_S = 0.5
 # The events before a stream's first output are kept back for this long, so that the call can still be tried again.
 OPENING_S = 10
@@ -31,14 +27,7 @@ OPENING_S = 10
 READ_INTERVAL_S = 0.02
 PROMPT_READINGS = 3
 TRICKLE_BYTES = 2**15
-MAX_REPLY_BYTES = 64 * 2**20
 REQUEST_ID_HEADERS = ("x-request-id", "request-id", "x-amzn-requestid", "apim-request-id")
-NEVER_SENT = (
-    aiohttp.ClientConnectorError,
-    aiohttp.ClientHttpProxyError,
-    aiohttp.ConnectionTimeoutError,
-    aiohttp.InvalidURL,
-)
 MALFORMED = (ValueError, RecursionError, LookupError, TypeError, AttributeError)
 """What reading a reply of the wrong shape raises."""
 
@@ -92,14 +81,12 @@ class Upstream:
     """The connections to all providers."""
 
     def __init__(self) -> None:
-        self._session = aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), cookie_jar=aiohttp.DummyCookieJar(), read_bufsize=2**18
-        )
+        self._connections = Connections()
         self._keep_connections: set[str] = set()
         """The addresses that have answered, and are not llama.cpp."""
 
     async def close(self) -> None:
-        await self._session.close()
+        await self._connections.close()
 
     async def send(
         self, model: Deployment, request: ModelRequest, outgoing: Outgoing, exchange: Exchange, retries: Retries
@@ -118,53 +105,43 @@ class Upstream:
         self, model: Deployment, request: ModelRequest, call: HttpRequest, timeout_s: float, exchange: Exchange
     ) -> None:
         provider = model.provider_name
-        exchange.may_be_billed, exchange.sent_at = True, time.monotonic()
         exchange.complete, exchange.unsent, exchange.body = False, b"", {}
         if exchange.is_streamed:
             exchange.assembler = request.format.assembler(request.outline, exchange.on_text)
             if call.url.startswith("http:") and model.endpoint.base_url not in self._keep_connections:
                 # llama.cpp drops a connection after a stream, and a call lost on it would be charged as an estimate.
                 call.headers["Connection"] = "close"
-        call.headers["Content-Length"] = str(sum(map(len, call.pieces)))
         try:
-            async with self._session.post(
-                URL(call.url, encoded=True),
-                data=_one_by_one(call.pieces) if call.pieces[1:] else call.body,
-                headers=call.headers,
-                proxy=proxy_for(call.url),
-                timeout=aiohttp.ClientTimeout(total=timeout_s, sock_connect=CONNECT_TIMEOUT_S),
-                allow_redirects=False,
-            ) as response:
-                exchange.request_id = next(filter(None, map(response.headers.get, REQUEST_ID_HEADERS)), "")
-                if response.status >= 300:
-                    exchange.may_be_billed = False
-                    body = (await _whole(response)).decode(errors="replace")
-                    raise refusal(provider, response.status, call.redact(body), response.headers)
-                if exchange.assembler:
-                    if response.headers.get("Server") != "llama.cpp":
-                        self._keep_connections.add(model.endpoint.base_url)
-                    failure = await _relay(response, model, request.format, exchange, exchange.assembler)
-                else:
-                    exchange.unsent = await _whole(response)
-                    exchange.body, exchange.complete = _document(exchange.unsent), True
-                    if call.renamed:
-                        exchange.body = {call.renamed.get(name, name): value for name, value in exchange.body.items()}
-                        exchange.unsent = encode(exchange.body)
-                    failure = request.format.failure(exchange.body)
-                if failure:
-                    raise _failed_inside(call, response, provider, request.format, exchange, failure)
-        except NEVER_SENT as error:
-            exchange.may_be_billed = False
+            reply = await self._connections.post(call, timeout_s)
+        except NotSent as error:
             raise ProviderUnreachable(provider, error) from error
-        except (aiohttp.ClientError, TimeoutError, *MALFORMED) as error:
+        exchange.may_be_billed, exchange.sent_at = True, time.monotonic()
+        try:
+            await reply.begun()
+            exchange.request_id = next(filter(None, map(reply.headers.get, REQUEST_ID_HEADERS)), "")
+            if reply.status >= 300:
+                exchange.may_be_billed = False
+                body = (await reply.read_all()).decode(errors="replace")
+                raise refusal(provider, reply.status, call.redact(body), reply.headers)
+            if exchange.assembler:
+                if reply.headers.get("server") != "llama.cpp":
+                    self._keep_connections.add(model.endpoint.base_url)
+                failure = await _relay(reply, model, request.format, exchange, exchange.assembler)
+            else:
+                exchange.unsent = await reply.read_all()
+                exchange.body, exchange.complete = _document(exchange.unsent), True
+                if call.renamed:
+                    exchange.body = {call.renamed.get(name, name): value for name, value in exchange.body.items()}
+                    exchange.unsent = encode(exchange.body)
+                failure = request.format.failure(exchange.body)
+            if failure:
+                raise _failed_inside(call, reply, provider, request.format, exchange, failure)
+        except (OSError, *MALFORMED) as error:
             cause = f"no answer in {timeout_s:g} s" if isinstance(error, TimeoutError) else str(error)
             detail = f"The reply of provider {provider!r} was lost or unreadable ({cause})."
             raise ProviderError(502, "reply_lost", call.redact(detail)) from error
-
-
-async def _one_by_one(pieces: list[bytes]) -> AsyncIterator[bytes]:
-    for piece in pieces:
-        yield piece
+        finally:
+            reply.close()
 
 
 async def _prepare(model: Deployment, request: ModelRequest, outgoing: Outgoing) -> HttpRequest:
@@ -176,7 +153,7 @@ async def _prepare(model: Deployment, request: ModelRequest, outgoing: Outgoing)
 
 def _failed_inside(
     call: HttpRequest,
-    response: aiohttp.ClientResponse,
+    reply: Reply,
     provider: str,
     format: Format,
     exchange: Exchange,
@@ -190,7 +167,7 @@ def _failed_inside(
         exchange.may_be_billed |= bool(usage.cost or usage.reasoning or (exchange.complete and usage.all_output))
     body = dumps(({"type": "error"} if format.api == "anthropic" else {}) | {"error": failure})
     events = call.redact(exchange.unsent.decode(errors="replace")).encode() if assembler else b""
-    return refusal(provider, failures.status_of(failure), call.redact(body), response.headers, events)
+    return refusal(provider, failures.status_of(failure), call.redact(body), reply.headers, events)
 
 
 def _document(data: bytes) -> Json:
@@ -201,27 +178,14 @@ def _document(data: bytes) -> Json:
     raise ValueError("it is not a JSON object")
 
 
-async def _whole(response: aiohttp.ClientResponse) -> bytes:
-    chunks = []
-    while chunk := await _next_chunk(response):
-        chunks.append(chunk)
-    return b"".join(chunks)
-
-
-async def _next_chunk(response: aiohttp.ClientResponse) -> bytes:
-    chunk = await response.content.readany()
-    if response.content.total_bytes > MAX_REPLY_BYTES:
-        raise ValueError(f"it is over {MAX_REPLY_BYTES // 2**20} MB")
-    return chunk
-
-
 async def _relay(
-    response: aiohttp.ClientResponse, model: Deployment, format: Format, exchange: Exchange, assembler: Assembler
+    reply: Reply, model: Deployment, format: Format, exchange: Exchange, assembler: Assembler
 ) -> Json | None:
     """Passes on whole events as they arrive. Returns the provider's error, if the stream has one."""
-    framing, first, kept = model.endpoint.framing(response.content_type), b"", bytearray()
+    content_type = reply.headers.get("content-type", "").partition(";")[0].strip().lower()
+    framing, first, kept = model.endpoint.framing(content_type), b"", bytearray()
     readings, asked_at = 0, 0.0
-    while chunk := await _next_chunk(response):
+    while chunk := await reply.read():
         first, now = first or chunk, time.monotonic()
         for event, data in framing.events(chunk):
             if not data or assembler.feed(data):
@@ -239,7 +203,7 @@ async def _relay(
         readings += has_begun
         is_trickling = len(chunk) < TRICKLE_BYTES and now - asked_at < READ_INTERVAL_S
         if is_trickling and readings >= PROMPT_READINGS and not assembler.finished:
-            await _let_events_gather(response)
+            await reply.let_gather(READ_INTERVAL_S)
         asked_at = time.monotonic()
     if assembler.is_whole():
         exchange.unsent, exchange.complete = bytes(kept), True
@@ -249,14 +213,3 @@ async def _relay(
         if failure := format.failure(_document(first)):
             return failure
     raise ValueError("the stream ended early")
-
-
-async def _let_events_gather(response: aiohttp.ClientResponse) -> None:
-    """They gather in the kernel, where they wake nobody. A stream that has ended has no connection."""
-    if transport := response.connection and response.connection.transport:
-        transport.pause_reading()
-        try:
-            await asyncio.sleep(READ_INTERVAL_S)
-        finally:
-            if not transport.is_closing():
-                transport.resume_reading()
