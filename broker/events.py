@@ -1,8 +1,9 @@
 """All that a task's journal can hold. The API shows an event as its `type`, with its fields as `data`."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, ClassVar, Self, get_args
+from collections.abc import Hashable, Sequence
+from dataclasses import MISSING, dataclass, field, fields
+from functools import cache
+from typing import Any, ClassVar, Self, cast, get_args
 
 __all__ = [
     "AgentEvent",
@@ -53,11 +54,20 @@ class BaseEvent:
 
     def to_data(self) -> Json:
         """Leaves out the optional fields that are not set."""
-        return {name: value for name, value in vars(self).items() if value is not None or not hasattr(type(self), name)}
+        data = vars(self).copy()
+        for name in _optional_fields(cast(Hashable, type(self))):
+            if data[name] is None:
+                del data[name]
+        return data
 
     @classmethod
     def from_data(cls, data: Json) -> Self:
         return cls(**{name: value for name, value in data.items() if name in cls.__annotations__})
+
+
+@cache
+def _optional_fields(kind: Any) -> list[str]:
+    return [each.name for each in fields(kind) if each.default is not MISSING]
 
 
 @dataclass

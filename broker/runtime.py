@@ -1,9 +1,11 @@
 """The config, policy, models and executors in force."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
 
 from broker.config import Config, watch
 from broker.ledger.budgets import Budgets
@@ -32,8 +34,7 @@ class Runtime:
     skills: Mapping[str, "Skill"]
 
 
-@dataclass(slots=True)
-class RuntimeRef:
+class RuntimeRef(Struct):
     """Points to the runtime in force. Whatever outlives a request holds this, and reads `current` when it acts."""
 
     current: Runtime

@@ -161,7 +161,7 @@ class CallRoute(MeterRoute):
         # A task's tools meet the gate by another way.
         if channel is None and self._format is not EMBEDDINGS:
             if self._format.api == "openai-responses":
-                answer_withheld_calls(asked.outline)
+                answer_withheld_calls(asked)
             gated = GatedReply.if_needed(self._kept, scope, asked)
         if gated:
             stated_s, usual_s = stated_wait_s(request.headers), scope.runtime.config.session_wait_s

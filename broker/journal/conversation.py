@@ -2,10 +2,10 @@
 
 from collections import deque
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from itertools import takewhile
 from typing import NamedTuple
 
+from msgspec import Struct
 from orjson import Fragment
 
 from broker.events import ModelReplied, ModelRequested
@@ -18,8 +18,7 @@ from broker.util.jsontext import encode_compactly
 REMEMBERED_REQUESTS = 4
 
 
-@dataclass(slots=True)
-class Encoded:
+class Encoded(Struct):
     """Requests are compared as bytes, so that an adapter may go on changing its own objects."""
 
     call_id: str

@@ -19,14 +19,10 @@ LARGE_CHARS = 32768
 
 def insert(db: Db, task_id: str, last_seq: int, batch: Sequence[Event], *, masked: bool = False) -> None:
     """Writes events under numbers that the caller has taken from the task's row."""
-    now, numbered = clock.now_ms(), enumerate(batch, last_seq - len(batch) + 1)
-    db.many(
-        "INSERT INTO events (task_id, seq, at_ms, type, data) VALUES (?, ?, ?, ?, ?)",
-        [
-            (task_id, seq, now, type_of(event), (redact_json if masked else str)(dumps(event.to_data())))
-            for seq, event in numbered
-        ],
-    )
+    sql, now = "INSERT INTO events (task_id, seq, at_ms, type, data) VALUES (?, ?, ?, ?, ?)", clock.now_ms()
+    for seq, event in enumerate(batch, last_seq - len(batch) + 1):
+        data = dumps(event.to_data())
+        db.run(sql, task_id, seq, now, type_of(event), redact_json(data) if masked else data)
     db.announce(APPENDED, task_id)
 
 

@@ -1,10 +1,10 @@
 """Money is held before it can be spent, and each hold is resolved once."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import orjson
+from msgspec import Struct
 
 from broker.errors import BrokerError
 from broker.ledger import rows, terms
@@ -21,8 +21,7 @@ BUSY_RETRY_S = 5
 AT_A_TIME = 500
 
 
-@dataclass(slots=True)
-class Hold:
+class Hold(Struct):
     """The most that one piece of work could cost, and the accounts that would pay."""
 
     id: str

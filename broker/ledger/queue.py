@@ -8,7 +8,8 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from broker.ledger import balances, holds, stops
 from broker.ledger.holds import Crowded, Hold, OutOfMoney, Room
@@ -22,8 +23,7 @@ SMALL_CALLS_SHARE = 20
 Intent = Callable[[Db, int], object]
 
 
-@dataclass(eq=False, slots=True)
-class _Waiter:
+class _Waiter(Struct, eq=False):
     """A hold, and what it waits for once it has been crowded out."""
 
     hold: Hold

@@ -2,10 +2,11 @@
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
+from msgspec import Struct
 from opentelemetry.trace import Span
 
 from broker.errors import BrokerError
@@ -37,8 +38,7 @@ MAX_REFITS = 2
 T = TypeVar("T")
 
 
-@dataclass(slots=True)
-class Answer:
+class Answer(Struct):
     """A call that has been answered and settled."""
 
     call_id: str

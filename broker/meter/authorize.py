@@ -1,6 +1,6 @@
 """What a request may use: its models, the tools that the provider runs, and what the provider stores."""
 
-from dataclasses import dataclass, field
+from msgspec import Struct, field
 
 from broker.errors import BrokerError
 from broker.ledger import audit, stored_ids
@@ -14,8 +14,7 @@ from broker.store import Store
 MAX_PROVIDER_TOOLS = 20
 
 
-@dataclass(slots=True)
-class CallAuthorization:
+class CallAuthorization(Struct):
     """The decisions that let a call go ahead, and what they found out about it."""
 
     decisions: list[Decision] = field(default_factory=list)

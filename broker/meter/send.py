@@ -5,7 +5,8 @@ import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
+
+from msgspec import Struct, field
 
 from broker.config.models import ProviderConfig
 from broker.executor import Json
@@ -54,8 +55,7 @@ class Retries:
         return True
 
 
-@dataclass(slots=True)
-class Exchange:
+class Exchange(Struct):
     """How far a call has got. It is filled in as the call goes, so that it can be settled however it ends."""
 
     is_streamed: bool = False

@@ -2,8 +2,10 @@
 
 import time
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from operator import add
+
+from msgspec import Struct
+from msgspec.structs import replace
 
 from broker.errors import BrokerError
 from broker.events import ModelFailed, ModelReplied
@@ -24,8 +26,7 @@ HIDDEN_TOKENS_PER_S = 300
 """Reasoning is billed but not streamed, so an estimate goes by how long the model had."""
 
 
-@dataclass(slots=True)
-class Settlement:
+class Settlement(Struct):
     """What a call that reached the provider comes to."""
 
     row: LedgerRow

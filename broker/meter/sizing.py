@@ -4,7 +4,8 @@ import asyncio
 import re
 from collections import deque
 from contextlib import suppress
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from broker.meter.errors import ProviderError
 from broker.meter.send import Exchange, Retries, Upstream
@@ -32,8 +33,7 @@ def visible_tokens(model: Deployment, request: ModelRequest, size: int) -> int:
     return size - bounds.media_bytes + images + bounds.added_tokens + ADDED_INPUT_TOKENS
 
 
-@dataclass(slots=True)
-class _Known:
+class _Known(Struct):
     """An answered request, as a prefix of those that may follow it."""
 
     owner: tuple[str, str, str]

@@ -1,8 +1,9 @@
 """One whole version of the policy, and its decisions."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
+
+from msgspec import Struct
 
 from broker.errors import BrokerError
 from broker.policy import context
@@ -26,8 +27,7 @@ OWN_TOOL = "own_tool"
 """The fact that marks a tool which the caller runs itself, and which therefore needs no `allow`."""
 
 
-@dataclass(slots=True)
-class Decision:
+class Decision(Struct):
     """The answer to one request, with all that the audit log keeps of it."""
 
     actor: Actor

@@ -1,4 +1,5 @@
 from dataclasses import dataclass
+from functools import cached_property
 from typing import get_args
 
 from broker.policy.conditions import Condition, Facts
@@ -9,7 +10,7 @@ __all__ = ["ACTIONS", "Effect", "Rule"]
 ACTIONS: tuple[str, ...] = get_args(Action)
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(frozen=True, eq=False)
 class Rule:
     """One `p` line of the policy."""
 
@@ -30,5 +31,9 @@ class Rule:
         return RuleView(**cells, condition=self.condition.text if self.condition else None)
 
     def __str__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
         condition = f", {self.condition.text}" if self.condition else ""
         return f"{self.place}: p, {self.subject}, {self.action}, {self.object}, {self.effect}{condition}"

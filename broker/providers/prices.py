@@ -3,12 +3,14 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from fractions import Fraction
 from functools import cached_property, lru_cache
 from math import ceil
 from typing import TYPE_CHECKING
+
+from msgspec import Struct, field
 
 from broker.config.models import PriceConfig, TokenPrices
 from broker.util import clock
@@ -35,8 +37,7 @@ Tier = Mapping[str, str]
 TierItems = tuple[tuple[str, str], ...]
 
 
-@dataclass(slots=True)
-class Usage:
+class Usage(Struct):
     """Each token is in exactly one bucket, except that `reasoning` is a part of `output`."""
 
     input: int = 0

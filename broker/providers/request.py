@@ -48,7 +48,7 @@ class ModelRequest:
     @classmethod
     def skimmed(cls, format: "Format", text: bytes, headers: Mapping[str, str]) -> "ModelRequest | None":
         """For a long conversation of nothing but text, whose turns can go on unread. Otherwise None."""
-        if len(text) < LONG_BYTES or format.media_keys is None:
+        if len(text) < LONG_BYTES:
             return None
         try:
             fields = _fields(text)
@@ -57,7 +57,7 @@ class ModelRequest:
             return None
         # Spaces between values would count as tokens in the hold.
         is_compact = turns.startswith(b'[{"') and b'": ' not in turns[:32]
-        if not is_compact or any(contains(turns, mark) for mark in (*format.media_keys, *ESCAPED_LETTERS)):
+        if not is_compact or _may_hide_keys(turns) or not format.has_only_text(turns):
             return None
         outline = parse_object(msgspec.json.encode(fields), from_agent=True) | {format.turns_key: Fragment(turns)}
         return cls(format, outline, headers, _unread_turns=turns)
@@ -111,6 +111,10 @@ class ModelRequest:
         key, outline = self.format.turns_key, self.outline
         others = {name: encode_compactly(outline[name]) for name in BULKY_FIELDS if outline.get(name)}
         return {key: self._unread_turns or encode_compactly(outline[key]), **others} if outline.get(key) else others
+
+
+def _may_hide_keys(turns: bytes) -> bool:
+    return contains(turns, rb"\u00") and any(contains(turns, mark) for mark in ESCAPED_LETTERS)
 
 
 @dataclass(slots=True)

@@ -5,7 +5,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from broker.errors import BrokerError
@@ -42,7 +42,7 @@ class GatedReply:
     def if_needed(cls, replies: KeptReplies, scope: CallScope, request: ModelRequest) -> "GatedReply | None":
         if not (scope.runtime.policy.restricted_tools(scope.actor) or conversations.id_in(request)):
             return None
-        # Only Responses declares tools in its turns, and those are never skimmed.
+        # Only Responses declares tools in its turns, and turns that do are never skimmed.
         declared = TOOL_CALLS[request.format.api].declared(request.outline)
         # Any tool will do, since a client may run more than it offers in one turn. The provider may have some on file.
         return cls(replies, scope, request, declared) if declared or request.bounds.stored_ids else None
@@ -74,7 +74,9 @@ class GatedReply:
     async def answer(self, call: ModelCall, wait_s: Callable[[], float], hang_up: HangUp, sink: Sink | None) -> Answer:
         """Makes the call, and leaves in `unsent` what the caller may have. `wait_s` is how long the client waits."""
         scope, actor = self._scope, self._scope.actor
-        withholder = self._withholder = sink and Withholder(self._calls, self._is_free, sink)
+        # A method here would make a cycle, and keep the request in memory until the next collection.
+        is_free = partial(_is_free, scope, self._declared)
+        withholder = self._withholder = sink and Withholder(self._calls, is_free, sink)
         owner = session_id(actor.principal, actor.team, self._session.name)
         earlier = await self._replies.find(owner, self._request)
         if earlier:
@@ -107,7 +109,7 @@ class GatedReply:
         unanswered = await self._store.read(conversations.withheld, conversation) if conversation else []
         if unanswered:
             self._hash = kept.hash_of(self._request)
-            add_results(self._request.outline, unanswered)
+            add_results(self._request.body, unanswered)
         self._scope.on_reply = self._review
         try:
             answer = await call(withholder)
@@ -119,12 +121,6 @@ class GatedReply:
             if calls or unanswered:
                 await self._store.write(conversations.set_withheld, conversation, calls)
         return answer
-
-    def _is_free(self, name: str) -> bool:
-        """Whether no rule could match a call. A name can be streamed in pieces, so it may be the start of another."""
-        names = (each for each in self._declared if each.startswith(name))
-        policy, actor = self._scope.runtime.policy, self._scope.actor
-        return name in self._declared and not any(is_restricted(policy, actor, each) for each in names)
 
     def _review(self, scope: CallScope, reply: Json) -> None:
         """The meter calls it just before it settles, so that the decisions share that commit. It must not raise."""
@@ -191,3 +187,9 @@ class GatedReply:
                 return self._withholder.ending(reply, note)
         # The reply has a shape that cannot be ended in the usual way.
         raise BrokerError(403, "tool_call_refused", verdict.reason)
+
+
+def _is_free(scope: CallScope, declared: dict[str, Any], name: str) -> bool:
+    """Whether no rule could match a call. A name can be streamed in pieces, so it may be the start of another."""
+    names = (each for each in declared if each.startswith(name))
+    return name in declared and not any(is_restricted(scope.runtime.policy, scope.actor, each) for each in names)

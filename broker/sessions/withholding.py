@@ -7,6 +7,7 @@ from contextlib import suppress
 from broker.executor import Json
 from broker.meter.send import Sink
 from broker.providers.endpoints.framing import ServerSentEvents
+from broker.providers.formats.base import has_any
 from broker.providers.formats.tool_calls.base import ToolCalls
 from broker.util.jsontext import loads
 
@@ -61,4 +62,4 @@ class Withholder:
         return self._calls.ending(events, reply, note, has_calls=self._has_sent_calls)
 
     def _may_have_calls(self, data: bytes) -> bool:
-        return any(mark in data for mark in self._calls.marks)
+        return has_any(data, self._calls.marks)

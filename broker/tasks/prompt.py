@@ -8,7 +8,7 @@ from broker.tasks.state import Task
 from broker.tools import skills
 from broker.tools.tool import ToolContext
 from broker.util.jsontext import dumps
-from broker.workspaces.guidance import Guidance
+from broker.workspaces.guidance import Guidance, may_have_guidance
 
 
 def task_input(request: Json) -> str:
@@ -40,8 +40,7 @@ def instructions(context: ToolContext, request: Json, checks: Sequence[Check]) -
 def _layers(context: ToolContext, request: Json, checks: Sequence[Check]) -> Iterator[str]:
     scope = context.scope
     written, workspace = scope.runtime.config.instructions, context.workspace
-    has_files = workspace.given_files or workspace.source or workspace.follows
-    guidance = Guidance(workspace, context.may_read) if has_files else None
+    guidance = Guidance(workspace, context.may_read) if may_have_guidance(workspace) else None
     yield written.system
     yield written.teams.get(scope.actor.team, "")
     yield skills.listing(scope, guidance)

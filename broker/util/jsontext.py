@@ -70,7 +70,10 @@ def encode_compactly(value: Any) -> bytes:
 
 
 def dumps(value: Any) -> str:
-    return encode(value).decode()
+    try:
+        return orjson.dumps(value).decode()
+    except orjson.JSONEncodeError:
+        return encode(value).decode()
 
 
 def _brackets(text: bytes) -> int:

@@ -84,7 +84,7 @@ def secrets_in(chunks: Iterable[bytes]) -> set[str]:
 
 
 def _has_secret(text: str) -> bool:
-    return any(secret in text for secret in _secrets) or _CREDENTIAL.search(text) is not None
+    return any(map(text.__contains__, _secrets)) or _CREDENTIAL.search(text) is not None
 
 
 def _redacted(value: Any) -> Any:

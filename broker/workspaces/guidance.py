@@ -21,8 +21,18 @@ MAX_FILE_BYTES = 32_768
 MAX_TOTAL_CHARS = 65_536
 MAX_FILES = 100
 MAX_LINKS = 8
+_PLACES = (*INSTRUCTION_FILES, RULES_FOLDER, *SKILL_FOLDERS)
 _CODE = re.compile(r"```.*?```|`[^`\n]*`", re.DOTALL)
 _IMPORT = re.compile(r"(?<!\S)@([\w./-]+\.md)\b")
+
+
+def may_have_guidance(workspace: Workspace) -> bool:
+    """Most tasks have a few files of data or none, and are spared a search of a dozen places."""
+    if workspace.source or workspace.follows:
+        return True
+    if not workspace.given_files:
+        return False
+    return not workspace.is_unwritten or any(relative_path(path).startswith(_PLACES) for path in workspace.given_files)
 
 
 class Guidance:

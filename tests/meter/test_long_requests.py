@@ -1,7 +1,5 @@
 """A long conversation goes on unread where it can, and is judged and billed like any other."""
 
-import base64
-
 import orjson
 import pytest
 
@@ -52,15 +50,32 @@ def test_a_stored_file_is_found_in_any_spelling(start, spelling):
     assert post(start(api="anthropic"), "anthropic", text).json()["error"]["code"] == "stored_id_refused"
 
 
-def test_only_turns_of_text_are_left_unread():
-    inline = {"inline_data": {"mime_type": "image/png", "data": base64.b64encode(b"png").decode()}}
-    with_media = {"anthropic": long("anthropic", IMAGE), "gemini": long("gemini")}
-    with_media["gemini"]["contents"][0]["parts"].append(inline)
-    for api, body in with_media.items():
-        assert ModelRequest.skimmed(FORMATS[api], orjson.dumps(body), {}) is None
-        skimmed = ModelRequest.skimmed(FORMATS[api], orjson.dumps(long(api)), {})
-        assert skimmed.bounds == FORMATS[api].bounds(long(api))
-        assert orjson.loads(skimmed.encode(skimmed.outline)) == skimmed.body == long(api)
+@pytest.mark.parametrize(
+    ("api", "turn"),
+    [
+        ("anthropic", {"role": "user", "content": [IMAGE]}),
+        ("gemini", {"parts": [{"inline_data": {"mime_type": "image/png", "data": "AAAA"}}]}),
+        ("openai-chat", {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,A"}}]}),
+        ("openai-chat", {"role": "user", "content": [{"type": "video_url"}]}),
+        ("openai-chat", {"role": "user", "content": [{"file": {"file_id": "file_1"}}]}),
+        ("openai-chat", {"role": "user", "content": [{"type": "text", "content": [{"type": "input_audio"}]}]}),
+        ("openai-chat", {"role": "assistant", "audio": {"id": "audio_1"}}),
+        ("openai-responses", {"role": "user", "content": [{"type": "input_image", "image_url": "data:,A"}]}),
+        ("openai-responses", {"role": "user", "content": [{"type": "input_file", "file_url": "https://a.test"}]}),
+        ("openai-responses", {"id": "msg_1"}),
+        ("openai-responses", {"type": "additional_tools", "tools": [{"type": "web_search"}]}),
+    ],
+)
+def test_only_turns_of_text_are_left_unread(api, turn):
+    body, format = long(api), FORMATS[api]
+    if api == "openai-chat":
+        body["messages"] += [{"role": "user", "content": [{"type": "text", "text": "Go on."}]}, {"content": None}]
+    skimmed = ModelRequest.skimmed(format, orjson.dumps(body), {})
+    assert skimmed.bounds == format.bounds(body)
+    assert orjson.loads(skimmed.encode(skimmed.outline)) == skimmed.body == body
+    body[format.turns_key].append(turn)
+    assert format.bounds(body) != skimmed.bounds
+    assert ModelRequest.skimmed(format, orjson.dumps(body), {}) is None
 
 
 def test_a_second_model_or_cap_cannot_ride_along(start, provider):

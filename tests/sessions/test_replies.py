@@ -11,12 +11,14 @@ from openai.lib.streaming.chat import ChatCompletionStreamState
 from pydantic import TypeAdapter
 
 from broker.api import llm
+from broker.providers.formats import FORMATS
 from broker.providers.formats.tool_calls.openai_responses import (
     NOT_RUN,
     NOT_RUN_RESULTS,
     ResponsesCalls,
     answer_withheld_calls,
 )
+from broker.providers.request import ModelRequest
 from broker.testing import Turn, calls, says
 from tests.sessions.conftest import RULES, decide, judged, pending
 from tests.sessions.test_hooks import hook
@@ -277,7 +279,7 @@ def test_a_stored_response_can_be_followed_though_its_call_was_taken_out(start, 
 def test_each_kind_of_withheld_call_gets_a_result_that_openais_sdk_knows(kind):
     reply = {"id": "resp_1", "store": True, "output": [{"type": kind, "call_id": "call_1"}]}
     request = {"previous_response_id": ResponsesCalls().without_calls(reply, "No.")["id"]}
-    answer_withheld_calls(request)
+    answer_withheld_calls(ModelRequest(FORMATS["openai-responses"], request))
     [result] = request["input"]
     assert (request["previous_response_id"], result["type"], result["call_id"]) == (
         "resp_1",

@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable
 from contextlib import suppress
+from operator import itemgetter
 from typing import Protocol
 
 from broker.util.jsontext import encode, loads
 
-_NEWLINE = ord("\n")
+_USUAL_EVENT = re.compile(rb"^((?:event: .*+\n)?data: (.++)\n\n)", re.MULTILINE)
 _EVENT_END = re.compile(rb"\r?\n\r?\n")
 _DATA = re.compile(rb"^data: ?([^\r\n]*)", re.MULTILINE)
 _ERROR = re.compile(rb"^error: ?([^\r\n]*)", re.MULTILINE)
@@ -31,17 +32,18 @@ class ServerSentEvents:
         self._partial += chunk
         if searched and not _EVENT_END.search(self._partial, searched):
             return []
-        text = bytes(self._partial)
-        *events, rest = _EVENT_END.split(text) if b"\r" in text else text.split(b"\n\n")
-        self._partial = bytearray(rest)
-        return [_with_data(event) for event in events]
+        text = bytes(self._partial).replace(b"\r\n", b"\n")
+        whole, end, rest = text.rpartition(b"\n\n")
+        self._partial, whole = bytearray(rest), whole + end
+        # Nearly every event is one line of data, after its name or nothing. One search then splits them all.
+        usual: list[tuple[bytes, bytes]] = _USUAL_EVENT.findall(whole)
+        if sum(map(len, map(itemgetter(0), usual))) == len(whole):
+            return usual
+        return [_with_data(event) for event in whole.split(b"\n\n") if event.strip()]
 
 
 def _with_data(event: bytes) -> tuple[bytes, bytes]:
-    before, _, data = event.partition(b"data: ")
-    # Nearly every event is one line of data, after its name or nothing.
-    is_usual = _NEWLINE not in data and (not before or (before[-1] == _NEWLINE and b"data:" not in before))
-    if data := data if is_usual else b"\n".join(_DATA.findall(event)):
+    if data := b"\n".join(_DATA.findall(event)):
         return event + b"\n\n", data
     return _without_data(event)
 

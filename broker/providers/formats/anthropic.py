@@ -14,6 +14,7 @@ from broker.providers.formats.base import (
     content_parts,
     count,
     error_in,
+    has_any,
     objects,
     positive,
     tier_of,
@@ -43,6 +44,7 @@ ERROR_TYPES = {
     429: "rate_limit_error",
     529: "overloaded_error",
 }
+MEDIA_KEYS = (b'"source"', b'"file_id"')
 
 
 class Anthropic:
@@ -52,7 +54,6 @@ class Anthropic:
     call_paths: Sequence[str] = ("/v1/messages",)
     count_paths: Sequence[str] = ("/v1/messages/count_tokens",)
     turns_key = "messages"
-    media_keys: Sequence[bytes] | None = (b'"source"', b'"file_id"')
     image_tokens = 6_000
     counted_tools: Collection[str] = ("web_search", "web_fetch")
 
@@ -99,6 +100,9 @@ class Anthropic:
                 elif source.get("type") not in ("text", "content"):
                     bounds.add_document(source.get("data"))
         return bounds
+
+    def has_only_text(self, turns: bytes) -> bool:
+        return not has_any(turns, MEDIA_KEYS)
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
         asked = request.outline

@@ -3,8 +3,11 @@
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Protocol
+
+from msgspec import Struct, field
+from stringzilla import contains
 
 from broker.errors import BrokerError
 from broker.executor import Api, Json
@@ -15,11 +18,11 @@ from broker.util.money import NANO
 
 MAX_REPORTED_USD = 100_000
 OnText = Callable[[str], None]
+_NUMBERS = (int, float)
 _TOOL_VERSION = re.compile(r"(_preview)?(_\d{8}|_\d{4}_\d\d_\d\d)?$")
 
 
-@dataclass(slots=True)
-class RequestBounds:
+class RequestBounds(Struct):
     """What a request could cost, as far as the request itself says."""
 
     cap: int | None
@@ -99,8 +102,6 @@ class Format(Protocol):
     count_paths: Sequence[str]
     turns_key: str
     """The list that grows as a conversation goes on."""
-    media_keys: Sequence[bytes] | None
-    """Turns that have none of these keys add nothing to `bounds`. None if they always have to be read."""
     image_tokens: int
     """The most that one image counts for."""
     counted_tools: Collection[str]
@@ -110,6 +111,9 @@ class Format(Protocol):
         """How its vendor takes an API key."""
 
     def bounds(self, request: Json) -> RequestBounds: ...
+
+    def has_only_text(self, turns: bytes) -> bool:
+        """Whether these turns, in JSON with no letter escaped, add nothing to `bounds` and may go on unread."""
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
         """The request with the provider's name for the model, and with every limit that the hold relies on."""
@@ -142,6 +146,11 @@ class Format(Protocol):
         """The same for a stream that has begun."""
 
 
+def has_any(text: bytes, marks: Sequence[bytes]) -> bool:
+    """Python's own search takes twenty times as long."""
+    return any(map(partial(contains, text), marks))
+
+
 def error_in(holder: Json) -> Json | None:
     error = holder.get("error")
     return None if not error else error if isinstance(error, dict) else {"message": str(error)}
@@ -157,10 +166,9 @@ def positive(request: Json, key: str) -> int | None:
 def count(usage: Any, *path: str) -> int:
     """A token count from a provider, or 0 where it gave none."""
     for key in path:
-        if type(usage) is not dict or key not in usage:
+        if type(usage) is not dict or not (usage := usage.get(key)):
             return 0
-        usage = usage[key]
-    return int(usage) if type(usage) in (int, float) and 0 < usage < 2**40 else 0
+    return int(usage) if type(usage) in _NUMBERS and 0 < usage < 2**40 else 0
 
 
 def reported_cost(usage: Any) -> int | None:

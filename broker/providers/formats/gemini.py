@@ -14,6 +14,7 @@ from broker.providers.formats.base import (
     RequestBounds,
     count,
     error_in,
+    has_any,
     objects,
     positive,
     tool_name,
@@ -35,6 +36,7 @@ STATUSES = {
 }
 _SNAKE = re.compile(r"_([a-z])")
 _CAMEL = re.compile(r"(?=[A-Z])")
+MEDIA_KEYS = (b'"inlineData"', b'"inline_data"', b'"fileData"', b'"file_data"')
 
 
 class Gemini:
@@ -44,7 +46,6 @@ class Gemini:
     call_paths: Sequence[str] = [m + end for m in MODEL_PATHS for end in (":generateContent", ":streamGenerateContent")]
     count_paths: Sequence[str] = [m + ":countTokens" for m in MODEL_PATHS]
     turns_key = "contents"
-    media_keys: Sequence[bytes] | None = (b'"inlineData"', b'"inline_data"', b'"fileData"', b'"file_data"')
     image_tokens = 8_000
     counted_tools: Collection[str] = ("web_search",)
 
@@ -82,6 +83,9 @@ class Gemini:
         if inner := fields_of(request.get("generateContentRequest")):
             bounds.stored_ids += self.bounds(inner | {"generateContentRequest": None}).stored_ids
         return bounds
+
+    def has_only_text(self, turns: bytes) -> bool:
+        return not has_any(turns, MEDIA_KEYS)
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
         body = fields_of(request.outline)

@@ -2,6 +2,10 @@
 
 import re
 from collections.abc import Collection, Sequence
+from typing import Literal, get_args
+
+from msgspec import Raw, Struct, field
+from msgspec.json import Decoder
 
 from broker.errors import BrokerError
 from broker.executor import Api, Json
@@ -40,9 +44,29 @@ CACHE_HIT_FIELDS = ("cached_tokens", "prompt_cache_hit_tokens", "num_cached_toke
 CAP_FIELDS = ("max_completion_tokens", "max_tokens")
 # Local servers let these override the cap.
 OTHER_CAP_FIELDS = ("n_predict", "max_new_tokens")
-TEXT_PARTS = ("text", "refusal", "thinking")
+TextPart = Literal["text", "refusal", "thinking"]
+TEXT_PARTS = get_args(TextPart)
 # OpenAI's newer models refuse `max_tokens`, while other servers may ignore its successor and so run uncapped.
 _WANTS_NEW_CAP_FIELD = re.compile(r"https://[^/]*\.(openai|azure)\.com(/|$)")
+_IS_LIST = re.compile(rb"\[").match
+
+
+class _TextTurn(Struct, gc=False):
+    """Reading a turn as this skips its text, and fails if it has audio."""
+
+    content: Raw = field(default_factory=Raw)
+    audio: None = None
+
+
+class _TextPart(Struct, gc=False):
+    """Reading a part as this fails unless it is text."""
+
+    type: TextPart
+    content: None = None
+
+
+_read_turns = Decoder(list[_TextTurn]).decode
+_read_text_parts = Decoder(list[list[_TextPart]]).decode
 
 
 class OpenAiChat:
@@ -52,7 +76,6 @@ class OpenAiChat:
     call_paths: Sequence[str] = ("/v1/chat/completions",)
     count_paths: Sequence[str] = ()
     turns_key = "messages"
-    media_keys: Sequence[bytes] | None = None
     image_tokens = IMAGE_TOKENS
     counted_tools: Collection[str] = ()
 
@@ -89,6 +112,14 @@ class OpenAiChat:
             if isinstance(audio := message.get("audio"), dict):
                 bounds.refer_to(audio.get("id"))
         return bounds
+
+    def has_only_text(self, turns: bytes) -> bool:
+        try:
+            lists = [turn.content for turn in _read_turns(turns) if turn.content and _IS_LIST(turn.content)]
+            _read_text_parts(b"[%b]" % b",".join(lists))
+        except (ValueError, RecursionError):
+            return False
+        return True
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
         body = {name: value for name, value in request.outline.items() if name not in CAP_FIELDS + OTHER_CAP_FIELDS}

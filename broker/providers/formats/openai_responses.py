@@ -12,6 +12,7 @@ from broker.providers.formats.base import (
     RequestBounds,
     count,
     error_in,
+    has_any,
     objects,
     positive,
     reported_cost,
@@ -39,6 +40,10 @@ COUNTED_FIELDS = (
 PRO_PASSES = 3
 PRO_TOKENS = 2000
 LAST_EVENTS = ("response.completed", "response.incomplete", "response.failed")
+NOT_TEXT = (
+    *(b'"input_image"', b'"computer_screenshot"', b'"input_audio"', b'"input_file"', b'"input_video"'),
+    *(b'"id"', b'"file_id"', b'"tools"'),
+)
 
 
 class OpenAiResponses:
@@ -48,7 +53,6 @@ class OpenAiResponses:
     call_paths: Sequence[str] = ("/v1/responses",)
     count_paths: Sequence[str] = ("/v1/responses/input_tokens",)
     turns_key = "input"
-    media_keys: Sequence[bytes] | None = None
     image_tokens = IMAGE_TOKENS
     counted_tools: Collection[str] = ("web_search", *CALLS.values())
 
@@ -85,6 +89,9 @@ class OpenAiResponses:
                 elif part.get("type") in ("input_file", "input_video"):
                     bounds.add_document(part.get("file_data"))
         return bounds
+
+    def has_only_text(self, turns: bytes) -> bool:
+        return not has_any(turns, NOT_TEXT)
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
         body = request.outline | {"model": model.info.provider_name, "max_output_tokens": cap}

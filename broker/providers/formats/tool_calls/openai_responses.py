@@ -8,6 +8,7 @@ from broker.executor import Json
 from broker.providers.formats.base import objects
 from broker.providers.formats.openai_responses import LAST_EVENTS
 from broker.providers.formats.tool_calls.base import ToolCall, after, arguments, named_event
+from broker.providers.request import ModelRequest
 
 # The tools that OpenAI defines and the caller runs, by the type of their calls.
 DEFINED = {
@@ -79,13 +80,13 @@ class ResponsesCalls:
         )
 
 
-def answer_withheld_calls(request: Json) -> None:
+def answer_withheld_calls(request: ModelRequest) -> None:
     """For a request that may go on from a response whose calls were taken out."""
-    previous = request.get("previous_response_id")
+    previous = request.outline.get("previous_response_id")
     if isinstance(previous, str) and WITHHELD in previous:
-        request["previous_response_id"], *calls = previous.split(WITHHELD)
-        add_results(request, calls)
-    for item in objects(request.get("input")):
+        request.body["previous_response_id"], *calls = previous.split(WITHHELD)
+        add_results(request.body, calls)
+    for item in objects(request.outline.get("input")):
         # Some SDKs send back only a message's id, and the provider never had this one.
         if "content" not in item and str(item.get("id")).startswith(NOTE_ID):
             item.clear()
