@@ -32,20 +32,8 @@ def ending_of(reply: Mapping[str, Any], cap: int | None = None) -> Ending:
     match reply:
         case {"error": error} if error:
             return _failed(error)
-        case {"choices": [{"error": error}, *_]} if error:
-            return _failed(error)
-        case {"choices": [{"message": {"refusal": str(refusal)}}, *_]} if refusal:
-            return Ending("withheld", refusal)
-        # OpenRouter says `stop` for an ending that it has no word for.
-        case {"choices": [{"native_finish_reason": str(reason)}, *_]} if _named(reason).kind not in _UNTELLING:
-            return _named(reason)
-        case {"choices": [{"finish_reason": "tool_calls", "message": dict(said)}, *_]} if not said.get("tool_calls"):
-            return Ending("faulty", "tool_calls, but no call")
-        case {"choices": [{"finish_reason": str(reason)}, *_]} if reason:
-            return _named(reason)
-        case {"choices": [{"message": dict()}, *_], "usage": {"completion_tokens": int(tokens)}}:
-            # Some servers, such as Snowflake's, never give a reason. Their usage shows that they came to an end.
-            return _named("length" if cap and tokens >= cap else "stop")
+        case {"choices": [dict(choice), *_]} if ending := _of_choice(choice, reply.get("usage"), cap):
+            return ending
         case {"stop_reason": "tool_use", "content": list(blocks)} if not any(map(_is_tool_use, blocks)):
             return Ending("faulty", "tool_use, but no call")
         case {"stop_reason": str(reason)} | {"candidates": [{"finishReason": str(reason)}, *_]}:
@@ -57,6 +45,26 @@ def ending_of(reply: Mapping[str, Any], cap: int | None = None) -> Ending:
         case {"status": str(status), "output": list(items)}:
             return _of_response(reply, status, items, cap)
     return Ending("failed", "no reason for its end")
+
+
+def _of_choice(choice: dict[str, Any], usage: Any, cap: int | None) -> Ending | None:
+    if error := choice.get("error"):
+        return _failed(error)
+    reason, native, said = choice.get("finish_reason"), choice.get("native_finish_reason"), choice.get("message")
+    if isinstance(said, dict) and (refusal := said.get("refusal")) and isinstance(refusal, str):
+        return Ending("withheld", refusal)
+    # OpenRouter says `stop` for an ending that it has no word for.
+    if isinstance(native, str) and _named(native).kind not in _UNTELLING:
+        return _named(native)
+    if reason == "tool_calls" and isinstance(said, dict) and not said.get("tool_calls"):
+        return Ending("faulty", "tool_calls, but no call")
+    if reason and isinstance(reason, str):
+        return _named(reason)
+    match said, usage:
+        case dict(), {"completion_tokens": int(tokens)}:
+            # Some servers, such as Snowflake's, never give a reason. Their usage shows that they came to an end.
+            return _named("length" if cap and tokens >= cap else "stop")
+    return None
 
 
 def _of_response(reply: Mapping[str, Any], status: str, items: list[Any], cap: int | None) -> Ending:

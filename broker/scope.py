@@ -128,12 +128,13 @@ class CallScope(Struct):
             self.budget_used = budget_use.current(db, self.runtime.budgets, self.budgets(clock.now_ms()))
 
     def decide(self, action: str, object: str, **facts: Any) -> Decision:
+        policy = self.runtime_ref.current.policy
         known = {"task": self.task_facts(), "executor": self.executor_facts or NO_EXECUTOR}
-        if self.budget_used is not None and self.runtime.policy.reads_budget(self.actor):
+        if self.budget_used is not None and policy.reads_budget(self.actor):
             known["budget"] = {"used": self.budget_used}
         if self.session:
             known["session"] = self.session._asdict()
-        return self.runtime.policy.decide(self.actor, action, object, known | facts)
+        return policy.decide(self.actor, action, object, known | facts)
 
     def decide_model(self, name: str, **facts: Any) -> tuple[Deployment, Decision]:
         """The first of a model's deployments that policy allows, or else the last with its denial."""
@@ -158,7 +159,7 @@ class CallScope(Struct):
 
     def task_facts(self) -> Json:
         actor, task = self.actor, self.task
-        data = self.runtime.policy.data_classes(actor)
+        data = self.runtime_ref.current.policy.data_classes(actor)
         if self.data:
             data = tuple(sorted({*data, *self.data}))
         facts: Json = {
@@ -175,7 +176,8 @@ class CallScope(Struct):
         return facts
 
     def budgets(self, at_ms: int) -> tuple[Account, ...]:
-        return self.runtime.budgets.paid_by(self.runtime.policy.payers(self.actor), self._labels, at_ms)
+        runtime = self.runtime_ref.current
+        return runtime.budgets.paid_by(runtime.policy.payers(self.actor), self._labels, at_ms)
 
     @property
     def _labels(self) -> str:
@@ -202,9 +204,10 @@ class CallScope(Struct):
             columns.update(trace_id=task.spec.trace_id)
         elif session := self.session:
             columns.update(session=session.name, client=session.client, repo=session.repo)
-        actor, centres = self.actor, self.runtime.config.cost_centres
+        actor, runtime = self.actor, self.runtime_ref.current
+        centres = runtime.config.cost_centres
         columns["cost_centre"] = centres.get(actor.team) or centres.get(TEAM + actor.team, "")
-        columns["payers"] = self.runtime.policy.payers(actor)
+        columns["payers"] = runtime.policy.payers(actor)
         return LedgerRow(clock.now_ms(), type, basis, actor.principal, actor.team, self._labels, **columns)
 
     def wait_until_ms(self) -> int:

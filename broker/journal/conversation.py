@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
+from operator import itemgetter
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -31,7 +32,7 @@ class Encoded(Struct):
         """`known` has fields that are encoded already."""
         key = turns_key if isinstance(request.get(turns_key), list) else None
         fields = {name: known.get(name) or encode_compactly(value) for name, value in request.items() if name != key}
-        return cls(call_id, key, [encode_compactly(turn) for turn in request[key]] if key else [], fields)
+        return cls(call_id, key, [*map(encode_compactly, request[key])] if key else [], fields)
 
     def shared_turns(self, other: "Encoded") -> int:
         return len(list(takewhile(bool, map(bytes.__eq__, self.turns, other.turns))))
@@ -44,8 +45,8 @@ class Conversations:
         self._recent: deque[Encoded] = deque(maxlen=REMEMBERED_REQUESTS)
 
     def delta(self, request: Encoded) -> Json:
-        bases = ((request.shared_turns(earlier), earlier) for earlier in self._recent)
-        kept, base = max(bases, key=lambda pair: pair[0], default=(0, None))
+        bases = [(request.shared_turns(earlier), earlier) for earlier in self._recent]
+        kept, base = max(bases, key=itemgetter(0), default=(0, None))
         known = base.fields if base else {}
         return {
             "base": base and base.call_id,
@@ -53,7 +54,7 @@ class Conversations:
             "unset": [name for name in known if name not in request.fields],
             "turns_key": request.turns_key,
             "kept": kept,
-            "added": [Fragment(turn) for turn in request.turns[kept:]],
+            "added": [*map(Fragment, request.turns[kept:])],
         }
 
     def remember(self, request: Encoded) -> None:

@@ -4,6 +4,7 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
+from functools import lru_cache
 
 EDGE_CHARS = 10_000
 """Of a long text, this much is indexed at each end. It keeps a task's words under PostgreSQL's limit of 1 MB."""
@@ -36,6 +37,7 @@ def of_query(query: str) -> Iterator[tuple[str, bool]]:
                 yield from ((run[at : at + 3], len(run) < 3) for at in range(max(len(run) - 2, 1)))
 
 
+@lru_cache(4096)
 def fact(column: str, value: str) -> str:
     """A word that no text has, so that the index serves filters too. Two values may share one."""
     return f"§{zlib.crc32(f'{column}={value}'.encode()):08x}"

@@ -27,7 +27,7 @@ def record_decisions(db: Db, task_id: str, *decisions: Decision, session: str = 
             detail = dumps(actor._asdict() | {"approval": approval})
         values = (now, "decision", actor.principal, actor.team, task_id, *judged, detail, session)
         chain.append(db, AUDIT, values, (redact_json(dumps(decision.facts)),))
-        metrics.decisions(decision.action, decision.effect).inc()
+        metrics.decisions.add(1, decision.action, decision.effect)
 
 
 @lru_cache(1024)

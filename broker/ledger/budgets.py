@@ -7,6 +7,7 @@ from typing import NamedTuple
 from zoneinfo import ZoneInfo
 
 import orjson
+from msgspec import Struct
 
 from broker.config.limits import BudgetConfig, Period
 from broker.util import clock
@@ -16,7 +17,7 @@ FOREVER_MS = clock.to_ms(datetime(9999, 1, 1, tzinfo=UTC))
 MINUTE_MS = 60_000
 
 
-class Account(NamedTuple):
+class Account(Struct, frozen=True):
     """A limit that money is held in and spent from."""
 
     key: str

@@ -1,7 +1,7 @@
 """Money is held before it can be spent, and each hold is resolved once."""
 
 from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import orjson
 from msgspec import Struct
@@ -54,7 +54,7 @@ class Hold(Struct):
         return (money - self.fixed) * MILLION // self.output_rate if money >= self.fixed else -1
 
 
-class Room(NamedTuple):
+class Room(Struct, frozen=True):
     """What is left in an account, and how much of that is held."""
 
     account: Account
@@ -97,8 +97,11 @@ def rooms(db: Db, accounts: Sequence[Account]) -> list[Room]:
     found = db.all(
         f"SELECT account, topped_up - spent AS net, held FROM balances WHERE account IN ({marks(keys)})", *keys
     )
-    balances = {row["account"]: (row["net"], row["held"]) for row in found}
-    return [Room(a, a.limit + net, held) for a in accounts for net, held in [balances.get(a.key, (0, 0))]]
+    balances = {row["account"]: row for row in found}
+    return [
+        Room(a, a.limit + row["net"], row["held"]) if (row := balances.get(a.key)) else Room(a, a.limit, 0)
+        for a in accounts
+    ]
 
 
 def rooms_for(db: Db, hold: Hold) -> list[Room]:
@@ -124,6 +127,9 @@ def place(db: Db, hold: Hold, *, patient: bool) -> int:
 def fit(available: Sequence[Room], hold: Hold, *, patient: bool) -> int:
     """The cap, lowered when money is short. When only other holds are in the way, a patient caller gets `Crowded`."""
     cap = hold.cap
+    share = LARGE_CAP_SHARE if hold.usual_cap is not None and cap > hold.usual_cap else 1
+    if cap >= hold.least_cap and hold.amount(cap) * share <= min([room.free for room in available], default=0):
+        return cap
     for room in available:
         if hold.usual_cap is not None and cap > hold.usual_cap:
             cap = min(cap, max(hold.usual_cap, hold.cap_within(room.free // LARGE_CAP_SHARE)))

@@ -64,7 +64,7 @@ def append(db: Db, row: LedgerRow) -> None:
         about = row.principal, row.team, row.session, row.client, row.repo
         sessions.note(db, sessions.Activity(*about, row.at_ms, row.cost, model_calls=int(row.type == "model")))
     if row.cost > 0:
-        metrics.spend(row.team, row.basis).inc(row.cost / NANO)
+        metrics.spend.add(row.cost / NANO, row.team, row.basis)
     if row.cost and row.trace_id and traces.is_exporting():
         _trace(db, row)
 

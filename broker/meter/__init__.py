@@ -218,13 +218,13 @@ def _put_in_callers_format(error: ProviderError, request: ModelRequest) -> None:
 
 def _observe(span: Span, model: Deployment, settlement: Settlement | None, seconds: float) -> None:
     name = model.info.name
-    metrics.model_calls(name, settlement.row.basis if settlement else "released").inc()
+    metrics.model_calls.add(1, name, settlement.row.basis if settlement else "released")
     metrics.model_seconds(name).observe(seconds)
     if settlement is None:
         return
     row = settlement.row
-    metrics.tokens(name, "input").inc(row.input_tokens)
-    metrics.tokens(name, "output").inc(row.output_tokens)
+    metrics.tokens.add(row.input_tokens, name, "input")
+    metrics.tokens.add(row.output_tokens, name, "output")
     if span.is_recording():
         span.set_attributes(
             {

@@ -47,6 +47,7 @@ class Reply(asyncio.Protocol):
         self._is_whole = self._is_reusable = self._is_paused = False
         self._error: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self._gathering: asyncio.TimerHandle | None = None
         self._timeout = self._loop.call_later(timeout_s, self._fail, TimeoutError())
         self._transport.set_protocol(self)
 
@@ -69,14 +70,16 @@ class Reply(asyncio.Protocol):
             chunks.append(await self.read())
         return b"".join(chunks)
 
-    async def let_gather(self, seconds: float) -> None:
-        """Leaves what comes meanwhile in the kernel, where it wakes nobody."""
-        if not (self._is_whole or self._error):
+    def let_gather(self, seconds: float) -> None:
+        """Leaves what comes in this time in the kernel, where it wakes nobody."""
+        if not (self._is_whole or self._error or self._gathering):
             self._pause(True)
-            await asyncio.sleep(seconds)
+            self._gathering = self._loop.call_later(seconds, self._end_gathering)
 
     def close(self) -> None:
         self._timeout.cancel()
+        if self._gathering:
+            self._gathering.cancel()
         self._parser = None
         transport = self._transport
         # A server may answer before it has read the whole request.
@@ -91,9 +94,14 @@ class Reply(asyncio.Protocol):
     def _more(self) -> asyncio.Future[None]:
         if self._error:
             raise self._error
-        self._pause(False)
+        if self._is_paused and not self._gathering:
+            self._pause(False)
         self._waiter = self._loop.create_future()
         return self._waiter
+
+    def _end_gathering(self) -> None:
+        self._gathering = None
+        self._pause(False)
 
     def _pause(self, is_paused: bool) -> None:
         if is_paused != self._is_paused and not self._transport.is_closing():

@@ -184,27 +184,27 @@ async def _relay(
     """Passes on whole events as they arrive. Returns the provider's error, if the stream has one."""
     content_type = reply.headers.get("content-type", "").partition(";")[0].strip().lower()
     framing, first, kept = model.endpoint.framing(content_type), b"", bytearray()
-    readings, asked_at = 0, 0.0
+    readings, due_at, feed = 0, 0.0, assembler.feed
     while chunk := await reply.read():
         first, now = first or chunk, time.monotonic()
         for event, data in framing.events(chunk):
-            if not data or assembler.feed(data):
+            if not data or feed(data):
                 kept += event
             if assembler.failure:
                 exchange.unsent, exchange.complete = bytes(kept), assembler.finished
                 return assembler.failure
         has_begun = assembler.has_output or now - exchange.sent_at > OPENING_S
+        readings += has_begun
+        is_trickling, due_at = len(chunk) < TRICKLE_BYTES and now < due_at, now + READ_INTERVAL_S
+        if is_trickling and readings >= PROMPT_READINGS and not assembler.finished:
+            reply.let_gather(READ_INTERVAL_S)
+            due_at += READ_INTERVAL_S
         if not exchange.sink:
             kept.clear()
         elif kept and has_begun and not assembler.finished:
             exchange.has_relayed = True
             await exchange.sink(bytes(kept))
             kept.clear()
-        readings += has_begun
-        is_trickling = len(chunk) < TRICKLE_BYTES and now - asked_at < READ_INTERVAL_S
-        if is_trickling and readings >= PROMPT_READINGS and not assembler.finished:
-            await reply.let_gather(READ_INTERVAL_S)
-        asked_at = time.monotonic()
     if assembler.is_whole():
         exchange.unsent, exchange.complete = bytes(kept), True
         return None

@@ -117,12 +117,11 @@ def _may_hide_keys(turns: bytes) -> bool:
     return contains(turns, rb"\u00") and any(contains(turns, mark) for mark in ESCAPED_LETTERS)
 
 
-@dataclass(slots=True)
-class Outgoing:
+class Outgoing(msgspec.Struct):
     """A request as its format has it for one deployment, before an endpoint adds the address and credentials."""
 
     path: str
     body: Json
-    headers: dict[str, str] = field(default_factory=dict)
+    headers: dict[str, str] = msgspec.field(default_factory=dict)
     renamed: Mapping[str, str] | None = None
     """Fields of a plain reply that the endpoint has its own names for, each with the format's name."""

@@ -102,18 +102,18 @@ def _start_at_zero(runtime: Runtime, known_teams: set[str]) -> None:
     for executor in runtime.executors:
         metrics.attempt_seconds(executor)
         for ending in ENDINGS:
-            metrics.attempts(executor, *ending)
+            metrics.attempts.start(executor, *ending)
     for model in runtime.models:
         metrics.model_seconds(model)
         for result in ("metered", "reported", "estimated", "released"):
-            metrics.model_calls(model, result)
+            metrics.model_calls.start(model, result)
         for direction in ("input", "output"):
-            metrics.tokens(model, direction)
+            metrics.tokens.start(model, direction)
     known_teams |= {name.removeprefix(TEAM) for name in runtime.policy.roles.names if name.startswith(TEAM)}
     for labels in product(known_teams, reports.BASES):
-        metrics.spend(*labels)
+        metrics.spend.start(*labels)
     for labels in product(ACTIONS, ("allow", "ask", "deny")):
-        metrics.decisions(*labels)
+        metrics.decisions.start(*labels)
     for result in ("delivered", "failed", "given_up"):
         metrics.notifications.labels(result)
     for result in ("loaded", "refused"):

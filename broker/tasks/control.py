@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from typing import NoReturn, Self
 
 from broker.errors import BrokerError
 from broker.executor import Failed, Parked, Result, Stop, StopReason
@@ -87,27 +88,30 @@ class RunControl:
             self.stop(result, EXIT_GRACE_S)
         return result
 
-    @contextmanager
-    def guarding(self) -> Iterator[None]:
+    def guarding(self) -> Self:
         """Around each call that an adapter makes. Raises `Stop` if the run is over, or if the call ends it."""
+        return self
+
+    def __enter__(self) -> None:
         if self.result:
             raise Stop(self.result)
-        try:
-            yield
-        except Stop as stop:
-            self.stop(stop.result, EXIT_GRACE_S)
-            raise
-        except ApprovalNeeded as needed:
-            parked = Parked("approval", {"approval_id": needed.approval_id})
-            self.stop(parked, EXIT_GRACE_S)
-            raise Stop(parked) from None
-        except ConnectionNeeded as needed:
-            self.stop(parked := Parked("connection", needed.detail), EXIT_GRACE_S)
-            raise Stop(parked) from None
-        except BrokerError as error:
-            if result := self.stop_if_fatal(error):
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        match error:
+            case None:
+                pass
+            case Stop():
+                self.stop(error.result, EXIT_GRACE_S)
+            case ApprovalNeeded():
+                self._park(Parked("approval", {"approval_id": error.approval_id}))
+            case ConnectionNeeded():
+                self._park(Parked("connection", error.detail))
+            case BrokerError() if result := self.stop_if_fatal(error):
                 raise Stop(result) from None
-            raise
+
+    def _park(self, parked: Parked) -> NoReturn:
+        self.stop(parked, EXIT_GRACE_S)
+        raise Stop(parked) from None
 
     @contextmanager
     def paused(self, on_resume: Callable[[float], None]) -> Iterator[None]:

@@ -172,7 +172,7 @@ def _close_attempt(db: Db, scope: CallScope, ending: Ending, spent: int, estimat
     # An attempt that cost nothing and failed never ran, and would make a dead executor look cheap.
     if task.spec.teaches_routing and stop_reason in TEACHES and (outcome or (whole_cost and not ending.is_final)):
         ranking.learn(db, task.kind, task.executor, whole_cost, outcome == "verified")
-    metrics.attempts(task.executor, stop_reason, outcome).inc()
+    metrics.attempts.add(1, task.executor, stop_reason, outcome)
     metrics.attempt_seconds(task.executor).observe(duration_ms / 1000)
     ids = {"task_id": task.id, "trace_id": task.spec.trace_id}
     log.info("attempt ended", extra=ids | {"executor": task.executor, "stop_reason": stop_reason})

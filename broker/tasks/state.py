@@ -14,10 +14,13 @@ from msgspec.structs import replace
 from broker.events import (
     AnswerKept,
     AttemptAnswered,
+    AttemptStarted,
     ChildSpawned,
     Event,
     ModelReplied,
     ModelRequested,
+    ModelText,
+    TaskEnded,
     TodosSet,
     ToolFinished,
     ToolRequested,
@@ -245,6 +248,8 @@ Change = (
     | SavedSnapshot
     | FlatCost
 )
+# The commonest events are spared the search through the cases.
+_CHANGE_NOTHING = {ModelRequested, ModelReplied, ToolRequested, ModelText, AttemptStarted, TaskEnded}
 
 
 def worked(state: TaskState, ms: int) -> TaskState:
@@ -252,13 +257,15 @@ def worked(state: TaskState, ms: int) -> TaskState:
 
 
 def apply(state: TaskState, happened: Change | Event) -> TaskState:
+    if type(happened) in _CHANGE_NOTHING:
+        return state
     match happened:
-        case ModelRequested() | ModelReplied() | ToolRequested():
-            pass
-        case Waited(ms):
-            return worked(state, -ms)
         case UsedStep():
             return replace(state, steps=state.steps + 1, limited_since_ms=0)
+        case ToolFinished(result=result):
+            return replace(state, had_tool_errors=True) if result.is_error else state
+        case Waited(ms):
+            return worked(state, -ms)
         case MetRateLimit(since_ms):
             return replace(state, limited_since_ms=since_ms)
         case Touched(workspace, processes, outside, data):
@@ -269,8 +276,6 @@ def apply(state: TaskState, happened: Change | Event) -> TaskState:
                 changed_outside=state.changed_outside or outside,
                 data=list(dict.fromkeys([*state.data, *data])),
             )
-        case ToolFinished(result=result) if result.is_error:
-            return replace(state, had_tool_errors=True)
         case ChoseModel(name):
             return replace(state, model=name)
         case RunBegan(seq, is_gated):

@@ -60,6 +60,8 @@ class GatedCall:
 
     @property
     def deciding(self) -> Decision | None:
+        if len(self.decisions) == 1:
+            return self.decisions[0]
         return max(self.decisions, key=lambda decision: SEVERITY.index(decision.effect), default=None)
 
     @property

@@ -4,11 +4,11 @@ A package offers a subclass as an entry point in the group `broker.providers`, a
 """
 
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
 from importlib.metadata import entry_points
 from typing import ClassVar, get_args
 from urllib.parse import quote, urlencode
 
+from msgspec import Struct
 from yarl import URL
 
 from broker.config.models import SECRET_NAME, ProviderConfig
@@ -32,8 +32,7 @@ class CredentialsError(Exception):
     """No credentials could be had for a call, so it was not sent."""
 
 
-@dataclass(slots=True)
-class HttpRequest:
+class HttpRequest(Struct):
     """A POST that is ready to send. Its address is percent-encoded, and goes out as it is."""
 
     url: str

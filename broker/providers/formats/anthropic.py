@@ -1,5 +1,6 @@
 """Anthropic Messages."""
 
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
@@ -215,17 +216,15 @@ class MessageAssembler(Assembler):
         self._on_text = on_text
         self._message: Json = {"usage": {}}
         self._blocks: dict[int, Json] = {}
-        self._pieces: dict[tuple[int, str], list[str]] = {}
+        self._deltas: defaultdict[int, list[Json]] = defaultdict(list)
 
     def feed(self, data: bytes) -> bool:
         event = loads(data)
         match event.get("type"):
             case "content_block_delta":
-                for name, piece in event["delta"].items():
-                    if name != "type" and isinstance(piece, str):
-                        self._pieces.setdefault((event["index"], name), []).append(piece)
-                        if self._on_text and name == "text":
-                            self._on_text(piece)
+                self._deltas[event["index"]].append(event["delta"])
+                if self._on_text and isinstance(text := event["delta"].get("text"), str):
+                    self._on_text(text)
             case "content_block_start":
                 self._blocks[event["index"]] = event["content_block"]
                 self.has_output = True
@@ -242,12 +241,14 @@ class MessageAssembler(Assembler):
         return True
 
     def reply(self) -> Json:
-        for (index, name), pieces in self._pieces.items():
-            block, text = self._blocks.setdefault(index, {}), "".join(pieces)
-            if name != "partial_json":
-                block[name] = text
-            else:
-                # A call that the output cap cut off keeps its empty input.
-                with suppress(ValueError):
-                    block["input"] = loads(text)
+        for index, deltas in self._deltas.items():
+            block = self._blocks.setdefault(index, {})
+            for name in sorted(set().union(*deltas) - {"type"}):
+                pieces = [piece for delta in deltas if type(piece := delta.get(name)) is str]
+                if name == "partial_json":
+                    # A call that the output cap cut off keeps its empty input.
+                    with suppress(ValueError):
+                        block["input"] = loads("".join(pieces))
+                elif pieces:
+                    block[name] = "".join(pieces)
         return self._message | {"content": list(self._blocks.values())}

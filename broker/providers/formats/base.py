@@ -2,7 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -17,6 +18,7 @@ from broker.providers.request import ModelRequest, Outgoing
 from broker.util.money import NANO
 
 MAX_REPORTED_USD = 100_000
+MAX_COUNT = 2**40
 OnText = Callable[[str], None]
 _NUMBERS = (int, float)
 _TOOL_VERSION = re.compile(r"(_preview)?(_\d{8}|_\d{4}_\d\d_\d\d)?$")
@@ -168,11 +170,22 @@ def count(usage: Any, *path: str) -> int:
     for key in path:
         if type(usage) is not dict or not (usage := usage.get(key)):
             return 0
-    return int(usage) if type(usage) in _NUMBERS and 0 < usage < 2**40 else 0
+    return int(usage) if type(usage) in _NUMBERS and 0 < usage < MAX_COUNT else 0
+
+
+def counts(usage: Any) -> Mapping[str, int]:
+    """`count` for each key of one object."""
+    found: defaultdict[str, int] = defaultdict(int)
+    for key, value in usage.items() if type(usage) is dict else ():
+        if value and type(value) in _NUMBERS and 0 < value < MAX_COUNT:
+            found[key] = int(value)
+    return found
 
 
 def reported_cost(usage: Any) -> int | None:
     """What OpenRouter, Perplexity and xAI say that they have charged, in nano-dollars."""
+    if type(usage) is not dict or not ("cost" in usage or "cost_in_usd_ticks" in usage):
+        return None
     match usage:
         # With the customer's own key, OpenRouter's charge is only its fee.
         case {

@@ -15,6 +15,7 @@ from broker.providers.formats.base import (
     RequestBounds,
     content_parts,
     count,
+    counts,
     objects,
     positive,
     reported_cost,
@@ -41,9 +42,11 @@ PROVIDER_FEATURES = {
 }
 # Where Kimi, DeepSeek and Mistral count cache hits.
 CACHE_HIT_FIELDS = ("cached_tokens", "prompt_cache_hit_tokens", "num_cached_tokens")
+LONG_WRITES = ("prompt_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens")
 CAP_FIELDS = ("max_completion_tokens", "max_tokens")
-# Local servers let these override the cap.
-OTHER_CAP_FIELDS = ("n_predict", "max_new_tokens")
+CHOICES_FIELDS = frozenset(("n", "best_of", "n_cmpl"))
+# Local servers let the last two override the cap.
+ALL_CAP_FIELDS = frozenset((*CAP_FIELDS, "n_predict", "max_new_tokens"))
 TextPart = Literal["text", "refusal", "thinking"]
 TEXT_PARTS = get_args(TextPart)
 # OpenAI's newer models refuse `max_tokens`, while other servers may ignore its successor and so run uncapped.
@@ -83,11 +86,10 @@ class OpenAiChat:
         return {"Authorization": f"Bearer {key}"}
 
     def bounds(self, request: Json) -> RequestBounds:
-        caps = [cap for name in CAP_FIELDS if (cap := positive(request, name))]
-        bounds = RequestBounds(min(caps, default=None), tier=tier_of(request, "service_tier"))
-        bounds.choices = max(
-            positive(request, "n") or 1, positive(request, "best_of") or 1, positive(request, "n_cmpl") or 1
-        )
+        caps = [cap for name in CAP_FIELDS if name in request and (cap := positive(request, name))]
+        bounds = RequestBounds(min(caps) if caps else None, tier=tier_of(request, "service_tier"))
+        for name in CHOICES_FIELDS.intersection(request):
+            bounds.choices = max(bounds.choices, positive(request, name) or 1)
         # Mistral's SDK leaves out a function's type.
         bounds.provider_tools = [
             tool_name(kind)
@@ -98,7 +100,8 @@ class OpenAiChat:
         match request.get("extra_body"):
             case {"google": {"cached_content": cached}}:
                 bounds.refer_to(cached)
-        for part in content_parts(request.get("messages")):
+        messages = objects(request.get("messages"))
+        for part in content_parts(messages):
             if part.get("type") == "image_url":
                 image = part.get("image_url")
                 bounds.add_image(image.get("url") if isinstance(image, dict) else image)
@@ -108,8 +111,8 @@ class OpenAiChat:
                 file = next(iter(objects([part.get("file")])), {})
                 bounds.add_document(file.get("file_data"))
                 bounds.refer_to(file.get("file_id"))
-        for message in objects(request.get("messages")):
-            if isinstance(audio := message.get("audio"), dict):
+        for message in messages:
+            if "audio" in message and isinstance(audio := message["audio"], dict):
                 bounds.refer_to(audio.get("id"))
         return bounds
 
@@ -122,7 +125,7 @@ class OpenAiChat:
         return True
 
     def outgoing(self, request: ModelRequest, model: Deployment, cap: int) -> Outgoing:
-        body = {name: value for name, value in request.outline.items() if name not in CAP_FIELDS + OTHER_CAP_FIELDS}
+        body = {name: value for name, value in request.outline.items() if name not in ALL_CAP_FIELDS}
         usual_field = CAP_FIELDS[0] if _wants_new_cap_field(model) else CAP_FIELDS[1]
         body["model"] = model.info.provider_name
         body[model.provider.output_cap_field or usual_field] = cap
@@ -144,17 +147,17 @@ class OpenAiChat:
 
     def usage(self, reply: Json) -> Usage | None:
         usage = reply.get("usage")
-        prompt = count(usage, "prompt_tokens")
-        if not prompt:
+        whole = counts(usage)
+        if not (usage and (prompt := whole["prompt_tokens"])):
             return None
-        read = count(usage, "prompt_tokens_details", "cached_tokens") or max(count(usage, n) for n in CACHE_HIT_FIELDS)
-        written = count(usage, "prompt_tokens_details", "cache_write_tokens")
-        long = min(count(usage, "prompt_tokens_details", "cache_write_tokens_details", "ttl_12h_tokens"), written)
-        heard = min(count(usage, "prompt_tokens_details", "audio_tokens"), max(prompt - read - written, 0))
-        spoken = count(usage, "completion_tokens_details", "audio_tokens")
-        drawn = count(usage, "completion_tokens_details", "image_tokens")
+        of_input, of_output = counts(usage.get("prompt_tokens_details")), counts(usage.get("completion_tokens_details"))
+        read = of_input["cached_tokens"] or max(map(whole.__getitem__, CACHE_HIT_FIELDS))
+        written = of_input["cache_write_tokens"]
+        long = written and min(count(usage, *LONG_WRITES), written)
+        heard = min(of_input["audio_tokens"], max(prompt - read - written, 0))
+        spoken, drawn = of_output["audio_tokens"], of_output["image_tokens"]
         # Some servers leave reasoning out of `completion_tokens`, and show it only in the total.
-        output = max(count(usage, "completion_tokens"), count(usage, "total_tokens") - prompt)
+        output = max(whole["completion_tokens"], whole["total_tokens"] - prompt)
         return Usage(
             input=max(prompt - read - written - heard, 0),
             input_audio=heard,
@@ -164,7 +167,7 @@ class OpenAiChat:
             output=max(output - spoken - drawn, 0),
             output_audio=spoken,
             output_image=drawn,
-            reasoning=count(usage, "completion_tokens_details", "reasoning_tokens"),
+            reasoning=of_output["reasoning_tokens"],
             cost=reported_cost(usage),
         )
 
@@ -172,8 +175,12 @@ class OpenAiChat:
         return tier_of(reply, "service_tier")
 
     def stored_ids(self, request: Json, reply: Json) -> list[str]:
-        messages = objects([choice.get("message") for choice in objects(reply.get("choices"))])
-        return [str(audio["id"]) for audio in objects([m.get("audio") for m in messages]) if audio.get("id")]
+        ids = []
+        for choice in objects(reply.get("choices")):
+            match choice:
+                case {"message": {"audio": {"id": id}}} if id:
+                    ids.append(str(id))
+        return ids
 
     def assembler(self, request: Json, on_text: OnText | None) -> ChatAssembler:
         return ChatAssembler(bool(_stream_options(request).get("include_usage")), on_text)
