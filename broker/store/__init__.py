@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 # Bounds how long one batch keeps the event loop.
 MAX_BATCH = 256
 LINGER_S = 0.005
+JOINING_TURNS = 6
 IN_DOUBT = "in_doubt"
 """The topic that says notices may have been lost, with the answer to a commit or with the line to other nodes."""
 CHECK_TIMEOUT_S = 2
@@ -194,6 +195,7 @@ class Store:
     async def _commit_queue(self) -> None:
         try:
             while self._queue:
+                await self._let_others_join()
                 group, self._queue = self._queue[:MAX_BATCH], self._queue[MAX_BATCH:]
                 await self._commit(group)
                 if self._write_failed:
@@ -201,6 +203,14 @@ class Store:
                     await asyncio.sleep(0)
         finally:
             self._committer = None
+
+    async def _let_others_join(self) -> None:
+        """A commit costs far more than a unit, so work that is ready to run gets to add its own."""
+        for _ in range(JOINING_TURNS):
+            queued = len(self._queue)
+            await asyncio.sleep(0)
+            if not queued < len(self._queue) < MAX_BATCH:
+                return
 
     async def _commit(self, group: list[tuple[Unit, asyncio.Future[Any]]]) -> None:
         try:
