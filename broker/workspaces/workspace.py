@@ -109,9 +109,6 @@ class Workspace(Tree):
     def _given_by_path(self) -> dict[str, GivenFile]:
         return {relative_path(name): given for name, given in self.given_files.items()}
 
-    def has_given(self, path: str) -> bool:
-        return path in self._given_by_path
-
     def _given(self, path: str) -> GivenFile:
         files = self._given_by_path
         if path in files:
