@@ -11,7 +11,6 @@ from broker.errors import BrokerError
 from broker.meter.errors import CoolingDown, ProviderError
 from broker.meter.send import Retries
 from broker.providers.deployments import Deployment
-from broker.providers.formats.base import objects
 from broker.providers.request import ModelRequest
 from broker.providers.translation import UNTRANSLATABLE
 from broker.util.jsontext import encode
@@ -110,14 +109,14 @@ def conversation_key(principal: str, request: ModelRequest) -> bytes:
 
     System prompts hold dates and counters, and cache marks move from turn to turn, so neither counts.
     """
-    turns = request.body.get(request.format.turns_key)
-    if listed := objects(turns):
-        begun = dropwhile(lambda turn: turn.get("role", "user") != "user", listed)
-        opening = takewhile(lambda turn: turn.get("role", "user") == "user" and "call_id" not in turn, begun)
-        turns = [turn.get("content") or turn.get("parts") for turn in opening]
-    texts = [text[:OPENING_CHARS] + text[OPENING_CHARS:][-OPENING_CHARS:] for text in _texts(turns)]
-    known_by = request.body.get("prompt_cache_key") or texts
-    return blake2b(encode([principal, request.body.get("model"), known_by]), digest_size=16).digest()
+    begun = dropwhile(lambda turn: turn.get("role", "user") != "user", request.each_turn())
+    opening = takewhile(lambda turn: turn.get("role", "user") == "user" and "call_id" not in turn, begun)
+    said = [turn.get("content") or turn.get("parts") for turn in opening]
+    outline = request.outline
+    texts = _texts(said or outline.get(request.format.turns_key))
+    edges = [text[:OPENING_CHARS] + text[OPENING_CHARS:][-OPENING_CHARS:] for text in texts]
+    known_by = outline.get("prompt_cache_key") or edges
+    return blake2b(encode([principal, outline.get("model"), known_by]), digest_size=16).digest()
 
 
 def _texts(content: Any) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """A request to a model, read once however many deployments are tried."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING
@@ -23,6 +24,8 @@ LONG_BYTES = 2**15
 # With these, a key could be spelled in a way that a search for it would miss.
 ESCAPED_LETTERS = (rb"\u004", rb"\u005", rb"\u006", rb"\u007")
 _fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+_items = msgspec.json.Decoder(list[msgspec.Raw]).decode
+_IS_OBJECT = re.compile(rb"\{").match
 
 
 @dataclass
@@ -69,6 +72,13 @@ class ModelRequest:
             turns = parse_object(b'{"turns":%b}' % self._unread_turns)["turns"]
             self.outline, self._unread_turns = self.outline | {self.format.turns_key: turns}, b""
         return self.outline
+
+    def each_turn(self) -> Iterator[Json]:
+        """For a reader that stops early. Turns that are unread stay so. Raises `BrokerError`."""
+        if self._unread_turns.startswith(b"["):
+            return (parse_object(bytes(turn)) for turn in _items(self._unread_turns) if _IS_OBJECT(turn))
+        turns = self.body.get(self.format.turns_key)
+        return (turn for turn in (turns if isinstance(turns, list) else ()) if isinstance(turn, dict))
 
     def set_turns_aside(self) -> None:
         """Long turns take several times their bytes as objects, which a call that waits has no use for."""

@@ -4,6 +4,7 @@ import orjson
 import pytest
 
 from benchmarks import agent_traffic
+from broker.meter.failover import conversation_key
 from broker.providers.formats import FORMATS
 from broker.providers.request import ModelRequest
 from broker.testing import fails, says
@@ -83,3 +84,13 @@ def test_a_second_model_or_cap_cannot_ride_along(start, provider):
     assert post(start(api="anthropic"), "anthropic", text).status_code == 200
     skimmed = ModelRequest.skimmed(FORMATS["anthropic"], text, {})
     assert b"dear" not in skimmed.encode(skimmed.outline)[:100] and skimmed.bounds.cap == 8000
+
+
+@pytest.mark.parametrize("api", FORMATS)
+def test_choosing_a_deployment_leaves_it_unread_and_keeps_it_where_it_began(api):
+    skimmed = ModelRequest.skimmed(FORMATS[api], orjson.dumps(long(api)), {})
+    short = ModelRequest(FORMATS[api], agent_traffic.request(api, "fast", 2, is_streamed=False))
+    assert conversation_key("app", skimmed) == conversation_key("app", short)
+    assert isinstance(skimmed.outline[FORMATS[api].turns_key], orjson.Fragment)
+    other = ModelRequest.skimmed(FORMATS[api], orjson.dumps(long(api)).replace(b"Fix it.", b"Test it."), {})
+    assert conversation_key("app", other) != conversation_key("app", short)
