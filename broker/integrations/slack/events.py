@@ -16,7 +16,7 @@ from broker.executor import Json
 from broker.util.jsontext import parse_object
 
 MAX_AGE_S = 300
-_LINK = re.compile(r"<((?:https?|mailto):[^|>]*)(?:\|[^>]*)?>")
+_LINK = re.compile(r"<((?:https?|mailto):[^|<>]*)(?:\|[^<>]*)?>")
 
 
 class Written(Struct, tag=True):
