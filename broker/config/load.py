@@ -84,8 +84,9 @@ def read_yaml(path: Path, draft: str | None = None) -> Any:
         problem = str(error.problem).partition(" with value")[0]
         fix = "" if "duplicate" in problem else " Indent with spaces, and put quotes round a value with *, : or ${…}."
         raise SetupError(f"{path}, line {error.problem_mark.line + 1}: {problem}.{fix}") from None
-    except (ValueError, RecursionError):
-        raise SetupError(f"{path} has a date that does not exist, or is nested too deeply.") from None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        cause = "a date that does not exist, a value that does not fit its !!tag, or too many levels"
+        raise SetupError(f"{path} has {cause}.") from None
     except (YAMLError, OSError) as error:
         raise SetupError(f"{path} cannot be read as YAML ({error}). Save it as UTF-8.") from None
 

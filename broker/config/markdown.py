@@ -35,7 +35,7 @@ def parse_front_matter(text: str) -> dict[str, Any]:
     """Raises `ValueError`."""
     try:
         head = YAML(typ="safe", pure=True).load(text) or {}
-    except (YAMLError, RecursionError, TypeError) as error:
+    except (YAMLError, RecursionError, TypeError, LookupError) as error:
         raise ValueError(" ".join(str(error).split())) from None
     if not isinstance(head, dict):
         raise ValueError("write each setting as `name: value`")

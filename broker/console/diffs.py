@@ -10,7 +10,7 @@ from broker.console import highlighting
 from broker.console.formats import MAX_CHARS, unmasked
 
 MAX_LINES = 5000
-_HUNK = re.compile(r"^(@@ -(\d+)(?:,\d+)? \+(\d+).*)\n?", re.MULTILINE)
+_HUNK = re.compile(r"^(@@ -(\d{1,18})(?:,\d+)? \+(\d{1,18}).*)\n?", re.MULTILINE)
 # As a policy's diff, and an approval's, name their files.
 _PLAIN_HEAD = re.compile(r"^(?:diff |--- a/.*\n\+\+\+ b/(?=.*\n@@ ))(.*)\n", re.MULTILINE)
 _NOTES = {"new file": "added", "deleted file": "deleted", "GIT binary": "binary", "new mode": "mode changed"}

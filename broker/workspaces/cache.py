@@ -16,6 +16,7 @@ from pathlib import Path
 
 from broker.config import Config
 from broker.executor import Json
+from broker.store import StoreUnavailable
 from broker.util.ids import new_id
 from broker.workspaces.copies import link_tree
 from broker.workspaces.tree import PathError, Tree, remove_tree
@@ -47,7 +48,7 @@ class Cache:
 
     def take(self, key: str, note: Json, target: Path) -> bool:
         """Links the entry's files into an empty folder, which nothing may then write into."""
-        with suppress(OSError, PathError):
+        with suppress(OSError, PathError, StoreUnavailable):
             os.utime(self._folder / key)
             link_tree(self._folder / key / FILES, target)
             # One that was removed meanwhile may have been linked only in part.
@@ -78,7 +79,7 @@ class Cache:
             subprocess.run(["sync", *(["-f", str(draft)] if sys.platform == "linux" else [])], check=True)
             if not (self._folder / key).exists():
                 draft.rename(self._folder / key)
-        except (OSError, PathError, subprocess.CalledProcessError) as error:
+        except (OSError, PathError, StoreUnavailable, subprocess.CalledProcessError) as error:
             log.warning("a folder was not cached", extra={"task_id": task_id, "error": str(error)})
         finally:
             remove_tree(draft)

@@ -1,4 +1,4 @@
-"""Copies of folders. These all block, and raise `PathError`.
+"""Copies of folders. These all block, and raise `PathError`, or `StoreUnavailable` if the disk is full.
 
 Folders that nothing writes into share their files as hard links: the cache, baselines, and the workspaces of ended
 tasks. A folder that a process or a file tool can reach always has files of its own.
@@ -7,14 +7,18 @@ tasks. A folder that a process or a file tool can reach always has files of its 
 import asyncio
 import filecmp
 import os
+import signal
 import stat
 import subprocess
 from collections.abc import Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from broker.schemas.workspaces import GivenFile, content_of
+from broker.store import StoreUnavailable
 from broker.util.ids import new_id
 from broker.workspaces.tree import PathError, Tree, remove_tree
 
@@ -23,7 +27,8 @@ T = TypeVar("T")
 COPIERS = 4
 # More names might not fit on a command line.
 MAX_NAMED = 1000
-CANNOT_COPY = "The workspace cannot be copied. Is the disk full?"
+CANNOT_COPY = "The workspace cannot be copied. Check that the broker may read all its files."
+DISK_FULL = (b"No space left on device", b"Disk quota exceeded")
 
 
 def copy_tree(source: Path, target: Path) -> None:
@@ -39,9 +44,9 @@ def copy_large_tree(source: Path, target: Path) -> None:
         return
     target.mkdir(parents=True, exist_ok=True)
     commands = (["cp", "-a", "--", *names[start::COPIERS], str(target.absolute())] for start in range(COPIERS))
-    copiers = [subprocess.Popen(command, cwd=source, stderr=subprocess.DEVNULL) for command in commands]
-    if [copier for copier in copiers if copier.wait()]:
-        raise PathError(CANNOT_COPY)
+    with ThreadPoolExecutor(COPIERS) as copiers:
+        if not all(list(copiers.map(partial(_succeeds, folder=source), commands))):
+            raise PathError(CANNOT_COPY)
 
 
 def link_tree(source: Path, target: Path) -> None:
@@ -106,4 +111,12 @@ def _may_be_shared(first: os.stat_result, second: os.stat_result) -> bool:
 
 def _cp(options: str, source: Path, target: Path) -> bool:
     target.mkdir(parents=True, exist_ok=True)
-    return not subprocess.run(["cp", options, f"{source}/.", target], capture_output=True).returncode
+    return _succeeds(["cp", options, f"{source}/.", str(target)])
+
+
+def _succeeds(command: list[str], folder: Path | None = None) -> bool:
+    """A full disk is not the task's fault, so the task resumes once there is room."""
+    ran = subprocess.run(command, cwd=folder, env=os.environ | {"LC_ALL": "C"}, capture_output=True)
+    if ran.returncode == -signal.SIGXFSZ or any(words in ran.stderr for words in DISK_FULL):
+        raise StoreUnavailable(OSError("A workspace cannot be copied, since the disk is full."))
+    return not ran.returncode

@@ -257,6 +257,9 @@ class FaultRun:
             return not sql(self.nodes[0], "SELECT id FROM tasks WHERE ended_ms IS NULL LIMIT 1")
 
         eventually(is_over, 90 + self.size / 4)
+        # A session's call has no task to take it over, so a hold that a kill has left waits minutes to expire.
+        sql(self.nodes[0], "UPDATE holds SET expires_ms = 1 WHERE task_id = ''")
+        eventually(lambda: not sql(self.nodes[0], "SELECT id FROM holds WHERE task_id = ''"))
 
     def check(self, accepted):
         node = self.nodes[0]
@@ -290,7 +293,8 @@ class FaultRun:
         results = sql(node, "SELECT data FROM events WHERE type = 'task.ended'")
         ends = [json.loads(row["data"]) for row in results]
         errors = Counter(end["error"] for end in ends if end["stop_reason"] == "error")
-        assert [error for error in errors if "model 'new'" in error or "The store" in error] == []
+        # Only a provider that fails again and again may fail a task.
+        assert [error for error in errors if "The reply of provider" not in error] == []
         self.check_sessions()
         pulls = self.check_pull_requests(tasks)
         eventually(lambda: not podman.podman("ps", "--all", "--quiet"))

@@ -5,14 +5,16 @@ from contextlib import suppress
 from decimal import Decimal
 from html.parser import HTMLParser
 
-from hypothesis import given
+import pytest
+from hypothesis import example, given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from markupsafe import Markup
 
 from broker.cli.invoice import Layout, read_invoice
 from broker.config.load import read_budgets
 from broker.config.markdown import read_markdown
-from broker.console import answers, diffs
+from broker.console import answers, diffs, highlighting
 from broker.errors import SetupError
 from broker.forges import markdown
 from broker.policy import Actor
@@ -87,6 +89,7 @@ people:
 
 @fuzz
 @given(edited(BUDGETS, YAML_PIECES))
+@example("support: !!bool x")
 def test_damaged_budgets_are_refused_by_name_or_can_be_saved_again(tmp_path, text):
     (path := tmp_path / "budgets.yaml").write_text(text, "utf-8")
     try:
@@ -101,6 +104,7 @@ def test_damaged_budgets_are_refused_by_name_or_can_be_saved_again(tmp_path, tex
 
 @fuzz
 @given(edited("---\nname: sums\ndescription: Adds up.\nfields: {a: [1, 2]}\n---\nRun it.\n", YAML_PIECES))
+@example("---\nname: !!bool x\n---\n")
 def test_damaged_front_matter_is_refused_by_name_or_is_a_mapping(tmp_path, text):
     (path := tmp_path / "SKILL.md").write_text(text, "utf-8")
     try:
@@ -109,14 +113,24 @@ def test_damaged_front_matter_is_refused_by_name_or_is_a_mapping(tmp_path, text)
         assert str(error).startswith(str(path))
 
 
+@pytest.fixture
+def page():
+    with highlighting.one_page():
+        yield
+
+
+def lines_of(diff):
+    return [line._replace(text=Markup(line.text).unescape()) for file in diffs.by_file(diff) for line in file.lines()]
+
+
 LINES = st.lists(st.sampled_from(["a", "b", "", "+++ b/x", "--- a", "@@ -1 +1 @@", "diff --git a b", "\r", "\\"]))
 
 
 @fuzz
 @given(LINES, LINES)
-def test_each_line_of_a_diff_is_shown_under_its_own_number(old, new):
+def test_each_line_of_a_diff_is_shown_under_its_own_number(page, old, new):
     diff = unified("a\n.txt", *("".join(f"{line}\n" for line in lines) for lines in (old, new)))
-    shown = [line for file in diffs.by_file(diff) for line in file.lines]
+    shown = lines_of(diff)
     for line in shown:
         assert not line.old or old[line.old - 1] == line.text[1:]
         assert not line.new or new[line.new - 1] == line.text[1:]
@@ -128,25 +142,30 @@ PATCH = 'diff --git "a/\\303\\274" "b/\\303\\274"\nnew file mode 100644\n--- /de
 
 @fuzz
 @given(edited(PATCH, [*'\\"@+- \nxuN{é\u0663', "9" * 5000, "\\ud800"]))
-def test_a_damaged_patch_is_still_shown(text):
-    files = diffs.by_file(text)
-    assert files and all(isinstance(file.path.encode(), bytes) for file in files)
+@example(PATCH.replace("+1", "+" + "9" * 5000))
+def test_a_damaged_patch_is_still_shown(page, text):
+    patch = f"diff --git a/b b/b\n@@ -0,0 +1 @@\n+first\n{text}"
+    assert lines_of(patch)[1].text == "+first"
+    assert all(not re.search("[\ud800-\udfff]", file.path) for file in diffs.by_file(patch))
 
 
 ANSWER = "# A\n\n[a](https://a.example) <b>b</b> ![c](https://c.example)\n\n"
 ANSWER += "| a | b |\n|:-|-:|\n| `1` | *2* |\n\n```js\nx\n```\n"
 MARKUP = [*"<>[]()!`*_|\\\"'&#:\n\r\t\0 ", "javascript:", "<script>", "<img src=x>", "&#x3c;", "```", "~~~", "\u2028"]
 SAFE_TAGS = {"p", "a", "br", "hr", "em", "strong", "s", "code", "pre", "blockquote", "ul", "ol", "li"}
+SAFE_TAGS |= {"div", "span", "button"}
 SAFE_TAGS |= {"table", "thead", "tbody", "tr", "th", "td", *(f"h{level}" for level in range(1, 7))}
+SAFE_ATTRIBUTES = {"href", "title", "class", "tabindex", "start", "type", "data-copy"}
 
 
 @fuzz
 @given(edited(ANSWER, MARKUP))
-def test_an_answer_brings_no_markup_of_its_own_to_a_page_or_a_forge(text):
+def test_an_answer_brings_no_markup_of_its_own_to_a_page_or_a_forge(page, text):
     class Page(HTMLParser):
         def handle_starttag(self, tag, attributes):
-            assert tag in SAFE_TAGS and dict(attributes).keys() <= {"href", "title", "class", "tabindex", "start"}
-            assert dict(attributes).get("href", "http:").lower().startswith(("http:", "https:", "mailto:"))
+            assert tag in SAFE_TAGS and dict(attributes).keys() <= SAFE_ATTRIBUTES
+            # An empty link leads to the page itself.
+            assert (dict(attributes).get("href") or "http:").lower().startswith(("http:", "https:", "mailto:"))
 
     Page().feed(str(answers.as_html(text)))
     assert [token.type for token in MarkdownIt().parse(markdown.block(text))] == ["fence"]
