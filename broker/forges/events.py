@@ -1,6 +1,11 @@
 """What happens on a forge, in the broker's terms. Repositories are `OWNER/NAME`, in lower case."""
 
-from msgspec import Struct
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Number = Annotated[int, Meta(ge=0, lt=2**31)]
+"""Of an issue or a pull request. The database holds no larger one."""
 
 
 class Account(Struct):
@@ -14,7 +19,7 @@ class Issue(Struct):
     """An issue or a pull request, as it read when the event was sent."""
 
     repo: str
-    number: int
+    number: Number
     title: str
     body: str
     is_pull: bool
@@ -61,7 +66,7 @@ class PullChanged(Struct, tag=True):
     """It was merged, closed or reopened. Events can come out of order, so the forge is asked which."""
 
     repo: str
-    number: int
+    number: Number
 
 
 ForgeEvent = Labelled | Said | Reviewed | CiFailed | PullChanged
