@@ -106,6 +106,9 @@ class Reply(asyncio.Protocol):
     def _pause(self, is_paused: bool) -> None:
         if is_paused != self._is_paused and not self._transport.is_closing():
             self._is_paused = is_paused
+            # Paused TLS would still read its socket, and uvloop drops what it has read if the server then hangs up.
+            if is_paused and (limit_tls_buffer := getattr(self._transport, "set_read_buffer_limits", None)):
+                limit_tls_buffer(high=1, low=0)
             (self._transport.pause_reading if is_paused else self._transport.resume_reading)()
 
     def _wake(self) -> None:
@@ -179,8 +182,10 @@ class Connections:
             if connection:
                 connection.close()
             raise NotSent(str(error) or "the connection timed out") from error
+        # The reply takes over first, or aiohttp's protocol would be told to pause writing and never to resume.
+        reply = Reply(connection, transport, timeout_s)
         transport.writelines([head, *request.pieces])
-        return Reply(connection, transport, timeout_s)
+        return reply
 
 
 def _route(url: str) -> aiohttp.ClientRequest:

@@ -1,11 +1,15 @@
 """HTTP to a provider, in the shapes that servers and proxies give it."""
 
 import asyncio
+import socket
 import ssl
 import subprocess
+import threading
 from base64 import b64encode
 from contextlib import asynccontextmanager, closing, suppress
+from functools import partial
 
+import aiohttp
 import pytest
 import uvloop
 
@@ -76,10 +80,11 @@ def test_a_reply_is_read_whole_and_only_a_clean_connection_is_used_again(exchang
     assert (results, len(heads)) == ([(200, b"{}")] * 2, connections_made)
 
 
-def test_large_bodies_go_both_ways(exchange):
-    body = bytes(range(256)) * 20_000
+def test_large_bodies_go_both_ways(exchange, caplog):
+    body = bytes(range(256)) * 80_000
     results, heads = exchange(b"HTTP/1.1 200 OK\r\nContent-Length: %d\r\n\r\n%b" % (len(body), body), body=body)
     assert (results, len(heads)) == ([(200, body)] * 2, 1)
+    assert not caplog.records
 
 
 def test_a_refusal_that_comes_before_the_body_is_read_ends_its_connection(exchange):
@@ -117,11 +122,49 @@ def test_each_header_goes_once_and_none_can_start_another(exchange):
     assert "made-up" not in str(refused.value)
 
 
-async def test_tls_goes_through_a_proxy_and_its_certificate_is_checked(start, provider, tmp_path):
-    key, certificate, tunnels = tmp_path / "key.pem", tmp_path / "certificate.pem", []
-    making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=models.test -addext subjectAltName=DNS:models.test"
-    subprocess.run([*making.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
+@pytest.fixture
+def certified(tmp_path):
+    """A server's TLS context, and its certificate."""
+    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
+    making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=models.test"
+    names = ["-addext", "subjectAltName=DNS:models.test,IP:127.0.0.1"]
+    subprocess.run([*making.split(), *names, "-keyout", key, "-out", certificate], check=True, capture_output=True)
     (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    return tls, certificate
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
+@pytest.mark.parametrize("size", [2, 100_000])
+def test_a_tls_stream_that_ends_and_hangs_up_while_it_gathers_is_read_whole(run, size, certified, monkeypatch):
+    (tls, certificate), is_gathering = certified, threading.Event()
+    trusting = ssl.create_default_context(cafile=certificate)
+    monkeypatch.setattr(aiohttp, "TCPConnector", partial(aiohttp.TCPConnector, ssl=trusting))
+
+    def serve(listener):
+        with tls.wrap_socket(listener.accept()[0], server_side=True) as connection:
+            while not connection.recv().endswith(b"{}"):
+                pass
+            connection.sendall(CHUNKED)
+            is_gathering.wait(30)
+            connection.sendall(b"%x\r\n%b\r\n0\r\n\r\n" % (size, b"x" * size))
+
+    async def post(listener):
+        pool, serving = Connections(), asyncio.create_task(asyncio.to_thread(serve, listener))
+        request = HttpRequest(f"https://127.0.0.1:{listener.getsockname()[1]}/", {}, [b"{}"])
+        with closing(await pool.post(request, 30)) as reply:
+            await reply.begun()
+            reply.let_gather(0.1)
+            is_gathering.set()
+            body = await reply.read_all()
+        await asyncio.gather(serving, pool.close())
+        return body
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        assert run(post(listener)) == b"x" * size
+
+
+async def test_tls_goes_through_a_proxy_and_its_certificate_is_checked(start, provider, certified):
+    (tls, certificate), tunnels = certified, []
 
     async def copy(reader, writer):
         with closing(writer):
