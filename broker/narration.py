@@ -4,6 +4,7 @@ import json
 
 from broker.events import (
     AgentEvent,
+    ApprovalRequested,
     AttemptResumed,
     AttemptStarted,
     Delivered,
@@ -36,6 +37,8 @@ def describe_event(event: Event) -> str | None:
             line = f"{tool} {json.dumps(args, ensure_ascii=False)}"
         case ToolFinished(result=result) if result.is_error:
             line = f"  failed: {result.text}"
+        case ApprovalRequested(approval_id):
+            line = f"asked for approval {approval_id}"
         case ScreenChanged(text=text):
             line = text
         case Delivered(branch=branch):

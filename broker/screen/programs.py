@@ -22,7 +22,16 @@ _BROWSER_POLICY = {
     # Each of these would let whoever has the keyboard read the cookies, or send them off.
     # Chromium leaves its own pages out of the wildcard.
     "URLBlocklist": ["*", "chrome://*", "chrome-untrusted://*", "devtools://*", "javascript://*", "view-source:*"],
-    "URLAllowlist": ["http://*", "https://*", "ws://*", "wss://*", "blob:*", "about:blank", "chrome://newtab"],
+    "URLAllowlist": [
+        "http://*",
+        "https://*",
+        "ws://*",
+        "wss://*",
+        "blob:*",
+        "data:*",
+        "about:blank",
+        "chrome://newtab",
+    ],
     "DeveloperToolsAvailability": _BLOCKED,
     "AllowFileSelectionDialogs": False,
     "DownloadRestrictions": 3,
@@ -42,6 +51,7 @@ _BROWSER_POLICY = {
     "TranslateEnabled": False,
     # A page that fills the screen could draw an address bar of its own.
     "FullscreenAllowed": False,
+    "IncognitoModeAvailability": 1,
     "BrowserSignin": 0,
     "SyncDisabled": True,
     "BrowserAddPersonEnabled": False,

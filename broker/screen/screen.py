@@ -56,7 +56,7 @@ class Screen:
         self.watchers: set[str] = set()
         self._screens, self._writer, self._scratch, self._holding = screens, scope.writer, scratch, holding
         self._display: Display | None = None
-        self._turn, self._taken = asyncio.Lock(), asyncio.Event()
+        self._turn, self._waiting, self._turns_taken = asyncio.Lock(), asyncio.Event(), 0
         self._running, self._held = AsyncExitStack(), ExitStack()
         self._watchdog: asyncio.Task[None] | None = None
         self._is_closed = False
@@ -76,17 +76,17 @@ class Screen:
             await control.ended.wait()
 
     async def wait_for_person(self, reason: str) -> bool:
-        """Says whether anyone took control in time."""
-        async with self.agents_turn():
-            self._taken.clear()
-            self.wanted_for = reason
-            await self._writer.write(ScreenChanged("wanted", f"The agent asks for a person at the screen: {reason}"))
-        try:
-            with suppress(TimeoutError):
-                await asyncio.wait_for(self._taken.wait(), self.settings.wait_s)
-        finally:
-            self.wanted_for = None
-        return self._taken.is_set()
+        """Says whether anyone took control in time. A message ends the wait too, since it may be the answer."""
+        with self._writer.store.watch(tasks.WOKEN, self.scope.task_id) as woken:
+            try:
+                async with self.agents_turn():
+                    self.wanted_for, self._waiting, turns_before = reason, woken, self._turns_taken
+                    text = f"The agent asks for a person at the screen: {reason}"
+                    await self._writer.write(ScreenChanged("wanted", text))
+                await woken.next(self.settings.wait_s)
+            finally:
+                self.wanted_for = None
+        return self._turns_taken > turns_before
 
     async def frame_for(self, principal: str) -> Frame | None:
         """None while someone else has control, and once the display has stopped."""
@@ -117,7 +117,8 @@ class Screen:
             self.network.persons_refusals = control.refusals
             self._held.enter_context(self._holding())
             self._watchdog = asyncio.create_task(self._end_when_left(control))
-            self._taken.set()
+            self._turns_taken += 1
+            self._waiting.set()
 
     @asynccontextmanager
     async def persons_turn(self, by: str) -> AsyncIterator[Display]:

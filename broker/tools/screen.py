@@ -229,7 +229,7 @@ def screen_tools(screens: Screens, settings: ScreenConfig) -> list[Tool]:
         async with context.link.waiting():
             has_come = await seat.screen.wait_for_person(args.reason)
         if not has_come:
-            raise ToolError(f"Nobody took control within {settings.wait_s:g} s. Say in your answer what is needed.")
+            raise ToolError("Nobody took control. Unless a message says otherwise, say in your answer what is needed.")
         return await seat.show()
 
     about = f"{screen_open.spec.description} It is {settings.width} by {settings.height} pixels."

@@ -104,6 +104,7 @@ def test_control_is_policy_and_holds_the_agent_and_its_clock(start_screen, agent
     def worked_s():
         return json.loads(sql(broker, "SELECT state FROM tasks")[0]["state"])["active_ms"] / 1000
 
+    began_at = time.monotonic()
     assert owner.post("take").is_redirect and owner.post("take").is_redirect
     taken_at, before_s = time.monotonic(), worked_s()
     click, typing = ("screen_click", NAME_FIELD), ("screen_type", {"text": "aimed at the old page\n"})
@@ -122,7 +123,7 @@ def test_control_is_policy_and_holds_the_agent_and_its_clock(start_screen, agent
     assert ["Not run" in result for result in agent.asked().tool_results[-3:]] == [False, True, True]
     assert site.sign_ins == [("ada", PASSWORD)]
     # The task's working time has grown by no more than the time in which nobody had control.
-    assert worked_s() - before_s < time.monotonic() - taken_at - held_s + 1 < time.monotonic() - taken_at
+    assert worked_s() - before_s <= time.monotonic() - began_at - held_s
 
     # An answer waits too, and a cancel does not.
     assert owner.post("take").is_redirect

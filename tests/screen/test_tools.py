@@ -11,6 +11,7 @@ from broker.ops.doctor import findings
 from broker.routing.executors import adapter_class
 from broker.testing import calls, says
 from broker.tools.screen import NAMES
+from tests.adapters.test_cli_agents import MODELS
 from tests.screen.support import (
     COOKIE,
     NAME_FIELD,
@@ -180,12 +181,26 @@ def test_a_killed_broker_leaves_nothing_and_the_task_goes_on_at_a_new_screen(sta
     assert ended(broker, task)["status"] == "succeeded"
 
 
-@pytest.mark.parametrize(("adapter", "model"), [("claude-code", "claude-haiku-4-5")])
-def test_a_cli_agent_uses_the_screen_and_its_own_shell_waits_for_the_person(start_screen, agent, site, adapter, model):
+def start_cli_agent(start_screen, adapter):
     need((profile := adapter_class(adapter)()).problem())
-    models = {"fast": {"provider": "scripted", "name": model, "price": PRICE}}
+    models = {"fast": {"provider": "scripted", "name": MODELS[adapter], "price": PRICE}}
     executors = {"agent": {"adapter": adapter, "model": "fast"}}
-    broker = start_screen(api=profile.apis[0], models=models, executors=executors)
+    return start_screen(api=profile.apis[0], models=models, executors=executors), profile
+
+
+@pytest.mark.parametrize("adapter", [name for name in MODELS if name != "claude-code"])
+def test_a_cli_agent_gives_its_model_the_picture(start_screen, agent, adapter):
+    broker, profile = start_cli_agent(start_screen, adapter)
+    task = submit(broker, wait=0)
+    agent.reply(calls(*profile.rehearsal("screen_look", {}, agent.asked().tools)))
+    sent = json.dumps(agent.asked().body)
+    agent.reply(says("Done."))
+    assert ended(broker, task)["status"] == "succeeded"
+    assert "The screen is new." in sent and "/9j/" in sent
+
+
+def test_claude_code_uses_the_screen_and_its_own_shell_waits_for_the_person(start_screen, agent, site):
+    broker, profile = start_cli_agent(start_screen, "claude-code")
     task = submit(broker, wait=0, files=APP | {"search.sh": SEARCH})
     agent.sees("Sign in", agent.call("screen_open", url=site.url))
     assert "image/jpeg" in json.dumps(agent.asked().body)
@@ -222,12 +237,15 @@ def test_it_works_in_a_container(start_screen, agent, site, containers):
 
 def test_limits_and_what_is_offered(start_screen, provider):
     broker = start_screen(screen={"max_per_team": 1, "wait_s": 600})
-    provider.script = [calls("screen_ask_person", {"reason": "Sign in."}), says("Done.")]
+    asks = calls("screen_ask_person", {"reason": "Sign in."})
+    provider.script = lambda asked: says("Done.") if asked.step and "Not now." not in asked.prompt else asks
     first = submit(broker, wait=0, tools={"deny": ["shell"]})
     eventually(lambda: ("wanted", None) in changes(broker, first))
     assert "screen_look" in provider.asked[0].tools and "screen_serve" not in provider.asked[0].tools
     submit(broker)
     assert "screen.max_per_team" in provider.asked[-1].tool_results[0]
+    broker.client("app").post(f"/v1/tasks/{first['id']}/messages", json={"text": "Not now."}).raise_for_status()
+    eventually(lambda: "Not now." in provider.asked[-1].prompt)
     running = screen_processes(broker)
     assert broker.client("app").post(f"/v1/tasks/{first['id']}/cancel").json()["status"] == "cancelled"
     assert running and are_gone(running)

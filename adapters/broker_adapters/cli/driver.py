@@ -100,6 +100,7 @@ class SessionAgent(Adapter):
     async def run(self, run: Run) -> Result:
         saved = await run.last_checkpoint() if run.task.resumed else None
         session = Session(run, self.translate, saved)
+        session.has_screen = any(tool.category == "screen" for tool in await run.tools())
         if self.session_paths and not saved:
             await session.take_over_earlier()
         messages, retries = await run.inbox(), RETRIES_WHEN_CUT_OFF

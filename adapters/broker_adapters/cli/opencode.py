@@ -52,12 +52,13 @@ class OpenCode(CliAgent):
 
     def launch(self, session: Session) -> Launch:
         run, model = session.run, session.run.model_info()
+        listed: Json = {"limit": {"context": model.context_tokens, "output": model.max_output_tokens}}
+        if session.has_screen:
+            listed["modalities"] = {"input": ["text", "image"], "output": ["text"]}
         provider = {
             "npm": SDKS[self.api(run)],
             "options": {"baseURL": f"{run.access.url}/llm/v1", "apiKey": run.access.token},
-            "models": {
-                model.provider_name: {"limit": {"context": model.context_tokens, "output": model.max_output_tokens}}
-            },
+            "models": {model.provider_name: listed},
         }
         headers = {"Authorization": f"Bearer {run.access.token}"}
         server = {"type": "remote", "url": self.mcp_url(run), "headers": headers, "oauth": False}

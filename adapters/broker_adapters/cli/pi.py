@@ -53,6 +53,8 @@ class Pi(CliAgent):
         run, model = session.run, session.run.model_info()
         api, path = FORMATS[self.api(run)]
         listed = {"id": model.name, "contextWindow": model.context_tokens, "maxTokens": model.max_output_tokens}
+        if session.has_screen:
+            listed["input"] = ["text", "image"]
         provider = {"baseUrl": f"{run.access.url}/llm{path}", "api": api, "apiKey": "$BROKER_TOKEN", "models": [listed]}
         server = {"url": self.mcp_url(run), "headers": {"Authorization": f"Bearer {run.access.token}"}}
         files = {

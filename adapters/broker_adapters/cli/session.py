@@ -54,6 +54,8 @@ class Session:
         self.run = run
         self.has_begun = False
         """The running process has opened its session."""
+        self.has_screen = False
+        """Its tools answer in pictures, which some agents drop unless they are told that the model reads them."""
         self._translate = translate
         self._state: Json = saved or dict(_UNOPENED)
         self._allowed: dict[str, list[tuple[str, Call]]] = {}
