@@ -14,7 +14,6 @@ from broker.ledger.sessions import session_id
 from broker.policy import Actor, Decision, Facts, Policy
 from broker.policy.roles import TEAM
 from broker.providers.formats.tool_calls import TOOL_CALLS
-from broker.providers.translation.targets import TARGETS
 from broker.runtime import RuntimeRef
 from broker.schemas import Page, PageQuery
 from broker.schemas.approvals import (
@@ -216,6 +215,8 @@ def _decided(db: Db, approver: Approver, query: PageQuery, task_id: str | None) 
 
 def _agent_reason(db: Db, task_id: str, asked_seq: int) -> str | None:
     """The text of the last reply with tool calls that was asked for before the approval."""
+    from broker.providers.translation.targets import TARGETS  # Kept out of start-up.
+
     for request in events.nearest(db, task_id, asked_seq, ModelRequested, CALLS_LOOKED_BACK, before=True):
         later = events.nearest(db, task_id, request.seq, ModelReplied, CALLS_LOOKED_BACK, before=False)
         replied = next((each for each in later if each.call_id == request.call_id), None)
