@@ -189,7 +189,9 @@ class Forge(ABC):
         """httpx drops the credential when a redirect, such as that to a log, leads to another host."""
         url, headers = self.api_url + path, {"Authorization": f"Bearer {token}", "Accept": "application/json"}
         try:
-            async with httpx2.AsyncClient(proxy=proxy_for(url), timeout=TIMEOUT_S, trust_env=False) as client:
+            # The transport reads SSL_CERT_FILE. A client that does not trust the environment would not.
+            transport = httpx2.AsyncHTTPTransport(proxy=proxy_for(url))
+            async with httpx2.AsyncClient(transport=transport, timeout=TIMEOUT_S, trust_env=False) as client:
                 reply = await client.request(method, url, headers=headers, follow_redirects=method == "GET", **options)
         except httpx2.HTTPError as error:
             raise ForgeError(f"Forge {self.name!r} cannot be reached: {error!r}.", may_pass=True) from None

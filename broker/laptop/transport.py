@@ -72,7 +72,7 @@ class Transport:
         except BaseException as error:
             connection.close()
             if isinstance(error, NETWORK_FAULTS):
-                raise Unreachable(f"No answer from {self.url} ({error or type(error).__name__}).") from None
+                raise Unreachable(f"No answer from {self.url} ({str(error) or type(error).__name__}).") from None
             raise
         if connection.sock:
             self._idle.append((connection, time.time()))

@@ -10,15 +10,25 @@ from broker.errors import BrokerError, suggest
 from broker.identity import people
 from broker.ledger import budget_use
 from broker.ledger.budgets import Budgets
-from broker.policy import CLIENT_TOOLS, OWN_TOOL, PROVIDER_TOOLS, Actor, Decision, Facts, Policy, context, hosts, names
+from broker.policy import (
+    CLIENT_TOOLS,
+    OWN_TOOL,
+    PROVIDER_TOOLS,
+    Actor,
+    Decision,
+    Facts,
+    Policy,
+    context,
+    effects,
+    hosts,
+    names,
+)
 from broker.policy.roles import TEAM
 from broker.policy.rules import Rule
 from broker.schemas.policy import Explanation, Question, RuleFinding
 from broker.store import Db
 from broker.util import clock
 from broker.util.jsontext import dumps
-
-_READING_TOOLS = ("read_file", "search_files")
 
 
 def explain(
@@ -127,7 +137,7 @@ def _usual_facts(
         "task": task,
         "executor": executors.get(name, context.NO_EXECUTOR) if family == "executor" else context.NO_EXECUTOR,
         "model": {"name": name, "provider": provider},
-        "tool": {"name": tool, "effect": "reads" if tool in _READING_TOOLS else "changes"},
+        "tool": {"name": tool, "effect": effects.of_tool(tool, config.connectors)},
         "args": {},
         "budget": context.FIELDS["budget"],
         "host": {"name": name, "port": 443, "private": bool(address and hosts.is_private(address))},

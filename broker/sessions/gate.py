@@ -14,8 +14,9 @@ from broker.journal.approvals import Approval
 from broker.ledger import audit, sessions
 from broker.notifications import session_approvals
 from broker.policy import OWN_TOOL, SEVERITY, Decision
+from broker.policy.effects import READING_TOOLS
 from broker.scope import CallScope
-from broker.sessions.known_tools import READING_TOOLS, Call, spellings
+from broker.sessions.known_tools import Call, spellings
 from broker.store import Db, Store
 from broker.util import clock
 

@@ -12,7 +12,6 @@ from broker.sessions import scripts
 from broker.util.apply_patch import calls_in_patch
 
 Call = tuple[str, Json]
-READING_TOOLS = ("read_file", "search_files", "fetch")
 # An edit is also judged as a write.
 EDITS = ("edit_file", "write_file")
 CLIENT = CLIENT_TOOLS.removeprefix("tool/")

@@ -11,8 +11,9 @@ from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from broker.config.tools import ConnectorConfig
-from broker.executor import Effect, Image, Json, ToolResult, ToolSpec
+from broker.executor import Image, Json, ToolResult, ToolSpec
 from broker.outbound import permitted_addresses
+from broker.policy import effects
 from broker.policy.patterns import matches
 from broker.sandbox.proxy import Proxy
 from broker.tools.input_schema import InputSchema
@@ -101,7 +102,7 @@ class Connector:
             raise ValueError("its name is not 1 to 128 letters, digits and the signs _ . / -")
         schema = InputSchema(listed.get("inputSchema") or {})
         config, among = self.config, partial(_among, name)
-        effect: Effect = "irreversible" if among(config.irreversible) else "reads" if among(config.reads) else "changes"
+        effect = effects.of_connectors_tool(name, config)
         repeatable = effect == "reads" or among(config.idempotent)
 
         def prepare(context: ToolContext, args: Json) -> Json:

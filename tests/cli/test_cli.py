@@ -81,3 +81,9 @@ def test_the_demo_runs_when_installed_outside_the_checkout(tmp_path, source):
         assert expected in shown
     run("venv/bin/broker", "init")
     assert (tmp_path / "policies" / "policy.csv").read_text() == (STARTER / "policies" / "policy.csv").read_text()
+
+
+def test_erase_drops_none_of_the_labels_that_it_is_given(broker):
+    env = {"BROKER_URL": broker.url, "BROKER_KEY": broker.key("admin")}
+    refused = broker_command("erase", "--label", "customer=a", "--label", "customer=b", env=env)
+    assert refused.returncode == 2 and "give each name once" in refused.stderr

@@ -17,6 +17,7 @@ from broker.forges.base import ForgeError
 from broker.forges.events import Account, CiFailed, Issue, Labelled, PullChanged, Reviewed, Said
 from broker.forges.github import GitHub
 from tests.support import ROOT, need
+from tests.support.relay import server_tls
 
 PUBLISHED = ROOT / "tests/support/github/node_modules/@octokit"
 KEY = rsa.generate_private_key(65537, 2048)
@@ -146,3 +147,18 @@ def test_every_example_of_an_event_is_read_or_passed_over():
         ("check_run", "completed"): CiFailed,
         ("workflow_run", "completed"): CiFailed,
     }
+
+
+async def test_a_companys_own_certificate_is_trusted_with_ssl_cert_file(tmp_path, monkeypatch):
+    async def repository(request):
+        return web.json_response({"default_branch": "trunk"})
+
+    tls, certificate = server_tls(tmp_path, "code.test")
+    (app := web.Application()).router.add_get(f"/api/v3/repos/{REPO}", repository)
+    await (server := TestServer(app)).start_server(ssl=tls)
+    async with server:
+        forge = github(url=f"https://127.0.0.1:{server.port}", token="made-up-forge-token")
+        with pytest.raises(ForgeError, match="certificate"):
+            await forge.default_branch(REPO)
+        monkeypatch.setenv("SSL_CERT_FILE", certificate)
+        assert await forge.default_branch(REPO) == "trunk"

@@ -1,8 +1,6 @@
 """TLS, through a company's proxy."""
 
 import socketserver
-import ssl
-import subprocess
 import threading
 from base64 import b64encode
 from itertools import takewhile
@@ -11,13 +9,11 @@ import pytest
 
 from broker.errors import Unreachable
 from broker.laptop.transport import Transport
+from tests.support.relay import server_tls
 
 
 def test_it_tunnels_through_the_proxy_and_checks_the_certificate(tmp_path, monkeypatch):
-    key, certificate, asked = tmp_path / "key.pem", tmp_path / "certificate.pem", []
-    making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=broker.test -addext subjectAltName=DNS:broker.test"
-    subprocess.run([*making.split(), "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    (tls, certificate), asked = server_tls(tmp_path, "broker.test"), []
 
     def head(connection):
         return b"".join(takewhile(bytes.strip, connection.makefile("rb")))
@@ -36,7 +32,7 @@ def test_it_tunnels_through_the_proxy_and_checks_the_certificate(tmp_path, monke
         monkeypatch.setenv("no_proxy", "")
         with pytest.raises(Unreachable, match="certificate"):
             Transport("https://broker.test").call("GET", "/v1/me", b"", {})
-        monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
+        monkeypatch.setenv("SSL_CERT_FILE", certificate)
         assert Transport("https://broker.test/base/").call("GET", "/v1/me", b"", {}) == {}
         proxy.shutdown()
     assert asked[1].startswith(b"CONNECT broker.test:443") and b64encode(b"dev:p@ss") in asked[1]

@@ -3,7 +3,6 @@
 import asyncio
 import socket
 import ssl
-import subprocess
 import threading
 from base64 import b64encode
 from contextlib import asynccontextmanager, closing, suppress
@@ -17,6 +16,7 @@ from broker.meter import connections
 from broker.meter.connections import Connections, NotSent
 from broker.providers.endpoints import HttpRequest
 from tests.support import submit
+from tests.support.relay import server_tls
 
 OK = b"HTTP/1.1 200 OK\r\nContent-Length: 2\r\n\r\n{}"
 CHUNKED = b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
@@ -122,21 +122,10 @@ def test_each_header_goes_once_and_none_can_start_another(exchange):
     assert "made-up" not in str(refused.value)
 
 
-@pytest.fixture
-def certified(tmp_path):
-    """A server's TLS context, and its certificate."""
-    key, certificate = tmp_path / "key.pem", tmp_path / "certificate.pem"
-    making = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=models.test"
-    names = ["-addext", "subjectAltName=DNS:models.test,IP:127.0.0.1"]
-    subprocess.run([*making.split(), *names, "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    (tls := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
-    return tls, certificate
-
-
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run], ids=["asyncio", "uvloop"])
 @pytest.mark.parametrize("size", [2, 100_000])
-def test_a_tls_stream_that_ends_and_hangs_up_while_it_gathers_is_read_whole(run, size, certified, monkeypatch):
-    (tls, certificate), is_gathering = certified, threading.Event()
+def test_a_tls_stream_that_ends_and_hangs_up_while_it_gathers_is_read_whole(run, size, tmp_path, monkeypatch):
+    (tls, certificate), is_gathering = server_tls(tmp_path, "models.test"), threading.Event()
     trusting = ssl.create_default_context(cafile=certificate)
     monkeypatch.setattr(aiohttp, "TCPConnector", partial(aiohttp.TCPConnector, ssl=trusting))
 
@@ -163,8 +152,8 @@ def test_a_tls_stream_that_ends_and_hangs_up_while_it_gathers_is_read_whole(run,
         assert run(post(listener)) == b"x" * size
 
 
-async def test_tls_goes_through_a_proxy_and_its_certificate_is_checked(start, provider, certified):
-    (tls, certificate), tunnels = certified, []
+async def test_tls_goes_through_a_proxy_and_its_certificate_is_checked(start, provider, tmp_path):
+    (tls, certificate), tunnels = server_tls(tmp_path, "models.test"), []
 
     async def copy(reader, writer):
         with closing(writer):
@@ -181,7 +170,7 @@ async def test_tls_goes_through_a_proxy_and_its_certificate_is_checked(start, pr
 
     def run_tasks(host, port):
         behind = {"api": "openai-chat", "base_url": f"https://{host}/v1", "retries": 0}
-        env = {"https_proxy": f"http://dev:p%40ss@127.0.0.1:{port}", "no_proxy": "", "SSL_CERT_FILE": str(certificate)}
+        env = {"https_proxy": f"http://dev:p%40ss@127.0.0.1:{port}", "no_proxy": "", "SSL_CERT_FILE": certificate}
         broker = start(own_process=True, env=env, providers={"scripted": behind})
         return [submit(broker, stream=stream) for stream in (False, True, False)]
 

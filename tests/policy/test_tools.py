@@ -9,6 +9,7 @@ from typer.testing import CliRunner
 from broker.cli import build
 from broker.policy import context
 from broker.testing import calls, says
+from broker.tools.catalogue import Catalogue
 from tests.support import OPEN_POLICY, STARTER, items, submit
 
 
@@ -160,3 +161,17 @@ def test_a_wildcard_allows_no_provider_tool_here_as_at_the_meter(project):
     (project / "policies" / "more.csv").write_text("p, x, call, tool/*, allow\np, x, call, tool/provider.a, allow")
     effects = [policy_command("explain", "x", "call", f"tool/provider.{name}")[1]["effect"] for name in "ab"]
     assert effects == ["allow", "deny"]
+
+
+def test_explain_gives_each_tool_the_effect_that_the_gate_sees(project):
+    effects = {name: tool.spec.effect for name, tool in Catalogue().tools.items()}
+    effects |= {"load_skill": "reads", "screen_look": "reads", "screen_click": "changes"}
+    effects |= {"crm.get_order": "reads", "crm.refund": "irreversible", "crm.note": "changes"}
+    with (project / "config" / "broker.yaml").open("a") as config:
+        config.write("connectors: {crm: {command: [crm], reads: [get_*], irreversible: [refund]}}")
+    rules = (f"p, ana, call, tool/{name}, allow, tool.effect == '{effect}'\n" for name, effect in effects.items())
+    (project / "policies" / "more.csv").write_text("".join(rules))
+    cases = [{"principal": "ana", "action": "call", "object": f"tool/{name}", "expect": "allow"} for name in effects]
+    (project / "cases.yaml").write_text(json.dumps(cases))
+    _, result = policy_command("test", "cases.yaml")
+    assert [case["name"] for case in result["cases"] if not case["passed"]] == []

@@ -42,6 +42,16 @@ class Relay:
             writer.close()
 
 
+def server_tls(folder, name):
+    """A server's context for this name and for loopback, and the self-signed certificate to trust."""
+    certificate, key = str(folder / "server.crt"), str(folder / "server.key")
+    command = f"openssl req -x509 -nodes -newkey rsa:2048 -subj /CN={name}".split()
+    names = ["-addext", f"subjectAltName=DNS:{name},IP:127.0.0.1"]
+    subprocess.run([*command, *names, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    (context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)).load_cert_chain(certificate, key)
+    return context, certificate
+
+
 def mutual_tls(folder, name):
     """A server's context, and the config's `tls`. One self-signed certificate stands for both ends."""
     certificate, key = str(folder / "tls.crt"), str(folder / "tls.key")

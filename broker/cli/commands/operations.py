@@ -7,6 +7,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from broker.cli import inputs
 from broker.cli.connection import connect, route
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
 from broker.cli.output import print_json, print_table, say
@@ -98,9 +99,7 @@ def erase(
     as_json: AsJson = False,
 ) -> None:
     """Erase the payloads and files of a task, or of all tasks with a label. The ledger stays."""
-    if any("=" not in pair for pair in label or ()):
-        raise SetupError("Write --label as KEY=VALUE.")
-    labels = dict(pair.split("=", 1) for pair in label or ())
+    labels = inputs.pairs(label)
     done = connect().post("/v1/erasures", {"task": task_id, "labels": labels, "session": session, "calls_of": calls_of})
     of_calls = "Erased the calls." if done["erased"] else f"Nothing is stored of any call by {calls_of}."
     _tell(done, as_json, of_calls if session or calls_of else f"Erased {len(done['erased'])} tasks.")
