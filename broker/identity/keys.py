@@ -17,8 +17,6 @@ _PRINCIPAL = re.compile(r"(?!(team|role|org|data|label|oidc|local):)\w[\w.@:+-]{
 _VALID = "revoked_ms IS NULL AND (expires_ms IS NULL OR expires_ms > ?)"
 VALID_IDS = f"SELECT id FROM api_keys WHERE {_VALID}"
 NEVER_MS = 2**62
-# A rotation with no grace ends the old key a moment before it makes the new one.
-ROTATION_MS = 100
 
 
 def is_principal(name: str) -> bool:
@@ -43,9 +41,10 @@ def rotate(db: Db, key_id: str, *, by: str, grace_ms: int) -> dict[str, Any]:
     old = _find(db, key_id)
     if old["revoked_ms"]:
         raise BrokerError(409, "key_revoked", f"{key_id} is revoked. Make a new key for {old['principal']}.")
+    # The new one comes first, since a moment with no key would end its holder's grants at connectors.
+    made = create(db, old["principal"], by=by, lifetime_ms=old["lifetime_ms"])
     ends_ms = clock.now_ms() + grace_ms
     db.run("UPDATE api_keys SET expires_ms = ? WHERE id = ?", min(ends_ms, old["expires_ms"] or ends_ms), key_id)
-    made = create(db, old["principal"], by=by, lifetime_ms=old["lifetime_ms"])
     audit.record_admin(db, by, "keys.rotate", key_id, {"replaced_by": made["id"]})
     return made
 
@@ -96,7 +95,7 @@ def has_lapsed(db: Db, principal: str, since_ms: int) -> bool:
     until_ms = None
     for row in db.all("SELECT * FROM api_keys WHERE principal = ? ORDER BY created_ms", principal):
         ends_ms = min(row["revoked_ms"] or NEVER_MS, row["expires_ms"] or NEVER_MS)
-        if ends_ms > since_ms and row["created_ms"] <= (until_ms + ROTATION_MS if until_ms else since_ms):
+        if ends_ms > since_ms and row["created_ms"] <= (until_ms or since_ms):
             until_ms = max(until_ms or 0, ends_ms)
     return until_ms is not None and until_ms <= clock.now_ms()
 

@@ -1,7 +1,8 @@
 """Connectors as the person, against the official SDK's server."""
 
 import json
-import time
+from itertools import count
+from types import SimpleNamespace
 
 import pytest
 from mcp.shared.auth import OAuthClientInformationFull
@@ -150,15 +151,17 @@ def test_a_cli_agent_waits_and_then_has_the_tools(accounts, start, provider):
 @pytest.mark.parametrize(
     ("event", "is_kept"), [("signs out", True), ("key rotated", True), ("key revoked", False), ("sign-in ended", False)]
 )
-def test_nobody_can_use_the_grant_of_someone_whose_access_was_taken_away(broker, event, is_kept):
+def test_nobody_can_use_the_grant_of_someone_whose_access_was_taken_away(broker, monkeypatch, event, is_kept):
     connect(broker, "other", "bob")
+    # As on a busy machine, time passes between any two statements.
+    now_ms, delays_ms = clock.now_ms, count(step=200)
+    monkeypatch.setattr(keys, "clock", SimpleNamespace(now_ms=lambda: now_ms() + next(delays_ms), to_iso=clock.to_iso))
     admin = broker.client("admin")
     [key], [sign_in] = (items(admin, f"/v1/{path}", principal="other") for path in ("keys", "sign-ins"))
     if event == "key rotated":
         admin.post(f"/v1/keys/{key['id']}/rotate", json={"grace_s": 0}).raise_for_status()
     elif event == "key revoked":
         admin.post(f"/v1/keys/{key['id']}/revoke").raise_for_status()
-        time.sleep(2 * keys.ROTATION_MS / 1000)
         admin.post("/v1/keys", json={"principal": "other"}).raise_for_status()
     else:
         ender = broker.client("other") if event == "signs out" else admin
