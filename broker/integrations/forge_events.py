@@ -52,9 +52,8 @@ class _Event:
                 await self._store.write(outcome.record, self._services.runtime_ref, known["id"], state)
             return
         if isinstance(event, CiFailed):
-            if not (
-                pull := await self._store.read(pull_requests.at_commit, self._forge.name, event.repo, event.commit)
-            ):
+            pull = await self._store.read(pull_requests.at_commit, self._forge.name, event.repo, event.commit)
+            if not (pull and pull["state"] == "open"):
                 return
             repo, number, acting = event.repo, pull["number"], self._mend(event, pull)
         else:
@@ -187,8 +186,9 @@ class _Event:
         if not (pull and pull["state"] == "open"):
             return False
         text = f"You have been asked again to work on the issue, which now reads:\n\n{as_it_reads}"
-        await self._follow_up(caller, pull, text, f"Go on with #{issue.number}")
-        await self._say(issue.repo, issue.number, f"This goes on in {pull['url']}. Close that to start afresh.")
+        has_started = await self._follow_up(caller, pull, text, f"Go on with #{issue.number}")
+        news = "This goes on in {}." if has_started else "Nothing was started, since {} has had all its follow-ups."
+        await self._say(issue.repo, issue.number, f"{news.format(pull['url'])} Close that to start afresh.")
         return True
 
     async def _as_it_reads(self, issue: Issue) -> str:
@@ -211,28 +211,27 @@ class _Event:
         caller = await self._services.links.as_of_now(first["principal"], first["team"] or None)
         logs = await self._forge.failed_logs(event.repo, event.run_id) if event.run_id else []
         text = "\n\n".join(["CI has failed on your change. Put it right.", event.summary, *logs])
-        if pull["state"] == "open":
-            await self._follow_up(caller, pull, text, "Fix the failed CI run", first["on_behalf_of"])
+        await self._follow_up(caller, pull, text, "Fix the failed CI run", first["on_behalf_of"])
 
-    async def _follow_up(self, caller: Caller, pull: Row, text: str, title: str, person: str | None = None) -> None:
+    async def _follow_up(self, caller: Caller, pull: Row, text: str, title: str, person: str | None = None) -> bool:
+        """Says whether this event has a task."""
         if pull["state"] != "open":
             text = f"This is {pull['state']}, so nothing was started. Ask in an issue."
             await self._say(pull["repo"], pull["number"], text)
-            return
+            return False
         thread = await self._store.read(pull_requests.tasks_of, pull["id"])
         if any(row["idempotency_key"] == self._task_key for row in thread):
-            return
-        if (
-            sum(str(row["idempotency_key"]).startswith("hook/") for row in thread[1:])
-            >= self._forge.config.max_follow_ups
-        ):
+            return True
+        follow_ups = sum(str(row["idempotency_key"]).startswith("hook/") for row in thread[1:])
+        if follow_ups >= self._forge.config.max_follow_ups:
             await self._say(pull["repo"], pull["number"], "This has had all its follow-ups. Over to you.", "limit")
-            return
+            return False
         asked = {"input": text, "follows": thread[-1]["id"], "data": [UNTRUSTED], "on_behalf_of": person}
         asked |= {"kind": thread[0]["kind"], "deliver": "pull_request", "labels": tasks.from_row(thread[0]).spec.labels}
         with suppress(BrokerError):
             asked["fields"] = (await self._store.read(tasks.submitted, thread[0]["id"])).get("fields", {})
         await self._submit(caller, asked, pull["repo"], {"number": pull["number"], "title": title})
+        return True
 
     async def _submit(self, caller: Caller, asked: Json, repo: str, origin: Json) -> None:
         request = TaskRequest.model_validate({"team": caller.team} | asked)

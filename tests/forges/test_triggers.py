@@ -189,7 +189,7 @@ def test_an_event_must_be_signed_and_counts_once(hooked, repo):
 
 
 def test_further_mentions_in_an_issue_go_into_its_one_open_pull_request(hooked, repo, provider):
-    broker, may_end, script = hooked(), threading.Event(), provider.script
+    broker, may_end, script = hooked(max_follow_ups=2), threading.Event(), provider.script
     link(broker, repo, "other", "ben")
     provider.script = lambda asked: may_end.wait(60) and script(asked)
     try:
@@ -212,6 +212,9 @@ def test_further_mentions_in_an_issue_go_into_its_one_open_pull_request(hooked, 
     tasks(broker, 3)
     [pull] = repo.pulls()
     assert [repo.read(name, pull["head"]["ref"]) for name in ("told", "waited", "later")] == ["", "", ""]
+    say(repo, "ana", 1, "@broker\n$ touch too-many")
+    refusal = f"Nothing was started, since {pull['html_url']} has had all its follow-ups."
+    eventually(lambda: any(refusal in text for text in repo.comments(1)))
 
     repo.call("ana", "PATCH", f"/pulls/{pull['number']}", state="closed")
     eventually(lambda: tasks(broker, 3)[0]["pull_request"]["state"] == "closed")
