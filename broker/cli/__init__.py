@@ -54,5 +54,6 @@ def main() -> None:
 
         if not isinstance(error, BrokerError | SetupError | ProcessError):
             raise
-        say(f"Error: {error}", "red")
+        needs_confirming = isinstance(error, BrokerError) and error.code == "confirmation_needed"
+        say(f"Error: {error}" + (" Run it again with --confirm." if needs_confirming else ""), "red")
         sys.exit(UNREACHABLE if isinstance(error, Unreachable) else FAILED)

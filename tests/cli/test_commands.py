@@ -13,7 +13,7 @@ from starlette.routing import compile_path
 from typer.testing import CliRunner
 
 from broker.api.rest import endpoints
-from broker.cli import build
+from broker.cli import build, main
 from broker.client import Client
 from broker.client.connection import Connection
 from broker.schemas.tasks import TaskRequest
@@ -209,3 +209,11 @@ def test_binary_files_arrive_unchanged_from_the_command_the_client_and_the_api(b
     for bad in ({"base64": "data:image/png;base64,AA=="}, {"base64": "AAA"}, {"base64": "é"}, {"text": "a"}, 1):
         refusal = api.post("/v1/tasks", json={"input": "x", "files": {"a.png": bad}})
         assert refusal.status_code == 422 and "files.a.png: give a text, or" in refusal.json()["detail"]
+
+
+def test_a_top_up_that_needs_confirming_names_the_option(broker, monkeypatch, capsys):
+    monkeypatch.setenv("BROKER_KEY", broker.key("admin"))
+    monkeypatch.setattr(sys, "argv", ["broker", "budgets", "top-up", "all", "5000"])
+    with pytest.raises(SystemExit, match="1"):
+        main()
+    assert "--confirm" in capsys.readouterr().err
