@@ -23,7 +23,7 @@ from broker.ops.discovery import Discovery
 from broker.ops.reload import load_runtime
 from broker.plugins import ToolError
 from broker.providers.deployments import Deployment
-from broker.routing import probes
+from broker.routing import health, probes
 from broker.runtime import Runtime
 from broker.sandbox import backends
 from broker.sandbox.interface import ProcessSpec
@@ -73,10 +73,24 @@ def findings(path: Path) -> Iterator[Finding]:
         yield _attempt(f"connector {name}", partial(_use_connector, name, connector, config.folder, left_out))
         for tool, reason in left_out.items():
             yield Finding(f"tool {name}.{tool}", "warning", redact(f"It is left out, since {reason}."))
+    yield from _executors(runtime)
+
+
+def _executors(runtime: Runtime) -> Iterator[Finding]:
+    """A failed attempt is only a warning, since its task may have been at fault."""
+    try:
+        failing = write_once(runtime.config, health.failing)
+    except (BrokerError, SetupError, OSError):
+        failing = {}  # The store's own row says why.
     for name, executor in runtime.executors.items():
+        check = f"executor {name}"
         traits = ", ".join(trait for trait in ("metered", "gated", "resumable") if getattr(executor.guarantees, trait))
-        problem = executor.problem or asyncio.run(probes.probe(config, executor))
-        yield Finding(f"executor {name}", "failed" if problem else "ok", problem or traits or "flat cost")
+        if problem := executor.problem or asyncio.run(probes.probe(runtime.config, executor)):
+            yield Finding(check, "failed", problem)
+        elif row := failing.get(name):
+            yield Finding(check, "warning", f"Its latest attempt failed, in {row['task_id']}. {row['error']}".strip())
+        else:
+            yield Finding(check, "ok", traits or "flat cost")
 
 
 def _attempt(check: str, use: Callable[[], str]) -> Finding:

@@ -27,6 +27,8 @@ def test_an_executor_is_healthy_only_while_its_latest_attempt_has_worked(broker,
     provider.script = [fails(400, "The model is retired.")]
     submit(broker)
     assert listed(broker, "loop")["health"] == "failing"
+    [finding] = [each for each in findings(broker.config_path) if each.check == "executor loop"]
+    assert finding.status == "warning" and "The model is retired." in finding.detail
     provider.script = [says("ok")]
     submit(broker)
     assert listed(broker, "loop")["health"] == "healthy"
