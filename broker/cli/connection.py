@@ -1,7 +1,9 @@
 """The running broker that `BROKER_URL` and `BROKER_KEY` name, or `broker login`."""
 
+import getpass
 import os
 import sys
+from itertools import islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,11 +13,22 @@ from broker.errors import SetupError
 if TYPE_CHECKING:
     from broker.client import Client
 
+MAX_PAGE = 1000
+
 
 def connect() -> "Client":
     from broker.client import Client  # Slow to import, and `broker --help` has no need of it.
 
     return Client()
+
+
+def first_items(path: str, count: int, /, **query: Any) -> list[Any]:
+    return list(islice(connect().items(path, **query | {"limit": min(count, MAX_PAGE)}), count))
+
+
+def operator() -> str:
+    """Whom the audit log names for a command that works on the store itself."""
+    return f"local:{getpass.getuser()}"
 
 
 def is_remote(config: Path) -> bool:

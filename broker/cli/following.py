@@ -24,10 +24,9 @@ def follow(client: "Client", task_id: str, *, stop_at_wait: bool = False) -> Non
         elif line := describe_event(happened):
             say("\n" * is_mid_line + f"  {line}", "dim")
             is_mid_line = False
-        if isinstance(happened, TaskWaiting) and (waiting_for := client.task(task_id).waiting_for) not in (
-            None,
-            *UNATTENDED_WAITS,
-        ):
+        if not isinstance(happened, TaskWaiting):
+            continue
+        if (waiting_for := client.task(task_id).waiting_for) not in (None, *UNATTENDED_WAITS):
             if waiting_for == "input":
                 say(f"{happened.detail.get('question', '')}\nAnswer with: broker tasks tell {task_id} TEXT", "yellow")
             if stop_at_wait:

@@ -13,6 +13,7 @@ from broker.errors import SetupError
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # A table that goes to a pipe is not squeezed into 80 columns.
 PIPE_WIDTH = 240
+SUMMARY_CHARS = 80
 
 
 def plain(value: object) -> str:
@@ -32,6 +33,15 @@ def print_text(text: str) -> None:
 
 def print_json(value: Any) -> None:
     print(json.dumps(value, indent=2))
+
+
+def print_or_say(result: Any, as_json: bool, remark: str) -> None:
+    """The result as JSON, or else a remark on it."""
+    print_json(result) if as_json else say(remark)
+
+
+def clipped(text: str) -> str:
+    return text if len(text) <= SUMMARY_CHARS else text[:SUMMARY_CHARS] + "…"
 
 
 def table_format(file: Path) -> Literal["csv", "xlsx"]:

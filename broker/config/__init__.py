@@ -2,11 +2,11 @@
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, PositiveInt, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import Field, PositiveInt, PrivateAttr, ValidationInfo, model_validator
 
-from broker.config.base import Name, Secret, Section
+from broker.config.base import SWITCH, Name, Secret, Section
 from broker.config.data_classes import DataClassConfig
 from broker.config.integrations import SLACK, ForgeConfig, SlackConfig, TriggerConfig
 from broker.config.limits import BudgetConfig, CostCentre, Limits, MaxLimits, RateLimitConfig, SandboxConfig
@@ -74,7 +74,7 @@ class Config(Section):
     session_wait_s: float = Field(default=270, ge=0, le=86_400)
     """How long a session's tool call is held for an approval. Node's HTTP client gives up after 300 seconds."""
     sandbox: SandboxConfig = SandboxConfig()
-    screen: ScreenConfig | None = None
+    screen: Annotated[ScreenConfig | None, SWITCH] = None
     """With this section, or `true`, tasks can have a screen."""
     environments: dict[Name, EnvironmentConfig] = Field(default_factory=dict)
     cache: CacheConfig = CacheConfig()
@@ -117,11 +117,6 @@ class Config(Section):
     def url_for_agents(self) -> str | None:
         """A task's token is known only to the node that runs it."""
         return self.cluster.node_url if self.cluster else self.public_url
-
-    @field_validator("screen", mode="before")
-    @classmethod
-    def _switch(cls, given: object) -> object:
-        return {} if given is True else None if given is False else given
 
     @model_validator(mode="after")
     def _check_references(self, info: ValidationInfo) -> Self:

@@ -1,11 +1,11 @@
 from typing import Annotated
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, SecretStr
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, SecretStr
 
 from broker.schemas import Name
 from broker.util.redaction import protect
 
-__all__ = ["Name", "Secret", "Section"]
+__all__ = ["SWITCH", "Name", "Secret", "Section"]
 
 
 def _protected(secret: SecretStr) -> SecretStr:
@@ -14,6 +14,8 @@ def _protected(secret: SecretStr) -> SecretStr:
 
 
 Secret = Annotated[SecretStr, AfterValidator(_protected)]
+SWITCH = BeforeValidator(lambda given: {} if given is True else None if given is False else given)
+"""Lets an optional section be written as `true`, for its defaults, or as `false`."""
 
 
 class Section(BaseModel):

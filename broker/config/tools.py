@@ -1,10 +1,10 @@
 """`connectors:` and `instructions:`."""
 
-from typing import Self
+from typing import Annotated, Self
 
-from pydantic import Field, SecretStr, field_validator, model_validator
+from pydantic import Field, SecretStr, model_validator
 
-from broker.config.base import Name, Secret, Section
+from broker.config.base import SWITCH, Name, Secret, Section
 from broker.config.oidc import is_secure
 
 
@@ -23,7 +23,7 @@ class ConnectorConfig(Section):
     env: dict[str, str] = Field(default_factory=dict, repr=False)
     url: str | None = Field(default=None, pattern="^https?://")
     headers: dict[str, SecretStr] = Field(default_factory=dict)
-    oauth: ConnectorOAuthConfig | None = None
+    oauth: Annotated[ConnectorOAuthConfig | None, SWITCH] = None
     """Each person connects their own account."""
     category: Name | None = None
     data: list[Name] = Field(default_factory=list)
@@ -38,11 +38,6 @@ class ConnectorConfig(Section):
     timeout_s: float = Field(default=120, gt=0)
     per_task: bool = False
     """Each task gets a process of its own, in an empty folder. `{proxy}` in its command obeys the task's `connect`."""
-
-    @field_validator("oauth", mode="before")
-    @classmethod
-    def _switch(cls, given: object) -> object:
-        return {} if given is True else None if given is False else given
 
     @model_validator(mode="after")
     def _one_transport(self) -> Self:

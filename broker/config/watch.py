@@ -45,7 +45,7 @@ def is_settled(earlier: Snapshot, later: Snapshot) -> bool:
 
 def check_reloadable(old: Config, new: Config) -> None:
     for setting in NEEDS_RESTART:
-        if getattr(old, setting, None) != getattr(new, setting, None):
+        if getattr(old, setting) != getattr(new, setting):
             raise SetupError(f"{setting} cannot change while the broker runs. Change it back, or restart the broker.")
 
 

@@ -1,4 +1,4 @@
-"""Turns across nodes. A provider that sees one refresh token twice may revoke the whole grant."""
+"""A lock that holds across nodes, such as for renewing a token: a provider that sees one twice may revoke the grant."""
 
 import asyncio
 from collections.abc import AsyncIterator

@@ -11,8 +11,8 @@ from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from broker.errors import BrokerError, SetupError, Unreachable
+from broker.util.environment import LOOPBACK
 
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 CONNECT_TIMEOUT_S = 10
 TIMEOUT_S = 30
 # Load balancers commonly drop a connection that has been idle for a minute.

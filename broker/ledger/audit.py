@@ -39,20 +39,8 @@ def record_admin(
     db: Db, principal: str, action: str, object: str, detail: dict[str, Any], *, task_id: str = "", reason: str = ""
 ) -> None:
     """A `reason` that was given about a task is erased with the task."""
-    values = (
-        clock.now_ms(),
-        "admin",
-        principal,
-        "",
-        task_id,
-        action,
-        object,
-        "",
-        "",
-        "",
-        redact_json(dumps(detail)),
-        "",
-    )
+    masked = redact_json(dumps(detail))
+    values = (clock.now_ms(), "admin", principal, "", task_id, action, object, "", "", "", masked, "")
     chain.append(db, AUDIT, values, (redact_json(dumps({"reason": reason})) if reason else "{}",))
 
 

@@ -8,12 +8,11 @@ from zoneinfo import ZoneInfo
 
 import orjson
 
-from broker.ledger import audit, holds, reports, terms
+from broker.ledger import holds, reports, terms
 from broker.ledger.budgets import Account, Budgets, Coverage, window
 from broker.store import Db, Store
 from broker.util import clock
 from broker.util.jsontext import dumps
-from broker.util.money import to_usd
 
 SHORTEST_TREND = 1 / 24
 """Of a window. Its first few minutes say little about the rest."""
@@ -47,7 +46,7 @@ async def ensure_open(store: Store, budgets: Budgets) -> None:
 
 def open_all(db: Db, budgets: Budgets, *, is_shared: bool = False, is_renewal: bool = False) -> None:
     """In a cluster, a budget stays in the store while any node renews it, and the last to open it sets its coverage."""
-    # Two rounds on, since the rows that this batch has settled reach the roll-ups in the first.
+    # Put off twice: the first round of `at_commit` adds this batch's rows to the roll-ups, which opening then reads.
     db.at_commit(_next_round, Opening(budgets, is_shared, is_renewal))
 
 
@@ -115,13 +114,13 @@ def _successors(before: Mapping[str, Coverage], after: Mapping[str, Coverage]) -
     return found
 
 
-def spent_in_ledger(db: Db, budgets: Budgets, name: str, now_ms: int) -> Counter[Account]:
-    """What each account of a budget's current window has spent, by the roll-ups."""
+def spent_in_ledger(db: Db, budgets: Budgets, name: str, now_ms: int, until_ms: int | None = None) -> Counter[Account]:
+    """What each account of a budget has spent in the window of `now_ms`, by the roll-ups."""
     budget, spent = budgets.configs[name], Counter[Account]()
     start_ms, end_ms = window(budget.per, budget.timezone, now_ms)
     key, _, value = budget.subject.removeprefix(reports.LABEL).partition("=")
     labels = {key: value} if budget.subject.startswith(reports.LABEL) else {}
-    selection = reports.Selection(labels=labels, start_ms=start_ms, end_ms=end_ms)
+    selection = reports.Selection(labels=labels, start_ms=start_ms, end_ms=end_ms if until_ms is None else until_ms)
     for (payers,), (cost, *_) in reports.spend(db, selection, ["payers"]).items():
         spent.update({a: cost for a in budgets.paid_by(payers, dumps(labels), now_ms) if a.budget == name})
     return spent
@@ -145,13 +144,6 @@ def _open(db: Db, budgets: Budgets, name: str) -> None:
         holds.add(db, [account], "spent", spent[account])
         holds.add(db, [account], "held", held[account])
         db.announce(holds.SPENT, account.key)
-
-
-def top_up(db: Db, account: Account, amount: int, by: str, reason: str) -> None:
-    holds.add(db, [account], "topped_up", amount)
-    detail = {"amount_usd": to_usd(amount), "window": clock.to_iso(account.window_ms), "reason": reason}
-    audit.record_admin(db, by, "top_up", f"budget/{account.budget}", detail | {"principal": account.member})
-    db.announce(holds.FREED)
 
 
 def of_window(db: Db, name: str, window_ms: int) -> list[Balance]:

@@ -10,11 +10,10 @@ from decimal import Decimal
 
 import orjson
 
-from broker.ledger import reports
-from broker.ledger.budgets import Account, Budgets, window
+from broker.ledger import balances
+from broker.ledger.budgets import Account, Budgets
 from broker.store import Db, Row, marks
 from broker.util import clock
-from broker.util.jsontext import dumps
 from broker.util.money import to_nano
 
 READ_AT_ONCE = 500
@@ -37,15 +36,9 @@ class History:
 
     def __init__(self, db: Db, budgets: Budgets, start_ms: int) -> None:
         self._budgets, self._spent, self._topped_up = budgets, Counter[str](), Counter[str]()
-        for name, budget in budgets.configs.items():
-            key, _, value = budget.subject.removeprefix(reports.LABEL).partition("=")
-            labels = {key: value} if budget.subject.startswith(reports.LABEL) else {}
-            since_ms, _ = window(budget.per, budget.timezone, start_ms)
-            before = reports.Selection(labels=labels, start_ms=since_ms, end_ms=start_ms)
-            for (payers,), (cost, *_) in reports.spend(db, before, ["payers"]).items():
-                self._spent.update(
-                    {a.key: cost for a in budgets.paid_by(payers, dumps(labels), start_ms) if a.budget == name}
-                )
+        for name in budgets.configs:
+            before = balances.spent_in_ledger(db, budgets, name, start_ms, until_ms=start_ms)
+            self._spent.update({account.key: cost for account, cost in before.items()})
         self._top_ups = list(_top_ups(db, budgets))
         self._charges = _charges(db, start_ms)
         self._next = next(self._charges, None)

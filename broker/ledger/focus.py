@@ -9,9 +9,8 @@ import orjson
 from broker.ledger.rollups import HOUR_MS, month_of
 from broker.store import Row
 from broker.util import clock
-from broker.util.money import to_nano, to_usd
+from broker.util.money import MILLION, to_nano, to_usd
 
-MILLION = 10**6
 COLUMNS = (
     *("BilledCost", "EffectiveCost", "ContractedCost", "ListCost"),
     *("PricingQuantity", "PricingUnit", "ConsumedQuantity", "ConsumedUnit", "ChargeDescription", "x_Meter"),

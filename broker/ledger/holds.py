@@ -117,13 +117,6 @@ def shortfall(db: Db, accounts: Sequence[Account], needed: int) -> OutOfMoney | 
     return OutOfMoney(short[0], needed) if short else None
 
 
-def place(db: Db, hold: Hold, *, patient: bool) -> int:
-    """Holds the worst case in every account, and returns the output cap that it covers."""
-    cap = fit(rooms_for(db, hold), hold, patient=patient)
-    insert(db, hold, cap)
-    return cap
-
-
 def fit(available: Sequence[Room], hold: Hold, *, patient: bool) -> int:
     """The cap, lowered when money is short. When only other holds are in the way, a patient caller gets `Crowded`."""
     cap = hold.cap

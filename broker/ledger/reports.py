@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from itertools import pairwise
+from math import ceil
 from typing import Literal, NamedTuple
 from zoneinfo import ZoneInfo
 
@@ -38,6 +39,8 @@ LABEL_KEYS = "label_keys"
 BASES = ("metered", "reported", "flat", "estimated")
 FIGURES = (*MEASURES, *BASES)
 MAX_GROUPS = 100_000
+ROWS_PER_GROUP = 10
+"""Room for a query to give several rows for a group, since it also splits by basis and by whole sets of labels."""
 MAX_PERIODS = 4000
 
 Sums = dict[tuple[str, ...], list[int]]
@@ -162,9 +165,9 @@ def _read(db: Db, selection: Selection, by: Sequence[str], pieces: Sequence[Piec
                 f"SELECT {grouped}, {summed}, CAST({charges} AS BIGINT) AS charges FROM {table} "
                 f"WHERE {where} GROUP BY {grouped} LIMIT ?",
                 *where.params,
-                MAX_GROUPS * 10 + 1,
+                MAX_GROUPS * ROWS_PER_GROUP + 1,
             )
-            _limit_groups(-(-len(rows) // 10))
+            _limit_groups(ceil(len(rows) / ROWS_PER_GROUP))
             for row in rows:
                 figures = [row[name] for name in MEASURES] + [0, 0, 0, 0]
                 figures[FIGURES.index(row["basis"])] = row["cost"]

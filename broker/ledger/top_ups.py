@@ -1,7 +1,7 @@
 """Top-ups, each of which can be taken back, and people's requests for one."""
 
 from broker.errors import BrokerError
-from broker.ledger import audit, balances, holds
+from broker.ledger import audit, holds
 from broker.ledger.budgets import Account, Budgets
 from broker.store import Db, Row
 from broker.util import clock
@@ -22,7 +22,9 @@ def book(db: Db, account: Account, amount: int, by: str, reason: str, idempotenc
         "VALUES (?, ?, ?, ?, ?, ?, ?)",
         *(new_id("top"), account.key, amount, by, reason, clock.now_ms(), idempotency_key),
     )
-    balances.top_up(db, account, amount, by, reason)
+    holds.add(db, [account], "topped_up", amount)
+    _audit(db, by, "top_up", account, amount, reason=reason)
+    db.announce(holds.FREED)
 
 
 def undo(db: Db, budgets: Budgets, top_up_id: str, by: str) -> Account:

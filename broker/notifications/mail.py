@@ -7,9 +7,9 @@ from email.utils import formatdate
 from urllib.parse import unquote, urlsplit
 
 from broker.config.operations import TargetConfig
+from broker.util.environment import LOOPBACK
 
 MAX_SUBJECT_CHARS = 150
-LOOPBACK = ("localhost", "127.0.0.1", "::1")
 
 
 def send(target: TargetConfig, message_id: str, text: str, timeout_s: float) -> tuple[str | None, bool]:

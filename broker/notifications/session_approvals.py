@@ -2,17 +2,15 @@
 
 from collections.abc import Collection
 
-from broker.executor import Json
 from broker.journal import approvals
 from broker.journal.approvals import Approval
+from broker.ledger.rollups import DAY_MS
 from broker.notifications import tell_approvers
 from broker.policy import Decision
 from broker.scope import CallScope
 from broker.store import Db
 from broker.util import clock
-
-DAY_MS = 86_400_000
-Call = tuple[str, Json]
+from broker.util.apply_patch import Call
 
 
 def find(

@@ -13,6 +13,7 @@ from broker.executor import Json
 from broker.journal import outbox
 from broker.ledger import reports
 from broker.ledger.budgets import window
+from broker.ledger.rollups import DAY_MS
 from broker.runtime import RuntimeRef
 from broker.store import Db, Store, Where, marks
 from broker.util import clock
@@ -83,7 +84,8 @@ def _jumps(db: Db, name: str, target: TargetConfig) -> Iterator[Notice]:
     today = _costs(db, target, "team", start_ms, end_ms)
     if not (large := {team: cost for team, cost in today.items() if cost >= least and told.get(team, -1) < start_ms}):
         return
-    since_ms, _ = window("day", target.timezone, start_ms - (USUAL_DAYS * 24 - 12) * 3_600_000)
+    # From the middle of that day, so that a change of the clocks cannot move it to another.
+    since_ms, _ = window("day", target.timezone, start_ms - USUAL_DAYS * DAY_MS + DAY_MS // 2)
     past = reports.spend(db, _selection(target, since_ms, start_ms), ["team", "day"], target.timezone)
     for team, cost in large.items():
         days = [figures[0] for (spender, _), figures in past.items() if spender == team and figures[0] > 0]

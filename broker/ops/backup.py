@@ -3,8 +3,8 @@
 import os
 import sqlite3
 import subprocess
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import asynccontextmanager, closing
+from collections.abc import Callable, Iterator
+from contextlib import closing
 from pathlib import Path
 
 from broker.config import Config
@@ -14,7 +14,7 @@ from broker.journal import tasks
 from broker.ledger import audit, holds, verify
 from broker.ledger.budgets import FOREVER_MS
 from broker.schemas.tasks import ENDED
-from broker.store import Db, Store, open_store
+from broker.store import DATABASE_FILE, Db, opened, require_database
 from broker.store.copying import copy_tables, open_file
 from broker.util.ids import new_id
 from broker.workspaces.copies import unshare
@@ -23,7 +23,7 @@ from broker.workspaces.storage import Storage
 from broker.workspaces.tree import remove_tree
 from broker.workspaces.workspace import Workspace
 
-DATABASE, FILES = "broker.db", "files.tar"
+DATABASE, FILES = DATABASE_FILE, "files.tar"
 FOLDERS = ("workspaces", "homes", "baselines")
 
 
@@ -31,8 +31,7 @@ async def back_up(config: Config, folder: Path) -> Json:
     """Servers may be running. The folder appears only once it is whole."""
     if folder.exists():
         raise SetupError(f"{folder} exists. Name a new folder for the backup.")
-    if not (config.database or (config.data_dir / DATABASE).exists()):
-        raise SetupError(f"There is no database in {config.data_dir}. Check --config.")
+    require_database(config)
     draft = folder.with_name(f".{new_id(folder.name)}")
 
     def write_database(source: Db) -> Json:
@@ -43,7 +42,7 @@ async def back_up(config: Config, folder: Path) -> Json:
 
     try:
         draft.mkdir(mode=0o700, parents=True)
-        async with _opened(config) as store:
+        async with opened(config) as store:
             summary = await store.report(write_database)
         present = [] if Storage(config).bucket else [name for name in FOLDERS if (config.data_dir / name).exists()]
         names: list[str | Path] = ["-C", config.data_dir, *present] if present else ["-T", os.devnull]
@@ -87,7 +86,7 @@ async def move(config: Config) -> Json:
     path = config.data_dir / DATABASE
     if config.database is None or not path.exists():
         raise SetupError(f"This moves {path} to PostgreSQL. It needs that file, and `database` in the config.")
-    async with _opened(config.model_copy(update={"database": None})) as old:
+    async with opened(config.model_copy(update={"database": None})) as old:
         await old.join(alone=True)
         summary = await _load(config, path, lambda db: {})
     # Served again by mistake, it would repeat work that the new database has done since.
@@ -116,7 +115,7 @@ async def _load(config: Config, path: Path, finish: Callable[[Db], Json]) -> Jso
         with closing(open_file(path)) as source:
             if fault := verify.verify(source, with_balances=False).fault:
                 raise SetupError(f"The ledger in {path} does not verify, and nothing was changed. {fault.problem}")
-            async with _opened(config) as store:
+            async with opened(config) as store:
                 await store.join(alone=True)
                 summary = await store.write(load, source)
     except sqlite3.DatabaseError as error:
@@ -143,12 +142,3 @@ def _tar(arguments: list[str | Path], worst: int = 0) -> None:
     done = subprocess.run(["tar", *arguments], capture_output=True, text=True, errors="replace")
     if not 0 <= done.returncode <= worst:
         raise SetupError(f"The workspaces cannot be copied: {done.stderr[-500:].strip()}")
-
-
-@asynccontextmanager
-async def _opened(config: Config) -> AsyncIterator[Store]:
-    store = await open_store(config)
-    try:
-        yield store
-    finally:
-        await store.close()

@@ -12,6 +12,7 @@ from broker.events import TaskErased, TaskFollowed
 from broker.journal import archives, events, index, search, tasks
 from broker.journal.tasks import Erased
 from broker.ledger import audit, stored_ids
+from broker.ledger.rollups import DAY_MS
 from broker.ledger.sessions import session_id
 from broker.runtime import RuntimeRef
 from broker.schemas.sessions import SessionView
@@ -25,7 +26,6 @@ log = logging.getLogger(__name__)
 AT_ONCE = 100
 AUDIT_AT_ONCE = 2000
 INTERVAL_S = 60.0
-DAY_MS = 86_400_000
 # No call is in flight for this long, so none of these can still be settled.
 ABANDONED_HOLD_MS = 30 * DAY_MS
 

@@ -1,15 +1,12 @@
 """Keeps each version of the policy, the budgets and the config that has been in force, and audits the change."""
 
 import difflib
-import hashlib
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-import orjson
-
 from broker.ledger import audit
 from broker.policy.load import version_of
-from broker.routing.nodes import PER_NODE
+from broker.routing.nodes import PER_NODE, fingerprint, playbooks_and_skills
 from broker.runtime import Runtime
 from broker.store import Db, Row
 from broker.util import clock
@@ -97,15 +94,9 @@ def _contents(runtime: Runtime) -> dict[Subject, Mapping[str, str]]:
     budgets = (f"{name}: {{{budget.as_text()}}}\n" for name, budget in sorted(config.budgets.items()))
     # Without the defaults, a new release's new settings are no change.
     sections = config.model_dump(exclude={"budgets", *PER_NODE}, exclude_defaults=True)
-    sections["playbooks"] = {kind: playbook.version for kind, playbook in runtime.playbooks.items()}
-    sections["skills"] = {name: [skill.description, skill.body] for name, skill in runtime.skills.items()}
+    sections |= playbooks_and_skills(runtime)
     return {
         "policy": runtime.policy.files,
         "budgets": {"budgets": "".join(budgets)},
-        "config": {name: _digest(section) for name, section in sections.items()},
+        "config": {name: fingerprint(section) for name, section in sections.items()},
     }
-
-
-def _digest(section: object) -> str:
-    """A `Secret` prints as stars, so this says nothing of it."""
-    return hashlib.sha256(orjson.dumps(section, default=str, option=orjson.OPT_NON_STR_KEYS)).hexdigest()[:16]

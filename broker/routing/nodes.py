@@ -183,17 +183,15 @@ class Nodes:
 
     def _describe(self, runtime: Runtime) -> Profile:
         settings, policy = runtime.config.model_dump(exclude=PER_NODE), runtime.policy.version
-        playbooks = {name: playbook.version for name, playbook in runtime.playbooks.items()}
-        skills = {name: [skill.description, skill.body] for name, skill in runtime.skills.items()}
         executors = runtime.executors.values()
         return Profile(
             name=f"{socket.gethostname()}:{os.getpid()}",
             url=runtime.config.url_for_agents,
             release=version("harness-broker"),
             started_ms=self._started_ms,
-            config_version=_digest(settings, policy, playbooks, skills),
+            config_version=fingerprint([settings, policy, *playbooks_and_skills(runtime).values()])[:12],
             policy_version=policy,
-            tools_version=_digest(policy, sorted(runtime.config.connectors)),
+            tools_version=fingerprint([policy, sorted(runtime.config.connectors)])[:12],
             tools_since_ms=clock.now_ms(),
             executors={each.name: each.problem for each in executors if self._only is None or each.name in self._only},
             sandbox_problem=backends.problem(runtime.config),
@@ -205,6 +203,14 @@ def _profile(stored: str) -> Profile:
     return Profile(**{name: value for name, value in orjson.loads(stored).items() if name in _PROFILE_FIELDS})
 
 
-def _digest(*parts: object) -> str:
-    """A `Secret` prints as stars, so a version says nothing of it."""
-    return hashlib.sha256(orjson.dumps(parts, default=str, option=orjson.OPT_NON_STR_KEYS)).hexdigest()[:12]
+def playbooks_and_skills(runtime: Runtime) -> dict[str, object]:
+    """What counts towards a version of the config beside its file."""
+    return {
+        "playbooks": {kind: playbook.version for kind, playbook in runtime.playbooks.items()},
+        "skills": {name: [skill.description, skill.body] for name, skill in runtime.skills.items()},
+    }
+
+
+def fingerprint(settings: object) -> str:
+    """A `Secret` prints as stars, so this says nothing of it."""
+    return hashlib.sha256(orjson.dumps(settings, default=str, option=orjson.OPT_NON_STR_KEYS)).hexdigest()[:16]

@@ -16,9 +16,10 @@ from broker.notifications import session_approvals
 from broker.policy import OWN_TOOL, SEVERITY, Decision
 from broker.policy.effects import READING_TOOLS
 from broker.scope import CallScope
-from broker.sessions.known_tools import Call, spellings
+from broker.sessions.known_tools import spellings
 from broker.store import Db, Store
 from broker.util import clock
+from broker.util.apply_patch import Call
 
 # A notice of an answer can be lost.
 RECHECK_S = 5

@@ -9,9 +9,8 @@ from broker.executor import Json
 from broker.policy import CLIENT_TOOLS, Actor, Policy
 from broker.policy.names import BUILT_IN_TOOLS as SHARED_TOOLS
 from broker.sessions import scripts
-from broker.util.apply_patch import calls_in_patch
+from broker.util.apply_patch import Call, calls_in_patch
 
-Call = tuple[str, Json]
 # An edit is also judged as a write.
 EDITS = ("edit_file", "write_file")
 CLIENT = CLIENT_TOOLS.removeprefix("tool/")

@@ -2,18 +2,19 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any, Concatenate, ParamSpec
 
 from broker.config import Config
-from broker.errors import needs_extra
+from broker.errors import SetupError, needs_extra
 from broker.store.db import Db, Driver, Notice, Row, StoreDamaged, StoreUnavailable, T, Unit, Where, marks
 from broker.store.migrations import migrate
 from broker.store.sqlite import SqliteDriver
 
 __all__ = [
+    "DATABASE_FILE",
     "IN_DOUBT",
     "Db",
     "Row",
@@ -24,12 +25,15 @@ __all__ = [
     "check_integrity",
     "marks",
     "open_store",
+    "opened",
+    "require_database",
     "write_once",
 ]
 
 P = ParamSpec("P")
 log = logging.getLogger(__name__)
 
+DATABASE_FILE = "broker.db"
 # Bounds how long one batch keeps the event loop.
 MAX_BATCH = 256
 LINGER_S = 0.005
@@ -245,7 +249,7 @@ def _log_failure(future: asyncio.Future[Any]) -> None:
 
 def _driver(config: Config) -> Driver:
     if config.database is None:
-        return SqliteDriver(config.data_dir / "broker.db")
+        return SqliteDriver(config.data_dir / DATABASE_FILE)
     with needs_extra("cluster", "`database`"):
         from broker.store.postgres import PostgresDriver
     return PostgresDriver(config.database.get_secret_value())
@@ -262,6 +266,21 @@ async def open_store(config: Config) -> Store:
     return store
 
 
+@asynccontextmanager
+async def opened(config: Config) -> AsyncIterator[Store]:
+    store = await open_store(config)
+    try:
+        yield store
+    finally:
+        await store.close()
+
+
+def require_database(config: Config) -> None:
+    """For a command that only reads. Opening would make an empty database, which would pass for the real one."""
+    if not (config.database or (config.data_dir / DATABASE_FILE).exists()):
+        raise SetupError(f"There is no database in {config.data_dir}. Check --config.")
+
+
 def check_integrity(config: Config) -> None:
     """Reads the whole database, without holding up a server's writes. Raises `StoreUnavailable`."""
     _once(config, lambda store: store.report(lambda db: db.check_integrity()))
@@ -274,11 +293,8 @@ def write_once(config: Config, unit: Callable[Concatenate[Db, P], T], *args: P.a
 
 def _once(config: Config, use: Callable[[Store], Awaitable[T]]) -> T:
     async def run() -> T:
-        store = await open_store(config)
-        try:
+        async with opened(config) as store:
             return await use(store)
-        finally:
-            await store.close()
 
     # On a thread of its own, since the caller's may already have an event loop.
     with ThreadPoolExecutor(1) as thread:

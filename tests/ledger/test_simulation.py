@@ -9,7 +9,7 @@ from zoneinfo import ZoneInfo
 import pytest
 
 from broker.config.limits import BudgetConfig
-from broker.ledger import balances, holds, reports, verify
+from broker.ledger import balances, holds, reports, top_ups, verify
 from broker.ledger.budgets import Budgets
 from broker.ledger.holds import Crowded, Hold, OutOfMoney
 from broker.ledger.rows import LedgerRow
@@ -41,6 +41,12 @@ def pot(name, row):
         return None
     pattern = {"day": "%F", "week": "%G-%V", "month": "%Y-%m", "total": ""}[budget["per"]]
     return name, local(row.at_ms, budget.get("timezone", "UTC")).strftime(pattern), "each" in budget and row.principal
+
+
+def place(db, hold):
+    cap = holds.fit(holds.rooms_for(db, hold), hold, patient=True)
+    holds.insert(db, hold, cap)
+    return cap
 
 
 class Simulation:
@@ -81,7 +87,7 @@ class Simulation:
         hold = Hold(id, self.accounts(row), row, self.now + 20 * HOUR, fixed, CENT * 10**6, cap, least_cap=5)
         rooms = [self.room(name, row) for name in self.budgets.configs if pot(name, row)]
         expected = min([cap, *((unspent - fixed) // CENT for unspent, _ in rooms)])
-        got = self.write(holds.place, hold, patient=True)
+        got = self.write(place, hold)
         if expected < 5:
             assert isinstance(got, OutOfMoney)
         elif any(fixed + expected * CENT > unspent - held for unspent, held in rooms):
@@ -130,7 +136,7 @@ class Simulation:
     def top_up(self):
         row = self.row("ann", {"project": "x"})
         for account in self.accounts(row)[: self.chance.randrange(4)]:
-            self.write(balances.top_up, account, 20 * CENT, "admin", "")
+            self.write(top_ups.book, account, 20 * CENT, "admin", "")
             self.topped_up[pot(account.budget, row)] += 20 * CENT
 
     def check_budgets(self):

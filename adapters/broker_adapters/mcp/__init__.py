@@ -204,7 +204,7 @@ class McpAgent(RemoteAgent):
 
     def _read(self, reply: "CallToolResult") -> Result:
         text = "\n".join(block.text for block in reply.content if block.type == "text")
-        structured = reply.structured_content or _json_or_none(text)
+        structured = reply.structured_content or questions.json_or_none(text)
         cost = _as_decimal(_at(structured, self.reported_cost)) if self.reported_cost else None
         if reply.is_error:
             return Failed(f"The MCP agent reported an error: {text[:2000]}", reported_cost_usd=cost)
@@ -227,13 +227,6 @@ def _at(value: Any, path: str) -> Any:
     except (LookupError, TypeError, ValueError):
         return None
     return value
-
-
-def _json_or_none(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except (ValueError, RecursionError):
-        return None
 
 
 def _as_decimal(value: Any) -> Decimal | None:

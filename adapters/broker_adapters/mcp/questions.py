@@ -19,7 +19,7 @@ def answer(question: Json, text: str) -> Json | None:
     """None if the text does not fit the question's form."""
     schema = question.get("requestedSchema") or {}
     fields: Mapping[str, Json] = schema.get("properties", {})
-    content = _parsed(text)
+    content = json_or_none(text)
     if not fields:
         return {"action": "decline" if BOOLEANS.get(text.strip().lower()) is False else "accept"}
     if len(fields) == 1 and not (isinstance(content, dict) and content.keys() == fields.keys()):
@@ -35,7 +35,7 @@ def answer(question: Json, text: str) -> Json | None:
     return {"action": "accept", "content": content} if fits else None
 
 
-def _parsed(text: str) -> object:
+def json_or_none(text: str) -> object:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

@@ -1,20 +1,18 @@
 """`broker approvals`."""
 
 import json
-from itertools import islice
 from typing import Annotated, Any
 
 import typer
 
-from broker.cli.connection import connect, route
+from broker.cli.connection import connect, first_items, route
 from broker.cli.options import AsJson
-from broker.cli.output import plain, print_json, print_table, say
+from broker.cli.output import clipped, plain, print_json, print_or_say, print_table, say
 
 app = typer.Typer()
 group = typer.Typer()
 app.add_typer(group, name="approvals")
 
-SUMMARY_CHARS = 80
 Reason = Annotated[str, typer.Option(help="It goes on record and, with a refusal, to the model.")]
 
 
@@ -24,11 +22,10 @@ def list_approvals(
 ) -> None:
     """List the approvals that wait for you, or decide one."""
     if context.invoked_subcommand is None:
-        client = connect()
-        found = list(islice(client.items("/v1/approvals", limit=min(limit, 1000)), limit))
+        found = first_items("/v1/approvals", limit)
         rows = found if as_json else [approval | {"wants": _summary(approval)} for approval in found]
         print_table(rows, ("id", "principal", "team", "wants", "expires_at"), as_json=as_json)
-        if len(found) == limit and (pending := client.get("/v1/approvals/count")["pending"]) > limit:
+        if len(found) == limit and (pending := connect().get("/v1/approvals/count")["pending"]) > limit:
             say(f"These are the oldest {limit} of {pending}. Raise --limit to see more.", "dim")
 
 
@@ -80,10 +77,7 @@ def deny(approval_id: str, reason: Reason = "", as_json: AsJson = False) -> None
 
 def _decide(approval_id: str, as_json: bool, **answer: object) -> None:
     approval = connect().post(route("approvals", approval_id), answer)
-    if as_json:
-        print_json(approval)
-    else:
-        say(f"{approval['status'].capitalize()}: {_summary(approval)}")
+    print_or_say(approval, as_json, f"{approval['status'].capitalize()}: {_summary(approval)}")
 
 
 def _said(message: dict[str, str]) -> str:
@@ -93,6 +87,6 @@ def _said(message: dict[str, str]) -> str:
 def _summary(approval: dict[str, Any]) -> str:
     call = f"{approval['tool']} {json.dumps(approval['args'])}"
     text = call if approval["tool"] else f"submit {approval['kind']}: {json.dumps(approval['title'])}"
-    text = text if len(text) <= SUMMARY_CHARS else text[:SUMMARY_CHARS] + "…"
+    text = clipped(text)
     is_news = approval["messages"] and approval["status"] == "pending"
     return f"{text} (there are messages: see `broker approvals show`)" if is_news else text

@@ -10,7 +10,7 @@ import typer
 from broker.cli.commands.replay import submitted_request
 from broker.cli.connection import connect, route
 from broker.cli.options import AsJson
-from broker.cli.output import print_json, print_table, say
+from broker.cli.output import print_json, print_or_say, print_table, say
 from broker.errors import SetupError
 
 app = typer.Typer()
@@ -87,7 +87,4 @@ def case(
         document = yaml.load(suite_file.read_bytes())
     document["cases"].append(added)
     yaml.dump(document, suite_file)
-    if as_json:
-        print_json(added)
-    else:
-        say(f"Added {added['name']} to {suite_file}. Give it `checks` to judge the answer too.")
+    print_or_say(added, as_json, f"Added {added['name']} to {suite_file}. Give it `checks` to judge the answer too.")

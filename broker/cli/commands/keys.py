@@ -1,15 +1,14 @@
 """`broker keys`. Beside a config it works on the store itself, with no server and no key. Elsewhere it asks one."""
 
-import getpass
 import re
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from broker.cli.connection import connect, is_remote, route
+from broker.cli.connection import connect, is_remote, operator, route
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
-from broker.cli.output import print_json, print_table, say
+from broker.cli.output import print_json, print_or_say, print_table, say
 
 app = typer.Typer()
 group = typer.Typer(no_args_is_help=True)
@@ -33,7 +32,7 @@ def create(
     if is_remote(config):
         made = connect().post("/v1/keys", {"principal": principal, "expires_in_s": lifetime_ms and lifetime_ms // 1000})
     else:
-        made = _on_store(config, "create", principal, by=_operator(), lifetime_ms=lifetime_ms)
+        made = _on_store(config, "create", principal, by=operator(), lifetime_ms=lifetime_ms)
     _show_new(made, as_json)
 
 
@@ -48,7 +47,7 @@ def rotate(
     if is_remote(config):
         made = connect().post(route("keys", key_id, "rotate"), {"grace_s": _duration_ms(grace) // 1000})
     else:
-        made = _on_store(config, "rotate", key_id, by=_operator(), grace_ms=_duration_ms(grace))
+        made = _on_store(config, "rotate", key_id, by=operator(), grace_ms=_duration_ms(grace))
     _show_new(made, as_json)
 
 
@@ -109,11 +108,8 @@ def revoke(key_id: str, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = F
     if is_remote(config):
         connect().post(route("keys", key_id, "revoke"))
     else:
-        _on_store(config, "revoke", key_id, by=_operator())
-    if as_json:
-        print_json({"id": key_id, "revoked": True})
-    else:
-        say(f"Revoked {key_id}.")
+        _on_store(config, "revoke", key_id, by=operator())
+    print_or_say({"id": key_id, "revoked": True}, as_json, f"Revoked {key_id}.")
 
 
 def _on_store(config: Path, unit: str, *args: Any, **options: Any) -> Any:
@@ -136,7 +132,3 @@ def _duration_ms(text: str) -> int:
     if not (found := re.fullmatch(r"(\d{1,5}) ?([smhd])", text.strip().lower())):
         raise typer.BadParameter(f"{text!r} is not a duration. Write a number and s, m, h or d, such as 90d.")
     return int(found[1]) * UNIT_S[found[2]] * 1000
-
-
-def _operator() -> str:
-    return f"local:{getpass.getuser()}"

@@ -2,7 +2,6 @@
 
 import os
 import re
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal
 from zoneinfo import ZoneInfo
@@ -10,7 +9,7 @@ from zoneinfo import ZoneInfo
 import typer
 
 from broker.cli import inputs
-from broker.cli.connection import connect, is_remote
+from broker.cli.connection import connect, first_items, is_remote
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
 from broker.cli.output import print_json, print_table, print_text, say
 from broker.errors import SetupError
@@ -31,9 +30,9 @@ def rows(
     as_json: AsJson = False,
 ) -> None:
     """List ledger rows, oldest first."""
-    found = connect().items("/v1/ledger", **{"task": task} | inputs.pairs(where) | {"limit": min(limit, 1000)})
+    found = first_items("/v1/ledger", limit, **{"task": task} | inputs.pairs(where))
     columns = ("at", "type", "task_id", "model", "basis", "input_tokens", "output_tokens", "cost_usd")
-    print_table(list(islice(found, limit)), columns, as_json=as_json)
+    print_table(found, columns, as_json=as_json)
 
 
 @group.command()

@@ -6,7 +6,7 @@ import typer
 
 from broker.cli.connection import connect, route
 from broker.cli.options import AsJson
-from broker.cli.output import print_json, print_table, print_text, say
+from broker.cli.output import print_json, print_or_say, print_table, print_text, say
 
 app, links = typer.Typer(), typer.Typer()
 app.add_typer(links, name="links")
@@ -39,4 +39,4 @@ def begin_link(
 def end_link(service: str, principal: Whose = None, as_json: AsJson = False) -> None:
     """Unlink an account."""
     ended = connect().request("DELETE", route("links", service), principal=principal)
-    print_json(ended) if as_json else say(f"No account at {service} is linked now.")
+    print_or_say(ended, as_json, f"No account at {service} is linked now.")

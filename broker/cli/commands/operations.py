@@ -1,16 +1,15 @@
 """Workers, nodes, backups and erasure."""
 
 import asyncio
-import getpass
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from broker.cli import inputs
-from broker.cli.connection import connect, route
+from broker.cli.connection import connect, operator, route
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
-from broker.cli.output import print_json, print_table, say
+from broker.cli.output import print_json, print_or_say, print_table, say
 from broker.errors import SetupError
 
 app = typer.Typer()
@@ -53,7 +52,7 @@ def backup(folder: Folder, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson 
     from broker.ops import backup
 
     made = asyncio.run(backup.back_up(load_config(config, needs_secrets=False), folder))
-    _tell(made, as_json, f"Backed up {made['tasks']} tasks and {made['ledger_rows']} ledger rows to {folder}.")
+    print_or_say(made, as_json, f"Backed up {made['tasks']} tasks and {made['ledger_rows']} ledger rows to {folder}.")
 
 
 @app.command()
@@ -62,11 +61,11 @@ def restore(folder: Folder, config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson
     from broker.config.load import load_config
     from broker.ops import backup
 
-    made = asyncio.run(backup.restore(load_config(config), folder, f"local:{getpass.getuser()}"))
+    made = asyncio.run(backup.restore(load_config(config), folder, operator()))
     text = f"Restored {made['tasks']} tasks and {made['ledger_rows']} ledger rows."
     if held := made["waiting_for_operator"]:
         text += f" {held} unfinished tasks wait: check what each did after the backup, then resume or cancel it."
-    _tell(made, as_json, text)
+    print_or_say(made, as_json, text)
 
 
 @app.command()
@@ -77,7 +76,7 @@ def move_to_postgres(config: ConfigFile = DEFAULT_CONFIG, as_json: AsJson = Fals
 
     made = asyncio.run(backup.move(load_config(config)))
     moved = f"Moved {made['tasks']} tasks and {made['ledger_rows']} ledger rows."
-    _tell(made, as_json, f"{moved} Delete {made['old_file']} once all is well.")
+    print_or_say(made, as_json, f"{moved} Delete {made['old_file']} once all is well.")
 
 
 @app.command()
@@ -85,7 +84,7 @@ def resume(task_ids: list[str], as_json: AsJson = False) -> None:
     """Let tasks that were restored from a backup go on."""
     client = connect()
     resumed = [client.post(route("tasks", task_id, "resume")) for task_id in task_ids]
-    _tell(resumed, as_json, f"Resumed {len(resumed)} tasks.")
+    print_or_say(resumed, as_json, f"Resumed {len(resumed)} tasks.")
 
 
 @app.command()
@@ -102,13 +101,6 @@ def erase(
     labels = inputs.pairs(label)
     done = connect().post("/v1/erasures", {"task": task_id, "labels": labels, "session": session, "calls_of": calls_of})
     of_calls = "Erased the calls." if done["erased"] else f"Nothing is stored of any call by {calls_of}."
-    _tell(done, as_json, of_calls if session or calls_of else f"Erased {len(done['erased'])} tasks.")
+    print_or_say(done, as_json, of_calls if session or calls_of else f"Erased {len(done['erased'])} tasks.")
     if done["unfinished"]:
         raise SetupError(f"These have not ended. Cancel them, then erase again: {' '.join(done['unfinished'])}")
-
-
-def _tell(result: object, as_json: bool, text: str) -> None:
-    if as_json:
-        print_json(result)
-    else:
-        say(text)

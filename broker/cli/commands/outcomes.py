@@ -6,7 +6,7 @@ import typer
 
 from broker.cli.connection import connect, route
 from broker.cli.options import AsJson
-from broker.cli.output import print_json, print_table, say
+from broker.cli.output import print_or_say, print_table
 
 app = typer.Typer()
 memory = typer.Typer()
@@ -65,7 +65,4 @@ def list_memories(context: typer.Context, as_json: AsJson = False) -> None:
 def delete(memory_id: str, as_json: AsJson = False) -> None:
     """Delete a memory."""
     connect().request("DELETE", route("memories", memory_id))
-    if as_json:
-        print_json({"id": memory_id, "deleted": True})
-    else:
-        say(f"Deleted {memory_id}.")
+    print_or_say({"id": memory_id, "deleted": True}, as_json, f"Deleted {memory_id}.")

@@ -6,7 +6,7 @@ import typer
 
 from broker.cli.connection import connect, route
 from broker.cli.options import AsJson
-from broker.cli.output import print_json, print_table, say
+from broker.cli.output import print_json, print_or_say, print_table
 
 app = typer.Typer()
 sign_ins = typer.Typer()
@@ -49,10 +49,7 @@ def list_sign_ins(
 def end(sign_in_id: str, as_json: AsJson = False) -> None:
     """End a sign-in at once."""
     ended = connect().post(route("sign-ins", sign_in_id, "end"))
-    if as_json:
-        print_json(ended)
-    else:
-        say(f"Ended {ended['principal']}'s sign-in with {ended['client']}.")
+    print_or_say(ended, as_json, f"Ended {ended['principal']}'s sign-in with {ended['client']}.")
 
 
 @connections.callback(invoke_without_command=True)
@@ -67,7 +64,4 @@ def list_connections(context: typer.Context, principal: Whose = None, as_json: A
 def end_connection(connector: str, principal: Whose = None, as_json: AsJson = False) -> None:
     """Disconnect an account, and revoke its tokens."""
     ended = connect().request("DELETE", route("connections", connector), principal=principal)
-    if as_json:
-        print_json(ended)
-    else:
-        say(f"Disconnected {ended['principal']} from {connector}.")
+    print_or_say(ended, as_json, f"Disconnected {ended['principal']} from {connector}.")

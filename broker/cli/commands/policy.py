@@ -9,7 +9,7 @@ import typer
 
 from broker.cli.connection import connect, is_remote
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
-from broker.cli.output import print_json, print_table, print_text, say
+from broker.cli.output import print_json, print_or_say, print_table, print_text, say
 from broker.errors import SetupError, describe
 
 if TYPE_CHECKING:
@@ -212,7 +212,7 @@ def restore(number: int, ignore_tests: IgnoreTests = False, as_json: AsJson = Fa
 
 
 def _say_saved(saved: dict[str, Any], as_json: bool) -> None:
-    print_json(saved) if as_json else say(f"Version {saved['number']} ({saved['version']}) is in force.")
+    print_or_say(saved, as_json, f"Version {saved['number']} ({saved['version']}) is in force.")
 
 
 def _with_groups(config: Path, settings: "Config", question: "Question") -> tuple["Question", list[str]]:

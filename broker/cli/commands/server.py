@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from broker.cli import inputs
-from broker.cli.connection import connect, download
+from broker.cli.connection import connect, download, first_items
 from broker.cli.options import AsJson, TableFile
 from broker.cli.output import print_json, print_table, print_text, table_format
 
@@ -49,7 +49,7 @@ def audit(
         ):
             print(json.dumps(entry))
         return
-    rows = list(islice(connect().items("/v1/audit", **query | {"limit": min(limit or 50, 1000)}), limit or 50))
+    rows = first_items("/v1/audit", limit or 50, **query)
     print_table(rows, ("at", "principal", "action", "object", "effect", "summary"), as_json=as_json)
 
 

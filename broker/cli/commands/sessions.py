@@ -1,20 +1,18 @@
 """`broker sessions`."""
 
 import json
-from itertools import islice
 from typing import Annotated
 
 import typer
 
-from broker.cli.connection import connect, route
+from broker.cli.connection import connect, first_items, route
 from broker.cli.options import AsJson
-from broker.cli.output import plain, print_json, print_table
+from broker.cli.output import clipped, plain, print_json, print_table
 
 app = typer.Typer()
 group = typer.Typer()
 app.add_typer(group, name="sessions")
 
-SUMMARY_CHARS = 80
 Limit = Annotated[int, typer.Option(min=1)]
 
 
@@ -31,9 +29,7 @@ def list_sessions(
 ) -> None:
     """List the sessions of agents that the broker did not start, or show one."""
     if context.invoked_subcommand is None:
-        given = {"principal": principal, "team": team, "client": client, "repo": repo, "name": name}
-        filters = {key: value for key, value in given.items() if value is not None}
-        found = list(islice(connect().items("/v1/sessions", limit=min(limit, 1000), **filters), limit))
+        found = first_items("/v1/sessions", limit, principal=principal, team=team, client=client, repo=repo, name=name)
         columns = ("id", "principal", "client", "repo", "started_at", "model_calls", "cost_usd")
         print_table(found, columns, as_json=as_json)
 
@@ -53,10 +49,6 @@ def show(session_id: str, as_json: AsJson = False) -> None:
 @group.command()
 def calls(session_id: str, limit: Limit = 50, as_json: AsJson = False) -> None:
     """List its judged tool calls, newest first."""
-    found = list(islice(connect().items(route("sessions", session_id, "calls"), limit=min(limit, 1000)), limit))
-    rows = found if as_json else [call | {"args": _clipped(json.dumps(call["args"]))} for call in found]
+    found = first_items(route("sessions", session_id, "calls"), limit)
+    rows = found if as_json else [call | {"args": clipped(json.dumps(call["args"]))} for call in found]
     print_table(rows, ("at", "tool", "effect", "approval_status", "args"), as_json=as_json)
-
-
-def _clipped(text: str) -> str:
-    return text if len(text) <= SUMMARY_CHARS else text[:SUMMARY_CHARS] + "…"

@@ -1,7 +1,6 @@
 """Setting up and running a server."""
 
 import gc
-import getpass
 import os
 import sys
 from pathlib import Path
@@ -9,6 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
+from broker.cli.connection import operator
 from broker.cli.options import DEFAULT_CONFIG, AsJson, ConfigFile
 from broker.cli.output import print_json, print_table, say
 
@@ -83,7 +83,7 @@ def console(
         raise typer.BadParameter(f"{principal!r} cannot sign in. Name a person, such as admin, and not a role.")
     settings = load_config(config, needs_secrets=False)
     url = (settings.public_url or os.getenv("BROKER_URL") or DEFAULT_URL).rstrip("/")
-    link = write_once(settings, sign_in_link, url, principal, f"local:{getpass.getuser()}")
+    link = write_once(settings, sign_in_link, url, principal, operator())
     if as_json:
         print_json({"url": link})
     else:

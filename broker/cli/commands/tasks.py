@@ -1,13 +1,12 @@
 """`broker tasks`."""
 
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
 from broker.cli import inputs
-from broker.cli.connection import connect, download, route
+from broker.cli.connection import connect, download, first_items, route
 from broker.cli.following import exit_code, follow, show_result
 from broker.cli.options import AsJson, Since
 from broker.cli.output import print_json, print_table, print_text
@@ -42,8 +41,7 @@ def list_tasks(
     if context.invoked_subcommand is None:
         filters = {"q": search, "from": start, "to": end, "status": status, "outcome": outcome, "kind": kind}
         filters |= {"executor": executor, "label": label, "principal": principal, "team": team, "parent": parent}
-        found = connect().items("/v1/tasks", **filters, limit=min(limit, 1000))
-        tasks = list(islice(found, limit))
+        tasks = first_items("/v1/tasks", limit, **filters)
         estimates = ["estimated_usd"] if any(float(task["estimated_usd"]) for task in tasks) else []
         print_table(tasks, ("id", "status", "executor", "cost_usd", *estimates, "title"), as_json=as_json)
 
