@@ -35,6 +35,7 @@ from broker.executor import Json
 from broker.schemas.tasks import EventView
 
 NOTE_CHARS = 300
+MAIN_ARGUMENTS = ("command", "text", "path", "url", "program", "question", "input", "reason")
 
 
 @dataclass
@@ -155,5 +156,5 @@ def _finish(line: Line, result: ModelReplied | ModelFailed | ToolFinished) -> No
 def gist(args: Json) -> str:
     if isinstance(todos := args.get("todos"), list):
         return f"{sum(isinstance(todo, dict) and todo.get('status') == 'done' for todo in todos)} of {len(todos)} done"
-    main = next((args[name] for name in ("command", "text", "path", "url", "question", "input") if name in args), None)
+    main = next((args[name] for name in MAIN_ARGUMENTS if name in args), None)
     return main if isinstance(main, str) else as_json(args, None)

@@ -130,6 +130,8 @@ def test_a_developer_starts_watches_steers_and_follows_up_a_task(start, provider
     press(page, "Answer")
     expect(page.locator("#status")).to_contain_text("Succeeded")
     expect(page.locator(".diff .added")).to_contain_text("+teal")
+    expect(page.locator("#timeline")).to_be_hidden()
+    press(page, "Timeline", "heading")
     page.locator("summary", has_text="write_file").click()
     expect(page.locator("#timeline details[open]")).to_contain_text("p, team:support, call, *, allow")
     page.locator("summary", has_text="Model fast").last.click()
