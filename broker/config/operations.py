@@ -76,6 +76,7 @@ class RetentionConfig(Section):
 
 UsualTopic = Literal[
     "approval.requested",
+    "screen.wanted",
     "budget.threshold",
     "budget.requested",
     "executor.unhealthy",
@@ -96,7 +97,7 @@ class TargetConfig(Section):
     to: list[MailAddress] = Field(default_factory=list, max_length=50)
     topics: list[Topic] = Field(default=list(get_args(UsualTopic)), min_length=1)
     teams: list[Annotated[str, AfterValidator(lambda team: team.removeprefix("team:"))]] | None = None
-    """Only these teams' approvals and requests for money, and only their spend in digests and jumps."""
+    """Only these teams' approvals, screens and requests for money, and only their spend in digests and jumps."""
     budget_percents: list[Annotated[int, Field(gt=0, le=100)]] = Field(default=[50, 80, 95], min_length=1)
     timezone: ZoneInfo = ZoneInfo("UTC")
     """Of a digest's week and a jump's day."""

@@ -160,8 +160,8 @@ def claim(db: Db, row: Row) -> Task:
     db.run(f"UPDATE tasks SET status = 'running', epoch = epoch + 1, woken = 0, {_NOT_WAITING} WHERE id = ?", row["id"])
     task = from_row(row)
     task.epoch += 1
-    if task.spec.origin and row["requeued_ms"]:
-        outbox.add(db, task.spec.origin, AttemptResumed.type, {"id": task.id})
+    if row["requeued_ms"]:
+        tell_origin(db, task, AttemptResumed.type)
     return task
 
 
@@ -227,10 +227,19 @@ def end(db: Db, task: Task, ended: TaskEnded, seq: int) -> None:
 
 def _paused(db: Db, task: Task, how: TaskWaiting | TaskEnded) -> None:
     db.announce(PAUSED, task.id)
+    tell_submitter(db, task, how.type)
+
+
+def tell_submitter(db: Db, task: Task, topic: str) -> None:
+    """At the task's webhook, and in the place where it was asked for."""
     if task.spec.has_webhook:
-        outbox.add(db, outbox.TASK_TARGET + task.principal, how.type, {"id": task.id})
+        outbox.add(db, outbox.TASK_TARGET + task.principal, topic, {"id": task.id})
+    tell_origin(db, task, topic)
+
+
+def tell_origin(db: Db, task: Task, topic: str) -> None:
     if task.spec.origin:
-        outbox.add(db, task.spec.origin, how.type, {"id": task.id})
+        outbox.add(db, task.spec.origin, topic, {"id": task.id})
 
 
 # Writes from outside, which need no claim.
@@ -260,8 +269,7 @@ def create(db: Db, task: Task, request: Json, idempotency_key: str | None, reque
     events.insert(db, task.id, 1, [TaskSubmitted(request)])
     index.add_labels(db, task.id, task.spec.labels)
     teams.note(db, task.team)
-    if task.spec.origin:
-        outbox.add(db, task.spec.origin, TaskSubmitted.type, {"id": task.id})
+    tell_origin(db, task, TaskSubmitted.type)
     db.announce(QUEUED, task.id)
 
 

@@ -1,8 +1,9 @@
 """Tells the configured targets what people need to act on."""
 
 from broker.config.operations import Topic
+from broker.events import ScreenChanged
 from broker.executor import Json
-from broker.journal import approvals, outbox
+from broker.journal import approvals, outbox, tasks
 from broker.journal.approvals import Approval
 from broker.policy import Decision
 from broker.runtime import RuntimeRef
@@ -36,7 +37,22 @@ def seek_approval(
 
 def tell_approvers(db: Db, scope: CallScope, approval: Approval, tool: str | None, rule: str, expires_ms: int) -> None:
     """A channel has more readers than the approval has approvers, so the arguments stay out of it."""
+    asked = {"tool": tool, "rule": rule, "expires_at": clock.to_iso(expires_ms)}
+    notify(db, scope.runtime_ref, "approval.requested", {"approval_id": approval.id, **_about(scope), **asked})
+
+
+def call_to_screen(db: Db, scope: CallScope, expires_ms: int) -> None:
+    """A channel has more readers than the task has, so the agent's reason stays out of it."""
+    assert scope.task
+    tasks.tell_submitter(db, scope.task, ScreenChanged.type)
+    notify(db, scope.runtime_ref, "screen.wanted", _about(scope) | {"expires_at": clock.to_iso(expires_ms)})
+
+
+def _about(scope: CallScope) -> Json:
     actor, task = scope.actor, scope.task
-    about = {"task_id": task and task.id, "principal": actor.principal, "team": actor.team or None}
-    asked = {"kind": task and task.kind, "tool": tool, "rule": rule, "expires_at": clock.to_iso(expires_ms)}
-    notify(db, scope.runtime_ref, "approval.requested", {"approval_id": approval.id, **about, **asked})
+    return {
+        "task_id": task and task.id,
+        "principal": actor.principal,
+        "team": actor.team or None,
+        "kind": task and task.kind,
+    }

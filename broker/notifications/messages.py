@@ -47,6 +47,8 @@ def console_path(topic: str, data: Json) -> str | None:
     """The page that shows what a message is about."""
     if topic == "approval.requested":
         return f"/approvals/{data['approval_id']}"
+    if topic == "screen.wanted":
+        return f"/tasks/{data['task_id']}/screen"
     if topic.startswith("budget."):
         return f"/budgets?{urlencode({'q': data['budget']})}"
     if topic == "spend.digest":
@@ -61,6 +63,10 @@ def sentence(topic: str, data: Json) -> str:
         wish = f"call {data['tool']}" if data["tool"] else f"start a task of kind {data['kind']}"
         where = f"at {data['url']}" if "url" in data else f"with: broker approvals show {data['approval_id']}"
         return f"{data['principal']} needs approval to {wish}, until {data['expires_at']}.\nSee it {where}"
+    if topic == "screen.wanted":
+        where = data.get("url") or f"the console's page of {data['task_id']}"
+        wish = f"A task of {data['principal']} needs a person at its screen, until {data['expires_at']}."
+        return f"{wish}\nTake control at {where}"
     if topic in _ABOUT_MONEY:
         return _ABOUT_MONEY[topic](data) + (f"\nSee {data['url']}" if "url" in data else "")
     if topic == "reload.failed":

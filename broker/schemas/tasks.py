@@ -139,6 +139,8 @@ class TaskView(Outgoing):
     waiting_for: WaitingFor | Literal["operator"] | None
     waiting: dict[str, Any] | None
     """What it waits for, such as the approval's id."""
+    wants_person: bool = False
+    """It is running, and its agent waits for someone to take control of its screen."""
     outcome: Outcome | None
     stop_reason: StopReason | None
     output: str | None = None

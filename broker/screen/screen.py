@@ -9,16 +9,19 @@ from pathlib import Path
 
 from broker.config.screen import ScreenConfig
 from broker.errors import BrokerError
-from broker.events import ScreenChanged
+from broker.events import AttemptResumed, ScreenChanged
 from broker.executor import ProcessError
 from broker.journal import tasks
 from broker.ledger import audit
+from broker.notifications import call_to_screen
 from broker.plugins import ToolError
 from broker.scope import CallScope
 from broker.screen.display import Display, Frame, open_display
 from broker.screen.network import Network
 from broker.screen.screens import Screens
 from broker.store import Db
+from broker.tasks.state import WantsPerson
+from broker.util import clock
 
 ABANDONED = "A person took control and did not hand it back, so the screen was cleared, with its sign-ins."
 
@@ -81,11 +84,12 @@ class Screen:
             try:
                 async with self.agents_turn():
                     self.wanted_for, self._waiting, turns_before = reason, woken, self._turns_taken
-                    text = f"The agent asks for a person at the screen: {reason}"
-                    await self._writer.write(ScreenChanged("wanted", text))
+                    await self._writer.store.write(self._call_person, reason)
                 await woken.next(self.settings.wait_s)
             finally:
                 self.wanted_for = None
+                self._writer.note(WantsPerson(False))
+        await self._writer.store.write(self._stop_calling)
         return self._turns_taken > turns_before
 
     async def frame_for(self, principal: str) -> Frame | None:
@@ -211,9 +215,18 @@ class Screen:
         self.control = self._watchdog = self.network.persons_refusals = None
         self._held.close()
 
+    def _call_person(self, db: Db, reason: str) -> None:
+        wanted = ScreenChanged("wanted", f"The agent asks for a person at the screen: {reason}")
+        self._writer.record(db, wanted, WantsPerson(True))
+        call_to_screen(db, self.scope, clock.now_ms() + int(self.settings.wait_s * 1000))
+
+    def _stop_calling(self, db: Db) -> None:
+        self._writer.record(db)
+        tasks.tell_origin(db, self._writer.task, AttemptResumed.type)
+
     async def _record(self, change: str, by: str, text: str) -> None:
         def record(db: Db) -> None:
-            self._writer.record(db, ScreenChanged(change, text, by))
+            self._writer.record(db, ScreenChanged(change, text, by), WantsPerson(False))
             audit.record_admin(db, by, f"screen.{change}", self.scope.task_id, {}, task_id=self.scope.task_id)
 
         await self._writer.store.write(record)

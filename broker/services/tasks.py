@@ -255,6 +255,7 @@ def view(row: Row) -> TaskView:
         status=row["status"],
         waiting_for=row["waiting_for"],
         waiting=latest if row["waiting_for"] else None,
+        wants_person=state.wants_person and row["status"] == "running",
         outcome=row["outcome"],
         stop_reason=row["stop_reason"],
         **{name: result[name] for name in _FROM_RESULT if name in result},

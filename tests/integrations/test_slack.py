@@ -15,6 +15,7 @@ from slack_sdk.models.blocks import Block
 from slack_sdk.signature import SignatureVerifier
 
 from broker.testing import calls, says
+from tests.screen.support import need_screen
 from tests.support import ended, events_of, eventually, items, sql, submit
 
 SECRET, TOKEN, BOT = "made-up-signing-secret-1", "xoxb-made-up-1", "<@UBOT>"
@@ -84,7 +85,7 @@ class Slack:
 
 
 @pytest.fixture
-def slack(start):
+def slack(start, request):
     workspace = Slack()
 
     class Handler(BaseHTTPRequestHandler):
@@ -99,9 +100,8 @@ def slack(start):
         threading.Thread(target=server.serve_forever, args=(0.05,), daemon=True).start()
         settings = {"bot_token": TOKEN, "signing_secret": SECRET, "approvals_channel": "CAPPROVE"}
         settings["api_url"] = f"http://127.0.0.1:{server.server_port}/api"
-        workspace.broker = start(
-            "p, *, call, tool/write_file, ask", slack=settings, public_url="https://broker.example"
-        )
+        sections = {"slack": settings, "public_url": "https://broker.example", **getattr(request, "param", {})}
+        workspace.broker = start("p, *, call, tool/write_file, ask", **sections)
         workspace.link("app", "UANA")
         yield workspace
         server.shutdown()
@@ -132,6 +132,16 @@ def test_a_mention_starts_a_task_whose_thread_carries_the_answer_and_a_follow_up
     slack.write("UANA", f"{BOT} make it blue", thread)
     slack.message("Blue now.", thread_ts=thread)
     assert [(task["principal"], task["title"]) for task in tasks(slack)][:-1] == [("app", "make it blue")]
+
+
+@pytest.mark.parametrize("slack", [{"screen": True}], indirect=True)
+def test_the_thread_hears_that_a_person_is_wanted_at_the_screen(slack, provider):
+    need_screen()
+    provider.script = [calls("screen_ask_person", {"reason": "Sign in."}), says("Left as it is.")]
+    thread = slack.write("UANA", f"{BOT} list my orders")
+    assert "/screen|" in json.dumps(slack.message("needs a person at its screen", thread_ts=thread))
+    slack.write("UANA", f"{BOT} leave it", thread)
+    slack.message("Left as it is.", thread_ts=thread)
 
 
 def test_a_button_acts_as_the_person_who_presses_it(slack, provider):

@@ -10,6 +10,7 @@ from broker.testing import Turn, says
 from tests.console.test_browser import check, press, sign_in
 from tests.screen.support import NAME_FIELD, PASSWORD, PASSWORD_FIELD, Person, changes, files_with, screen_processes
 from tests.support import ended, eventually, items, refresh, sql, submit
+from tests.support.receiver import Receiver
 
 COLOUR_AT = "(canvas, [x, y]) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data].slice(0, 3)"
 
@@ -145,6 +146,28 @@ def test_a_person_who_goes_away_or_never_comes_does_not_hold_the_agent(start_scr
     agent.reply(says("Done."))
     assert ended(broker, task)["status"] == "succeeded"
     assert changes(broker, task)[2:] == [("taken", "app"), ("abandoned", "app"), ("opened", None)]
+
+
+def test_those_who_are_not_watching_hear_that_a_person_is_wanted(start_screen, agent):
+    with Receiver() as hook, Receiver() as channel:
+        targets = {"team": {"url": channel.url, "format": "slack"}}
+        broker = start_screen(notifications=targets, public_url="http://broker.test")
+        task = submit(broker, wait=0, webhook=hook.url)
+        agent.begin("screen_ask_person", reason="Sign in to the payroll.")
+        [sent], [posted] = eventually(lambda: hook.messages), eventually(lambda: channel.messages)
+    assert (sent["type"], sent["data"]["status"], sent["data"]["wants_person"]) == ("task.screen", "running", True)
+    assert f"http://broker.test/tasks/{task['id']}/screen" in posted["text"] and "payroll" not in posted["text"]
+    person = Person(broker, task)
+    assert "Needs a person" in person.client.get("/tasks").text
+    assert person.post("take").is_redirect
+    assert "Needs a person" not in person.client.get("/tasks").text
+    assert person.post("hand-back").is_redirect
+
+    agent.begin("screen_ask_person", reason="Once more.")
+    eventually(lambda: refresh(broker, task, wait=0)["wants_person"])
+    broker.client("app").post(f"/v1/tasks/{task['id']}/messages", json={"text": "Leave it."})
+    assert "Nobody took control" in agent.result()
+    assert not refresh(broker, task, wait=0)["wants_person"]
 
 
 def test_a_page_that_is_left_open_does_not_keep_control_for_ever(start_screen, agent):
