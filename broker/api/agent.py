@@ -14,7 +14,7 @@ from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.server import ServerState
 
 from broker.api import llm
-from broker.api.http import credential, problem, read_json
+from broker.api.http import credential, problem, read_agent_json
 from broker.api.mcp import content
 from broker.errors import BrokerError
 from broker.executor import Json, Stop, ToolResult
@@ -74,7 +74,7 @@ def routes(tokens: TaskTokens) -> list[Route]:
 async def _read(tokens: TaskTokens, request: Request) -> tuple[AgentChannel, Json]:
     token = credential(request.headers)
     if tokens.channel_for(token):
-        body = await read_json(request, from_agent=True)
+        body = await read_agent_json(request)
         # The task may have stopped while the body was on its way.
         if channel := tokens.channel_for(token):
             return channel, body

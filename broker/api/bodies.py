@@ -10,7 +10,7 @@ from starlette.requests import Request
 from starlette.responses import Response, StreamingResponse
 
 from broker.api import uploads
-from broker.api.http import CHUNK_BYTES, LARGE_BYTES, body_chunks
+from broker.api.http import LARGE_BYTES, body_chunks, chunks_of
 from broker.errors import BrokerError
 from broker.executor import Json
 from broker.journal.archives import Upload
@@ -80,9 +80,3 @@ def spool(*parts: bytes) -> BinaryIO:
     file.writelines(parts)
     file.seek(0)
     return file
-
-
-async def chunks_of(file: BinaryIO) -> AsyncIterator[bytes]:
-    with file:
-        while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
-            yield chunk

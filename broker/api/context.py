@@ -1,5 +1,6 @@
 """What every handler is given."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,7 +29,7 @@ class RequestContext:
     """The caller closed the connection before it had its answer. A broker that shuts down does not set this."""
     large_body: bodies.LargeBody | None = None
 
-    async def read_json(self, archive_at: uploads.Place | None = None) -> Json:
+    async def read_json(self, archive_at: uploads.Place | None) -> Json:
         """Call `drop_body` in the end. With `archive_at`, hand `upload` to admission along with the request."""
         if isinstance(body := await bodies.receive(self.request), bytes):
             return parse_object(body)
@@ -56,6 +57,11 @@ class RequestContext:
     def team(self) -> str | None:
         """For a caller in several teams, whose client can set a header more easily than a field."""
         return self.request.headers.get("broker-team")
+
+    def trace_headers(self, metadata: Mapping[str, Any]) -> Mapping[str, str]:
+        """A JSON-RPC message can carry its own trace, which wins over that of the HTTP request."""
+        own = {name: value for name in ("traceparent", "tracestate") if isinstance(value := metadata.get(name), str)}
+        return own or self.request.headers
 
     @staticmethod
     def of(request: Request) -> "RequestContext":

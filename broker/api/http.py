@@ -1,7 +1,7 @@
 """What every HTTP API needs: credentials, bounded bodies, errors and downloads."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Mapping
 from functools import partial
 from http import HTTPStatus
 from typing import BinaryIO, TypeVar
@@ -53,9 +53,9 @@ async def body_chunks(request: Request, max_bytes: int = MAX_BODY_BYTES) -> Asyn
     raise BrokerError(413, "body_too_large", f"The body is over {max_bytes // 2**20} MB. Send less at a time.")
 
 
-async def read_json(request: Request, *, from_agent: bool = False) -> Json:
+async def read_agent_json(request: Request) -> Json:
     body = await read_body(request)
-    return await at_its_pace(len(body), partial(parse_object, body, from_agent=from_agent))
+    return await at_its_pace(len(body), partial(parse_object, body, from_agent=True))
 
 
 async def at_its_pace(size: int, parse: Callable[[], T]) -> T:
@@ -84,14 +84,15 @@ def problem(error: BrokerError) -> Response:
 
 def attachment(file: BinaryIO, path: str) -> Response:
     """An agent wrote it, so a browser must never show it in the broker's origin."""
-
-    def chunks() -> Iterator[bytes]:
-        with file:
-            yield from iter(lambda: file.read(CHUNK_BYTES), b"")
-
     headers = {
         "Content-Disposition": f"attachment; filename*=UTF-8''{quote(path.rpartition('/')[2], safe='')}",
         "X-Content-Type-Options": "nosniff",
         "Content-Security-Policy": "sandbox",
     }
-    return StreamingResponse(chunks(), headers=headers, media_type="application/octet-stream")
+    return StreamingResponse(chunks_of(file), headers=headers, media_type="application/octet-stream")
+
+
+async def chunks_of(file: BinaryIO) -> AsyncIterator[bytes]:
+    with file:
+        while chunk := await asyncio.to_thread(file.read, CHUNK_BYTES):
+            yield chunk

@@ -6,7 +6,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from broker.api.http import read_json
+from broker.api.http import read_agent_json
 from broker.api.llm_callers import caller_scope, hang_up, patience_s, stated_wait_s
 from broker.errors import BrokerError, suggest
 from broker.ledger.sessions import Session
@@ -37,7 +37,7 @@ async def _answer(services: Services, request: Request) -> Response:
 
 async def _refusal(services: Services, hook: Hook, request: Request) -> str | None:
     store, scope = services.store, await caller_scope(services.authority, request)
-    asked, named = hook.read(await read_json(request, from_agent=True)), scope.session or Session()
+    asked, named = hook.read(await read_agent_json(request)), scope.session or Session()
     scope.session = Session(named.name or asked.session, named.client or hook.client, named.repo, hooked=True)
     scope.check_pause()
     calls = as_shared(asked.tool, asked.args, is_hooked=True)

@@ -105,6 +105,11 @@ class PageContext:
         """Only for what to offer. The service decides again."""
         return self.services.authority.decide(self.caller, action, object).allowed
 
+    def require(self, action: str, object: str) -> None:
+        """For a form that no service is asked about until it is sent. Opening it leaves no row in the audit log."""
+        if not (decision := self.services.authority.decide(self.caller, action, object)).allowed:
+            raise decision.refusal()
+
     def link(self, path: str = "", /, **changes: Any) -> str:
         """This page's address with some parameters changed. None takes one away."""
         kept = {name: value for name, value in self.query.items() if name not in ("done", "after")}

@@ -15,6 +15,7 @@ MAX_CHARS = 200_000
 CENT, SMALLEST = Decimal("0.01"), Decimal("0.0001")
 _INVISIBLE = re.compile("[\u200b-\u200f\u202a-\u202e\u2060-\u2069\U000e0000-\U000e007f]")
 _CONTINENTS = ("Africa", "America", "Antarctica", "Asia", "Atlantic", "Australia", "Europe", "Indian", "Pacific")
+_SIZES = ((10**9, "B"), (10**6, "M"), (1000, "k"))
 _UNITS = ((86_400, "d"), (3600, "h"), (60, "min"))
 
 
@@ -45,9 +46,9 @@ def change(now: Decimal, before: Decimal) -> str:
 
 
 def compact(number: int) -> str:
-    sizes = ((10**9, "B"), (10**6, "M"), (10**4, "k"))
-    unit = next(((1000 if name == "k" else size, name) for size, name in sizes if number >= size), None)
-    return f"{number / unit[0]:.1f}{unit[1]}" if unit else f"{number:,}"
+    if number < 10_000:
+        return f"{number:,}"
+    return next(f"{number / size:.1f}{name}" for size, name in _SIZES if number >= size)
 
 
 def duration(seconds: float | None) -> str:

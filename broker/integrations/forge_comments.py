@@ -60,9 +60,7 @@ def _describe(task: TaskView, public_url: str | None, mention: str) -> str:
         return "\n\n".join(
             [f"It ended as {markdown.code(str(task.stop_reason))}, and nothing was delivered.", *checks, footer]
         )
-    result = (
-        f"Done: {task.pull_request.url}" if task.pull_request and task.changed_files else "Done, with no pull request."
-    )
-    if task.pull_request and not task.changed_files:
-        result = "Done, with no new commit."
+    result = "Done, with no pull request."
+    if task.pull_request:
+        result = f"Done: {task.pull_request.url}" if task.changed_files else "Done, with no new commit."
     return "\n\n".join([result, markdown.block(task.output or ""), footer])

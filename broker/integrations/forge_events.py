@@ -141,10 +141,8 @@ class _Event:
         if issue.is_pull:
             pull = await forge.pull(issue.repo, issue.number)
             # A fork's branch is not the broker's to build on, so there it only answers.
-            source["ref"], can_change = (
-                pull.branch or f"refs/pull/{issue.number}/head",
-                can_change and bool(pull.branch),
-            )
+            can_change = can_change and bool(pull.branch)
+            source["ref"] = pull.branch or f"refs/pull/{issue.number}/head"
         asked |= {"workspace": source, "deliver": (template.deliver or "pull_request") if can_change else "none"}
         parts = [template.input, await self._as_it_reads(issue)]
         if text and text != issue.body:

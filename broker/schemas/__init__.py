@@ -3,6 +3,7 @@
 import ast
 import inspect
 import sys
+from collections.abc import Callable, Sequence
 from functools import cache
 from itertools import pairwise
 from typing import Annotated, Any, Generic, TypeVar
@@ -10,6 +11,7 @@ from typing import Annotated, Any, Generic, TypeVar
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, GetJsonSchemaHandler, StringConstraints
 
 Item = TypeVar("Item")
+T = TypeVar("T")
 Name = Annotated[str, StringConstraints(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.-]*$", max_length=100)]
 ShortText = Annotated[str, StringConstraints(pattern=r"^[^\x00-\x1f]*$", max_length=256)]
 UsdText = Annotated[str, Field(description="US dollars, as an exact decimal", examples=["0.0125"])]
@@ -85,6 +87,12 @@ class NumberedPageQuery(Incoming):
 class Page(Outgoing, Generic[Item]):
     items: list[Item]
     next: str | None = Field(default=None, description="The `cursor` for the next page, or null on the last.")
+
+
+def page_of(rows: Sequence[T], limit: int, view: Callable[[T], Item], cursor: Callable[[Item], object]) -> Page[Item]:
+    """Ask for one row more than the limit, which shows whether there is a next page."""
+    items = [view(row) for row in rows[:limit]]
+    return Page(items=items, next=str(cursor(items[-1])) if len(rows) > limit else None)
 
 
 class Problem(Outgoing):

@@ -133,6 +133,12 @@ class Authority:
         if not decision.allowed:
             raise decision.refusal()
 
+    async def acting_on(self, caller: Caller, principal: str | None) -> str:
+        """Whose sign-ins or accounts a request is about: the caller's own or, with `admin keys`, anyone's."""
+        if principal not in (None, caller.principal):
+            await self.require(caller, "admin", "keys")
+        return principal or caller.principal
+
     async def visible(self, caller: Caller, records: str) -> Where:
         """Narrows rows with a `principal` and a `team` to the caller's own, and those of teams that they may read."""
         parts = await self.visible_parts(caller, records)

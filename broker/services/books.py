@@ -14,7 +14,7 @@ from broker.ledger.budgets import FOREVER_MS
 from broker.ledger.exports import Cursor, Export
 from broker.ledger.reports import FIGURES, LABEL, PERIODS, Selection
 from broker.runtime import RuntimeRef
-from broker.schemas import Page
+from broker.schemas import Page, page_of
 from broker.schemas.books import (
     ChainHead,
     CostliestQuery,
@@ -64,8 +64,7 @@ class Books:
         where = (await self.select(caller, query)).rows().add("seq > ?", query.cursor)
         where = _of_task(where, query.task)
         rows = await self._store.report(reports.page, where, query.limit + 1)
-        items = [LedgerRowView(**exports.shown(row)) for row in rows[: query.limit]]
-        return Page(items=items, next=str(items[-1].seq) if len(rows) > query.limit else None)
+        return page_of(rows, query.limit, lambda row: LedgerRowView(**exports.shown(row)), lambda row: row.seq)
 
     async def task_total(self, caller: Caller, task_id: str) -> dict[str, int]:
         """The sums of the rows that `ledger` lists for a task."""

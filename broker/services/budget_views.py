@@ -73,10 +73,8 @@ class Standings:
         made = _by_account(top_ups.of_budget(self._db, name, start_ms))
         asked = _by_account(top_ups.requests(self._db, name))
         for member in members if budget.each and members else [""]:
-            key, balance = (
-                self._runtime.budgets.account(name, member, self._now).key,
-                shares.get(member, Balance(member)),
-            )
+            key = self._runtime.budgets.account(name, member, self._now).key
+            balance = shares.get(member, Balance(member))
             waiters, requests = self._waiting.get((name, member), []), asked[key]
             unspent = to_nano(budget.limit_usd) + balance.topped_up - balance.spent
             needed = stops.missing(unspent, refused.get(member, 0), waiters)

@@ -32,7 +32,7 @@ class Connections:
         self._store, self._runtime_ref, self._authority = store, runtime_ref, authority
 
     async def list(self, caller: Caller, query: ConnectionQuery) -> Page[ConnectionView]:
-        person, items = await self._whose(caller, query), []
+        person, items = await self._authority.acting_on(caller, query.principal), []
         since = await self._store.read(grants.connected_since, person)
         for name in self._names():
             at_ms = since.get(name) if await self._grant(person, name).stored() else None
@@ -41,7 +41,7 @@ class Connections:
         return Page(items=items)
 
     async def end(self, caller: Caller, name: str, query: ConnectionQuery) -> ConnectionView:
-        person = await self._whose(caller, query)
+        person = await self._authority.acting_on(caller, query.principal)
         await self._grant(person, name).end(by=caller.principal)
         return ConnectionView(connector=name, principal=person, connected_at=None)
 
@@ -113,11 +113,6 @@ class Connections:
             )
             await self._store.write(lambda db: db.run(sql, place, cipher.encrypt(dumps(known), place)))
             return known
-
-    async def _whose(self, caller: Caller, query: ConnectionQuery) -> str:
-        if query.principal not in (None, caller.principal):
-            await self._authority.require(caller, "admin", "keys")
-        return query.principal or caller.principal
 
     def _names(self) -> tuple[str, ...]:
         return tuple(name for name, entry in self._runtime_ref.current.config.connectors.items() if entry.oauth)

@@ -3,7 +3,7 @@
 from broker.identity import Caller, keys
 from broker.policy import Actor
 from broker.runtime import RuntimeRef
-from broker.schemas import Page
+from broker.schemas import Page, page_of
 from broker.schemas.identity import KeyDetail, KeyQuery, KeyRequest, KeyView, NewKey, Rotation
 from broker.services.authority import Authority
 from broker.store import Db, Store
@@ -18,8 +18,7 @@ class Keys:
     async def page(self, caller: Caller, query: KeyQuery) -> Page[KeyView]:
         await self._authority.require(caller, "admin", "keys")
         rows = await self._store.report(keys.listing, query.principal, query.cursor, query.limit + 1, query.search)
-        items = [KeyView(**row) for row in rows[: query.limit]]
-        return Page(items=items, next=items[-1].id if len(rows) > query.limit else None)
+        return page_of(rows, query.limit, lambda row: KeyView(**row), lambda key: key.id)
 
     async def get(self, caller: Caller, key_id: str) -> KeyDetail:
         await self._authority.require(caller, "admin", "keys")

@@ -25,7 +25,7 @@ class Links:
         return mentions | ({SLACK: config.slack.mention} if config.slack else {})
 
     async def list(self, caller: Caller, query: LinkQuery) -> Page[LinkView]:
-        known = await self._store.read(links.of_person, await self._whose(caller, query))
+        known = await self._store.read(links.of_person, await self._authority.acting_on(caller, query.principal))
         return Page(items=[_view(service, known.get(service)) for service in self._mentions])
 
     async def begin(self, caller: Caller, service: str, request: LinkRequest) -> LinkView:
@@ -37,7 +37,8 @@ class Links:
         return LinkView(service=service, name=name, linked_at=None, proof=f"{self._mentions[service]} link {code}")
 
     async def end(self, caller: Caller, service: str, query: LinkQuery) -> LinkView:
-        await self._store.write(links.remove, service, await self._whose(caller, query), by=caller.principal)
+        person = await self._authority.acting_on(caller, query.principal)
+        await self._store.write(links.remove, service, person, by=caller.principal)
         return _view(service, None)
 
     async def caller(self, service: str, account_id: str) -> Caller | None:
@@ -54,11 +55,6 @@ class Links:
             return ()
 
         return Caller(principal, await self._store.read(groups), team=team)
-
-    async def _whose(self, caller: Caller, query: LinkQuery) -> str:
-        if query.principal not in (None, caller.principal):
-            await self._authority.require(caller, "admin", "keys")
-        return query.principal or caller.principal
 
 
 def _view(service: str, row: Row | None) -> LinkView:

@@ -15,7 +15,7 @@ from broker.ledger import audit
 from broker.policy import Actor
 from broker.policy.roles import TEAM
 from broker.runtime import RuntimeRef
-from broker.schemas import Page, PageQuery
+from broker.schemas import Page, PageQuery, page_of
 from broker.schemas.notes import MAX_TODOS, MemoryView, Todos
 from broker.services.authority import Authority
 from broker.services.tasks import Tasks, deliver
@@ -56,8 +56,7 @@ class Notes:
         where = self._owned(caller).add("id < ?", query.cursor)
         sql = f"SELECT * FROM memories WHERE {where} ORDER BY id DESC LIMIT ?"
         rows = await self._store.report(lambda db: db.all(sql, *where.params, query.limit + 1))
-        items = [_view(row) for row in rows[: query.limit]]
-        return Page(items=items, next=items[-1].id if len(rows) > query.limit else None)
+        return page_of(rows, query.limit, _view, lambda memory: memory.id)
 
     async def forget(self, caller: Caller, memory_id: str) -> MemoryView:
         where = self._owned(caller).add("id = ?", memory_id if memory_id.isidentifier() else "")

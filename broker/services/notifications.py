@@ -3,7 +3,7 @@
 from broker.identity import Caller
 from broker.journal import outbox
 from broker.ledger import audit
-from broker.schemas import Page, PageQuery
+from broker.schemas import Page, PageQuery, page_of
 from broker.schemas.operations import UndeliveredView, WebhookSecret
 from broker.services.authority import Authority
 from broker.store import Db, Row, Store, Where
@@ -26,8 +26,7 @@ class Notifications:
             where.add("target = ?", outbox.TASK_TARGET + caller.principal)
         sql = f"SELECT * FROM outbox WHERE {where} ORDER BY id LIMIT ?"
         rows = await self._store.report(lambda db: db.all(sql, *where.params, query.limit + 1))
-        items = [_view(row) for row in rows[: query.limit]]
-        return Page(items=items, next=items[-1].id if len(rows) > query.limit else None)
+        return page_of(rows, query.limit, _view, lambda message: message.id)
 
 
 def _secret(db: Db, principal: str, renew: bool) -> str:

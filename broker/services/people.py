@@ -3,7 +3,7 @@
 from broker.errors import BrokerError
 from broker.identity import Caller, keys, people, sign_ins
 from broker.runtime import RuntimeRef
-from broker.schemas import Page
+from broker.schemas import Page, page_of
 from broker.schemas.people import PeopleQuery, PersonView, SignInQuery, SignInView
 from broker.services import devices
 from broker.services.authority import Authority
@@ -30,26 +30,21 @@ class People:
         def read(db: Db) -> Page[PersonView]:
             names = [row["principal"] for row in db.all(_KNOWN, clock.now_ms(), query.cursor or "")]
             names = [name for name in names if query.search.casefold() in name.casefold()]
-            items = [self._person(db, name, caller) for name in names[: query.limit]]
-            return Page(items=items, next=items[-1].principal if len(names) > query.limit else None)
+            return page_of(names, query.limit, lambda name: self._person(db, name, caller), lambda each: each.principal)
 
         return await self._store.report(read)
 
     async def sign_ins(self, caller: Caller, query: SignInQuery) -> Page[SignInView]:
-        principal = query.principal or caller.principal
-        if principal != caller.principal:
-            await self._authority.require(caller, "admin", "keys")
+        principal = await self._authority.acting_on(caller, query.principal or None)
         rows = await self._store.report(sign_ins.listing, principal, query.cursor, query.limit + 1)
-        items = [_view(row, caller) for row in rows[: query.limit]]
-        return Page(items=items, next=items[-1].id if len(rows) > query.limit else None)
+        return page_of(rows, query.limit, lambda row: _view(row, caller), lambda each: each.id)
 
     async def end_sign_in(self, caller: Caller, sign_in_id: str) -> SignInView:
         row = await self._store.read(sign_ins.find, sign_in_id) if sign_in_id.isidentifier() else None
         if row is None:
             detail = f"There is no sign-in {sign_in_id[:100]!r}. `broker sign-ins` shows their ids."
             raise BrokerError(404, "sign_in_not_found", detail)
-        if row["principal"] != caller.principal:
-            await self._authority.require(caller, "admin", "keys")
+        await self._authority.acting_on(caller, row["principal"])
         end = devices.end if row["principal"] == caller.principal else devices.take_away
         await self._store.write(end, row, by=caller.principal, reason="ended by hand")
         return _view(row, caller)

@@ -15,7 +15,7 @@ from broker.policy.cases import parse_cases, run_cases
 from broker.policy.enforcer import BUILT_IN_MODEL, MODEL_FILE
 from broker.policy.load import parse_policy, read_files, version_of
 from broker.runtime import Runtime, RuntimeRef
-from broker.schemas import NumberedPageQuery, Page
+from broker.schemas import NumberedPageQuery, Page, page_of
 from broker.schemas.policy import (
     CaseResult,
     Draft,
@@ -86,8 +86,7 @@ class PolicyEdits:
     async def versions(self, caller: Caller, query: NumberedPageQuery) -> Page[PolicyVersion]:
         await self._authority.require(caller, "admin", "policy")
         rows = await self._store.report(versions.listing, "policy", query.cursor or 2**62, query.limit + 1)
-        items = [_version(row) for row in rows[: query.limit]]
-        return Page(items=items, next=str(items[-1].number) if len(rows) > query.limit else None)
+        return page_of(rows, query.limit, _version, lambda version: version.number)
 
     async def version(self, caller: Caller, number: int) -> VersionDetail:
         await self._authority.require(caller, "admin", "policy")

@@ -17,7 +17,7 @@ from typing import IO, NamedTuple, Protocol
 
 from broker.util.ids import new_id
 from broker.workspaces.baseline import FILE, is_same_content
-from broker.workspaces.tree import MAX_PATH_CHARS, MAX_PATH_DEPTH, PathError, Tree
+from broker.workspaces.tree import PathError, Tree, is_within_limits
 from broker.workspaces.workspace import Workspace
 
 CHUNK_BYTES = 2**20
@@ -125,7 +125,7 @@ class Snapshots:
             if tree.root.exists():
                 yield f"{part}/.", tree, ".", tree.root.stat()
                 entries = tree.walk(lambda path, tree=tree: _can_enter(tree, path))  # type: ignore[misc]
-                yield from ((f"{part}/{path}", tree, path, facts) for path, facts in entries if _fits(path))
+                yield from ((f"{part}/{path}", tree, path, facts) for path, facts in entries if is_within_limits(path))
 
     def _locate(self, place: str) -> tuple[Tree, str]:
         part, _, path = place.partition("/")
@@ -151,9 +151,5 @@ def _is_baseline(place: str) -> bool:
     return place.startswith("baseline/")
 
 
-def _fits(path: str) -> bool:
-    return len(path) <= MAX_PATH_CHARS and path.count("/") < MAX_PATH_DEPTH
-
-
 def _can_enter(tree: Tree, path: str) -> bool:
-    return _fits(path) and os.access(tree.root / path, os.R_OK | os.X_OK)
+    return is_within_limits(path) and os.access(tree.root / path, os.R_OK | os.X_OK)

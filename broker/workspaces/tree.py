@@ -203,6 +203,10 @@ class Tree:
                 os.close(current)
 
 
+def is_within_limits(path: str) -> bool:
+    return len(path) <= MAX_PATH_CHARS and path.count("/") < MAX_PATH_DEPTH
+
+
 def is_git(path: str) -> bool:
     return path.rpartition("/")[2].lower() == ".git"
 

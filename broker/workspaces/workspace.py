@@ -14,12 +14,11 @@ from broker.schemas.workspaces import GivenFile, content_of
 from broker.util.ids import new_id
 from broker.workspaces.patterns import Patterns
 from broker.workspaces.tree import (
-    MAX_PATH_CHARS,
-    MAX_PATH_DEPTH,
     PathError,
     Tree,
     in_git,
     is_git,
+    is_within_limits,
     printable,
     relative_path,
     remove_tree,
@@ -140,7 +139,6 @@ class Workspace(Tree):
         """Regular files under a folder, in order, leaving out git's own and names that are not valid text."""
 
         def usable(path: str) -> bool:
-            fits = len(path) <= MAX_PATH_CHARS and path.count("/") < MAX_PATH_DEPTH
-            return fits and printable(path) == path and not is_git(path) and path not in self.hidden
+            return is_within_limits(path) and printable(path) == path and not is_git(path) and path not in self.hidden
 
         return (entry for entry in self.walk(usable, folder) if stat.S_ISREG(entry[1].st_mode) and usable(entry[0]))

@@ -71,11 +71,8 @@ class Handler(RequestHandler):
         with _answering(context) as request_context:
             task_id, context_id, _ = await _send(request_context, params, stream=False)
             wait_s = 0 if params.configuration.return_immediately else float("inf")
-            return _task(
-                request_context,
-                await protocols.settled(request_context.services, request_context.caller, task_id, wait_s),
-                context_id,
-            )
+            task = await protocols.settled(request_context.services, request_context.caller, task_id, wait_s)
+            return _task(request_context, task, context_id)
 
     async def on_message_send_stream(
         self, params: types.SendMessageRequest, context: ServerCallContext
@@ -123,10 +120,8 @@ class Handler(RequestHandler):
 
     async def on_get_extended_agent_card(self, params: object, context: ServerCallContext) -> types.AgentCard:
         with _answering(context) as request_context:
-            return _proto(
-                types.AgentCard,
-                card(request_context.base_url, request_context.services.outcomes.playbooks(request_context.caller)),
-            )
+            playbooks = request_context.services.outcomes.playbooks(request_context.caller)
+            return _proto(types.AgentCard, card(request_context.base_url, playbooks))
 
     async def _refuse_push(self, params: object, context: ServerCallContext) -> NoReturn:
         raise errors.PushNotificationNotSupportedError(NO_PUSH)
@@ -180,25 +175,17 @@ async def _submit_or_tell(
         request.follows = newest or (context_id if context_id.startswith("task_") else None)
     request.stream |= stream
     request.team = request.team or request_context.team
-    metadata = sent.get("metadata", {})
-    trace = {name: metadata[name] for name in ("traceparent", "tracestate") if isinstance(metadata.get(name), str)}
+    trace = request_context.trace_headers(sent.get("metadata", {}))
     task_id = await services.admission.submit(
-        caller,
-        request,
-        idempotency_key=key,
-        trace_headers=trace or request_context.request.headers,
-        upload=request_context.upload,
+        caller, request, idempotency_key=key, trace_headers=trace, upload=request_context.upload
     )
     return task_id, context_id, 1
 
 
 async def _updates(request_context: RequestContext, task_id: str, context_id: str, after: int) -> AsyncGenerator[Any]:
     """Each model call's text replaces the last one's in the artifact, and the checked answer replaces them all."""
-    services, caller, ids = (
-        request_context.services,
-        request_context.caller,
-        {"taskId": task_id, "contextId": context_id},
-    )
+    services, caller = request_context.services, request_context.caller
+    ids = {"taskId": task_id, "contextId": context_id}
 
     def written(text: str, **flags: bool) -> types.TaskArtifactUpdateEvent:
         return _proto(types.TaskArtifactUpdateEvent, ids | {"artifact": translation.artifact(text), **flags})

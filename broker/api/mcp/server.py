@@ -29,7 +29,6 @@ Context = ServerRequestContext[Any, Any]
 
 INSTRUCTIONS = "Hand work to the company's agents with run_task. It runs under your key's policy and budget."
 ANSWER_FORM = {"type": "object", "properties": {"answer": {"type": "string"}}, "required": ["answer"]}
-TRACE_KEYS = ("traceparent", "tracestate")
 
 _serving: set[asyncio.Task[None]] = set()
 
@@ -62,9 +61,8 @@ async def start(services: Services) -> ASGIApp:
 
 def _toolset(context: Context) -> Toolset:
     assert context.request
-    request_context, meta = RequestContext.of(context.request), dict(context.meta or {})
-    trace = {key: value for key in TRACE_KEYS if isinstance(value := meta.get(key), str)}
-    return Toolset(request_context, trace or request_context.request.headers)
+    request_context = RequestContext.of(context.request)
+    return Toolset(request_context, request_context.trace_headers(dict(context.meta or {})))
 
 
 async def _list_tools(context: Context, params: object) -> types.ListToolsResult:

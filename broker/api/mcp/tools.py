@@ -68,11 +68,9 @@ class Toolset:
 
     async def listing(self) -> list[Json]:
         services, caller = self.context.services, self.context.caller
-        scope = (
-            self._scope()
-            if self.context.team
-            else CallScope(services.runtime_ref, Actor(caller.principal, caller.groups))
-        )
+        # A caller in several teams who names none is shown what any of them may use.
+        actor = Actor(caller.principal, caller.groups)
+        scope = self._scope() if self.context.team else CallScope(services.runtime_ref, actor)
         direct = [
             content.listed(spec) | {"annotations": {"readOnlyHint": spec.effect == "reads"}}
             for spec in await services.gate.catalogue.offered(scope)

@@ -25,7 +25,7 @@ async def listing(context: RequestContext) -> Json:
 
 
 async def retrieve(context: RequestContext) -> Json:
-    if (model := context.request.path_params["model"]) not in _offered(context):
+    if (model := context["model"]) not in _offered(context):
         raise _unknown(context, model)
     return _described(model)
 

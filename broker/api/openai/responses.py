@@ -63,14 +63,14 @@ async def _submit(context: RequestContext) -> tuple[str, bool, bool]:
 
 async def retrieve(context: RequestContext) -> Json | Response:
     query = checked(Retrieval, dict(context.request.query_params))
-    task = await context.services.tasks.get(context.caller, context.request.path_params["id"])
+    task = await context.services.tasks.get(context.caller, context["id"])
     if query.stream:
         return _stream(context, task.id, query.starting_after)
     return await _response(context, task, is_polled=True)
 
 
 async def cancel(context: RequestContext) -> Json:
-    task = await context.services.tasks.cancel(context.caller, context.request.path_params["id"])
+    task = await context.services.tasks.cancel(context.caller, context["id"])
     return await _response(context, task, is_polled=True)
 
 

@@ -6,8 +6,8 @@ from typing import BinaryIO
 
 from sse_starlette import EventSourceResponse
 
-from broker.api.bodies import chunks_of, spool
-from broker.api.http import CHUNK_BYTES
+from broker.api.bodies import spool
+from broker.api.http import CHUNK_BYTES, chunks_of
 from broker.schemas.tasks import EventView
 
 Frame = bytes | BinaryIO

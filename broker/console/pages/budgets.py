@@ -63,8 +63,7 @@ async def answer(context: PageContext) -> Response:
 
 @page("GET /budgets/edit")
 async def edit(context: PageContext) -> Response:
-    if not (decision := context.services.authority.decide(context.caller, "admin", "budgets")).allowed:
-        raise decision.refusal()
+    context.require("admin", "budgets")
     runtime, name = context.services.runtime, context.query.get("name", "")
     budget = runtime.config.budgets.get(name)
     return await context.render(

@@ -70,8 +70,7 @@ def _team(context: PageContext) -> TeamRequest:
 
 
 async def _teams(context: PageContext, made: NewTeam | None) -> Response:
-    if not (decision := context.services.authority.decide(context.caller, "admin", "policy")).allowed:
-        raise decision.refusal()
+    context.require("admin", "policy")
     runtime = context.services.runtime
     return await context.render(
         "teams",

@@ -1,7 +1,6 @@
 """A form for a new task, made from its playbook's fields."""
 
 import asyncio
-import secrets
 from typing import Any
 
 from pydantic import ValidationError
@@ -57,7 +56,6 @@ async def _form(context: PageContext) -> Response:
         executors=outcomes.executors(context.caller),
         route=route,
         problem=problem,
-        once=secrets.token_hex(16),
     )
 
 

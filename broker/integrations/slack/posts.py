@@ -23,10 +23,8 @@ PASSING_ERRORS = ("ratelimited", "service_unavailable", "internal_error", "fatal
 async def show_task(services: Services, task_id: str, topic: str) -> None:
     if topic == AttemptResumed.type:
         return  # The thread has the answer or the approval that woke it.
-    origin, row = (
-        (await services.store.report(tasks.submitted, task_id))["origin"],
-        await services.store.read(tasks.find, task_id),
-    )
+    origin = (await services.store.report(tasks.submitted, task_id))["origin"]
+    row = await services.store.read(tasks.find, task_id)
     assert row
     owner, where = Caller(row["principal"]), {"channel": origin["channel"], "thread_ts": origin["thread"]}
     task = await services.tasks.get(owner, task_id)

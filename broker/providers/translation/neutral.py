@@ -233,7 +233,7 @@ def from_url(url: str, usual_type: str, name: str | None = None) -> Text | Media
     return inline(guess_type(name or "")[0] or usual_type, url, name)
 
 
-def free_form_tool(declared: Json, namespace: str | None = None) -> Tool:
+def free_form_tool(declared: Json, namespace: str | None) -> Tool:
     """A function of one string. The model is shown the grammar, but nothing holds it to that."""
     shape: Json = declared.get("format") or {}
     grammar = (shape.get("grammar") or shape).get("definition")

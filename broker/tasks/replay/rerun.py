@@ -61,10 +61,8 @@ class RecordedRun:
         # Nothing here waits, so a long task would keep the event loop to itself.
         await asyncio.sleep(0)
         begun = self.remaining.pop(0)
-        step, model = (
-            self._records.step(begun),
-            self._context.scope.runtime.models.find(request.get("model"), begun.model),
-        )
+        step = self._records.step(begun)
+        model = self._context.scope.runtime.models.find(request.get("model"), begun.model)
         _compare(step.seq, "request", step.request, loads(dumps(request)))
         _, calling = self._context.scope.decide_model(model.info.name)
         _compare(step.seq, f"policy for model/{model.info.name}", "allow", calling.effect)

@@ -24,6 +24,8 @@ READ = {"model", "stream", "contents", "systemInstruction", "tools", "toolConfig
 READ_CONFIG = {"maxOutputTokens", "candidateCount", "stopSequences", "thinkingConfig", "responseModalities"}
 READ_CONFIG |= {"responseMimeType", "responseSchema", "responseJsonSchema", *SAMPLING.values()}
 STOPS = {"end": "STOP", "calls": "STOP", "length": "MAX_TOKENS", "refused": "SAFETY"}
+# A budget of -1 leaves it to the model.
+EFFORT_OF_BUDGET: dict[object, str] = {0: "none", -1: "medium"}
 PART_NOTES = {"text", "thought", "thoughtSignature"}
 
 
@@ -169,7 +171,5 @@ def _read_config(config: Json, prompt: Prompt) -> None:
     prompt.sampling = {ours: config[name] for ours, name in SAMPLING.items() if config.get(name) is not None}
     thinking = fields_of(config.get("thinkingConfig"))
     budget, level = thinking.get("thinkingBudget"), thinking.get("thinkingLevel")
-    prompt.effort = (
-        level.lower() if level else {0: "none", -1: "medium"}.get(budget or 0) if budget is not None else None
-    )
+    prompt.effort = level.lower() if level else EFFORT_OF_BUDGET.get(budget)
     prompt.thinking_budget = budget if budget and budget > 0 else None
