@@ -32,7 +32,9 @@ def fill(db: Db) -> None:
         pass
     db.run("COMMIT")
     db.run(
-        "INSERT INTO outcomes SELECT grain, start_ms, team, principal, kind, executor, model, SUM(charges) / 3, 0, "
-        "SUM(charges) / 3, 0, SUM(cost), 0, SUM(charges) * 3000, 0, 0, 0 FROM rollups "
+        "INSERT INTO outcomes (grain, start_ms, team, principal, kind, executor, model, attempts, unverified, cost, "
+        "duration_ms, verified, rejected, failed_cost, feedback_accepted, feedback_refused) "
+        "SELECT grain, start_ms, team, principal, kind, executor, model, SUM(charges) / 3, SUM(charges) / 3, "
+        "SUM(cost), SUM(charges) * 3000, 0, 0, 0, 0, 0 FROM rollups "
         "WHERE grain <> 'hour' AND labelled = 0 GROUP BY 1, 2, 3, 4, 5, 6, 7"
     )
