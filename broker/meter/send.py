@@ -123,6 +123,8 @@ class Upstream:
                 exchange.may_be_billed = False
                 body = (await reply.read_all()).decode(errors="replace")
                 raise refusal(provider, reply.status, call.redact(body), reply.headers)
+            if (encoding := reply.headers.get("content-encoding", "identity")) != "identity":
+                raise ValueError(f"it is in {encoding[:20]}, though the request said Accept-Encoding: identity")
             if exchange.assembler:
                 if reply.headers.get("server") != "llama.cpp":
                     self._keep_connections.add(model.endpoint.base_url)

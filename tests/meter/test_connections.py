@@ -15,6 +15,7 @@ import uvloop
 from broker.meter import connections
 from broker.meter.connections import Connections, NotSent
 from broker.providers.endpoints import HttpRequest
+from broker.testing import says
 from tests.support import submit
 from tests.support.relay import server_tls
 
@@ -183,3 +184,8 @@ async def test_tls_goes_through_a_proxy_and_its_certificate_is_checked(start, pr
     refused, *_ = await asyncio.to_thread(run_tasks, "other.test", port)
     assert "certificate" in refused["error"] and float(refused["cost_usd"]) == 0
     listener.close()
+
+
+def test_a_reply_that_is_compressed_unasked_is_named(broker, provider):
+    provider.script = lambda asked: says("Done.", headers={"Content-Encoding": "br"})
+    assert "it is in br, though the request said Accept-Encoding: identity" in submit(broker)["error"]

@@ -3,6 +3,7 @@
 import asyncio
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from itertools import groupby
 
 from broker.executor import CONNECT_TOOL, Json, Run, ToolResult, ToolSpec
@@ -75,7 +76,7 @@ class Toolbox:
                 images.append(image)
             else:
                 text += f"\n[An image ({image.media_type[:50]}) is left out: its type or size cannot be shown to you.]"
-        return ToolResult(_marked(text), is_error=result.is_error, images=images)
+        return replace(result, text=_marked(text), images=images)
 
     def _only_reads(self, call: ToolCall) -> bool:
         spec = self.spec(call)
