@@ -22,7 +22,6 @@ class ScreenState(BaseModel):
     """Why they may not take control."""
     refusals: list[str] = Field(default_factory=list)
     """Why hosts could not be reached while they had it."""
-    away_s: float = 0
     max_control_s: float = 0
 
 

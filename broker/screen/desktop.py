@@ -34,6 +34,7 @@ PROFILE = Path.home() / "browser"
 KEPT = ("Preferences", "Cookies", "Local Storage", "Session Storage", "IndexedDB", "Sessions", "Sessions_Encrypted")
 MAX_KEPT_BYTES = 8 * 2**20
 FRAME_BUFFER, PICTURE = Path("/tmp/Xvfb_screen0"), Path("/tmp/picture.jpg")
+READY = Path("/tmp/ready")
 JPEG_QUALITY = "80"
 START_TIMEOUT_S, COMMAND_TIMEOUT_S, QUIT_TIMEOUT_S, IDLE_TIMEOUT_S = 30, 90, 10, 1
 POLL_S = 0.05
@@ -69,11 +70,11 @@ class Desktop:
         if not number:
             sys.exit("Xvfb did not start.")
         os.environ["DISPLAY"] = f":{number}"
-        self._spare_keys = re.findall(r"keycode +(\d+) =\n", subprocess.check_output(["xmodmap", "-pke"], text=True))[
-            1:
-        ]
-        manager = subprocess.Popen(window_manager, **QUIET)
-        _wait_until(lambda: bool(_xdotool("get_num_desktops").stdout), manager, "The window manager")
+        keyboard = subprocess.check_output(["xmodmap", "-pke"], text=True)
+        self._spare_keys = re.findall(r"keycode +(\d+) =\n", keyboard)[1:]
+        # Openbox announces itself before it is ready, and misses a window that opens in between.
+        manager = subprocess.Popen([*window_manager, "--startup", f"touch {READY}"], **QUIET)
+        _wait_until(READY.exists, manager, "The window manager")
         nests = subprocess.run("unshare --user --map-root-user --pid --net --fork true", shell=True, **QUIET)
         self._browser_command = [*browser, f"--user-data-dir={PROFILE}", *["--no-sandbox"] * bool(nests.returncode)]
         if profile:
@@ -131,7 +132,8 @@ class Desktop:
     def press(self, keys: list[str]) -> None:
         # One at a time, since xdotool takes a later key that is spelt like one of its commands for that command.
         for key in keys:
-            if _xdotool("key", "--", key).stderr:
+            # It would also take a number for a key's code, and the spare keys hold part of what a person has typed.
+            if re.search(r"(^|\+)\d[^+]", key) or _xdotool("key", "--", key).stderr:
                 raise Fault(f"There is no key {key!r}. Use names such as Enter, Tab, Page_Down or ctrl+a.")
 
     def write(self, text: str) -> None:
@@ -178,10 +180,16 @@ def _type(text: str) -> None:
 
 
 def _open_window(command: list[str]) -> subprocess.Popen[bytes]:
-    before = _xdotool("getactivewindow").stdout
+    before = _windows()
     process = subprocess.Popen(command, **QUIET)
-    _wait_until(lambda: _xdotool("getactivewindow").stdout not in (before, b""), process, command[0])
+    _wait_until(lambda: bool(_windows() - before), process, command[0])
     return process
+
+
+def _windows() -> set[bytes]:
+    """The active one, and all with a title: a program that takes no keys, such as xclock, never becomes active."""
+    titled = _xdotool("search", "--onlyvisible", "--name", ".")
+    return {*titled.stdout.split(), *_xdotool("getactivewindow").stdout.split()}
 
 
 def _wait_until(is_ready: Callable[[], bool], process: subprocess.Popen[bytes], name: str) -> None:

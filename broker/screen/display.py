@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import re
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager
@@ -23,7 +24,8 @@ from broker.screen import programs
 
 DESKTOP = "/run/screen/desktop.py"
 COMMAND = ("sh", "-c", f"PATH=$PATH:{OWN_PYTHON}/bin exec python3 -I {DESKTOP}")
-FONT_SETTINGS = Path("/etc/fonts")
+SYSTEM_SETTINGS = (Path("/etc/fonts"), Path("/etc/X11/app-defaults"))
+"""Without the second, a program such as xcalc has no buttons."""
 REPLY_TIMEOUT_S = 120
 FRAME_INTERVAL_S = 0.1
 # Shorter than the blink of a caret.
@@ -31,6 +33,8 @@ STILL_S = 0.4
 SETTLE_TIMEOUT_S, OPEN_TIMEOUT_S = 4, 12
 MAX_TITLE_CHARS = 200
 BUTTONS = {"left": 1, "middle": 2, "right": 3}
+# X has no key for some control characters, and would take others for Escape or Delete.
+UNTYPABLE = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f]")
 WHEEL_BUTTONS = {"up": 4, "down": 5, "left": 6, "right": 7}
 # X has its own names for these. It knows the rest, such as Tab, Escape and F5, as people write them.
 KEY_NAMES = {
@@ -42,6 +46,7 @@ KEY_NAMES = {
     "pageup": "Page_Up",
     "pagedown": "Page_Down",
     "cmd": "ctrl",
+    "+": "plus",
     "-": "minus",
     "=": "equal",
     **{name.lower(): name for name in ("Return", "Tab", "Escape", "Delete", "Home", "End")},
@@ -113,10 +118,11 @@ class Display:
 
     async def press(self, keys: Sequence[str]) -> None:
         """Each is a key or a chord, such as `ctrl+a`."""
-        await self._ask("press", ["+".join(KEY_NAMES.get(key.lower(), key) for key in k.split("+")) for k in keys])
+        chords = (re.split(r"(?<=[^+])\+", chord) for chord in keys)
+        await self._ask("press", ["+".join(KEY_NAMES.get(key.lower(), key) for key in chord) for chord in chords])
 
     async def write(self, text: str) -> None:
-        await self._ask("write", text)
+        await self._ask("write", UNTYPABLE.sub("", text))
 
     async def save(self) -> str | None:
         """Ends the browser, and returns a `profile` for another display."""
@@ -159,17 +165,17 @@ async def open_display(
 ) -> AsyncIterator[Display]:
     """All that it can write to is in memory, so nothing of it is left when it ends, however it does."""
     (empty := scratch / "screen").mkdir(parents=True, exist_ok=True)
-    uses_our_fonts = not backends.choose(config, settings.image).runs_images and FONT_SETTINGS.exists()
+    has_own_settings = backends.choose(config, settings.image).runs_images
     spec = ProcessSpec(
         COMMAND,
         empty,
         scratch,
         image=settings.image,
         env=proxy.ENVIRONMENT,
-        mounts=[*settings.mounts, *([FONT_SETTINGS] if uses_our_fonts else ())],
+        mounts=[*settings.mounts, *(path for path in SYSTEM_SETTINGS if not has_own_settings and path.exists())],
         listeners=listeners,
         read_only=["."],
-        files={DESKTOP: Path(__file__).with_name("desktop.py").read_text(), **programs.FILES},
+        files={DESKTOP: Path(__file__).with_name("desktop.py").read_text(), **programs.files(settings)},
     )
     async with confine(config, spec) as process:
         display = Display(process)

@@ -42,7 +42,8 @@ class Network(SocksProxy):
             return await super().connect(host, port)
         if streams := await self.preview.connect(port):
             return streams
-        _add(self.refusals, f"Nothing listens at localhost:{port}. Only a server that screen_serve has started can.")
+        reason = f"Nothing listens at localhost:{port}. Only a server that screen_serve has started can."
+        self._add(self.persons_refusals, reason)
         raise ConnectionRefusedError
 
     async def _judge(self, host: str, port: int) -> Sequence[str]:
@@ -50,11 +51,11 @@ class Network(SocksProxy):
         try:
             return await permitted_addresses(self._store, self._scope, host, port, records_refusal=theirs is None)
         except BrokerError as error:
-            _add(self.refusals if theirs is None else theirs, error.detail)
+            self._add(theirs, error.detail)
             raise
 
-
-def _add(refusals: list[str], reason: str) -> None:
-    if reason not in refusals:
-        refusals.append(reason)
-        del refusals[:-MAX_REFUSALS_KEPT]
+    def _add(self, persons_refusals: list[str] | None, reason: str) -> None:
+        refusals = self.refusals if persons_refusals is None else persons_refusals
+        if reason not in refusals:
+            refusals.append(reason)
+            del refusals[:-MAX_REFUSALS_KEPT]

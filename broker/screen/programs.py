@@ -2,6 +2,7 @@
 
 import json
 
+from broker.config.screen import ScreenConfig
 from broker.sandbox import socks
 
 BROWSER = (
@@ -13,8 +14,8 @@ BROWSER = (
     # Its own calls home would fill the audit log, and be reported to the agent as refused.
     *("--disable-background-networking", "--disable-component-update", "--component-updater=url-source=about:blank"),
 )
-BROWSERS_OWN_HOSTS = ("redirector.gvt1.com",)
-"""It asks for downloads of its own here in spite of these settings."""
+BROWSERS_OWN_HOSTS = ("redirector.gvt1.com", "connectivitycheck.gstatic.com")
+"""In spite of these settings, it asks for downloads of its own, and looks for a captive portal after a TLS error."""
 WINDOW_MANAGER = ("openbox", "--config-file", "/run/screen/openbox.xml")
 
 _BLOCKED = 2
@@ -80,9 +81,14 @@ _OPENBOX = """\
   </mouse>
 </openbox_config>
 """
-FILES = {
-    "/etc/chromium/policies/managed/broker.json": json.dumps(_BROWSER_POLICY),
-    # Debian's launcher fails if this folder is missing or empty.
-    "/etc/chromium.d/README": "",
-    WINDOW_MANAGER[-1]: _OPENBOX,
-}
+
+
+def files(settings: ScreenConfig) -> dict[str, str]:
+    """What the sandbox finds, by path."""
+    policy = _BROWSER_POLICY | {"CACertificates": settings.authorities}
+    return {
+        "/etc/chromium/policies/managed/broker.json": json.dumps(policy),
+        # Debian's launcher fails if this folder is missing or empty.
+        "/etc/chromium.d/README": "",
+        WINDOW_MANAGER[-1]: _OPENBOX,
+    }

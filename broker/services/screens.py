@@ -106,7 +106,6 @@ class Visit:
             wanted_for=screen.wanted_for,
             control_refusal=self._refusal("control"),
             refusals=control.refusals if control and is_yours else [],
-            away_s=screen.settings.away_s,
             max_control_s=screen.settings.max_control_s,
         )
 

@@ -64,9 +64,11 @@ def changes(broker, task):
 
 
 class Site(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__(("127.0.0.1", 0), _Pages)
-        self.url, self.sign_ins = f"http://127.0.0.1:{self.server_port}/", []
+        if tls:
+            self.socket = tls.wrap_socket(self.socket, server_side=True, do_handshake_on_connect=False)
+        self.url, self.sign_ins = f"{'https' if tls else 'http'}://127.0.0.1:{self.server_port}/", []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def __exit__(self, *_):

@@ -8,11 +8,26 @@ from playwright.sync_api import expect
 
 from broker.testing import Turn, says
 from tests.console.test_browser import check, press, sign_in
-from tests.screen.support import NAME_FIELD, PASSWORD, PASSWORD_FIELD, Person, changes, files_with, screen_processes
+from tests.screen.support import (
+    NAME_FIELD,
+    PASSWORD,
+    PASSWORD_FIELD,
+    Person,
+    Site,
+    changes,
+    files_with,
+    screen_processes,
+)
 from tests.support import ended, eventually, items, refresh, sql, submit
 from tests.support.receiver import Receiver
+from tests.support.relay import server_tls
 
 COLOUR_AT = "(canvas, [x, y]) => [...canvas.getContext('2d').getImageData(x, y, 1, 1).data].slice(0, 3)"
+PASTE = """(text) => {
+  const clipboardData = new DataTransfer();
+  clipboardData.setData("text", text);
+  document.activeElement.dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
+}"""
 
 
 def shows_page(page):
@@ -91,6 +106,44 @@ def test_a_person_signs_in_on_a_phone(start_screen, agent, site, browser):
             assert page.evaluate("document.documentElement.scrollWidth") <= 390
         press(page, "Enter")
         assert eventually(lambda: page.title() and site.sign_ins) == [("ada", PASSWORD)]
+
+
+def test_a_person_pastes_into_a_site_that_has_the_companys_certificate(start_screen, agent, page, tmp_path):
+    def paste(text):
+        page.evaluate(PASTE, text)
+
+    tls, certificate = server_tls(tmp_path, "shop.test")
+    broker = start_screen(screen={"ca": certificate})
+    task = submit(broker, wait=0)
+    with Site(tls) as site, Site(server_tls(tmp_path / "broker0", "stranger.test")[0]) as stranger:
+        assert "gstatic" not in agent.sees("Privacy error", agent.call("screen_open", url=stranger.url))
+        agent.sees("Sign in", agent.call("screen_open", url=site.url))
+        agent.call("screen_click", **NAME_FIELD)
+        sign_in(page, broker, "app", f"/tasks/{task['id']}/screen")
+        press(page, "Take control")
+        expect(canvas := page.get_by_role("application")).to_be_focused()
+        paste("x" * 10_001)
+        expect(page.get_by_role("alert")).to_contain_text("Nothing was pasted")
+        page.keyboard.type("meant for the next field")
+        canvas.focus()
+        # More than one request takes, and more characters than the keyboard has spare keys.
+        name = "Съешь же ещё этих мягких французских булок 😀" + "x" * 2000
+        paste(name + "\0\x1b\x85")
+        page.keyboard.press("Tab")
+        press(page, "Show")
+        expect(page.get_by_label("Text to type")).to_have_attribute("type", "text")
+        page.get_by_label("Text to type").fill("合言葉")
+        press(page, "Type")
+        press(page, "Enter")
+        assert eventually(lambda: page.title() and site.sign_ins) == [(name, "合言葉")]
+
+        page.get_by_label("Address").fill("localhost:8000/ready")
+        with page.expect_request("**/input") as sent:
+            press(page, "Open")
+        assert "http://localhost:8000/ready" in sent.value.post_data_json["input"]
+        expect(page.locator(".screen-state")).to_contain_text("Nothing listens at localhost:8000")
+        broker.client("app").post(f"/v1/tasks/{task['id']}/cancel")
+        expect(page.get_by_role("alert")).to_contain_text("Your control has ended")
 
 
 def test_control_is_policy_and_holds_the_agent_and_its_clock(start_screen, agent, site):

@@ -7,6 +7,7 @@ import sys
 import psutil
 import pytest
 
+from broker.config.screen import ScreenConfig
 from broker.ops.doctor import findings
 from broker.routing.executors import adapter_class
 from broker.testing import calls, says
@@ -71,21 +72,25 @@ def test_an_agent_looks_clicks_types_and_scrolls_under_policy(start_screen, agen
     assert "data:image/jpeg;base64,/9j/" in json.dumps(agent.asked().body)
     agent.call("screen_click", **NAME_FIELD)
     agent.call("screen_type", text="wrong")
-    agent.call("screen_key", keys=["ctrl+a", "Backspace"])
+    agent.call("screen_key", keys=["ctrl+a", "Backspace", "1", "+"])
     assert "Policy does not allow" in agent.call("screen_type", text="DROP")
     name = "--help Ärger Съешь же ещё этих мягких французских булок 東京"
     agent.sees("Orders", agent.call("screen_type", text=f"{name}\t{PASSWORD}\n"))
-    assert site.sign_ins == [(name, PASSWORD)]
+    assert site.sign_ins == [(f"1+{name}", PASSWORD)]
 
     agent.sees("Top", agent.call("screen_open", url=site.url + "long"))
     agent.sees("Scrolled", agent.call("screen_scroll", x=600, y=400))
     agent.sees("Twice", agent.call("screen_click", x=600, y=400, clicks=2))
     agent.sees("Dragged 200", agent.call("screen_click", x=300, y=500, drag_to=[500, 500]))
     assert "connect, host/shop.example, allow" in agent.call("screen_open", url="http://shop.example/")
-    agent.sees("xclock", agent.call("screen_open", program="clock"))
+    # It takes no keys, so it never becomes the active window.
+    assert "Picture:" in agent.call("screen_open", program="clock")
+    assert "xclock" in {each.name() for each in screen_processes(broker)}
 
     assert "is off the screen, which is 1280 by 800" in agent.call("screen_click", x=1280, y=0)
     assert "There is no key 'Enterr'" in agent.call("screen_key", keys=["Enterr"])
+    # This is the code of a spare key, which still holds a letter of the password.
+    assert "There is no key 'shift+93'" in agent.call("screen_key", keys=["shift+93"])
     assert "http:// or https://" in agent.call("screen_open", url="file:///etc/passwd")
     assert "Did you mean 'clock'" in agent.call("screen_open", program="clok")
     assert "no-such-program is not in the screen's sandbox" in agent.call("screen_open", program="lost")
@@ -97,6 +102,8 @@ def test_an_agent_looks_clicks_types_and_scrolls_under_policy(start_screen, agen
     assert [tuple(row.values()) for row in connections] == [("host/127.0.0.1", "allow"), ("host/shop.example", "deny")]
     [picture] = events_of(broker, task, "tool.finished")[0]["data"]["result"]["artifacts"]
     assert broker.client("app").get(f"/v1/tasks/{task['id']}/files/{picture}").content.startswith(b"\xff\xd8")
+    console, path = Person(broker, task).client, f"/tasks/{task['id']}"
+    assert 'class="shot"' in console.get(path).text and 'class="shot"' not in console.get(f"{path}/workspace").text
     eventually(lambda: not broker.services.gate.catalogue.screens._kept)
 
 
@@ -249,6 +256,20 @@ def test_limits_and_what_is_offered(start_screen, provider):
     running = screen_processes(broker)
     assert broker.client("app").post(f"/v1/tasks/{first['id']}/cancel").json()["status"] == "cancelled"
     assert running and are_gone(running)
+
+
+def test_a_desktop_program_opens_on_a_new_screen_with_its_settings(start_screen, agent):
+    submit(start_screen(screen={"programs": {"calculator": ["xcalc"]}}), wait=0)
+    # Its title comes from the same file as its buttons.
+    agent.sees("Calculator", agent.call("screen_open", program="calculator"))
+
+
+@pytest.mark.parametrize(("content", "fault"), [(None, "cannot be read"), (b"0\x82\x03", "has no certificate")])
+def test_a_ca_file_that_is_of_no_use_is_refused(tmp_path, content, fault):
+    if content:
+        (tmp_path / "ca.der").write_bytes(content)
+    with pytest.raises(ValueError, match=fault):
+        ScreenConfig(ca=tmp_path / "ca.der")
 
 
 def test_a_broker_without_screens_imports_none_of_this(start, provider):

@@ -8,6 +8,7 @@ from broker.api.http import attachment
 from broker.console import diffs, formats, viewing
 from broker.console.context import GUARDS, PageContext, page
 from broker.errors import BrokerError
+from broker.executor import ARTIFACTS
 from broker.schemas import NumberedPageQuery
 from broker.schemas.workspaces import PatchQuery
 from broker.services import workspaces
@@ -34,6 +35,8 @@ async def show(context: PageContext) -> Response:
     made = [file.path for file in changed if "deleted" not in file.notes]
     # A repository's own pictures are of no interest.
     others = [] if workspace.source or workspace.follows else [file.path for file in files.items]
+    # Those that tools have returned are shown with their steps.
+    others = [path for path in others if not path.startswith(f"{ARTIFACTS}/")]
     return await context.render(
         "workspace",
         changed=changed[:MAX_FILES_LISTED],

@@ -2,7 +2,7 @@
 "use strict";
 
 {
-  const IDLE_MS = 2000, MAX_EVENTS = 100, MAX_TEXT_CHARS = 2000, PIXELS_PER_NOTCH = 100;
+  const IDLE_MS = 2000, MAX_EVENTS = 100, MAX_TEXT_CHARS = 2000, MAX_PASTED_CHARS = 10000, PIXELS_PER_NOTCH = 100;
   const BUTTONS = ["left", "middle", "right"];
   const NAMED_KEYS = /^(Enter|Tab|Backspace|Delete|Escape|Home|End|Page(Up|Down)|Arrow\w+|F\d+)$/;
   const pause = (ms) => new Promise((done) => setTimeout(done, ms));
@@ -21,6 +21,13 @@
 
     complain(text) {
       Object.assign(this.part.querySelector(".screen-problem"), { textContent: text, hidden: !text });
+    }
+
+    // What the person types next was meant to follow what is lost, so a password could land in the field before its own.
+    interrupt(text) {
+      this.queue = [];
+      this.complain(text);
+      this.part.querySelector(".screen-problem").focus();
     }
 
     // These requests also tell the broker that whoever has control is still there.
@@ -70,8 +77,10 @@
       const page = await fetch(this.path, { headers: { "Broker-Refresh": "1" } }).then(pageOf);
       const hadFocus = this.state.contains(document.activeElement), fresh = page.querySelector(".screen-state");
       if (!fresh) throw new Error("no state");
+      const hadControl = this.hasControl, isHandingBack = this.state.querySelector("form[aria-busy=true]");
       this.state.replaceWith(fresh);
-      if (hadFocus) fresh.querySelector("button")?.focus();
+      if (hadControl && !this.hasControl && !isHandingBack) this.interrupt("Your control has ended. The task's timeline says why.");
+      else if (hadFocus) fresh.querySelector("button")?.focus();
     }
 
     // One request at a time, so that input arrives in order. What piles up meanwhile is merged.
@@ -88,11 +97,16 @@
         const input = JSON.stringify({ events: this.queue.splice(0, MAX_EVENTS) });
         const body = new URLSearchParams({ input, csrf: document.querySelector("[name=csrf]").value });
         const reply = await fetch(`${this.path}/input`, { method: "POST", body }).catch(() => null);
-        this.complain(reply?.ok ? "" : reply ? await problemOf(reply) : "The broker does not answer, so your last input may be lost.");
-        // The rest was aimed at a screen that had taken this.
-        if (!reply?.ok) this.queue = [];
+        if (!reply?.ok) this.interrupt(reply ? await problemOf(reply) : "The broker does not answer, so your last input may be lost.");
+        else if (document.activeElement !== this.part.querySelector(".screen-problem")) this.complain("");
       }
       this.isSending = false;
+    }
+
+    paste(text) {
+      if (text.length > MAX_PASTED_CHARS) return this.interrupt(`Nothing was pasted. The screen takes ${MAX_PASTED_CHARS.toLocaleString("en")} characters at a time.`);
+      const pieces = text.replaceAll("\r\n", "\n").match(new RegExp(`.{1,${MAX_TEXT_CHARS}}`, "gsu")) ?? [];
+      for (const piece of pieces) this.send({ do: "type", text: piece });
     }
 
     pointAt({ clientX, clientY }) {
@@ -107,7 +121,7 @@
       }
       const isControl = event.ctrlKey || event.metaKey, isCharacter = [...event.key].length === 1;
       // The person's own browser pastes, from their own clipboard.
-      if (isControl && event.key === "v") return;
+      if (isControl && event.key.toLowerCase() === "v") return;
       const isChord = !event.getModifierState("AltGraph") && (isControl || (event.altKey && /^[a-z]$/i.test(event.key)));
       if (isCharacter && !isChord) this.send({ do: "type", text: event.key });
       else if (NAMED_KEYS.test(event.key) || /^[\w=-]$/.test(event.key)) {
@@ -119,7 +133,8 @@
 
     sendField(field) {
       const { sendsAs } = field.dataset, needsScheme = sendsAs === "open" && !field.value.includes("://");
-      if (field.value) this.send({ do: sendsAs, text: needsScheme ? `https://${field.value}` : field.value });
+      const scheme = /^\s*localhost([:/]|$)/i.test(field.value) ? "http" : "https";
+      if (field.value) this.send({ do: sendsAs, text: needsScheme ? `${scheme}://${field.value.trim()}` : field.value });
       field.value = "";
     }
 
@@ -129,10 +144,7 @@
       const button = (what, event) => this.send({ do: what, ...this.pointAt(event), button: BUTTONS[event.button] ?? "left" });
       on(canvas, "keydown", (event) => this.press(event));
       on(canvas, "contextmenu", (event) => event.preventDefault());
-      on(document, "paste", (event) => {
-        const text = event.clipboardData.getData("text");
-        if (text && document.activeElement === canvas) this.send({ do: "type", text });
-      });
+      on(document, "paste", (event) => document.activeElement === canvas && this.paste(event.clipboardData.getData("text")));
       // A finger pans and zooms the page, which cancels its pointer. One that is lifted without that was a tap.
       on(canvas, "pointerdown", (event) => {
         if (event.pointerType === "touch") return;
@@ -155,11 +167,13 @@
       });
       on(part, "keydown", ({ key, target }) => key === "Enter" && target.dataset.sendsAs && this.sendField(target));
       on(part, "click", ({ target }) => {
-        const { key, scroll, send, zoom } = target.dataset;
+        const { key, scroll, send, unmask } = target.dataset;
         if (key) this.send({ do: "press", key });
         if (scroll) this.send({ do: "scroll", x: canvas.width >> 1, y: canvas.height >> 1, direction: scroll, notches: 4 });
         if (send !== undefined) this.sendField(target.parentElement.querySelector("input"));
-        if (zoom !== undefined) target.ariaPressed = String(target.ariaPressed !== "true");
+        if (target.ariaPressed) target.ariaPressed = String(target.ariaPressed !== "true");
+        // Browsers turn off input methods, such as those for Japanese, in a password field.
+        if (unmask !== undefined) target.parentElement.querySelector("input").type = target.ariaPressed === "true" ? "text" : "password";
       });
       // Handing back must not overtake what is still on its way.
       on(part, "submit", async (event) => {
