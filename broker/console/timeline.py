@@ -88,6 +88,12 @@ def unfinished_text(events: Sequence[EventView]) -> str:
     return "".join(pieces)
 
 
+def undecided(lines: Sequence[Line]) -> str | None:
+    """The approval that the last line asks for. A task with a live agent or a screen waits for it while running."""
+    last = lines[-1].event.parsed() if lines else None
+    return last.approval_id if isinstance(last, ApprovalRequested) else None
+
+
 def last_change(events: Sequence[EventView]) -> int:
     """The number of the last event after which the files may differ."""
     changing, seq = set[str](), 0

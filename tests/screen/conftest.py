@@ -3,6 +3,7 @@ import pytest
 from tests.console.conftest import browser, page  # noqa: F401
 from tests.sandbox.conftest import containers  # noqa: F401
 from tests.screen.support import RULES, Puppet, Site, need_screen
+from tests.telemetry.test_traces import collector  # noqa: F401
 
 
 @pytest.fixture

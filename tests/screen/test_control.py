@@ -36,8 +36,11 @@ def shows_page(page):
     eventually(lambda: min(page.locator("canvas").evaluate(COLOUR_AT, [1000, 700])) > 200)
 
 
-def test_a_person_signs_in_by_mouse_and_keyboard_and_no_key_is_recorded(start_screen, agent, site, page, tmp_path):
-    broker = start_screen(own_process=True, command=("serve", "--log-level", "debug"))
+def test_a_person_signs_in_by_mouse_and_keyboard_and_no_key_is_recorded(
+    start_screen, agent, site, page, collector, tmp_path
+):
+    exporting = {"OTEL_EXPORTER_OTLP_ENDPOINT": collector.url, "OTEL_LOGS_EXPORTER": "otlp"}
+    broker = start_screen(own_process=True, command=("serve", "--log-level", "debug"), env=exporting)
     task = submit(broker, "List my orders.", wait=0)
     sign_in(page, broker, "app", f"/tasks/{task['id']}")
     expect(page.get_by_role("heading", name="Screen")).to_be_hidden()
@@ -84,7 +87,9 @@ def test_a_person_signs_in_by_mouse_and_keyboard_and_no_key_is_recorded(start_sc
     assert f"app took control of the screen of the task {task['id']}." in summaries
     assert f"app handed back the screen of the task {task['id']}." in summaries
     assert summaries.count("app was allowed to watch a screen of the team support.") == 1
-    assert files_with(tmp_path, "List my orders.")
+    broker.stop()
+    (tmp_path / "exported").write_bytes(b"".join(body for _, body in collector.received))
+    assert files_with(tmp_path, "List my orders.") and b"screen_ask_person" in (tmp_path / "exported").read_bytes()
     for typed in (PASSWORD[:9], "mistyped-passw0rd"):
         assert files_with(tmp_path, typed) == [] and typed not in json.dumps(agent.last.body)
 
@@ -212,6 +217,7 @@ def test_those_who_are_not_watching_hear_that_a_person_is_wanted(start_screen, a
     assert f"http://broker.test/tasks/{task['id']}/screen" in posted["text"] and "payroll" not in posted["text"]
     person = Person(broker, task)
     assert "Needs a person" in person.client.get("/tasks").text
+    assert "Sign in to the payroll. <a" in person.client.get(f"/tasks/{task['id']}").text
     assert person.post("take").is_redirect
     assert "Needs a person" not in person.client.get("/tasks").text
     assert person.post("hand-back").is_redirect

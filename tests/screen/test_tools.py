@@ -146,6 +146,8 @@ def test_it_stays_open_for_an_approval_and_keeps_its_sign_in_across_a_wait(start
     agent.signs_in(site)
     first = screen_processes(broker)
     agent.begin("screen_key", keys=["F5"])
+    console = Person(broker, task).client
+    eventually(lambda: "Waiting for approval" in console.get(f"/tasks/{task['id']}").text)
     approve(broker)
     assert "Window: Orders" in agent.result() and changes(broker, task) == [("opened", None)]
 

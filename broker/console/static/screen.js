@@ -77,7 +77,7 @@
       const page = await fetch(this.path, { headers: { "Broker-Refresh": "1" } }).then(pageOf);
       const hadFocus = this.state.contains(document.activeElement), fresh = page.querySelector(".screen-state");
       if (!fresh) throw new Error("no state");
-      const hadControl = this.hasControl, isHandingBack = this.state.querySelector("form[aria-busy=true]");
+      const hadControl = this.hasControl && this.part.querySelector(".screen-controls"), isHandingBack = this.state.querySelector("form[aria-busy=true]");
       this.state.replaceWith(fresh);
       if (hadControl && !this.hasControl && !isHandingBack) this.interrupt("Your control has ended. The task's timeline says why.");
       else if (hadFocus) fresh.querySelector("button")?.focus();
