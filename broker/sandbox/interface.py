@@ -42,6 +42,11 @@ class ProcessSpec:
     """Read-only texts, by their path in the sandbox."""
 
     @property
+    def files_in_home(self) -> list[str]:
+        """Those of `files` that lie in HOME, relative to it."""
+        return [path.removeprefix(f"{HOME}/") for path in self.files if path.startswith(HOME)]
+
+    @property
     def above_read_only(self) -> list[str]:
         """These folders have to be mounts too, or one could be renamed and made anew."""
         return sorted({str(folder) for path in self.read_only for folder in Path(path).parents} - {"."})

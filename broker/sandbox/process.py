@@ -7,7 +7,7 @@ from pathlib import Path
 
 from broker.config import Config
 from broker.config.limits import SandboxConfig
-from broker.executor import HOME, ProcessError
+from broker.executor import ProcessError
 from broker.sandbox.backends import Sandboxes
 from broker.sandbox.disk import MEBIBYTE, DiskWatch, OutOfDisk
 from broker.sandbox.interface import ProcessSpec, Started
@@ -121,7 +121,7 @@ async def confine(config: Config, spec: ProcessSpec, sandboxes: Sandboxes | None
     for path in spec.masked:
         Tree(spec.workspace).make_folder(path)
     if spec.home:
-        _refuse_links(spec.home, [path.removeprefix(f"{HOME}/") for path in spec.files if path.startswith(HOME)])
+        _refuse_links(spec.home, spec.files_in_home)
     disk = DiskWatch([spec.workspace, *([spec.home] if spec.home else ())], config.sandbox)
     disk.check_free()
     async with AsyncExitStack() as stack:

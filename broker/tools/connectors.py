@@ -41,7 +41,7 @@ class Connector:
         self.tools: dict[str, Tool] = {}
         self.failure = ""
         """Why the latest listing failed."""
-        # For a connector that runs once for each task, this one only lists the tools.
+        # For a connector that runs once for each task, this one only lists the tools. Its proxy leads nowhere.
         self._shared = McpSession(name, config, folder, self._command(proxy="http://127.0.0.1:9"), auth)
         self._listing: asyncio.Task[None] | None = None
         self.left_out: dict[str, str] = {}

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Self
 
 from broker.config import Config
@@ -37,7 +37,7 @@ class Tokens:
         lifetime_s = str(answer.get("expires_in"))
         due_ms = clock.now_ms() + int(lifetime_s) * 1000 - RENEW_EARLY_MS if lifetime_s.isdecimal() else None
         refresh = answer.get("refresh_token") or self.refresh
-        return type(self)(self.client, self.resource, self.revocation_endpoint, answer["access_token"], refresh, due_ms)
+        return replace(self, access=answer["access_token"], refresh=refresh, due_ms=due_ms)
 
     @property
     def is_due(self) -> bool:

@@ -94,7 +94,7 @@ def _mounts(config: Config, engine: Engine, spec: ProcessSpec, staged: Path) -> 
 
     if spec.home:
         yield _bind(spec.home, HOME, is_writable=True)
-        _make_mount_points(spec.home, [path.removeprefix(f"{HOME}/") for path in spec.files if path.startswith(HOME)])
+        _make_mount_points(spec.home, spec.files_in_home)
     uid, gid = engine.user
     # Some programs fail for a user who has no name.
     accounts = {"/etc/passwd": f"agent:x:{uid}:{gid}:agent:{HOME}:/bin/sh\n", "/etc/group": f"agent:x:{gid}:\n"}
