@@ -14,13 +14,16 @@ from broker_adapters.cli.packages import Package
 from tests.support import ROOT
 
 # The bubblewrap back end, and what runs inside a container.
-ON_LINUX = ("broker/sandbox/bubblewrap/", "broker/sandbox/linux.py", "broker/sandbox/container/supervisor.py")
+ON_LINUX = (
+    *("broker/sandbox/bubblewrap/", "broker/sandbox/linux.py"),
+    *("broker/sandbox/container/supervisor.py", "broker/screen/desktop.py"),
+)
 # These name paths in a sandbox, or read /proc only where `SEES_PROCESSES` says that there is one.
 MAY_NAME_PATHS = ("broker/sandbox/container/arguments.py", "broker/testing/conformance/")
 SYSTEM_MODULES = {"errno", "fcntl", "mmap", "os", "resource", "select", "selectors", "signal", "socket", "stat", "time"}
 LINUX_PATH = re.compile(r"/proc\b|/sys/|/dev/shm")
 # The programs that the broker may start by name. A Mac has each, or the docs ask for it, and takes these options.
-PROGRAMS = {"chmod": {"-R", "u+rwX"}, "cp": {"-a"}, "du": {"-sck"}, "rm": {"-rf"}, "sync": set(), "tar": set()}
+PROGRAMS = {"chmod": {"-R", "u+rwX"}, "cp": {"-a", "--"}, "du": {"-sck"}, "rm": {"-rf"}, "sync": set(), "tar": set()}
 SAME_EVERYWHERE = {"git", "npm"}
 
 
@@ -67,6 +70,11 @@ def test_no_linux_path_is_read_and_no_gnu_program_or_option_is_run():
                     program, *options = (word.value for word in words if isinstance(word, ast.Constant))
                     seen.add(program)
                     assert program in SAME_EVERYWHERE or {*options} <= PROGRAMS[program], name
+            # A command that a helper will run.
+            case ast.List(elts=[ast.Constant(value=str(program)), *words]) if program in PROGRAMS:
+                seen.add(program)
+                options = {word.value for word in words if isinstance(word, ast.Constant)}
+                assert options <= PROGRAMS[program], name
     assert seen >= {*PROGRAMS}
 
 
