@@ -70,8 +70,8 @@ def test_no_linux_path_is_read_and_no_gnu_program_or_option_is_run():
                     program, *options = (word.value for word in words if isinstance(word, ast.Constant))
                     seen.add(program)
                     assert program in SAME_EVERYWHERE or {*options} <= PROGRAMS[program], name
-            # A command that a helper will run.
-            case ast.List(elts=[ast.Constant(value=str(program)), *words]) if program in PROGRAMS:
+            # Copies are run through a function that knows a full disk.
+            case ast.List(elts=[ast.Constant(value="cp" as program), *words]):
                 seen.add(program)
                 options = {word.value for word in words if isinstance(word, ast.Constant)}
                 assert options <= PROGRAMS[program], name
