@@ -33,7 +33,6 @@ BACKLOG = 4096
 DESCRIPTORS = 65_536
 # After each statement and socket call, the event loop waits this long for a busy thread. Python's default is 5 ms.
 SWITCH_INTERVAL_S = 0.0001
-REUSED_BLOCK_BYTES = 8 * 2**20
 
 
 def serve(
@@ -71,8 +70,6 @@ async def _serve(runtime: Runtime, listener: socket.socket, executors: Collectio
         gc.enable()
         gc.set_threshold(50_000, 20, 100)
         sys.setswitchinterval(SWITCH_INTERVAL_S)
-        # Once it has freed a block this large, glibc reuses the memory of large requests, and does not map it anew.
-        bytes(REUSED_BLOCK_BYTES)
         server = http_server(services)
         # uvicorn listens for signals only while it serves.
         for number in (signal.SIGINT, signal.SIGTERM):

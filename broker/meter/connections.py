@@ -38,7 +38,7 @@ class Reply(asyncio.Protocol):
         self.headers: dict[str, str] = {}
         """Under names in lower case."""
         self._connection, self._transport = connection, transport
-        self._loop = asyncio.get_running_loop()
+        self._loop, self._pools_protocol = asyncio.get_running_loop(), cast(asyncio.Protocol, connection.protocol)
         self._chunks: list[bytes] = []
         # The parser calls this for each event of a stream, so it must not be Python code.
         self.on_body = self._chunks.append
@@ -85,7 +85,7 @@ class Reply(asyncio.Protocol):
         # A server may answer before it has read the whole request.
         if self._is_reusable and not (self._error or transport.is_closing() or transport.get_write_buffer_size()):
             self._pause(False)
-            transport.set_protocol(cast(asyncio.Protocol, self._connection.protocol))
+            transport.set_protocol(self._pools_protocol)
             self._connection.release()
         else:
             transport.abort()
@@ -140,6 +140,8 @@ class Reply(asyncio.Protocol):
         if self.status and not (error or self._error or self.headers.keys() & {"content-length", "transfer-encoding"}):
             self._is_whole = True
         self._fail(error or ConnectionError("the connection closed early"))
+        # A pool that is closing waits to hear of this.
+        self._pools_protocol.connection_lost(None)
 
     def on_message_begin(self) -> None:
         if self._is_whole:

@@ -109,6 +109,15 @@ def test_a_reply_that_is_not_http_or_too_long_or_too_slow_is_an_error(exchange, 
         exchange(b"HTTP/1.1 200 OK\r\nLong: " + b"x" * 2**21)
 
 
+async def test_the_pool_closes_while_a_call_is_under_way():
+    pool, listener = Connections(), await asyncio.get_running_loop().create_server(asyncio.Protocol, "127.0.0.1", 0)
+    url = f"http://127.0.0.1:{listener.sockets[0].getsockname()[1]}"
+    with closing(listener), closing(await pool.post(HttpRequest(url, {}, [b"{}"]), 600)) as reply:
+        await asyncio.wait_for(pool.close(), 5)
+        with pytest.raises(ConnectionError):
+            await reply.begun()
+
+
 def test_each_header_goes_once_and_none_can_start_another(exchange):
     _, [[head, _]] = exchange(OK, headers={"User-Agent": "ours", "Content-Length": "9"}, user="a:b%40c@")
     lines = head.decode().splitlines()
