@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from pydantic import TypeAdapter, ValidationError
+from pydantic import ValidationError
 
 from broker.config import Config
 from broker.config.load import read_yaml
@@ -34,11 +34,16 @@ def read_cases(path: Path, drafts: Mapping[str, str] | None = None) -> Iterator[
 
 
 def parse_cases(file: Path, draft: str | None = None) -> list[Case]:
-    try:
-        return TypeAdapter(list[Case]).validate_python(read_yaml(file, draft) or [])
-    except ValidationError as error:
-        fix = "Write a list of cases, each with principal, action, object and expect."
-        raise SetupError(f"{file}: {describe(error)}. {fix}") from None
+    fix = "Write a list of cases, each with principal, action, object and expect."
+    if not isinstance(written := read_yaml(file, draft) or [], list):
+        raise SetupError(f"{file}: it is not a list. {fix}")
+    cases = []
+    for number, case in enumerate(written, 1):
+        try:
+            cases.append(Case.model_validate(case))
+        except ValidationError as error:
+            raise SetupError(f"{file} #{number}: {describe(error)}. {fix}") from None
+    return cases
 
 
 def run_cases(

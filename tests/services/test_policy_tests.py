@@ -46,3 +46,8 @@ def test_another_yaml_file_beside_the_policy_is_neither_shown_nor_deleted(broker
     broker.policy_path.with_name("refunds.yml").write_text(CASE % "allow")
     assert list(broker.client("admin").get("/v1/policy").json()["tests"]["files"]) == ["refunds.yml"]
     assert save(broker, {}, ignore_tests=True).is_success and other.exists()
+
+
+def test_a_malformed_case_has_the_number_that_a_failed_one_would(broker):
+    reply = save(broker, {"tests.yaml": CASE % "allow" + CASE % "perhaps"})
+    assert "tests.yaml #2: expect" in reply.text
