@@ -4,7 +4,7 @@ import pytest
 from broker.laptop.credentials import Credentials
 from broker.laptop.relay import Relay
 from broker.testing import says
-from tests.support import eventually, ledger
+from tests.support import eventually, hanging_up, ledger
 
 CHAT = {"model": "fast", "max_tokens": 300, "messages": [{"role": "user", "content": "x"}]}
 
@@ -44,6 +44,6 @@ def test_calls_share_a_connection_that_outlives_a_restart(agent, broker, relay, 
 
 def test_an_agent_that_hangs_up_ends_the_call(agent, broker, provider):
     provider.script = [says("Red, red, red.", chunk_delay_s=60)]
-    with pytest.raises(httpx2.ReadTimeout):
-        agent.post("/llm/v1/chat/completions", json=CHAT | {"stream": True}, timeout=0.5)
+    with hanging_up(agent, "/llm/v1/chat/completions", CHAT | {"stream": True}):
+        eventually(lambda: provider.served)
     assert eventually(lambda: ledger(broker, "model"), 30)[0]["basis"] == "estimated"

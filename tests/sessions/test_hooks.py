@@ -4,7 +4,7 @@ import httpx2
 import pytest
 
 from tests.sessions.conftest import RULES, decide, judged, pending
-from tests.support import SUPPORT, items
+from tests.support import SUPPORT, hanging_up, items
 
 SHELLS = {"claude": "Bash", "codex": "Bash", "gemini": "run_shell_command", "opencode": "bash", "pi": "bash"}
 
@@ -100,9 +100,9 @@ def test_a_later_approval_lets_the_same_call_through_once(broker):
 
 def test_an_approval_is_not_spent_on_a_hook_that_has_gone(broker):
     body = {"session_id": "s1", "tool_name": "Bash", "tool_input": {"command": "git push"}}
-    with pytest.raises(httpx2.ReadTimeout):
-        broker.client("app").post("/llm/hooks/claude", json=body, timeout=0.5)
-    decide(broker, *pending(broker))
+    with hanging_up(broker.client("app"), "/llm/hooks/claude", body):
+        [approval] = pending(broker)
+    decide(broker, approval)
     assert hook(broker, "Bash", {"command": "git push"}, headers={"Broker-Wait": "0"}) is None
     assert items(broker.client("lead"), "/v1/approvals") == []
 

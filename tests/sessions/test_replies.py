@@ -3,7 +3,6 @@
 import json
 
 import anthropic
-import httpx2
 import openai
 import pytest
 from google import genai
@@ -22,7 +21,7 @@ from broker.providers.request import ModelRequest
 from broker.testing import Turn, calls, says
 from tests.sessions.conftest import RULES, decide, judged, pending
 from tests.sessions.test_hooks import hook
-from tests.support import billed, eventually, ledger, sql, total
+from tests.support import billed, eventually, hanging_up, ledger, sql, total
 
 APIS = ["openai-chat", "openai-responses", "anthropic", "gemini"]
 TOOLS = {"bash": "command", "refund": "amount", "look_up": "order"}
@@ -166,9 +165,8 @@ def test_text_streams_while_the_call_waits_and_the_line_is_kept_alive(start, pro
 def test_a_client_that_gives_up_wastes_no_approval_and_a_retry_takes_over(start, provider, pool):
     broker = start(RULES, executors={})
     provider.script = [calls("refund", {"amount": 500})]
-    with pytest.raises(httpx2.ReadTimeout):
-        post(broker, timeout=1)
-    [approval] = pending(broker)
+    with hanging_up(broker.client("app"), "/llm/v1/chat/completions", CHAT):
+        [approval] = pending(broker)
     waiters = []
     for _ in range(2):
         before = sql(broker, "SELECT holder FROM kept_replies")

@@ -1,8 +1,11 @@
 """Helpers that many tests share."""
 
+import json
 import os
 import time
+from contextlib import closing
 from decimal import Decimal
+from http.client import HTTPConnection
 from pathlib import Path
 
 import pytest
@@ -57,6 +60,13 @@ def eventually(probe, timeout_s=60):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return value
+
+
+def hanging_up(client, path, body, headers=None):
+    """Posts at once, and hangs up at the end of the `with`. A timeout could come before a busy server had read it."""
+    connection = HTTPConnection(client.base_url.host, client.base_url.port)
+    connection.request("POST", path, json.dumps(body), {**client.headers, **(headers or {})})
+    return closing(connection)
 
 
 def submit(broker, input="Do it.", *, wait=60, by="app", **request):
