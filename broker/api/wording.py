@@ -29,8 +29,9 @@ def public_url(services: Services, request: Request) -> str:
 
 def link(task: TaskView, base_url: str) -> str:
     """The console's page where a person can act on the task."""
-    approval = (task.waiting or {}).get("approval_id")
-    return f"{base_url}/approvals/{approval}" if approval else f"{base_url}/tasks/{task.id}"
+    if approval := (task.waiting or {}).get("approval_id"):
+        return f"{base_url}/approvals/{approval}"
+    return f"{base_url}/tasks/{task.id}{'/screen' if task.waiting_for == 'screen' else ''}"
 
 
 def summary(task: TaskView, base_url: str) -> Json:
@@ -48,6 +49,8 @@ def notice(task: TaskView, base_url: str) -> str:
             state = "has not finished: it waits for a person's approval."
         case "input":
             state = f"has not finished: it waits for an answer. It asks: {question(task)}"
+        case "screen":
+            state = "has not finished: it waits for a person to take control of its screen."
         case "budget":
             state = "has not finished: it waits for a budget to be raised or renewed."
         case "rate_limit":

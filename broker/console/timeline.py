@@ -89,7 +89,7 @@ def unfinished_text(events: Sequence[EventView]) -> str:
 
 
 def undecided(lines: Sequence[Line]) -> str | None:
-    """The approval that the last line asks for. A task with a live agent or a screen waits for it while running."""
+    """The approval that the last line asks for. A task with a live agent waits for it while running."""
     last = lines[-1].event.parsed() if lines else None
     return last.approval_id if isinstance(last, ApprovalRequested) else None
 

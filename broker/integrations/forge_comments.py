@@ -50,7 +50,7 @@ def _describe(task: TaskView, public_url: str | None, mention: str) -> str:
     if task.waiting_for == "input" and (question := (task.waiting or {}).get("question")):
         how = f"Whoever asked can answer here, with {markdown.code(mention)}."
         return "\n\n".join([f"Waiting for input: {link}", markdown.block(str(question)), how])
-    if task.wants_person:
+    if task.waiting_for == "screen":
         return f"Waiting for a person to take control of its screen: {link}"
     if task.ended_at is None:
         return f"Waiting for {task.waiting_for}: {link}" if task.waiting_for else f"Working on it: {link}"

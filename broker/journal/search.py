@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
-from broker.journal import index, words
+from broker.journal import index, tasks, words
 from broker.schemas.tasks import ENDED, TaskQuery
 from broker.store import Db, Where, marks
 from broker.store.sqlite import SqliteDb
@@ -32,7 +32,7 @@ def page(db: Db, visible: Sequence[Part], query: TaskQuery) -> tuple[list[str], 
     span = _id_at(query.start) or "", min(filter(None, (query.cursor, _id_at(query.end), "~")))
     where = _visible(visible).add("id >= ? AND id < ?", *span)
     for column, value in equal.items():
-        where.add(f"{column} || '' = ?", value)
+        where.add(f"{tasks.SHOWN_STATUS if column == 'status' else column} || '' = ?", value)
     if query.label:
         labelled = "(SELECT value FROM task_labels WHERE task_id = tasks.id AND key = ?) = ?"
         where.add(labelled, *query.label.split("=", 1))
@@ -43,7 +43,7 @@ def page(db: Db, visible: Sequence[Part], query: TaskQuery) -> tuple[list[str], 
     if not terms and query.parent is not None:
         found = along("parent_id = ?", query.parent)
     elif not terms and query.status and query.status not in ENDED:
-        found = along("status = ?", query.status)
+        found = along("status = ?", query.status) + (along("status = 'running'") if query.status == "waiting" else [])
     elif terms or equal or query.label:
         needs = [*([term] for term in terms), *_facts(visible, equal, query.label)]
         found = (_in_fts5 if isinstance(db, SqliteDb) else _in_gin)(db, needs, where, span, limit)

@@ -37,6 +37,8 @@ _NOT_WAITING = "waiting_for = NULL, waiting_seq = NULL, expires_ms = NULL"
 _SAVE = "UPDATE tasks SET last_seq = last_seq + ?, state = ? WHERE id = ? AND epoch = ? AND cancelling <= ?"
 _SAVE_IF_UNCHANGED = f"{_SAVE} AND last_seq = ? AND message_seq = ?"
 
+SHOWN_STATUS = "CASE WHEN waiting_for IS NULL THEN status ELSE 'waiting' END"
+"""The status that callers see. See `stay`."""
 FAMILY = (
     "WITH RECURSIVE family (id) AS (SELECT id FROM tasks WHERE id = ? "
     "UNION ALL SELECT tasks.id FROM tasks JOIN family ON tasks.parent_id = family.id) SELECT id FROM family"
@@ -89,7 +91,7 @@ def find(db: Db, task_id: str) -> Row | None:
 def with_results(db: Db, task_ids: Sequence[str]) -> list[Row]:
     """Newest first, each with what it has `spent`, and the data of its result or of its wait as `latest`."""
     return db.all(
-        "SELECT tasks.*, balances.spent, balances.estimated, events.data AS latest, "
+        f"SELECT tasks.*, {SHOWN_STATUS} AS shown_status, balances.spent, balances.estimated, events.data AS latest, "
         "pulls.url AS pull_url, pulls.state AS pull_state FROM tasks "
         "LEFT JOIN pull_requests AS pulls ON pulls.id = tasks.pull_request_id "
         "LEFT JOIN balances ON balances.account = tasks.id "
@@ -190,8 +192,8 @@ def save(db: Db, task: Task, new_events: int, known: tuple[int, int], *, is_inte
 
 
 def requeue(db: Db, task: Task) -> None:
-    sql = "UPDATE tasks SET status = 'queued', requeued_ms = ?, executor = ?, epoch = epoch + 1 WHERE id = ?"
-    db.run(sql, clock.now_ms(), task.executor, task.id)
+    changes = f"status = 'queued', requeued_ms = ?, executor = ?, epoch = epoch + 1, {_NOT_WAITING}"
+    db.run(f"UPDATE tasks SET {changes} WHERE id = ?", clock.now_ms(), task.executor, task.id)
     db.announce(QUEUED, task.id)
 
 
@@ -211,10 +213,20 @@ def park(db: Db, task: Task, waiting: TaskWaiting, seq: int, expires_ms: int) ->
         _paused(db, task, waiting)
 
 
+def stay(db: Db, task: Task, waiting: TaskWaiting, seq: int) -> None:
+    """Callers see it waiting, as after `park`, but its row stays `running`, with its owner and its slot."""
+    db.run("UPDATE tasks SET waiting_for = ?, waiting_seq = ? WHERE id = ?", waiting.waiting_for, seq, task.id)
+    _paused(db, task, waiting)
+
+
+def end_stay(db: Db, task_id: str) -> None:
+    db.run(f"UPDATE tasks SET {_NOT_WAITING} WHERE id = ? AND status = 'running' AND waiting_for IS NOT NULL", task_id)
+
+
 def end(db: Db, task: Task, ended: TaskEnded, seq: int) -> None:
     db.run(
-        "UPDATE tasks SET status = ?, stop_reason = ?, outcome = ?, ended_ms = ?, result_seq = ?, epoch = epoch + 1 "
-        "WHERE id = ?",
+        "UPDATE tasks SET status = ?, stop_reason = ?, outcome = ?, ended_ms = ?, result_seq = ?, epoch = epoch + 1, "
+        f"{_NOT_WAITING} WHERE id = ?",
         ended.status,
         ended.stop_reason,
         ended.outcome,
@@ -227,14 +239,9 @@ def end(db: Db, task: Task, ended: TaskEnded, seq: int) -> None:
 
 def _paused(db: Db, task: Task, how: TaskWaiting | TaskEnded) -> None:
     db.announce(PAUSED, task.id)
-    tell_submitter(db, task, how.type)
-
-
-def tell_submitter(db: Db, task: Task, topic: str) -> None:
-    """At the task's webhook, and in the place where it was asked for."""
     if task.spec.has_webhook:
-        outbox.add(db, outbox.TASK_TARGET + task.principal, topic, {"id": task.id})
-    tell_origin(db, task, topic)
+        outbox.add(db, outbox.TASK_TARGET + task.principal, how.type, {"id": task.id})
+    tell_origin(db, task, how.type)
 
 
 def tell_origin(db: Db, task: Task, topic: str) -> None:
@@ -306,11 +313,13 @@ def wake(db: Db, task_id: str, *, ends_question: bool = False) -> None:
     )
     if not requeued:
         db.run("UPDATE tasks SET woken = 1 WHERE id = ?", task_id)
+        end_stay(db, task_id)
     db.announce(QUEUED if requeued else WOKEN, task_id)
 
 
 def ask_to_cancel(db: Db, task_id: str) -> None:
     db.run("UPDATE tasks SET cancelling = 1 WHERE id = ?", task_id)
+    end_stay(db, task_id)
     db.announce(CANCELLING, task_id)
 
 

@@ -8,7 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
-from broker.events import BaseEvent, Event
+from broker.events import AttemptResumed, BaseEvent, Event, TaskWaiting
 from broker.journal import events, tasks
 from broker.store import Db, Row, Store, StoreUnavailable
 from broker.tasks.state import Change, Task, TaskState, Waited, apply, worked
@@ -106,6 +106,17 @@ class TaskWriter:
         self.task.state, self._timed_to = state, time.monotonic()
         self.record(db, *happened)
         tasks.requeue(db, self.task)
+
+    def stay(self, db: Db, waiting: TaskWaiting) -> None:
+        """Shows the task as waiting while its run lasts. A wake ends that, and so does `end_stay`."""
+        row = tasks.find(db, self.task.id)
+        if row and not (row["waiting_for"] or row["cancelling"]):
+            tasks.stay(db, self.task, waiting, self.record(db, waiting))
+
+    def end_stay(self, db: Db) -> None:
+        self.record(db)
+        tasks.end_stay(db, self.task.id)
+        tasks.tell_origin(db, self.task, AttemptResumed.type)
 
     def active_ms(self) -> int:
         """How long the task has worked, up to now."""

@@ -1,9 +1,8 @@
 """Tells the configured targets what people need to act on."""
 
 from broker.config.operations import Topic
-from broker.events import ScreenChanged
 from broker.executor import Json
-from broker.journal import approvals, outbox, tasks
+from broker.journal import approvals, outbox
 from broker.journal.approvals import Approval
 from broker.policy import Decision
 from broker.runtime import RuntimeRef
@@ -43,8 +42,6 @@ def tell_approvers(db: Db, scope: CallScope, approval: Approval, tool: str | Non
 
 def call_to_screen(db: Db, scope: CallScope, expires_ms: int) -> None:
     """A channel has more readers than the task has, so the agent's reason stays out of it."""
-    assert scope.task
-    tasks.tell_submitter(db, scope.task, ScreenChanged.type)
     notify(db, scope.runtime_ref, "screen.wanted", _about(scope) | {"expires_at": clock.to_iso(expires_ms)})
 
 

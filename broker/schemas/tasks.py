@@ -136,11 +136,9 @@ class PullRequestView(Outgoing):
 class TaskView(Outgoing):
     id: str
     status: Status
-    waiting_for: WaitingFor | Literal["operator"] | None
+    waiting_for: WaitingFor | Literal["screen", "operator"] | None
     waiting: dict[str, Any] | None
     """What it waits for, such as the approval's id."""
-    wants_person: bool = False
-    """It is running, and its agent waits for someone to take control of its screen."""
     outcome: Outcome | None
     stop_reason: StopReason | None
     output: str | None = None

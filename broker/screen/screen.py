@@ -9,7 +9,7 @@ from pathlib import Path
 
 from broker.config.screen import ScreenConfig
 from broker.errors import BrokerError
-from broker.events import AttemptResumed, ScreenChanged
+from broker.events import ScreenChanged, TaskWaiting
 from broker.executor import ProcessError
 from broker.journal import tasks
 from broker.ledger import audit
@@ -20,7 +20,6 @@ from broker.screen.display import Display, Frame, open_display
 from broker.screen.network import Network
 from broker.screen.screens import Screens
 from broker.store import Db
-from broker.tasks.state import WantsPerson
 from broker.util import clock
 
 ABANDONED = "A person took control and did not hand it back, so the screen was cleared, with its sign-ins."
@@ -88,8 +87,7 @@ class Screen:
                 await woken.next(self.settings.wait_s)
             finally:
                 self.wanted_for = None
-                self._writer.note(WantsPerson(False))
-        await self._writer.store.write(self._stop_calling)
+        await self._writer.store.write(self._writer.end_stay)
         return self._turns_taken > turns_before
 
     async def frame_for(self, principal: str) -> Frame | None:
@@ -217,16 +215,15 @@ class Screen:
 
     def _call_person(self, db: Db, reason: str) -> None:
         wanted = ScreenChanged("wanted", f"The agent asks for a person at the screen: {reason}")
-        self._writer.record(db, wanted, WantsPerson(True))
+        self._writer.record(db, wanted)
+        self._writer.stay(db, TaskWaiting("screen", {"reason": reason}))
         call_to_screen(db, self.scope, clock.now_ms() + int(self.settings.wait_s * 1000))
-
-    def _stop_calling(self, db: Db) -> None:
-        self._writer.record(db)
-        tasks.tell_origin(db, self._writer.task, AttemptResumed.type)
 
     async def _record(self, change: str, by: str, text: str) -> None:
         def record(db: Db) -> None:
-            self._writer.record(db, ScreenChanged(change, text, by), WantsPerson(False))
+            self._writer.record(db, ScreenChanged(change, text, by))
+            if self.wanted_for:
+                tasks.end_stay(db, self.scope.task_id)
             audit.record_admin(db, by, f"screen.{change}", self.scope.task_id, {}, task_id=self.scope.task_id)
 
         await self._writer.store.write(record)

@@ -64,7 +64,7 @@ class Tasks:
         with self._store.watch(tasks.PAUSED, task_id) as paused:
             while True:
                 row = await self.readable(caller, task_id)
-                if row["status"] not in ("queued", "running") or time.monotonic() >= deadline:
+                if row["shown_status"] not in ("queued", "running") or time.monotonic() >= deadline:
                     return view(row)
                 await paused.next(min(deadline - time.monotonic(), RECHECK_S))
                 await self._authority.confirm(caller)
@@ -252,10 +252,9 @@ def view(row: Row) -> TaskView:
     result = latest if row["result_seq"] else {}
     return TaskView(
         id=row["id"],
-        status=row["status"],
+        status=row["shown_status"],
         waiting_for=row["waiting_for"],
         waiting=latest if row["waiting_for"] else None,
-        wants_person=state.wants_person and row["status"] == "running",
         outcome=row["outcome"],
         stop_reason=row["stop_reason"],
         **{name: result[name] for name in _FROM_RESULT if name in result},

@@ -115,8 +115,6 @@ class TaskState(Struct, frozen=True):
     charged: bool = False
     """The executor's flat cost is paid."""
     may_deliver: bool = False
-    wants_person: bool = False
-    """The agent is waiting for someone to take control of its screen."""
 
     # Messages, each by the number of its event.
     inbox_seq: int = 0
@@ -229,12 +227,6 @@ class SavedSnapshot(NamedTuple):
     name: str
 
 
-class WantsPerson(NamedTuple):
-    """The agent begins or ends a wait for someone to take control of its screen."""
-
-    is_waiting: bool
-
-
 class FlatCost(NamedTuple):
     """Whether the next run finds the executor's `cost_usd` paid."""
 
@@ -254,7 +246,6 @@ Change = (
     | ReadInbox
     | ShowedMessages
     | SavedSnapshot
-    | WantsPerson
     | FlatCost
 )
 # The commonest events are spared the search through the cases.
@@ -291,7 +282,7 @@ def apply(state: TaskState, happened: Change | Event) -> TaskState:
             if state.phase == "ready":
                 state = replace(state, phase="working", attempt_seq=seq)
             # Nobody sees what an executor without a gate does.
-            return replace(state, changed_outside=state.changed_outside or not is_gated, wants_person=False)
+            return replace(state, changed_outside=state.changed_outside or not is_gated)
         case NeverStarted():
             return replace(state, changed_outside=False)
         case Approved():
@@ -312,8 +303,6 @@ def apply(state: TaskState, happened: Change | Event) -> TaskState:
             return replace(state, shown_seq=seq)
         case SavedSnapshot(name):
             return replace(state, snapshot=name)
-        case WantsPerson(is_waiting):
-            return replace(state, wants_person=is_waiting)
         case FlatCost(is_paid):
             return replace(state, charged=is_paid)
     return state

@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 
 from broker.errors import MustWait, suggest
-from broker.events import ToolFinished, ToolRequested
+from broker.events import TaskWaiting, ToolFinished, ToolRequested
 from broker.executor import Json, ToolResult, ToolSpec
 from broker.journal import approvals, tasks
 from broker.ledger import audit
@@ -224,6 +224,9 @@ def _clear(db: Db, call: GatedCall) -> str | None:
             approval = seek_approval(db, scope, deciding, call.name, call.args)
             if approval.status == "pending":
                 audit.record_decisions(db, scope.task_id, *call.decisions)
+                if call.context.stays_for_s:
+                    call.context.stayed_for_call = call.call_id
+                    call.context.writer.stay(db, TaskWaiting("approval", {"approval_id": approval.id}))
                 return approval.id
             call.refusal, call.approval = approval.refusal or None, approval.status
     _record(db, call, ToolResult(call.refusal, is_error=True) if call.refusal else None)
@@ -258,6 +261,9 @@ def _record(db: Db, call: GatedCall, result: ToolResult | None) -> None:
         if not (call.refusal or call.price):
             charges.note_free(db, scope, call.name, call.call_id)
         return
+    # Policy has stopped asking, so no decision will end the wait.
+    if call.context.stayed_for_call == call.call_id and not call.approval:
+        tasks.end_stay(db, scope.task_id)
     effect, rule = (deciding.effect, str(deciding.rule) if deciding.rule else None) if deciding else (None, None)
     requested = ToolRequested(call.call_id, call.name, call.args, effect, rule)
     if result:

@@ -56,6 +56,7 @@ class ToolContext:
     """What a tool keeps from one call to the next, such as a browser."""
     stays_for_s: float = 0
     """How long the run stays up for an approval, because a wait would end something that a tool keeps."""
+    stayed_for_call: str | None = None
 
     @classmethod
     def without_task(cls, store: Store, scope: CallScope) -> "ToolContext":

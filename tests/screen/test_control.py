@@ -6,7 +6,7 @@ import time
 
 from playwright.sync_api import expect
 
-from broker.testing import Turn, says
+from broker.testing import Turn, calls, says
 from tests.console.test_browser import check, press, sign_in
 from tests.screen.support import (
     NAME_FIELD,
@@ -213,20 +213,40 @@ def test_those_who_are_not_watching_hear_that_a_person_is_wanted(start_screen, a
         task = submit(broker, wait=0, webhook=hook.url)
         agent.begin("screen_ask_person", reason="Sign in to the payroll.")
         [sent], [posted] = eventually(lambda: hook.messages), eventually(lambda: channel.messages)
-    assert (sent["type"], sent["data"]["status"], sent["data"]["wants_person"]) == ("task.screen", "running", True)
+    assert (sent["type"], sent["data"]["status"], sent["data"]["waiting_for"]) == ("task.waiting", "waiting", "screen")
+    assert sent["data"]["waiting"]["reason"] == "Sign in to the payroll."
     assert f"http://broker.test/tasks/{task['id']}/screen" in posted["text"] and "payroll" not in posted["text"]
     person = Person(broker, task)
-    assert "Needs a person" in person.client.get("/tasks").text
+    assert "for screen" in person.client.get("/tasks").text
+    assert (with_status(broker, "waiting"), with_status(broker, "running")) == ([task["id"]], [])
     assert "Sign in to the payroll. <a" in person.client.get(f"/tasks/{task['id']}").text
     assert person.post("take").is_redirect
-    assert "Needs a person" not in person.client.get("/tasks").text
+    assert (with_status(broker, "waiting"), with_status(broker, "running")) == ([], [task["id"]])
     assert person.post("hand-back").is_redirect
 
     agent.begin("screen_ask_person", reason="Once more.")
-    eventually(lambda: refresh(broker, task, wait=0)["wants_person"])
+    assert refresh(broker, task)["waiting_for"] == "screen"
     broker.client("app").post(f"/v1/tasks/{task['id']}/messages", json={"text": "Leave it."})
+    assert refresh(broker, task, wait=0)["status"] == "running"
     assert "Nobody took control" in agent.result()
-    assert not refresh(broker, task, wait=0)["wants_person"]
+
+    agent.begin("screen_ask_person", reason="A last time.")
+    assert refresh(broker, task)["waiting_for"] == "screen"
+    cancelled = broker.client("app").post(f"/v1/tasks/{task['id']}/cancel").json()
+    assert (cancelled["status"], cancelled["waiting_for"]) == ("cancelled", None)
+
+
+def with_status(broker, status):
+    return [task["id"] for task in items(broker.client("app"), "/v1/tasks", status=status)]
+
+
+def test_a_caller_that_waits_for_the_answer_is_sent_to_the_screen(start_screen, provider):
+    broker = start_screen()
+    provider.script = [calls("screen_ask_person", {"reason": "Sign in."})]
+    body = {"model": "auto", "messages": [{"role": "user", "content": "Get the orders."}]}
+    reply = broker.client("app").post("/openai/v1/chat/completions", json=body)
+    [task_id] = with_status(broker, "waiting")
+    assert "take control of its screen" in reply.text and f"/tasks/{task_id}/screen" in reply.text
 
 
 def test_a_page_that_is_left_open_does_not_keep_control_for_ever(start_screen, agent):

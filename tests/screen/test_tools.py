@@ -10,6 +10,7 @@ import pytest
 from broker.config.screen import ScreenConfig
 from broker.ops.doctor import findings
 from broker.routing.executors import adapter_class
+from broker.tasks import channel
 from broker.testing import calls, says
 from broker.tools.screen import NAMES
 from tests.adapters.test_cli_agents import MODELS
@@ -140,6 +141,19 @@ def test_a_server_is_previewed_and_nothing_of_the_agents_reaches_the_screen(star
     assert not [each for each in psutil.Process().children(recursive=True) if "server.py" in each.cmdline()]
 
 
+def test_a_task_no_longer_waits_once_policy_has_stopped_asking(start_screen, agent, monkeypatch):
+    monkeypatch.setattr(channel, "RECHECK_S", 0.05)
+    rule = "p, *, call, tool/screen_key, ask\n"
+    broker = start_screen(rule)
+    task = submit(broker, wait=0)
+    agent.call("screen_look")
+    agent.begin("screen_key", keys=["F5"])
+    assert refresh(broker, task)["waiting_for"] == "approval"
+    broker.policy_path.write_text(broker.policy_path.read_text().replace(rule, ""))
+    assert "Window:" in agent.result()
+    assert refresh(broker, task, wait=0)["status"] == "running" and len(events_of(broker, task, "task.waiting")) == 1
+
+
 def test_it_stays_open_for_an_approval_and_keeps_its_sign_in_across_a_wait(start_screen, agent, site):
     broker = start_screen("p, *, call, tool/screen_key, ask\n", approval_grace_s=0)
     task = submit(broker, wait=0)
@@ -147,8 +161,11 @@ def test_it_stays_open_for_an_approval_and_keeps_its_sign_in_across_a_wait(start
     first = screen_processes(broker)
     agent.begin("screen_key", keys=["F5"])
     console = Person(broker, task).client
-    eventually(lambda: "Waiting for approval" in console.get(f"/tasks/{task['id']}").text)
+    assert refresh(broker, task)["waiting_for"] == "approval"
+    shown = console.get(f"/tasks/{task['id']}").text
+    assert "Waiting for approval" in shown and "data-screen" in shown
     approve(broker)
+    assert refresh(broker, task, wait=0)["status"] == "running"
     assert "Window: Orders" in agent.result() and changes(broker, task) == [("opened", None)]
 
     agent.begin("ask_user", question="Which order?")

@@ -23,6 +23,7 @@ STATES = {
     # Someone has to grant something out of band, after which the task goes on by itself.
     "approval": "AUTH_REQUIRED",
     "connection": "AUTH_REQUIRED",
+    "screen": "AUTH_REQUIRED",
     "budget": "AUTH_REQUIRED",
     "pause": "AUTH_REQUIRED",
     "operator": "AUTH_REQUIRED",

@@ -6,7 +6,7 @@ from typing import Any
 
 from broker.config.integrations import SlackConfig
 from broker.errors import BrokerError
-from broker.events import AttemptResumed, ScreenChanged, TaskEnded, TaskSubmitted
+from broker.events import AttemptResumed, TaskEnded, TaskSubmitted
 from broker.executor import UNATTENDED_WAITS, Json
 from broker.identity import Caller
 from broker.identity.oauth_client import CALL_FAULTS, call
@@ -33,10 +33,9 @@ async def show_task(services: Services, task_id: str, topic: str) -> None:
             await send(services, "chat.postMessage", "Working on it.", link=f"/tasks/{task_id}", **where)
     elif topic == TaskEnded.type:
         await send(services, "chat.postMessage", _result(task), link=f"/tasks/{task_id}", **where)
-    elif topic == ScreenChanged.type:
-        if task.wants_person:
-            said = "It needs a person at its screen. Take control in the console."
-            await send(services, "chat.postMessage", said, link=f"/tasks/{task_id}/screen", **where)
+    elif task.waiting_for == "screen":
+        said = "It needs a person at its screen. Take control in the console."
+        await send(services, "chat.postMessage", said, link=f"/tasks/{task_id}/screen", **where)
     elif task.waiting and task.waiting_for == "approval":
         await _ask(services, await services.approvals.get(owner, task.waiting["approval_id"]), **where)
     elif task.waiting and task.waiting_for not in UNATTENDED_WAITS:
