@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# For two cores, since many tests wait for a server or an agent.
+WORKERS ?= 3
 BIN := .venv/bin
 SERVERS := $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/harness-broker/servers
 BASE_IMAGE := $(dir $(SERVERS))debian.tar
@@ -14,8 +16,8 @@ demo: .venv/runtime
 	$(BIN)/broker demo $(if $(PROVIDER),--provider $(PROVIDER))
 
 test: lint agents base-image kubernetes servers focus-validator tests/api/node/node_modules tests/console/axe/node_modules tests/support/oidc/node_modules tests/support/node/node_modules tests/support/github/node_modules
-	$(BIN)/pytest -n 2 $(ARGS)
-	BROKER_TEST_BACKEND=postgresql $(BIN)/pytest -n 2 $(ON_BOTH_DATABASES)
+	$(BIN)/pytest -n $(WORKERS) $(ARGS)
+	BROKER_TEST_BACKEND=postgresql $(BIN)/pytest -n $(WORKERS) $(ON_BOTH_DATABASES)
 
 # It builds the whole image, which takes minutes.
 test-image: .venv/development agents base-image kubernetes servers
