@@ -33,9 +33,9 @@ def test_300_steps_on_a_small_model_keep_the_constraint_and_flat_storage(start_e
 
     provider.script = model
     broker = start_each(models=SMALL, executors=LOOP)
-    task = submit(
-        broker, f"Tidy up. {RULE}", files={"long": "line\n" * 800}, limits={"max_steps": 400, "max_cost_usd": 20}
-    )
+    limits = {"max_steps": 400, "max_cost_usd": 20}
+    # Each step waits for the disk.
+    task = submit(broker, f"Tidy up. {RULE}", files={"long": "line\n" * 800}, limits=limits, wait=170)
 
     assert task["output"] == "ok"
     main = [asked for asked in provider.asked if asked.model == "fast"]
