@@ -23,6 +23,8 @@ from broker.laptop.credentials import Credentials
 KEY_HEADERS = ("authorization", "x-api-key", "x-goog-api-key")
 HOP_HEADERS = ("host", "connection", "keep-alive", "transfer-encoding", "upgrade", "expect")
 CHUNK_BYTES = 2**16
+# The longest that closing waits for the serving thread.
+POLL_S = 0.05
 
 
 class Relay(ThreadingTCPServer):
@@ -37,7 +39,14 @@ class Relay(ThreadingTCPServer):
         # The broker's own shape, so that it is masked wherever a key is.
         self.key = f"hbt_{secrets.token_hex(24)}"
         self.url = f"http://127.0.0.1:{self.server_address[1]}"
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        self._serving = threading.Thread(target=self.serve_forever, args=[POLL_S], daemon=True)
+        self._serving.start()
+
+    def __exit__(self, *_: object) -> None:
+        # Left running, the thread would go on polling whichever file gets the socket's number next.
+        self.shutdown()
+        self._serving.join()
+        self.server_close()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         """An agent that hangs up is no fault, and a traceback would spoil its screen."""

@@ -1,3 +1,5 @@
+import threading
+
 import httpx2
 import pytest
 
@@ -47,3 +49,10 @@ def test_an_agent_that_hangs_up_ends_the_call(agent, broker, provider):
     with hanging_up(agent, "/llm/v1/chat/completions", CHAT | {"stream": True}):
         eventually(lambda: provider.served)
     assert eventually(lambda: ledger(broker, "model"), 30)[0]["basis"] == "estimated"
+
+
+def test_closing_it_leaves_no_thread_behind():
+    before = set(threading.enumerate())
+    with Relay(Credentials("https://broker.test", "key"), dict):
+        [serving] = set(threading.enumerate()) - before
+    assert not serving.is_alive()
