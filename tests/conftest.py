@@ -1,4 +1,5 @@
 import os
+import signal
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -10,6 +11,11 @@ from broker.util.ids import new_id
 from tests.support import OPEN_POLICY, PRICE, need, servers
 
 pytest_plugins = ["tests.support.fixtures"]
+
+
+def pytest_configure():
+    # A suite that was started in the background ignores SIGINT, and its children would inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def _running(kind):

@@ -166,9 +166,7 @@ def test_run_sends_what_its_options_say(broker, cli, provider):
 
 
 def test_ctrl_c_cancels_and_exit_codes_tell_causes_apart(broker):
-    # A suite that was started in the background ignores SIGINT, and its children would inherit that.
-    restore = "import signal; signal.signal(signal.SIGINT, signal.default_int_handler)"
-    command = [sys.executable, "-c", f"{restore}; from broker.__main__ import main; main()", "run", "Hang."]
+    command = [sys.executable, "-m", "broker", "run", "Hang."]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as run:
         assert any("started on" in line for line in run.stderr)
         run.send_signal(signal.SIGINT)
