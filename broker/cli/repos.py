@@ -106,6 +106,8 @@ def save_patch(task_id: str, path: Path, repo: str | None, **query: bool | str) 
             cause = os.fsdecode(getattr(error, "stderr", b"")).strip() or error
             say(f"The patch could not be fitted to the files that git converts, so it may not apply: {cause}")
     options = [f"--directory={prefix.strip()}"] if prefix and prefix.strip() else []
+    if prefix is None and (here := (_git(Path(), "rev-parse", "--show-prefix") or "").strip()):
+        say(f"Git skips paths outside {here}. Go to the top, or add --directory={here} if the paths start here.")
     say(f"Apply the changes with: {shlex.join(['git', 'apply', *options, str(path)])}", "dim")
 
 

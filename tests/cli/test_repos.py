@@ -22,11 +22,11 @@ fi
 """
 
 
-def run_and_apply(start, folder, work):
+def run_and_apply(start, folder, work, source=("--repo", ".")):
     need_sandbox()
     broker = start(executors={"sh": shell_agent('eval "$(cat)"')})
     env = {"BROKER_URL": broker.url, "BROKER_KEY": broker.key("app"), "COLUMNS": "1000"}
-    ran = broker_command("run", "--repo", ".", "--patch", broker.log_path.with_name("out"), work, cwd=folder, env=env)
+    ran = broker_command("run", *source, "--patch", broker.log_path.with_name("out"), work, cwd=folder, env=env)
     assert ran.returncode == 0, ran.stderr
     advice = shlex.split(ran.stderr.partition("Apply the changes with: ")[2])
     applied = subprocess.run(advice, cwd=folder, capture_output=True, text=True)
@@ -89,3 +89,12 @@ def test_a_patch_applies_where_git_converts_all_line_endings(start, repo):
     (repo / "gone.txt").write_bytes(b"one\r\n")
     run_and_apply(start, repo, r"printf 'two\r\n' >> a.txt; rm gone.txt")
     assert ((repo / "a.txt").read_bytes(), (repo / "gone.txt").exists()) == (b"one\r\ntwo\r\n", False)
+
+
+@pytest.mark.parametrize("sent", [("--file", "faq.md"), ()])
+def test_a_patch_for_single_files_applies_in_a_repositorys_subfolder(start, repo, sent):
+    (folder := repo / "site").mkdir()
+    if sent:
+        (folder / "faq.md").write_text("14 days\n")
+    run_and_apply(start, folder, "echo 30 days > faq.md", sent)
+    assert (folder / "faq.md").read_text() == "30 days\n"
