@@ -4,7 +4,7 @@ import json
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from datetime import datetime
+from datetime import UTC, datetime
 from decimal import Decimal
 
 import pytest
@@ -380,3 +380,13 @@ def test_a_free_tool_that_is_called_outside_a_task_is_in_the_ledger(start):
         broker.client("app").post("/mcp", json=call, headers={"Accept": "application/json, text/event-stream"})
     rows = eventually(lambda: ledger(broker))
     assert [(row["tool"], row["team"], row["cost_usd"]) for row in rows] == [("shop.find", "support", "0.00")]
+
+
+@pytest.mark.parametrize(("cost", "stops_work"), [(1, False), (60, True)])
+def test_an_adjustment_that_uses_up_the_companys_budget_says_so(start, tmp_path, cost, stops_work):
+    broker = start(budgets={"company": {"for": "*", "limit_usd": 50}})
+    today = datetime.fromtimestamp(clock.now_ms() / 1000, UTC)
+    (invoice := tmp_path / "invoice.csv").write_text(f"date,model,cost\n{today:%F},scripted-1,{cost}\n")
+    ran = command(broker, "ledger", "reconcile", invoice, "--adjust")
+    assert ran.returncode == 0, ran.stderr
+    assert ("budget 'company' is used up" in ran.stderr) == stops_work

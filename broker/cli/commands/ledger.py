@@ -96,7 +96,8 @@ def reconcile(
         raise SetupError(f"--tz: {tz!r} is not a time zone. Give one such as Europe/Berlin.") from None
     layout = Layout({"day": day_column, "model": model_column, "cost": cost_column}, dates, decimal, encoding, zone)
     options = {"provider": provider, "tz": tz, "tolerance_usd": tolerance, "adjust": adjust}
-    result = connect().post("/v1/ledger/reconcile", {"lines": read_invoice(invoice, layout), **options})
+    client = connect()
+    result = client.post("/v1/ledger/reconcile", {"lines": read_invoice(invoice, layout), **options})
     if as_json:
         print_json(result)
         return
@@ -104,7 +105,11 @@ def reconcile(
     sums = (f"{name} ${result[f'{name}_usd']}".replace("$-", "-$") for name in ("invoice", "ledger", "variance"))
     say(f"{', '.join(sums).capitalize()}.")
     if any(item["status"] == "differs" for item in result["items"]):
-        say("To book the differences, run it again with --adjust.", "dim")
+        say("To book the differences, run it again with --adjust. They count against company-wide budgets.", "dim")
+    if any(item["status"] == "adjusted" for item in result["items"]):
+        for budget in client.get("/v1/budgets")["items"]:
+            if budget["for"] == "*" and not budget["each"] and budget["status"] == "used_up":
+                say(f"Warning: budget {budget['name']!r} is used up, which stops every team. Top it up.", "yellow")
 
 
 def _head_in(given: str) -> str:
