@@ -25,7 +25,8 @@ def log_in(url: str | None, *, opens_browser: bool) -> None:
     try:
         started = oauth(transport, "device_authorization", client_id="broker")
     except Unreachable as error:
-        raise Unreachable(f"{error} Give your broker's address, as in `broker login broker.example.com`.") from None
+        examples = "`broker login broker.example.com`, or `broker login http://127.0.0.1:8080` on this machine"
+        raise Unreachable(f"{error} Give your broker's address, as in {examples}.") from None
     page = started["verification_uri_complete"]
     _say(f"Open {page}\nand confirm that it shows the code {started['user_code']}.")
     # With no display, Python would start a text browser in this terminal.
