@@ -24,6 +24,8 @@ def describe(error: ValidationError) -> str:
         subject, _, wish = (message := fault["msg"].removeprefix("Value error, ")).partition(" should ")
         message = _BY_TYPE.get(fault["type"]) or (f"it must {wish}" if subject in _SUBJECTS else message)
         place = ".".join(part[:100] for part in fault["loc"] if isinstance(part, str))
+        # All labels are written in one box.
+        place = "labels" if place.startswith("labels.") else place
         if fault["type"] == "string_pattern_mismatch":
             message = _FORMS.get(place, message)
         faults.append(f"{place}: {message}" if place else message)

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from broker.errors import BrokerError
-from broker.events import AnswerKept, CancelRequested, TaskMessage, TaskWaiting, WorkspaceReady
+from broker.events import AnswerKept, CancelRequested, ModelRequested, TaskMessage, TaskWaiting, WorkspaceReady
 from broker.executor import Json
 from broker.identity import Caller
 from broker.journal import events, tasks, threads
 from broker.schemas.tasks import ENDED, Message, TaskRequest, TaskView, request_again
 from broker.services.tasks import Tasks, message_with, view
-from broker.store import Db, Store
+from broker.store import Db, Row, Store
 from broker.tasks.admission import Admission
 from broker.util.money import to_usd
 
@@ -28,6 +28,8 @@ class Turn:
     request: Json
     remarks: list[tuple[str | None, str]]
     """Who said what between the request and the result. The agent has no name."""
+    unread: list[str]
+    """People's messages that the task ended without reading."""
     commit: str | None
     stopped_by: str | None
 
@@ -39,6 +41,8 @@ class Thread:
     ids: list[str]
     title: str
     cost_usd: str
+    newer_try: str | None
+    """Where the thread has gone on instead, if its last turn has been started again."""
 
 
 class Conversations:
@@ -60,6 +64,7 @@ class Conversations:
     ) -> tuple[str, bool]:
         """Writes to the newest turn or, if that has ended, follows it up with these changes to its request.
 
+        A follow-up starts with the messages that the agent did not get to read.
         Returns the task that has the text, and whether it is a follow-up. The same key sends nothing twice.
         """
         await self._tasks.steerable(caller, task_id)
@@ -76,7 +81,9 @@ class Conversations:
             except BrokerError as error:
                 if error.code != "task_ended":
                     raise
+            newest = await self.turn(caller, newest.task.id)
         _require_own(caller, newest.task)
+        text = "\n\n".join(dict.fromkeys([*newest.unread, text]))
         kept = {name: value for name, value in newest.request.items() if name in KEPT_BY_FOLLOW_UP}
         changes = changes | {"input": text, "follows": newest.task.id}
         return await self._submit(caller, kept, changes, key, origin), True
@@ -117,14 +124,18 @@ def _threads(db: Db, task_ids: Sequence[str]) -> dict[str, Thread]:
     found = {task_id: ids for task_id, ids in threads.through(db, task_ids).items() if ids[1:]}
     distinct = {ids[-1]: ids for ids in found.values()}
     by_last = {last: threads.title_and_cost(db, ids) for last, ids in distinct.items()}
-    return {
-        task_id: Thread(ids, by_last[ids[-1]]["title"], to_usd(by_last[ids[-1]]["spent"]))
-        for task_id, ids in found.items()
-    }
+    onward = threads.through(db, list({ids[-2] for ids in distinct.values()})) if distinct else {}
+
+    def thread(ids: list[str]) -> Thread:
+        facts, newest = by_last[ids[-1]], onward[ids[-2]][-1]
+        return Thread(ids, facts["title"], to_usd(facts["spent"]), None if newest == ids[-1] else newest)
+
+    return {task_id: thread(ids) for task_id, ids in found.items()}
 
 
 def _turn(db: Db, task_id: str) -> Turn:
-    task = view(tasks.with_results(db, [task_id])[0])
+    [row] = tasks.with_results(db, [task_id])
+    task = view(row)
     past: list[TaskMessage | TaskWaiting | AnswerKept | WorkspaceReady | CancelRequested] = events.of_kinds(
         db, task_id, 0, TaskMessage, TaskWaiting, AnswerKept, WorkspaceReady, CancelRequested
     )
@@ -136,10 +147,21 @@ def _turn(db: Db, task_id: str) -> Turn:
             case TaskMessage(text, str(by)):
                 remarks += [(None, question), (by, text)] if question else [(by, text)]
                 question = ""
-            case AnswerKept(output):
+            case AnswerKept(output) if f"\n\n{output}\n\n" not in f"\n\n{task.output}\n\n":
                 remarks.append((None, output))
             case WorkspaceReady():
                 commit = event.commit
             case CancelRequested():
                 stopped_by = event.by
-    return Turn(task, {} if task.erased else tasks.submitted(db, task_id), remarks[-MAX_REMARKS:], commit, stopped_by)
+    request = {} if task.erased else tasks.submitted(db, task_id)
+    unread = _unread(db, row) if task.status in ENDED and remarks else []
+    return Turn(task, request, remarks[-MAX_REMARKS:], unread, commit, stopped_by)
+
+
+def _unread(db: Db, row: Row) -> list[str]:
+    state = tasks.from_row(row).state
+    read_to = max(state.inbox_seq, state.shown_seq)
+    # An agent may take a message from its inbox, and then be stopped before it can tell its model.
+    if last_call := events.latest(db, row["id"], state.attempt_seq, ModelRequested):
+        read_to = min(read_to, last_call.seq)
+    return [message.text for message in tasks.messages_from_people(db, row["id"], read_to)]

@@ -226,3 +226,98 @@ def test_a_mistake_in_a_new_task_is_told_in_plain_words(broker, path):
     client = http_client(broker, "app")
     shown = client.post(path, data={"csrf": token(client), "input": "x", "kind": "a b!"}).text
     assert "use letters, digits" in shown and "pattern" not in shown
+
+
+@pytest.mark.parametrize("ending", ["stopped", "at its limit", "answered"])
+def test_a_message_that_was_not_read_goes_with_the_next_one(broker, provider, ending):
+    go, client = threading.Event(), http_client(broker, "app")
+    provider.script = [calls("read_file", {"path": "a.txt"}, wait_for=go), says("Done."), says("Again.")]
+    limits = {"max_steps": 1} if ending == "at its limit" else {}
+    first = submit(broker, "Clean up.", files={"a.txt": "a"}, limits=limits, wait=0)
+    path, form = f"/tasks/{first['id']}", {"csrf": token(client)}
+    eventually(lambda: provider.asked)
+    client.post(f"{path}/messages", data=form | {"text": "Leave prod alone."})
+    if ending == "stopped":
+        client.post(f"{path}/cancel", data=form)
+        ended(broker, first)
+    go.set()
+    ended(broker, first)
+    assert ("not read before" in client.get(path).text) == (ending != "answered")
+    client.post(f"{path}/messages", data=form | {"text": "", "if_empty": "Go on."})
+    second = ended(broker, tasks_of(broker)[-1])
+    sent = "Go on." if ending == "answered" else "Leave prod alone.\n\nGo on."
+    assert events_of(broker, second)[0]["data"]["input"] == sent
+
+
+def test_an_answer_that_a_message_came_after_is_shown_once(broker, provider):
+    provider.script = [says("First answer.", wait_for=(go := threading.Event())), says("Second answer.")]
+    task, client = submit(broker, wait=0), http_client(broker, "app")
+    eventually(lambda: provider.asked)
+    client.post(f"/tasks/{task['id']}/messages", data={"csrf": token(client), "text": "Thanks."})
+    go.set()
+    ended(broker, task)
+    conversation = client.get(f"/tasks/{task['id']}").text.partition('id="steer"')[0]
+    assert [conversation.count(f"{which} answer.") for which in ("First", "Second")] == [1, 1]
+
+
+def test_a_failed_task_takes_a_message_and_new_limits_together(broker, provider, page):
+    provider.script = lambda asked: says("Done.") if "Skip" in str(asked.body) else calls("read_file", {"path": "a"})
+    sign_in(page, broker, "app", f"/tasks/{submit(broker, limits={'max_steps': 1})['id']}")
+    page.refusals = 1
+    page.get_by_label("Cost limit in USD").fill("0.1")
+    page.get_by_label("Message to the agent").fill("Skip that file.")
+    press(page, "Start again")
+    expect(page.get_by_role("alert")).to_contain_text("sends the request as it was")
+    page.get_by_label("Message to the agent").press("Control+Enter")
+    expect(page.locator("#output")).to_have_text("Done.")
+    expect(page.locator("#state .said")).to_have_text("Skip that file.")
+    assert [task["limits"]["max_cost_usd"] for task in tasks_of(broker)] == ["1.00", "0.10"]
+
+
+def test_a_turn_that_was_started_again_leads_to_the_new_one(broker, provider):
+    first, client = submit(broker, "The start."), http_client(broker, "app")
+    provider.script = lambda asked: calls("read_file", {"path": "a"})
+    failed = submit(broker, "More.", follows=first["id"], limits={"max_steps": 1})
+    provider.script = lambda asked: says("Done.")
+    client.post(f"/tasks/{failed['id']}/retry", data={"csrf": token(client)})
+    again = ended(broker, tasks_of(broker)[-1])
+    shown = client.get(f"/tasks/{failed['id']}").text
+    assert f'started again. <a href="/tasks/{again["id"]}"' in shown and "Message to the agent" not in shown
+    assert client.get("/tasks").text.count("started again") == 1
+    assert "Turn 2 of 2 in “The start.”" in client.get("/tasks?status=failed").text
+
+
+def test_an_idle_list_shows_a_new_task(broker, page):
+    sign_in(page, broker, "app", "/tasks")
+    submit(broker, "From elsewhere.")
+    expect(page.locator("#found")).to_contain_text("From elsewhere.", timeout=60_000)
+
+
+def test_switching_playbook_keeps_the_form_and_its_mistakes_name_labels(broker, page):
+    (folder := broker.config_path.with_name("playbooks")).mkdir()
+    (folder / "count.md").write_text("---\nfields: {how_many: {type: integer}}\n---\nCount.")
+    eventually(lambda: items(broker.client("app"), "/v1/playbooks"))
+    sign_in(page, broker, "app", "/tasks/new")
+    page.refusals = 3
+    page.get_by_label("What should be done?").fill("These rows.")
+    page.get_by_label("Cost limit in USD").fill("0.5")
+    page.get_by_label("Attach").set_input_files({"name": "a.csv", "mimeType": "text/csv", "buffer": b"1"})
+    press(page, "count", "link")
+    page.get_by_label("How many").fill("1.5")
+    press(page, "Start the task")
+    expect(page.get_by_role("alert")).to_have_text("How many must be of type integer.")
+    page.get_by_label("How many").fill("2")
+    page.get_by_text("Repository and labels").click()
+    for label, wrong, told in (
+        ("Labels", "a b=c", "Labels, one"),
+        ("Branch or commit", "main", "Git repository: fill"),
+    ):
+        page.get_by_label(label).fill(wrong)
+        press(page, "Start the task")
+        expect(page.get_by_role("alert")).to_contain_text(told)
+        page.get_by_label(label).fill("")
+    press(page, "Start the task")
+    expect(page.locator("#state .said")).to_contain_text("These rows.")
+    [task] = tasks_of(broker)
+    assert (task["kind"], task["limits"]["max_cost_usd"]) == ("count", "0.50")
+    assert file_of(broker, ended(broker, task), "a.csv") == "1"

@@ -29,7 +29,7 @@ async def submit(context: PageContext) -> Response:
     asked |= await asyncio.to_thread(attachments.as_request, files)
     asked |= {"input": attachments.mention(asked.get("input", ""), files), "stream": True}
     # The key makes a second click start nothing.
-    request, key = TaskRequest.model_validate(asked), context.field("once") or None
+    request, key = _request(asked), context.field("once") or None
     return redirect(f"/tasks/{await context.services.admission.submit(context.caller, request, idempotency_key=key)}")
 
 
@@ -42,9 +42,9 @@ async def _form(context: PageContext) -> Response:
     draft = {"input": "…", "team": next(iter(teams), None)} | asked | {"fields": _stand_ins(playbook) | asked["fields"]}
     route, problem = None, None
     try:
-        route = await outcomes.preview(context.caller, TaskRequest.model_validate(draft))
+        route = await outcomes.preview(context.caller, _request(draft))
     except BrokerError as error:
-        problem = error.detail
+        problem = error.detail.removeprefix("fields.")
     except ValidationError as error:
         problem = mistakes.describe(error)
     return await context.render(
@@ -71,6 +71,12 @@ def _asked(context: PageContext) -> dict[str, Any]:
     if repository := context.filled("git", "ref"):
         asked["workspace"] = repository
     return asked | {"limits": context.filled("max_cost_usd")}
+
+
+def _request(asked: dict[str, Any]) -> TaskRequest:
+    if asked.get("workspace", {}).keys() == {"ref"}:
+        raise BrokerError(422, "invalid_request", "git: fill this in, or leave out the branch.")
+    return TaskRequest.model_validate(asked)
 
 
 def _stand_ins(playbook: PlaybookView | None) -> dict[str, Any]:

@@ -95,13 +95,19 @@ async def download_answer(context: PageContext) -> Response:
 async def say(context: PageContext) -> Response:
     services, files = context.services, attachments.named(context.uploads)
     changes = _changes(context) | await asyncio.to_thread(attachments.as_request, files)
-    text, key = attachments.mention(context.field("text"), files), context.field("once") or None
+    written = context.field("text") if context.field("text").strip() else context.field("if_empty")
+    text, key = attachments.mention(written, files), context.field("once") or None
     task_id, is_follow_up = await services.conversations.say(context.caller, context["id"], text, changes, key)
     return redirect(f"/tasks/{task_id}", done=None if is_follow_up else "sent")
 
 
 @page("POST /tasks/{id}/retry")
 async def retry(context: PageContext) -> Response:
+    task = await context.services.tasks.get(context.caller, context["id"])
+    has_message = context.field("text").strip() or attachments.named(context.uploads)
+    if has_message and task.principal == context.caller.principal:
+        advice = 'Press "Go on" to send your message and files, or take them out.'
+        raise BrokerError(422, "invalid_request", f"Starting again sends the request as it was. {advice}")
     key = context.field("once") or None
     task_id = await context.services.conversations.retry(context.caller, context["id"], _changes(context), key)
     return redirect(f"/tasks/{task_id}")

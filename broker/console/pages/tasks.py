@@ -26,10 +26,10 @@ async def show(context: PageContext) -> Response:
         asked = filters | day_bounds(days, context.zone) | context.filled("cursor") | {"limit": PAGE}
         for _ in range(MAX_READS):
             found = await context.services.tasks.page(context.caller, TaskQuery.model_validate(asked))
+            threads |= await context.services.conversations.of(found.items)
             if filters or days:  # A search shows the turn that it found.
                 rows = found.items
                 break
-            threads |= await context.services.conversations.of(found.items)
             rows += [task for task in found.items if task.id not in threads or threads[task.id].ids[-1] == task.id]
             if not found.next or len(rows) >= PAGE // 2:
                 break

@@ -122,12 +122,12 @@ async function countApprovals() {
 
 // The server names a field as the form sends it, and the reader knows it by its label.
 function inPlainWords(text, form) {
-  return text.replace(/(^|; )([\w.]+): /g, (whole, before, name) => {
-    const [field] = [name, name.split(".").pop()].flatMap((each) => [...form.querySelectorAll(`[name="${each}"]`)]);
+  return text.replace(/(^|; )([\w.-]+)(: | (?=is |must ))/g, (whole, before, name, after) => {
+    const [field] = [name.replace(/^fields\./, "field:"), name.split(".").pop()].flatMap((each) => [...form.querySelectorAll(`[name="${each}"]`)]);
     const label = field?.closest("fieldset")?.firstElementChild ?? field?.closest("label")?.firstChild;
     if (!label) return whole;
     field.ariaInvalid = "true";
-    return `${before}${label.textContent.trim()}: `;
+    return `${before}${label.textContent.trim()}${after}`;
   });
 }
 

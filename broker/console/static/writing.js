@@ -43,7 +43,30 @@ function attach(event, files) {
   setFiles(picker, [...(attached.get(picker) ?? []), ...files]);
 }
 
+// Files cannot be kept across a page load, so the new form is fetched and filled in from the old one.
+async function switchPlaybook(address) {
+  const fresh = (await fetch(address).then(parse).catch(() => null))?.querySelector("main:has([data-playbooks])");
+  if (!fresh) return location.assign(address);
+  const before = document.querySelector("main form");
+  document.querySelector("main").replaceChildren(...fresh.childNodes);
+  history.replaceState(null, "", address);
+  const form = document.querySelector("main form");
+  for (const { name, type, value } of before.elements) {
+    if (name && name !== "kind" && value && !["hidden", "file"].includes(type) && form.elements[name]) form.elements[name].value = value;
+  }
+  form.querySelector("details").open = before.querySelector("details").open;
+  setFiles(form.elements.files, [...before.elements.files.files]);
+  restoreDrafts();
+  document.querySelector("[data-playbooks] [aria-current]").focus();
+  send(form, form.querySelector("[data-preview]"));
+}
+
 document.addEventListener("DOMContentLoaded", goOnWriting);
+document.addEventListener("click", (event) => {
+  if (!event.target.matches("[data-playbooks] a") || event.ctrlKey || event.metaKey || event.shiftKey) return;
+  event.preventDefault();
+  switchPlaybook(event.target.href);
+});
 document.addEventListener("change", (event) => event.target.matches(".attach [type=file]") && attach(event, event.target.files));
 document.addEventListener("input", ({ target }) => target.dataset.draft && sessionStorage.setItem(draftKey(target), target.value));
 document.addEventListener("submit", ({ target }) => target.getAttribute("action") === "/sign-out" && sessionStorage.clear());
