@@ -10,9 +10,10 @@ import tarfile
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from broker.cli import conversions
-from broker.cli.connection import download, route
+from broker.cli.connection import connect, download, route
 from broker.cli.output import say
 from broker.errors import SetupError
 from broker.workspaces.history import MAX_COMMITS, UploadedHistory, as_http
@@ -92,6 +93,14 @@ def pushed_commit(folder: Path) -> dict[str, str]:
     return {"git": url, "ref": ref.removeprefix("refs/heads/")}
 
 
+def is_cloned(request: dict[str, Any]) -> bool:
+    """Whether the thread's workspace came from a git URL. Any other holds a folder of this machine."""
+    while earlier := request.get("follows"):
+        first = connect().get(route("tasks", earlier, "events"), limit=1)["items"]
+        request = first[0]["data"] if first else {}
+    return bool((request.get("workspace") or {}).get("git"))
+
+
 def save_patch(task_id: str, path: Path, repo: str | None, **query: bool | str) -> None:
     # Git takes a patch's paths from the top of the repository, and skips without a word those outside the folder.
     prefix = _git(Path(repo), "rev-parse", "--show-prefix") if repo and Path(repo).is_dir() else None
@@ -106,9 +115,10 @@ def save_patch(task_id: str, path: Path, repo: str | None, **query: bool | str) 
             cause = os.fsdecode(getattr(error, "stderr", b"")).strip() or error
             say(f"The patch could not be fitted to the files that git converts, so it may not apply: {cause}")
     options = [f"--directory={prefix.strip()}"] if prefix and prefix.strip() else []
-    if prefix is None and (here := (_git(Path(), "rev-parse", "--show-prefix") or "").strip()):
-        say(f"Git skips paths outside {here}. Go to the top, or add --directory={here} if the paths start here.")
-    say(f"Apply the changes with: {shlex.join(['git', 'apply', *options, str(path)])}", "dim")
+    command = ["git", "apply", *options, str(path)]
+    if prefix is None and (top := (_git(Path(), "rev-parse", "--show-cdup") or "").strip()):
+        command = ["git", "-C", top, "apply", str(path.resolve())]
+    say(f"Apply the changes with: {shlex.join(command)}", "dim")
 
 
 def _names(folder: Path) -> list[str]:

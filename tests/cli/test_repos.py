@@ -7,9 +7,9 @@ import subprocess
 import pytest
 
 from tests.cli.test_cli import broker_command
-from tests.support import need_sandbox
+from tests.support import need_sandbox, submit
 from tests.support.agents import shell_agent
-from tests.workspaces.test_workspaces import git
+from tests.workspaces.test_workspaces import LOOPBACK, git, remote  # noqa: F401
 
 ROT13 = "tr a-zA-Z n-za-mN-ZA-M"
 # As LFS does, it gives git a pointer and keeps the content aside. Its paths are from the top of the repository.
@@ -22,9 +22,11 @@ fi
 """
 
 
-def run_and_apply(start, folder, work, source=("--repo", ".")):
+def run_and_apply(start, folder, work, source=("--repo", "."), earlier=None):
     need_sandbox()
-    broker = start(executors={"sh": shell_agent('eval "$(cat)"')})
+    broker = start(LOOPBACK, executors={"sh": shell_agent('eval "$(tail -n 1)"' if earlier else 'eval "$(cat)"')})
+    if earlier:
+        source = ("--follows", submit(broker, "true", **earlier)["id"])
     env = {"BROKER_URL": broker.url, "BROKER_KEY": broker.key("app"), "COLUMNS": "1000"}
     ran = broker_command("run", *source, "--patch", broker.log_path.with_name("out"), work, cwd=folder, env=env)
     assert ran.returncode == 0, ran.stderr
@@ -98,3 +100,25 @@ def test_a_patch_for_single_files_applies_in_a_repositorys_subfolder(start, repo
         (folder / "faq.md").write_text("14 days\n")
     run_and_apply(start, folder, "echo 30 days > faq.md", sent)
     assert (folder / "faq.md").read_text() == "30 days\n"
+
+
+def test_a_follow_ups_patch_for_single_files_applies_in_a_subfolder(start, repo):
+    (folder := repo / "site").mkdir()
+    (folder / "faq.md").write_text("14 days\n")
+    run_and_apply(start, folder, "echo 30 days > faq.md", earlier={"files": {"faq.md": "14 days\n"}})
+    assert (folder / "faq.md").read_text() == "30 days\n"
+
+
+@pytest.mark.parametrize("is_follow_up", [False, True])
+def test_a_patch_for_a_git_url_applies_from_a_subfolder(start, remote, is_follow_up):  # noqa: F811
+    url, clone = f"{remote[0]}/repo", remote[1]
+    (folder := clone / "site").mkdir()
+    earlier = {"workspace": {"git": url}} if is_follow_up else None
+    run_and_apply(start, folder, "echo three > app.txt", ("--repo", url), earlier)
+    assert (clone / "app.txt").read_text() == "three\n"
+
+
+def test_a_patch_is_saved_for_a_request_whose_workspace_is_null(start, repo):
+    (repo / "request.json").write_text('{"workspace": null}')
+    run_and_apply(start, repo, "echo one > a.txt", ("--request", "request.json"))
+    assert (repo / "a.txt").read_text() == "one\n"

@@ -117,8 +117,7 @@ def run(
         raise typer.Exit(INTERRUPTED) from None
     show_result(task := client.get(route("tasks", task["id"])), as_json)
     if patch:
-        starts_here = not (pr or follows or body.get("workspace", {}).keys() & {"git", "archive"})
-        repos.save_patch(task["id"], patch, repo or ("." if starts_here else None), since=since)
+        repos.save_patch(task["id"], patch, None if repos.is_cloned(body) else repo or ".", since=since)
     raise typer.Exit(exit_code(task))
 
 
