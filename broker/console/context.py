@@ -251,8 +251,11 @@ async def _read_form_with_files(request: Request) -> tuple[FormData, list[tuple[
     except MultiPartException as error:
         raise BrokerError(400, "invalid_form", f"The form cannot be read. {error.message}") from None
     parts = form.multi_items()
+    # Browsers write a quotation mark in a file's name as %22.
     uploads = [
-        (part.filename, await part.read()) for _, part in parts if isinstance(part, UploadFile) and part.filename
+        (part.filename.replace("%22", '"'), await part.read())
+        for _, part in parts
+        if isinstance(part, UploadFile) and part.filename
     ]
     await form.close()
     return FormData([(name, part.replace("\r\n", "\n")) for name, part in parts if isinstance(part, str)]), uploads

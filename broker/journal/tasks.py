@@ -7,7 +7,16 @@ from enum import IntEnum
 import msgspec
 
 from broker.errors import BrokerError
-from broker.events import AttemptResumed, Event, TaskEnded, TaskFollowed, TaskMessage, TaskSubmitted, TaskWaiting
+from broker.events import (
+    AttemptResumed,
+    Event,
+    ModelRequested,
+    TaskEnded,
+    TaskFollowed,
+    TaskMessage,
+    TaskSubmitted,
+    TaskWaiting,
+)
 from broker.executor import Json
 from broker.identity import teams
 from broker.journal import archives, events, index, outbox
@@ -142,6 +151,15 @@ def message_seq_and_spent(db: Db, task_id: str) -> tuple[int, int, int]:
 
 def messages_from_people(db: Db, task_id: str, after: int = 0) -> list[TaskMessage]:
     return [message for message in events.of_kinds(db, task_id, after, TaskMessage) if message.attempt is None]
+
+
+def unread(db: Db, task: Task) -> list[str]:
+    """People's messages that have not reached the agent's model."""
+    read_to = max(task.state.inbox_seq, task.state.shown_seq)
+    # An agent may take a message from its inbox, and then be stopped before it can tell its model.
+    if last_call := events.latest(db, task.id, task.state.attempt_seq, ModelRequested):
+        read_to = min(read_to, last_call.seq)
+    return [message.text for message in messages_from_people(db, task.id, read_to)]
 
 
 def children(db: Db, task_id: str) -> list[Row]:

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from broker.errors import BrokerError
-from broker.events import AnswerKept, CancelRequested, ModelRequested, TaskMessage, TaskWaiting, WorkspaceReady
+from broker.events import AnswerKept, CancelRequested, TaskMessage, TaskWaiting, WorkspaceReady
 from broker.executor import Json
 from broker.identity import Caller
 from broker.journal import events, tasks, threads
 from broker.schemas.tasks import ENDED, Message, TaskRequest, TaskView, request_again
 from broker.services.tasks import Tasks, message_with, view
-from broker.store import Db, Row, Store
+from broker.store import Db, Store
 from broker.tasks.admission import Admission
 from broker.util.money import to_usd
 
@@ -42,7 +42,7 @@ class Thread:
     title: str
     cost_usd: str
     newer_try: str | None
-    """Where the thread has gone on instead, if its last turn has been started again."""
+    """Where the thread has gone on instead, if this is its last turn, did not succeed and has been started again."""
 
 
 class Conversations:
@@ -53,11 +53,16 @@ class Conversations:
 
     async def of(self, found: Sequence[TaskView]) -> dict[str, Thread]:
         """By the ids of tasks that the caller has read. A task that stands alone has none."""
-        return await self._store.report(_threads, [task.id for task in found]) if found else {}
+        return await self._store.report(_threads, found) if found else {}
 
     async def turn(self, caller: Caller, task_id: str) -> Turn:
         await self._tasks.readable(caller, task_id)
         return await self._store.report(_turn, task_id)
+
+    async def own_turn(self, caller: Caller, task_id: str) -> Turn:
+        turn = await self.turn(caller, task_id)
+        _require_own(caller, turn.task)
+        return turn
 
     async def say(
         self, caller: Caller, task_id: str, text: str, changes: Json, key: str | None, origin: Json | None = None
@@ -90,8 +95,7 @@ class Conversations:
 
     async def retry(self, caller: Caller, task_id: str, changes: Json, key: str | None) -> str:
         """Submits a task's request again, with these changes."""
-        turn = await self.turn(caller, task_id)
-        _require_own(caller, turn.task)
+        turn = await self.own_turn(caller, task_id)
         archive = None
         if "archive" in turn.request.get("workspace", {}):
             with await self._tasks.archive(caller, task_id) as file:
@@ -120,17 +124,17 @@ def _sent_before(db: Db, caller: Caller, task_ids: Sequence[str], key: str) -> t
     return next(((task_id, False) for task_id in task_ids if message_with(db, caller, task_id, key)), None)
 
 
-def _threads(db: Db, task_ids: Sequence[str]) -> dict[str, Thread]:
-    found = {task_id: ids for task_id, ids in threads.through(db, task_ids).items() if ids[1:]}
+def _threads(db: Db, turns: Sequence[TaskView]) -> dict[str, Thread]:
+    found = {task_id: ids for task_id, ids in threads.through(db, [turn.id for turn in turns]).items() if ids[1:]}
     distinct = {ids[-1]: ids for ids in found.values()}
     by_last = {last: threads.title_and_cost(db, ids) for last, ids in distinct.items()}
-    onward = threads.through(db, list({ids[-2] for ids in distinct.values()})) if distinct else {}
-
-    def thread(ids: list[str]) -> Thread:
-        facts, newest = by_last[ids[-1]], onward[ids[-2]][-1]
-        return Thread(ids, facts["title"], to_usd(facts["spent"]), None if newest == ids[-1] else newest)
-
-    return {task_id: thread(ids) for task_id, ids in found.items()}
+    failed = [turn.id for turn in turns if turn.id in distinct and turn.status in ("failed", "cancelled")]
+    onward = threads.through(db, [found[task_id][-2] for task_id in failed]) if failed else {}
+    newer = {task_id: newest for task_id in failed if (newest := onward[found[task_id][-2]][-1]) != task_id}
+    return {
+        task_id: Thread(ids, by_last[ids[-1]]["title"], to_usd(by_last[ids[-1]]["spent"]), newer.get(task_id))
+        for task_id, ids in found.items()
+    }
 
 
 def _turn(db: Db, task_id: str) -> Turn:
@@ -154,14 +158,5 @@ def _turn(db: Db, task_id: str) -> Turn:
             case CancelRequested():
                 stopped_by = event.by
     request = {} if task.erased else tasks.submitted(db, task_id)
-    unread = _unread(db, row) if task.status in ENDED and remarks else []
+    unread = tasks.unread(db, tasks.from_row(row)) if task.status in ENDED and remarks else []
     return Turn(task, request, remarks[-MAX_REMARKS:], unread, commit, stopped_by)
-
-
-def _unread(db: Db, row: Row) -> list[str]:
-    state = tasks.from_row(row).state
-    read_to = max(state.inbox_seq, state.shown_seq)
-    # An agent may take a message from its inbox, and then be stopped before it can tell its model.
-    if last_call := events.latest(db, row["id"], state.attempt_seq, ModelRequested):
-        read_to = min(read_to, last_call.seq)
-    return [message.text for message in tasks.messages_from_people(db, row["id"], read_to)]

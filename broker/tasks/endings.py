@@ -84,7 +84,7 @@ def conclude(db: Db, scope: CallScope, result: Parked | Ending) -> Move:
             writer.requeue(db, state, AttemptEnded(**_verdict(result), next_executor=task.executor))
         case "end", Ending():
             _close_attempt(db, scope, result, spent, estimated)
-            _end_task(db, scope, result, has_unread)
+            _end_task(db, scope, result, bool(message_seq and tasks.unread(db, task)))
     return move
 
 

@@ -284,6 +284,7 @@ def test_a_turn_that_was_started_again_leads_to_the_new_one(broker, provider):
     shown = client.get(f"/tasks/{failed['id']}").text
     assert f'started again. <a href="/tasks/{again["id"]}"' in shown and "Message to the agent" not in shown
     assert client.get("/tasks").text.count("started again") == 1
+    assert [client.get("/tasks").text.count(cost) for cost in ("$0.0004", "$0.0002")] == [1, 1]
     assert "Turn 2 of 2 in “The start.”" in client.get("/tasks?status=failed").text
 
 
@@ -321,3 +322,11 @@ def test_switching_playbook_keeps_the_form_and_its_mistakes_name_labels(broker, 
     [task] = tasks_of(broker)
     assert (task["kind"], task["limits"]["max_cost_usd"]) == ("count", "0.50")
     assert file_of(broker, ended(broker, task), "a.csv") == "1"
+
+
+def test_an_attached_file_keeps_a_quotation_mark_in_its_name(broker, page):
+    sign_in(page, broker, "app", "/tasks/new")
+    page.get_by_label("What should be done?").fill("Read it.")
+    page.get_by_label("Attach").set_input_files({"name": '27" screen.txt', "mimeType": "text/plain", "buffer": b"a"})
+    press(page, "Start the task")
+    expect(page.locator(".said a")).to_have_text('27" screen.txt')

@@ -1,12 +1,13 @@
 """A message that the broker has accepted is read by the executor, or the ending says that it was not."""
 
 import asyncio
+import threading
 
 import pytest
 
 from broker.tasks.checks import CheckRunner
 from broker.tasks.run import TaskRun
-from broker.testing import says
+from broker.testing import calls, says
 from tests.support import agents, ended, events_of, eventually, ledger, need_sandbox, submit
 
 
@@ -65,3 +66,12 @@ def test_a_program_that_runs_again_gets_every_message_and_its_failures(start, te
     task = tell_while_checking(broker, checks=[{"contains": "never"}], repairs=2)
     assert (task["output"], task["outcome"]) == ("2", "rejected")
     assert not any("did not read" in step for step in task["next_steps"])
+
+
+def test_a_message_that_a_limit_kept_from_the_model_is_reported(broker, provider):
+    provider.script = [calls("read_file", {"path": "a.txt"}, wait_for=(go := threading.Event()))]
+    task = submit(broker, files={"a.txt": "a"}, limits={"max_steps": 1}, wait=0)
+    eventually(lambda: provider.asked)
+    assert broker.client("app").post(f"/v1/tasks/{task['id']}/messages", json={"text": "In French."}).is_success
+    go.set()
+    assert "did not read" in ended(broker, task)["next_steps"][1]

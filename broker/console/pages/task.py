@@ -103,9 +103,8 @@ async def say(context: PageContext) -> Response:
 
 @page("POST /tasks/{id}/retry")
 async def retry(context: PageContext) -> Response:
-    task = await context.services.tasks.get(context.caller, context["id"])
-    has_message = context.field("text").strip() or attachments.named(context.uploads)
-    if has_message and task.principal == context.caller.principal:
+    if context.field("text").strip() or context.uploads:
+        await context.services.conversations.own_turn(context.caller, context["id"])
         advice = 'Press "Go on" to send your message and files, or take them out.'
         raise BrokerError(422, "invalid_request", f"Starting again sends the request as it was. {advice}")
     key = context.field("once") or None
